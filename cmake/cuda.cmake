@@ -1,0 +1,23 @@
+# Decides whether the CUDA back end is built, and sets SWITCHGLU_WITH_CUDA.
+
+set(SWITCHGLU_WITH_CUDA ${SWITCHGLU_CUDA})
+if(SWITCHGLU_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(SWITCHGLU_WITH_CUDA OFF)
+  if(CMAKE_CUDA_COMPILER)
+    set(SWITCHGLU_WITH_CUDA ON)
+  endif()
+endif()
+
+if(SWITCHGLU_WITH_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # Machine code for Ampere, Ada and Hopper; later GPUs compile Hopper's PTX when they load it.
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12.0 REQUIRED)
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+endif()
+message(STATUS "switchglu: CUDA ${SWITCHGLU_WITH_CUDA} ${CMAKE_CUDA_ARCHITECTURES}")

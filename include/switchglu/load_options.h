@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "switchglu/activation.h"
+#include "switchglu/device.h"
+#include "switchglu/tensor.h"
+
+namespace switchglu {
+
+/// Tensors in host memory under their checkpoint names, at any alignment. A layer keeps its own
+/// repacked copy, so they need only outlive the call that loads them.
+using Weights = std::map<std::string, TensorView, std::less<>>;
+
+/// What is left unset comes from the checkpoint's configuration, or else from the tensors' shapes.
+struct LoadOptions {
+  Device device = {};
+
+  std::optional<std::string> mode = {};  ///< "affine", "mxfp4", "mxfp8", "nvfp4" or "none"
+  std::optional<int> group_size = {};
+  std::optional<int> bits = {};  ///< must be valid for the mode, but the shapes have the last word
+
+  std::optional<Activation::Kind> activation = {};
+  std::optional<float> swiglu_alpha = {};
+  std::optional<float> swiglu_limit = {};
+
+  /// Makes a token's result independent, bit for bit, of the other tokens and their number.
+  bool batch_invariant = false;
+
+  /// Supplies the one buffer for the repacked weights: on `device`, aligned to `kAlignment`.
+  std::function<std::shared_ptr<void>(std::size_t bytes)> allocate = {};
+};
+
+}  // namespace switchglu

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace switchglu {
+
+inline constexpr std::int64_t kMaxExperts = 4096;
+inline constexpr int kMaxTopK = 32;
+/// The most rows or columns that an expert's matrix may have.
+inline constexpr std::int64_t kMaxWidth = std::int64_t{1} << 18;
+
+enum class Path : std::uint8_t {
+  kFused,      ///< gate, up and activation in one pass; down and the weighted sum in another
+  kGatherQmm,  ///< three gathered products, with the activation and the sum as passes of their own
+};
+
+/// "fused" or "gather_qmm".
+std::string_view to_string(Path path);
+
+/// CPU instruction sets, from the narrowest.
+enum class Isa : std::uint8_t { kPortable, kAvx2, kAvx512 };
+
+/// "portable", "avx2" or "avx512".
+std::string_view to_string(Isa isa);
+
+/// What steers the choice of path. A call and its plan must be given the same options.
+struct Options {
+  bool fused = true;                               ///< SWITCHGLU_FUSED
+  std::optional<std::int64_t> fused_max_dff = {};  ///< SWITCHGLU_FUSED_MAX_DFF
+  std::optional<Isa> max_isa = {};                 ///< SWITCHGLU_ISA
+  bool trace = false;                              ///< SWITCHGLU_TRACE
+
+  /// The variables as they are now. Refuses a value that it cannot read.
+  static Options from_environment();
+};
+
+/// What a call will do, and why.
+struct Plan {
+  Path path = Path::kFused;
+  std::string kernel;
+  std::string reason;
+  /// Never less than for fewer tokens or a narrower type, so the largest call's size serves all.
+  std::size_t workspace_bytes = 0;
+};
+
+/// What the caller lends to one call.
+struct Context {
+  /// On the layer's device, aligned to `kAlignment`. It may hold anything; calls that may overlap
+  /// in time each need their own.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+  /// A `cudaStream_t`. A CPU layer ignores it and has finished when it returns.
+  void* stream = nullptr;
+};
+
+}  // namespace switchglu

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "switchglu/activation.h"
+#include "switchglu/error.h"
+#include "switchglu/load_options.h"
+#include "switchglu/plan.h"
+#include "switchglu/tensor.h"
+
+namespace switchglu {
+
+/// The routed experts of one Mixture-of-Experts layer:
+///
+///     y[t] = sum over j of scores[t, j] * down_e(activation(gate_e(x[t]), up_e(x[t]))),
+///     where e = indices[t, j]
+///
+/// A layer is immutable. Copies share its weights, and any number of threads and streams may call
+/// it at once.
+class SwitchGLU {
+ public:
+  /// Loads the layer named `prefix` from a checkpoint folder or one .safetensors file.
+  static SwitchGLU load(const std::filesystem::path& path, std::string_view prefix,
+                        const LoadOptions& options = {});
+  static SwitchGLU from_weights(const Weights& weights, std::string_view prefix,
+                                const LoadOptions& options = {});
+
+  [[nodiscard]] Plan plan(std::int64_t tokens, int top_k, DType dtype = DType::kFloat32,
+                          const Options& options = Options::from_environment()) const;
+
+  /// Computes `y`, of `x`'s type: [..., H] with scores, or each expert's row, [..., k, H], without.
+  /// It neither allocates nor waits for the GPU, so a CUDA graph can capture it.
+  ///
+  /// @param x        [..., H] of float32, float16 or bfloat16
+  /// @param indices  [..., k] of 32- or 64-bit integers; an id outside [0, E) contributes zero
+  /// @param scores   [..., k] of float32, float16 or bfloat16
+  void forward(const TensorView& x, const TensorView& indices,
+               const std::optional<TensorView>& scores, const MutableTensorView& y,
+               const Context& context, const Options& options = Options::from_environment()) const;
+
+  [[nodiscard]] std::int64_t num_experts() const;
+  [[nodiscard]] std::int64_t hidden_size() const;
+  [[nodiscard]] std::int64_t intermediate_size() const;
+  [[nodiscard]] Activation activation() const;
+  [[nodiscard]] Device device() const;
+  /// The size of the repacked weights.
+  [[nodiscard]] std::size_t weight_bytes() const;
+
+ private:
+  struct State;
+  explicit SwitchGLU(std::shared_ptr<const State> state);
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace switchglu

@@ -1,0 +1,87 @@
+#pragma once
+
+// What a device provides to the layers. They validate everything first, and split a long call into
+// chunks, so a back end sees only sound arguments and a bounded number of tokens.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "backend/routing.h"
+#include "formats/stored.h"
+#include "switchglu/plan.h"
+
+namespace switchglu {
+
+/// A chunk has at most this many pairs. Offsets into its rows still need 64 bits.
+inline constexpr int kMaxChunkPairs = 1 << 15;
+
+/// A projection in its device's own layout.
+struct PackedMatrix {
+  MatrixSpec spec;
+  const std::byte* data = nullptr;
+};
+
+struct PackedGlu {
+  PackedMatrix gate, up, down;
+  Activation activation;
+
+  [[nodiscard]] GluSpec spec() const { return {gate.spec, up.spec, down.spec, activation}; }
+};
+
+/// All that the choice of a kernel may depend on, besides the weights' shapes and formats.
+struct Problem {
+  int tokens = 0;  ///< in a chunk
+  int top_k = 0;
+  DType dtype = DType::kFloat32;
+  Path path = Path::kFused;  ///< fused only where gate and up have the same format
+  bool batch_invariant = false;
+  std::optional<Isa> max_isa;
+};
+
+struct Kernel {
+  int id = 0;  ///< the back end's own
+  std::string_view name;
+  std::string_view reason;
+  /// Enough for this problem, and for the same one with fewer tokens or a narrower type.
+  std::size_t workspace_bytes = 0;
+};
+
+/// One chunk of a call, with at least one token and at most its `Problem`'s.
+struct Call {
+  Path path = Path::kFused;
+  Kernel kernel;
+  DType dtype = DType::kFloat32;  ///< of x and y, which are aligned only to their elements
+  const void* x = nullptr;
+  bool x_per_pair = false;  ///< a row of x for each pair, not each token; never for a GLU
+  Routing routing;
+  void* y = nullptr;  ///< a row for each token with scores, and for each pair without
+  void* workspace = nullptr;
+  void* stream = nullptr;
+};
+
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes) const = 0;
+
+  [[nodiscard]] virtual std::size_t packed_bytes(const MatrixSpec& spec) const = 0;
+  /// Repacks losslessly into `packed_bytes` bytes at `out`, with little memory besides.
+  virtual void pack(const StoredProjection& projection, std::byte* out) const = 0;
+
+  /// Pure: the same arguments give the same kernel.
+  [[nodiscard]] virtual Kernel select(const GluSpec& spec, const Problem& problem) const = 0;
+  [[nodiscard]] virtual Kernel select(const MatrixSpec& spec, const Problem& problem) const = 0;
+
+  /// Neither allocates nor waits for the device.
+  virtual void run(const PackedGlu& weights, const Call& call) const = 0;
+  virtual void run(const PackedMatrix& weights, const Call& call) const = 0;
+};
+
+}  // namespace switchglu

@@ -1,0 +1,77 @@
+#pragma once
+
+// Weights as a checkpoint stores them: what importers produce and back ends repack.
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "formats/format.h"
+#include "switchglu/activation.h"
+
+namespace switchglu {
+
+/// One projection of every expert, without its data.
+struct MatrixSpec {
+  Format format;
+  std::int64_t experts = 0;
+  std::int64_t rows = 0;     ///< outputs
+  std::int64_t columns = 0;  ///< inputs; a multiple of the group size
+  bool has_bias = false;     ///< a learned one
+
+  [[nodiscard]] std::int64_t groups() const {
+    return format.group_size == 0 ? 0 : columns / format.group_size;
+  }
+  /// Bytes of one row's codes.
+  [[nodiscard]] std::int64_t row_bytes() const { return columns * format.info().bits / 8; }
+  /// Bytes of one expert's codes, scales and offsets.
+  [[nodiscard]] std::int64_t expert_bytes() const {
+    const auto group_bytes =
+        static_cast<std::int64_t>(format.scale_bytes() + format.offset_bytes());
+    return rows * (row_bytes() + groups() * group_bytes);
+  }
+};
+
+/// A layer without its data. Gate and up are [I, H] and down is [H, I].
+struct GluSpec {
+  MatrixSpec gate, up, down;
+  Activation activation;
+
+  [[nodiscard]] std::int64_t experts() const { return gate.experts; }
+  [[nodiscard]] std::int64_t hidden() const { return gate.columns; }
+  [[nodiscard]] std::int64_t width() const { return gate.rows; }
+  [[nodiscard]] std::int64_t expert_bytes() const {
+    return gate.expert_bytes() + up.expert_bytes() + down.expert_bytes();
+  }
+};
+
+/// One expert's matrix in MLX's layout, in host memory at any alignment.
+struct StoredMatrix {
+  const std::byte* codes = nullptr;    ///< [rows] little-endian bit streams
+  const std::byte* scales = nullptr;   ///< [rows / rows_per_scale, groups]
+  const std::byte* offsets = nullptr;  ///< like the scales
+  const std::byte* bias = nullptr;     ///< [rows]
+  float global_scale = 1;              ///< multiplies every weight
+};
+
+struct StoredProjection {
+  MatrixSpec spec;
+  std::vector<StoredMatrix> experts;
+  DType bias_type = DType::kFloat32;
+  /// Above one where scales cover two-dimensional blocks. Repacking gives each row its own copy.
+  std::int64_t rows_per_scale = 1;
+
+  /// Where a row's scales and offsets start, in elements.
+  [[nodiscard]] std::int64_t first_group(std::int64_t row) const {
+    return row / rows_per_scale * spec.groups();
+  }
+};
+
+struct StoredGlu {
+  StoredProjection gate, up, down;
+  Activation activation;
+
+  [[nodiscard]] GluSpec spec() const { return {gate.spec, up.spec, down.spec, activation}; }
+};
+
+}  // namespace switchglu

@@ -1,0 +1,60 @@
+#include <cstdlib>
+
+#include "core/parse.h"
+#include "core/refuse.h"
+#include "switchglu/plan.h"
+
+namespace switchglu {
+namespace {
+
+/// An empty variable counts as unset.
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+bool read_switch(const char* name, bool fallback) {
+  const std::string_view text = variable(name);
+  if (text.empty()) return fallback;
+  if (text != "0" && text != "1") refuse("{} is '{}': expected 0 or 1", name, text);
+  return text == "1";
+}
+
+std::optional<std::int64_t> read_width(const char* name) {
+  const std::string_view text = variable(name);
+  if (text.empty()) return std::nullopt;
+  const auto width = parse_number<std::int64_t>(text);
+  if (!width || *width < 0) refuse("{} is '{}': expected a whole number, 0 or more", name, text);
+  return width;
+}
+
+std::optional<Isa> read_isa(const char* name) {
+  const std::string_view text = variable(name);
+  if (text.empty()) return std::nullopt;
+  for (const Isa isa : {Isa::kPortable, Isa::kAvx2, Isa::kAvx512}) {
+    if (text == to_string(isa)) return isa;
+  }
+  refuse("{} is '{}': expected portable, avx2 or avx512", name, text);
+}
+
+}  // namespace
+
+Options Options::from_environment() {
+  return {.fused = read_switch("SWITCHGLU_FUSED", true),
+          .fused_max_dff = read_width("SWITCHGLU_FUSED_MAX_DFF"),
+          .max_isa = read_isa("SWITCHGLU_ISA"),
+          .trace = read_switch("SWITCHGLU_TRACE", false)};
+}
+
+std::string_view to_string(Path path) { return path == Path::kFused ? "fused" : "gather_qmm"; }
+
+std::string_view to_string(Isa isa) {
+  switch (isa) {
+    case Isa::kPortable: return "portable";
+    case Isa::kAvx2: return "avx2";
+    case Isa::kAvx512: return "avx512";
+  }
+  return "unknown";
+}
+
+}  // namespace switchglu

@@ -1,0 +1,93 @@
+#include "layer/planner.h"
+
+#include <algorithm>
+
+#include "core/refuse.h"
+#include "layer/backends.h"
+
+namespace switchglu {
+namespace {
+
+/// A long call runs in chunks whose float32 intermediates would fill about this much.
+constexpr std::int64_t kChunkBytes = std::int64_t{240} << 20;
+
+/// Why the fused path is declined.
+enum class Guard : std::uint8_t { kNone, kSwitchedOff, kTooWide, kMixedFormats };
+
+Guard first_guard(const GluSpec& spec, const Options& options) {
+  if (!options.fused) return Guard::kSwitchedOff;
+  if (spec.width() > options.fused_max_dff.value_or(kMaxWidth)) return Guard::kTooWide;
+  if (spec.gate.format != spec.up.format) return Guard::kMixedFormats;
+  return Guard::kNone;
+}
+
+std::string explain(const GluSpec& spec, const Options& options) {
+  switch (first_guard(spec, options)) {
+    case Guard::kNone: break;
+    case Guard::kSwitchedOff: return "SWITCHGLU_FUSED=0 turns fusion off";
+    case Guard::kTooWide:
+      return fmt::format("the expert width {} is above SWITCHGLU_FUSED_MAX_DFF={}", spec.width(),
+                         options.fused_max_dff.value_or(kMaxWidth));
+    case Guard::kMixedFormats:
+      return fmt::format("gate ({}) and up ({}) differ in format", to_string(spec.gate.format),
+                         to_string(spec.up.format));
+  }
+  return "gate and up share a format";
+}
+
+void check_limits(const Request& request) {
+  if (request.tokens < 0) refuse("tokens is {}: expected 0 or more", request.tokens);
+  if (request.top_k < 1 || request.top_k > kMaxTopK) {
+    refuse("top_k is {}: a token may go to between 1 and {} experts", request.top_k, kMaxTopK);
+  }
+  if (!is_float(request.dtype)) {
+    refuse("x is {}: expected float32, float16 or bfloat16", to_string(request.dtype));
+  }
+}
+
+template <class Spec>
+Choice choose_kernel(const Spec& spec, const Request& request, Path path,
+                     std::int64_t floats_per_pair) {
+  check_limits(request);
+  const std::int64_t pairs =
+      std::min<std::int64_t>(kChunkBytes / (4 * floats_per_pair), kMaxChunkPairs);
+  const std::int64_t most_tokens = std::max<std::int64_t>(pairs / request.top_k, 1);
+  const Problem problem{.tokens = static_cast<int>(std::min(request.tokens, most_tokens)),
+                        .top_k = static_cast<int>(request.top_k),
+                        .dtype = request.dtype,
+                        .path = path,
+                        .batch_invariant = request.batch_invariant,
+                        .max_isa = request.options.max_isa};
+  return {path, backend_for(request.device).select(spec, problem), problem.tokens};
+}
+
+Plan with_reasons(const Choice& choice, const Request& request, std::string_view why_this_path) {
+  std::string reason = fmt::format("{}; {}", why_this_path, choice.kernel.reason);
+  if (choice.chunk_tokens < request.tokens) {
+    reason += fmt::format("; chunks of {} tokens bound the workspace", choice.chunk_tokens);
+  }
+  return {choice.path, std::string(choice.kernel.name), reason, choice.kernel.workspace_bytes};
+}
+
+}  // namespace
+
+Choice choose(const GluSpec& spec, const Request& request) {
+  if (first_guard(spec, request.options) == Guard::kNone) {
+    return choose_kernel(spec, request, Path::kFused, spec.width() + spec.hidden());
+  }
+  return choose_kernel(spec, request, Path::kGatherQmm, 3 * spec.width() + spec.hidden());
+}
+
+Choice choose(const MatrixSpec& spec, const Request& request) {
+  return choose_kernel(spec, request, Path::kGatherQmm, spec.rows + spec.columns);
+}
+
+Plan plan(const GluSpec& spec, const Request& request) {
+  return with_reasons(choose(spec, request), request, explain(spec, request.options));
+}
+
+Plan plan(const MatrixSpec& spec, const Request& request) {
+  return with_reasons(choose(spec, request), request, "a lone projection has nothing to fuse");
+}
+
+}  // namespace switchglu
