@@ -9,7 +9,8 @@
 // ScaleTypes       the types that scales and, independently, offsets may have; none if unscaled
 // kGroupSizes      how many consecutive weights of a row may share a scale, ascending
 // kHasOffsets      whether each group has an offset
-// kHasGlobalScale  whether a matrix may have a float32 scale of its own
+// kHasGlobalScale  whether a matrix may have a float32 scale of its own; if so, the stored value
+//                  over kGlobalScaleDivisor is the global scale above
 
 #include "core/type_list.h"
 #include "formats/codecs/affine.h"

@@ -17,6 +17,12 @@ constexpr std::optional<DType> kCodeType<FloatCode<T>> = kDTypeOf<T>;
 template <>
 constexpr std::optional<DType> kCodeType<E4M3Code> = DType::kE4M3;
 
+template <class Codec>
+constexpr float global_scale_divisor() {
+  if constexpr (Codec::kHasGlobalScale) return Codec::kGlobalScaleDivisor;
+  return 1;
+}
+
 template <class... Codec>
 std::vector<CodecInfo> describe(TypeList<Codec...> /*codecs*/) {
   std::size_t index = 0;
@@ -27,7 +33,8 @@ std::vector<CodecInfo> describe(TypeList<Codec...> /*codecs*/) {
                     .scale_types = dtypes_of(typename Codec::ScaleTypes{}),
                     .group_sizes = {Codec::kGroupSizes.begin(), Codec::kGroupSizes.end()},
                     .has_offsets = Codec::kHasOffsets,
-                    .has_global_scale = Codec::kHasGlobalScale}...};
+                    .has_global_scale = Codec::kHasGlobalScale,
+                    .global_scale_divisor = global_scale_divisor<Codec>()}...};
 }
 
 }  // namespace

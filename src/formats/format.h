@@ -22,6 +22,7 @@ struct CodecInfo {
   std::vector<int> group_sizes;
   bool has_offsets;
   bool has_global_scale;
+  float global_scale_divisor;
 
   [[nodiscard]] bool is_scaled() const { return !scale_types.empty(); }
 };

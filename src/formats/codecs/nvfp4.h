@@ -16,6 +16,8 @@ struct Nvfp4 {
   static constexpr std::array kGroupSizes{16};
   static constexpr bool kHasOffsets = false;
   static constexpr bool kHasGlobalScale = true;
+  /// MLX stores the matrix's largest magnitude, which the largest scale and code then stand for.
+  static constexpr float kGlobalScaleDivisor = 448.0F * 6.0F;
 };
 
 }  // namespace switchglu
