@@ -1,8 +1,8 @@
 #pragma once
 
-#include <filesystem>
 #include <string_view>
 
+#include "checkpoint/checkpoint.h"
 #include "formats/stored.h"
 #include "switchglu/load_options.h"
 
@@ -11,7 +11,15 @@ namespace switchglu {
 /// Finds and validates the layer `prefix`. The result points into `weights`' memory.
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options);
 
-/// Likewise for the one projection `name`.
+/// Likewise, with what the checkpoint's configuration says wherever `options` is silent.
+StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
+                     const LoadOptions& options);
+
+/// The same without reading any tensor's data, so values go unchecked.
+GluSpec describe_glu(const Checkpoint& checkpoint, std::string_view prefix,
+                     const LoadOptions& options);
+
+/// Finds and validates the one stacked projection `name`.
 StoredProjection import_projection(const Weights& weights, std::string_view name,
                                    const LoadOptions& options);
 

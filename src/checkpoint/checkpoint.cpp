@@ -1,0 +1,132 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+#include <system_error>
+
+#include "core/parse.h"
+#include "core/refuse.h"
+
+namespace switchglu {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kExtension = ".safetensors";
+
+/// True of a broken link too, so that a half-finished download is reported and not passed over.
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+Json read_json(const fs::path& path) {
+  return Json::parse(MappedFile(path).bytes(), path.string());
+}
+
+/// Only the name is confined to the folder: the hub's cache links every file to a blob outside it.
+std::set<fs::path> shards_in_index(const Json& weight_map, const fs::path& folder) {
+  std::set<std::string> names;
+  for (const auto& [tensor, shard] : weight_map.members()) {
+    const auto [name, is_new] = names.insert(shard.string());
+    if (!is_new) continue;
+    const fs::path relative = *name;
+    if (relative.empty() || relative.has_root_path() || name->find('\0') != std::string::npos ||
+        std::count(relative.begin(), relative.end(), "..") > 0) {
+      shard.reject("a file inside the checkpoint's folder");
+    }
+  }
+  std::set<fs::path> shards;
+  for (const std::string& name : names) shards.insert(folder / name);
+  if (shards.empty()) weight_map.reject("at least one tensor");
+  return shards;
+}
+
+/// The names of all the shards of a series, from one such as "model-00001-of-00003.safetensors".
+std::vector<std::string> series_of(std::string_view name) {
+  constexpr std::string_view kPattern = "-00000-of-00000.safetensors";
+  constexpr std::size_t kDigits = 5;
+  if (name.size() < kPattern.size()) return {std::string(name)};
+  const std::string_view stem = name.substr(0, name.size() - kPattern.size());
+  const std::string_view tail = name.substr(stem.size() + 1 + kDigits);
+  const auto count = parse_number<int>(tail.substr(std::string_view("-of-").size(), kDigits));
+  std::vector<std::string> series{std::string(name)};
+  if (!tail.starts_with("-of-") || !count) return series;
+  for (int number = 1; number <= *count; ++number) {
+    series.push_back(fmt::format("{}-{:05}{}", stem, number, tail));
+  }
+  return series;
+}
+
+/// Adapters and other copies of the weights may lie beside the files named model*.
+std::set<fs::path> shards_in_folder(const fs::path& folder) {
+  std::error_code error;
+  std::set<std::string> names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename().string();
+    if (name.ends_with(kExtension) && !name.starts_with('.')) names.insert(name);
+  }
+  if (error) refuse("{} cannot be read: {}", folder.string(), error.message());
+  if (names.empty()) {
+    throw FileNotFound(fmt::format("{} has no {} files", folder.string(), kExtension));
+  }
+  const auto is_model = [](const std::string& name) { return name.starts_with("model"); };
+  const bool has_model = std::ranges::any_of(names, is_model);
+
+  std::set<fs::path> shards;
+  for (const std::string& name : names) {
+    if ((has_model && !is_model(name)) || shards.contains(folder / name)) continue;
+    for (const std::string& shard : series_of(name)) shards.insert(folder / shard);
+  }
+  return shards;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const fs::path& path) {
+  if (path.native().find('\0') != std::string::npos) refuse("the path has a null character in it");
+  std::error_code ignored;
+  const bool is_folder = fs::is_directory(path, ignored);
+  const fs::path folder = is_folder ? path : path.parent_path();
+  const fs::path index = is_folder ? folder / "model.safetensors.index.json" : path;
+  const bool is_indexed = index.extension() == ".json" && is_present(index);
+
+  if (is_indexed) {
+    const Json weight_map = read_json(index)["weight_map"];
+    for (const fs::path& shard : shards_in_index(weight_map, folder)) add(shard);
+    for (const auto& [tensor, shard] : weight_map.members()) {
+      if (catalog_.contains(tensor)) continue;
+      refuse("{} puts {} in {}, which does not have it", index.string(), tensor, shard.string());
+    }
+  } else if (is_folder) {
+    for (const fs::path& shard : shards_in_folder(folder)) add(shard);
+  } else {
+    add(path);
+  }
+
+  // A file that describes itself may lie beside some other model's config.json.
+  const bool describes_itself =
+      !is_folder && !is_indexed && (metadata_["mode"] || metadata_["activation"]);
+  const fs::path config = folder / "config.json";
+  config_ = !describes_itself && is_present(config) ? Config::of_model(read_json(config))
+                                                    : Config::of_layer(metadata_);
+}
+
+void Checkpoint::add(const fs::path& path) {
+  Safetensors shard(path);
+  const auto enter = [&](const std::string& name, int rank) {
+    if (!catalog_.emplace(name, rank).second) {
+      refuse("{} is in {} and in another file of the checkpoint", name, path.string());
+    }
+  };
+  for (const auto& [name, tensor] : shard.tensors) enter(name, tensor.shape.rank());
+  for (const auto& [name, tensor] : shard.foreign) enter(name, tensor.rank);
+  // Merging moves the nodes themselves, so the catalog's views of their names stay valid.
+  tensors_.merge(shard.tensors);
+  foreign_.merge(shard.foreign);
+  if (files_.empty()) metadata_ = shard.metadata;
+  files_.push_back(shard.file);
+}
+
+}  // namespace switchglu

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "checkpoint/names.h"
+#include "checkpoint/safetensors.h"
+
+namespace switchglu {
+
+/// A checkpoint's tensors, mapped into memory for as long as it lives. Opening one reads only its
+/// headers and configuration.
+class Checkpoint {
+ public:
+  /// `path` is a folder, its index, or one .safetensors file.
+  explicit Checkpoint(const std::filesystem::path& path);
+
+  // A copy's catalog would point into the original.
+  Checkpoint(const Checkpoint&) = delete;
+  Checkpoint& operator=(const Checkpoint&) = delete;
+  Checkpoint(Checkpoint&&) = default;
+  Checkpoint& operator=(Checkpoint&&) = default;
+  ~Checkpoint() = default;
+
+  [[nodiscard]] const Weights& tensors() const { return tensors_; }
+  [[nodiscard]] const ForeignTensors& foreign_tensors() const { return foreign_; }
+  /// Both kinds of tensor.
+  [[nodiscard]] const Catalog& catalog() const { return catalog_; }
+  /// The first file's `__metadata__`, such as `metadata()["dtype"].string()`.
+  [[nodiscard]] const Json& metadata() const { return metadata_; }
+  [[nodiscard]] const Config& config() const { return config_; }
+
+ private:
+  void add(const std::filesystem::path& path);
+
+  std::vector<MappedFile> files_;
+  Weights tensors_;
+  ForeignTensors foreign_;
+  Catalog catalog_;
+  Json metadata_;
+  Config config_;
+};
+
+}  // namespace switchglu

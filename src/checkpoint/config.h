@@ -1,0 +1,53 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/json.h"
+#include "switchglu/load_options.h"
+
+namespace switchglu {
+
+/// What is said about a module's format. The tensors' shapes supply the rest.
+struct DeclaredFormat {
+  std::optional<std::string> mode = {};
+  std::optional<int> group_size = {};
+  std::optional<int> bits = {};
+};
+
+/// What a checkpoint says about itself. A key is read, and can be refused, only when it is needed.
+class Config {
+ public:
+  /// Says nothing.
+  Config() = default;
+  /// From config.json.
+  static Config of_model(Json root);
+  /// From a .safetensors file's metadata.
+  static Config of_layer(Json metadata);
+
+  /// Refuses a `quant_method`: MLX's checkpoints have none.
+  void check_method() const;
+
+  /// For the module that goes by any of `names`. Whatever `options` sets wins, here and below.
+  [[nodiscard]] DeclaredFormat format(std::span<const std::string> names,
+                                      const LoadOptions& options) const;
+  /// Refuses an activation that is not exactly one of ours.
+  [[nodiscard]] Activation activation(const LoadOptions& options) const;
+
+  [[nodiscard]] std::optional<int> experts() const;
+  [[nodiscard]] std::optional<int> top_k() const;
+
+ private:
+  /// The first of `keys` that the text model, or else the whole model, has.
+  [[nodiscard]] Json find(std::initializer_list<std::string_view> keys) const;
+  [[nodiscard]] Json quantization() const;
+  [[nodiscard]] DeclaredFormat stated_format(std::span<const std::string> names) const;
+  [[nodiscard]] Activation::Kind stated_activation() const;
+
+  Json model_;
+  Json metadata_;
+};
+
+}  // namespace switchglu

@@ -1,0 +1,103 @@
+#include "checkpoint/import.h"
+
+#include <array>
+
+#include "checkpoint/mlx.h"
+#include "core/refuse.h"
+
+namespace switchglu {
+namespace {
+
+/// A layer whose shapes and types are sound, and whose values are not yet read.
+class Layer {
+ public:
+  Layer(const Weights& weights, const LayerNames& names, const Config& config,
+        const LoadOptions& options)
+      : gate_(weights, names[0]), up_(weights, names[1]), down_(weights, names[2]) {
+    check_match(up_, "experts", up_.experts(), gate_.experts());
+    check_match(down_, "experts", down_.experts(), gate_.experts());
+    check_match(up_, "rows", up_.rows(), gate_.rows());
+
+    const auto declared = [&](const ProjectionNames& projection) {
+      return config.format(std::array{projection.modules.front(), projection.alias}, options);
+    };
+    // A packed row does not tell its length, but each projection's inputs are another's outputs.
+    spec_ = {gate_.describe(declared(names[0]), outputs_of(down_)),
+             up_.describe(declared(names[1]), outputs_of(down_)),
+             down_.describe(declared(names[2]), outputs_of(gate_)), config.activation(options)};
+  }
+
+  [[nodiscard]] const GluSpec& spec() const { return spec_; }
+
+  [[nodiscard]] StoredGlu read() const {
+    return {gate_.read(spec_.gate), up_.read(spec_.up), down_.read(spec_.down), spec_.activation};
+  }
+
+ private:
+  static mlx::Columns outputs_of(const mlx::Projection& projection) {
+    return {projection.rows(), "the rows of " + projection.module().weight.name};
+  }
+
+  void check_match(const mlx::Projection& projection, std::string_view what, std::int64_t count,
+                   std::int64_t gate_count) const {
+    if (count == gate_count) return;
+    refuse("{} has {} {}: expected {}, like {}", projection.module().weight.name, count, what,
+           gate_count, gate_.module().weight.name);
+  }
+
+  mlx::Projection gate_, up_, down_;
+  GluSpec spec_;
+};
+
+void check_none_foreign(const Checkpoint& checkpoint, const ProjectionNames& names) {
+  for (const std::string& module : names.modules) {
+    for (const auto& [name, tensor] : entries_under(checkpoint.foreign_tensors(), module)) {
+      refuse("{} is {} with {} dimensions, which no supported format has", name, tensor.dtype,
+             tensor.rank);
+    }
+  }
+}
+
+/// Without this a layer that lost its last experts would load, and give zeros for their ids.
+void check_none_lost(const Config& config, const ProjectionNames& names) {
+  if (names.is_stacked) return;
+  const int stated = config.experts().value_or(0);
+  if (std::ssize(names.modules) < stated) {
+    refuse("the experts end at {}, but config.json says that there are {}", names.modules.back(),
+           stated);
+  }
+}
+
+Layer find_in(const Checkpoint& checkpoint, std::string_view prefix, const LoadOptions& options) {
+  checkpoint.config().check_method();
+  const LayerNames names = find_layer(checkpoint.catalog(), prefix);
+  for (const ProjectionNames& projection : names) check_none_foreign(checkpoint, projection);
+  check_none_lost(checkpoint.config(), names.front());
+  return {checkpoint.tensors(), names, checkpoint.config(), options};
+}
+
+}  // namespace
+
+StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options) {
+  return Layer(weights, find_layer(catalog_of(weights), prefix), Config(), options).read();
+}
+
+StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
+                     const LoadOptions& options) {
+  return find_in(checkpoint, prefix, options).read();
+}
+
+GluSpec describe_glu(const Checkpoint& checkpoint, std::string_view prefix,
+                     const LoadOptions& options) {
+  return find_in(checkpoint, prefix, options).spec();
+}
+
+StoredProjection import_projection(const Weights& weights, std::string_view name,
+                                   const LoadOptions& options) {
+  const mlx::Projection projection(weights, {.modules = {std::string(name)}});
+  const DeclaredFormat declared = Config().format({}, options);
+  return projection.read(
+      projection.describe(declared, mlx::solve_columns(projection.module(), declared)));
+}
+
+}  // namespace switchglu

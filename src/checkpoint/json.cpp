@@ -1,0 +1,150 @@
+#include "checkpoint/json.h"
+
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "core/refuse.h"
+
+namespace switchglu {
+namespace {
+
+/// The length of the string literal at the start of `text`, or of all `text` if it never closes.
+std::size_t literal_length(std::string_view text) {
+  for (std::size_t i = 1; i < text.size(); i += text[i] == '\\' ? 2 : 1) {
+    if (text[i] == '"') return i + 1;
+  }
+  return text.size();
+}
+
+/// Python's json module writes these bare, which JSON forbids.
+std::string quote_non_finite(std::string_view text) {
+  std::string quoted;
+  quoted.reserve(text.size());
+  while (!text.empty()) {
+    std::size_t length = text.front() == '"' ? literal_length(text) : 1;
+    std::string_view quote;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (!text.starts_with(word)) continue;
+      length = word.size();
+      quote = "\"";
+    }
+    quoted.append(quote).append(text.substr(0, length)).append(quote);
+    text.remove_prefix(length);
+  }
+  return quoted;
+}
+
+/// The parser's own depth callback takes quadratic time in the members of an object.
+bool nests_too_deep(std::string_view text) {
+  int depth = 0;
+  while (!text.empty() && depth <= Json::kMaxDepth) {
+    const char next = text.front();
+    if (next == '{' || next == '[') ++depth;
+    if (next == '}' || next == ']') --depth;
+    text.remove_prefix(next == '"' ? literal_length(text) : 1);
+  }
+  return depth > Json::kMaxDepth;
+}
+
+/// A number without a fraction, up to `limit` in magnitude.
+bool is_whole(const nlohmann::json& value, double limit) {
+  if (!value.is_number()) return false;
+  const auto number = value.get<double>();
+  return number == std::trunc(number) && std::abs(number) <= limit;
+}
+
+}  // namespace
+
+struct Json::Document {
+  std::string file;
+  nlohmann::json root;
+};
+
+Json Json::parse(std::string_view text, std::string file) {
+  if (text.size() > kMaxBytes) {
+    refuse("{} has {} bytes of JSON: expected at most {}", file, text.size(), kMaxBytes);
+  }
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    refuse("{} is in UTF-16: save it as UTF-8", file);
+  }
+  if (nests_too_deep(text)) refuse("{} nests more than {} levels deep", file, kMaxDepth);
+
+  nlohmann::json root;
+  try {
+    root = nlohmann::json::parse(quote_non_finite(text));
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view message = error.what();
+    refuse("{} is not valid JSON: {:.200}", file, message.substr(message.find(' ') + 1));
+  }
+  if (!root.is_object()) refuse("{} holds a JSON {}: expected an object", file, root.type_name());
+
+  Json json;
+  json.document_ = std::make_shared<Document>(Document{std::move(file), std::move(root)});
+  json.value_ = &json.document_->root;
+  return json;
+}
+
+Json Json::member(std::string_view key, const nlohmann::json* value) const {
+  Json json;
+  json.document_ = document_;
+  json.value_ = value == nullptr || value->is_null() ? nullptr : value;
+  json.key_ = key_.empty() ? std::string(key) : fmt::format("{}.{}", key_, key);
+  return json;
+}
+
+Json Json::operator[](std::string_view key) const {
+  if (value_ == nullptr) return member(key, nullptr);
+  if (!value_->is_object()) reject("an object");
+  const auto found = value_->find(std::string(key));
+  return member(key, found == value_->end() ? nullptr : &*found);
+}
+
+std::vector<std::pair<std::string, Json>> Json::members() const {
+  if (value_ == nullptr || !value_->is_object()) reject("an object");
+  std::vector<std::pair<std::string, Json>> members;
+  for (const auto& [key, value] : value_->get_ref<const nlohmann::json::object_t&>()) {
+    members.emplace_back(key, member(key, &value));
+  }
+  return members;
+}
+
+std::vector<std::int64_t> Json::integers() const {
+  constexpr std::string_view kExpected = "a list of whole numbers below 2^53";
+  if (value_ == nullptr || !value_->is_array()) reject(kExpected);
+  std::vector<std::int64_t> integers;
+  for (const nlohmann::json& element : *value_) {
+    if (!is_whole(element, 0x1p53 - 1)) reject(kExpected);
+    integers.push_back(element.get<std::int64_t>());
+  }
+  return integers;
+}
+
+std::string Json::string() const {
+  if (value_ == nullptr || !value_->is_string()) reject("a string");
+  return value_->get<std::string>();
+}
+
+double Json::number() const {
+  if (value_ == nullptr || !value_->is_number()) reject("a finite number");
+  return value_->get<double>();
+}
+
+int Json::integer() const {
+  if (value_ == nullptr || !is_whole(*value_, std::numeric_limits<int>::max())) {
+    reject("a whole number below 2^31");
+  }
+  return value_->get<int>();
+}
+
+std::optional<bool> Json::boolean() const {
+  if (value_ == nullptr || !value_->is_boolean()) return std::nullopt;
+  return value_->get<bool>();
+}
+
+void Json::reject(std::string_view expected) const {
+  refuse("{}: {} is {:.80}: expected {}", document_ ? document_->file : "JSON", key_,
+         value_ == nullptr ? "missing" : value_->dump(-1, ' ', /*ensure_ascii=*/true), expected);
+}
+
+}  // namespace switchglu

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace switchglu {
+
+/// A value in a JSON document that knows its place, so that a refusal names the file and the key.
+/// A member that is null and one that is absent are the same thing. Copies share the document.
+class Json {
+ public:
+  static constexpr std::size_t kMaxBytes = std::size_t{64} << 20;
+  static constexpr int kMaxDepth = 64;
+
+  /// An absent value.
+  Json() = default;
+
+  /// Reads an object. Python's NaN and Infinity become strings, so only a key that is used objects.
+  static Json parse(std::string_view text, std::string file);
+
+  explicit operator bool() const { return value_ != nullptr; }
+
+  /// Any member of an absent value is absent too.
+  Json operator[](std::string_view key) const;
+
+  [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
+  [[nodiscard]] std::vector<std::int64_t> integers() const;
+  [[nodiscard]] std::string string() const;
+  [[nodiscard]] double number() const;
+  /// Takes 64.0 for 64.
+  [[nodiscard]] int integer() const;
+  /// Nothing unless the value is true or false.
+  [[nodiscard]] std::optional<bool> boolean() const;
+
+  /// Refuses the value: "FILE: KEY is VALUE: expected `expected`".
+  [[noreturn]] void reject(std::string_view expected) const;
+
+ private:
+  struct Document;
+
+  [[nodiscard]] Json member(std::string_view key, const nlohmann::json* value) const;
+
+  std::shared_ptr<const Document> document_;
+  const nlohmann::json* value_ = nullptr;
+  std::string key_;
+};
+
+}  // namespace switchglu

@@ -1,0 +1,45 @@
+#pragma once
+
+// Works out a module's format from its tensors' types and shapes. It knows formats only through
+// `codecs()`.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "checkpoint/config.h"
+#include "formats/format.h"
+
+namespace switchglu::mlx {
+
+/// A tensor that a module may have.
+struct Part {
+  std::string name;
+  const TensorView* tensor = nullptr;
+
+  explicit operator bool() const { return tensor != nullptr; }
+  const TensorView* operator->() const { return tensor; }
+};
+
+/// One matrix, or a stack of them, as MLX stores it.
+struct Module {
+  Part weight;        ///< [..., rows, columns], or the rows' bit streams in 32-bit words
+  Part scales;        ///< [..., rows, groups], exactly where the module is quantized
+  Part offsets;       ///< `.biases`, like the scales
+  Part bias;          ///< [..., rows], learned
+  Part global_scale;  ///< one, or one for each matrix
+};
+
+/// The number of inputs that another tensor says a module has.
+struct Columns {
+  std::int64_t count = 0;
+  std::string origin;  ///< for messages, such as "the rows of down_proj.weight"
+};
+
+/// For a module on its own, whose shapes give only the product of its bits and its group size.
+Columns solve_columns(const Module& module, const DeclaredFormat& declared);
+
+/// The one format in which the module has `columns` inputs. The shapes overrule declared bits.
+Format solve_format(const Module& module, const DeclaredFormat& declared, const Columns& columns);
+
+}  // namespace switchglu::mlx

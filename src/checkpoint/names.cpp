@@ -1,0 +1,152 @@
+#include "checkpoint/names.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <span>
+#include <utility>
+
+#include "core/parse.h"
+#include "core/refuse.h"
+
+namespace switchglu {
+namespace {
+
+/// What gate, up and down are called.
+using Spelling = std::array<std::string_view, 3>;
+constexpr Spelling kLongNames{"gate_proj", "up_proj", "down_proj"};
+constexpr Spelling kShortNames{"w1", "w3", "w2"};
+
+constexpr std::string_view kUnstacked = "experts";
+constexpr std::string_view kStacked = "switch_mlp";
+
+struct Parts {
+  std::string_view parent, last;
+};
+
+Parts split_name(std::string_view name) {
+  const std::size_t dot = name.rfind('.');
+  if (dot == std::string_view::npos) return {"", name};
+  return {name.substr(0, dot), name.substr(dot + 1)};
+}
+
+/// What holds the projection that `tensor` is part of, if it is part of one.
+std::optional<std::string_view> owner_of(std::string_view tensor) {
+  const auto [owner, projection] = split_name(split_name(tensor).parent);
+  const bool is_projection =
+      std::ranges::count(kLongNames, projection) + std::ranges::count(kShortNames, projection) > 0;
+  return is_projection ? std::optional(owner) : std::nullopt;
+}
+
+/// How the projections directly under `owner` are spelled, if there are any.
+std::optional<Spelling> spelling_under(const Catalog& catalog, std::string_view owner) {
+  for (const Spelling& spelling : {kLongNames, kShortNames}) {
+    for (const std::string_view projection : spelling) {
+      if (!entries_under(catalog, join_name(owner, projection)).empty()) return spelling;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<LayerNames> find_stacked(const Catalog& catalog, std::string_view prefix) {
+  const std::optional<Spelling> spelling = spelling_under(catalog, prefix);
+  if (!spelling) return std::nullopt;
+  LayerNames layer;
+  for (std::size_t i = 0; i < layer.size(); ++i) {
+    layer[i].modules = {join_name(prefix, (*spelling)[i])};
+  }
+  return layer;
+}
+
+std::optional<LayerNames> find_unstacked(const Catalog& catalog, std::string_view prefix) {
+  std::set<std::uint64_t> numbers;
+  for (const auto& [tensor, rank] : entries_under(catalog, prefix)) {
+    const auto [parent, last] = split_name(owner_of(tensor).value_or(""));
+    const auto number = parse_number<std::uint64_t>(last);
+    if (number && parent == prefix) numbers.insert(*number);
+  }
+  if (numbers.empty()) return std::nullopt;
+
+  LayerNames layer;
+  const std::string stacked_prefix = join_name(split_name(prefix).parent, kStacked);
+  for (std::size_t i = 0; i < layer.size(); ++i) {
+    layer[i].is_stacked = false;
+    layer[i].alias = join_name(stacked_prefix, kLongNames[i]);
+  }
+  for (std::size_t number = 0; number < numbers.size(); ++number) {
+    const std::string expert = join_name(prefix, std::to_string(number));
+    const std::optional<Spelling> spelling = spelling_under(catalog, expert);
+    if (!spelling) refuse("{} is missing, though there is an expert {}", expert, *numbers.rbegin());
+    for (std::size_t i = 0; i < layer.size(); ++i) {
+      layer[i].modules.push_back(join_name(expert, (*spelling)[i]));
+    }
+  }
+  return layer;
+}
+
+[[noreturn]] void refuse_prefix(const Catalog& catalog, std::string_view prefix) {
+  const std::vector<std::string> known = layer_prefixes(catalog);
+  if (known.empty()) {
+    refuse(
+        "there are no experts under '{}' or any other prefix: expected tensors such as "
+        "PREFIX.gate_proj.weight or PREFIX.0.gate_proj.weight",
+        prefix);
+  }
+  constexpr std::size_t kMostListed = 8;
+  if (known.size() <= kMostListed) {
+    refuse("there are no experts under '{}': expected {}", prefix, fmt::join(known, ", "));
+  }
+  refuse("there are no experts under '{}': expected one of {} prefixes: {}, ..., {}", prefix,
+         known.size(), fmt::join(std::span(known).first(kMostListed / 2), ", "), known.back());
+}
+
+}  // namespace
+
+std::string join_name(std::string_view parent, std::string_view child) {
+  return parent.empty() ? std::string(child) : fmt::format("{}.{}", parent, child);
+}
+
+Catalog catalog_of(const Weights& weights) {
+  Catalog catalog;
+  for (const auto& [name, tensor] : weights) {
+    catalog.emplace_hint(catalog.end(), name, tensor.shape.rank());
+  }
+  return catalog;
+}
+
+LayerNames find_layer(const Catalog& catalog, std::string_view prefix) {
+  std::vector<std::string> candidates{std::string(prefix), join_name(prefix, kUnstacked)};
+  if (const auto [parent, last] = split_name(prefix); last == kStacked) {
+    candidates.push_back(join_name(parent, kUnstacked));
+  }
+  for (const std::string& candidate : candidates) {
+    if (auto layer = find_stacked(catalog, candidate)) return std::move(*layer);
+    if (auto layer = find_unstacked(catalog, candidate)) return std::move(*layer);
+  }
+  refuse_prefix(catalog, prefix);
+}
+
+std::vector<std::string> layer_prefixes(const Catalog& catalog) {
+  // Names that differ only in a number fall into its order when the shorter come first.
+  std::set<std::pair<std::size_t, std::string_view>> ordered;
+  for (const auto& [tensor, rank] : catalog) {
+    const std::optional<std::string_view> owner = owner_of(tensor);
+    if (!owner) continue;
+    const auto [parent, last] = split_name(*owner);
+    // A dense MLP has the same projections, with rank 2 and outside any list of experts.
+    if (rank == 3) {
+      ordered.emplace(owner->size(), *owner);
+    } else if (parse_number<std::uint64_t>(last) && split_name(parent).last == kUnstacked) {
+      ordered.emplace(parent.size(), parent);
+    }
+  }
+  std::vector<std::string> prefixes;
+  prefixes.reserve(ordered.size());
+  for (const auto& [length, prefix] : ordered) prefixes.emplace_back(prefix);
+  return prefixes;
+}
+
+}  // namespace switchglu

@@ -1,0 +1,50 @@
+#pragma once
+
+// Where checkpoints keep their experts. Only names and ranks are needed here, so a caller can find
+// a layer before fetching or converting any tensor.
+
+#include <array>
+#include <map>
+#include <ranges>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "switchglu/load_options.h"
+
+namespace switchglu {
+
+/// Every tensor's rank, under a name that somebody else owns.
+using Catalog = std::map<std::string_view, int>;
+
+Catalog catalog_of(const Weights& weights);
+
+/// A module is what tensors' names share before ".weight" or ".scales".
+struct ProjectionNames {
+  std::vector<std::string> modules;  ///< one that stacks all experts, or one for each
+  bool is_stacked = true;
+  std::string alias = {};  ///< what mlx-lm, and so a configuration, calls the stacked module
+};
+
+/// Gate, up and down.
+using LayerNames = std::array<ProjectionNames, 3>;
+
+/// Refuses an unknown prefix, listing those that there are, and a gap in the experts' numbers.
+LayerNames find_layer(const Catalog& catalog, std::string_view prefix);
+
+/// The prefix of every layer of experts, with layer 2 before layer 10.
+std::vector<std::string> layer_prefixes(const Catalog& catalog);
+
+/// "parent.child", or "child" at the top.
+std::string join_name(std::string_view parent, std::string_view child);
+
+/// The entries of a map whose names lie under `parent`.
+template <class Map>
+auto entries_under(const Map& map, std::string_view parent) {
+  if (parent.empty()) return std::ranges::subrange(map.begin(), map.end());
+  static_assert('.' + 1 == '/');
+  return std::ranges::subrange(map.lower_bound(std::string(parent) + '.'),
+                               map.lower_bound(std::string(parent) + '/'));
+}
+
+}  // namespace switchglu
