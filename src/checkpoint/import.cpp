@@ -78,6 +78,11 @@ Layer find_in(const Checkpoint& checkpoint, std::string_view prefix, const LoadO
 
 }  // namespace
 
+std::vector<std::string> list_layers(const Checkpoint& checkpoint) {
+  checkpoint.config().check_method();
+  return layer_prefixes(checkpoint.catalog());
+}
+
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options) {
   return Layer(weights, find_layer(catalog_of(weights), prefix), Config(), options).read();
 }

@@ -1,12 +1,17 @@
 #pragma once
 
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "formats/stored.h"
 #include "switchglu/load_options.h"
 
 namespace switchglu {
+
+/// The prefixes of a checkpoint's layers of experts, in order. Refuses a checkpoint with none.
+std::vector<std::string> list_layers(const Checkpoint& checkpoint);
 
 /// Finds and validates the layer `prefix`. The result points into `weights`' memory.
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options);

@@ -89,12 +89,6 @@ std::optional<LayerNames> find_unstacked(const Catalog& catalog, std::string_vie
 
 [[noreturn]] void refuse_prefix(const Catalog& catalog, std::string_view prefix) {
   const std::vector<std::string> known = layer_prefixes(catalog);
-  if (known.empty()) {
-    refuse(
-        "there are no experts under '{}' or any other prefix: expected tensors such as "
-        "PREFIX.gate_proj.weight or PREFIX.0.gate_proj.weight",
-        prefix);
-  }
   constexpr std::size_t kMostListed = 8;
   if (known.size() <= kMostListed) {
     refuse("there are no experts under '{}': expected {}", prefix, fmt::join(known, ", "));
@@ -142,6 +136,11 @@ std::vector<std::string> layer_prefixes(const Catalog& catalog) {
     } else if (parse_number<std::uint64_t>(last) && split_name(parent).last == kUnstacked) {
       ordered.emplace(parent.size(), parent);
     }
+  }
+  if (ordered.empty()) {
+    refuse(
+        "there are no experts under any prefix: expected tensors such as PREFIX.gate_proj.weight "
+        "of rank 3, or experts.0.gate_proj.weight");
   }
   std::vector<std::string> prefixes;
   prefixes.reserve(ordered.size());

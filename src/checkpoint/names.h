@@ -32,7 +32,7 @@ using LayerNames = std::array<ProjectionNames, 3>;
 /// Refuses an unknown prefix, listing those that there are, and a gap in the experts' numbers.
 LayerNames find_layer(const Catalog& catalog, std::string_view prefix);
 
-/// The prefix of every layer of experts, with layer 2 before layer 10.
+/// The prefix of every layer of experts, with layer 2 before layer 10. Refuses to find none.
 std::vector<std::string> layer_prefixes(const Catalog& catalog);
 
 /// "parent.child", or "child" at the top.
