@@ -1,0 +1,26 @@
+target_sources(switchglu PRIVATE
+  cpu/batches.cpp
+  cpu/cpu_backend.cpp
+  cpu/fused.cpp
+  cpu/gather_qmm.cpp
+  cpu/layout.cpp
+  cpu/linear.cpp
+  cpu/memory.cpp
+  cpu/pack.cpp
+  cpu/passes.cpp
+  cpu/product.cpp)
+
+# Kernels are optimised in every kind of build: inlining is what keeps the standard library's
+# functions, compiled with wide instructions, from reaching the linker. They fuse a product with a
+# sum only where they say so, since their bits must not depend on how a loop was unrolled.
+function(switchglu_add_isa name)
+  target_sources(switchglu PRIVATE cpu/isa/${name}.cpp)
+  set_source_files_properties(cpu/isa/${name}.cpp TARGET_DIRECTORY switchglu
+    PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off;${ARGN}")
+endfunction()
+
+switchglu_add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  switchglu_add_isa(avx2 -mavx2 -mfma -mf16c)
+  switchglu_add_isa(avx512 -mavx512f -mfma -mf16c)
+endif()

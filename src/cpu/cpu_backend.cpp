@@ -1,0 +1,97 @@
+#include "cpu/cpu_backend.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "cpu/kernels.h"
+#include "cpu/layout.h"
+#include "cpu/memory.h"
+#include "cpu/pack.h"
+#include "cpu/paths.h"
+
+namespace switchglu::cpu {
+namespace {
+
+struct Target {
+  const Kernels* kernels;
+  std::string_view name;
+};
+
+/// In the order of `Isa`, which is also a kernel's id.
+constexpr std::array kTargets{
+    Target{&kPortableKernels, "tiled/portable"},
+#ifdef __x86_64__
+    Target{&kAvx2Kernels, "tiled/avx2"},
+    Target{&kAvx512Kernels, "tiled/avx512"},
+#endif
+};
+
+/// Every kernel here is batch invariant and serves any number of tokens, so only the processor and
+/// the cap choose.
+Kernel choose_kernel(const Problem& problem, std::size_t workspace_bytes) {
+  const Isa best = best_isa();
+  const Isa isa = std::min(best, problem.max_isa.value_or(best));
+  const int id = static_cast<int>(isa);
+  return {.id = id,
+          .name = kTargets[id].name,
+          .reason = isa == best ? "this is the processor's widest instruction set"
+                                : "SWITCHGLU_ISA caps the instruction set",
+          .workspace_bytes = workspace_bytes};
+}
+
+const Kernels& kernels_for(const Call& call) { return *kTargets[call.kernel.id].kernels; }
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {
+    return cpu::allocate(bytes);
+  }
+
+  [[nodiscard]] std::size_t packed_bytes(const MatrixSpec& spec) const override {
+    return static_cast<std::size_t>(spec.experts * Layout(spec).expert_bytes);
+  }
+
+  void pack(const StoredProjection& projection, std::byte* out) const override {
+    cpu::pack(projection, out);
+  }
+
+  [[nodiscard]] Kernel select(const GluSpec& spec, const Problem& problem) const override {
+    const auto bytes =
+        problem.path == Path::kFused ? fused::workspace_bytes : gather_qmm::workspace_bytes;
+    return choose_kernel(problem, bytes(spec, problem.tokens, problem.top_k));
+  }
+
+  [[nodiscard]] Kernel select(const MatrixSpec& spec, const Problem& problem) const override {
+    return choose_kernel(problem, linear::workspace_bytes(spec, problem.tokens, problem.top_k));
+  }
+
+  void run(const PackedGlu& weights, const Call& call) const override {
+    const auto path = call.path == Path::kFused ? fused::run : gather_qmm::run;
+    path(kernels_for(call), weights, call);
+  }
+
+  void run(const PackedMatrix& weights, const Call& call) const override {
+    linear::run(kernels_for(call), weights, call);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend instance;
+  return instance;
+}
+
+Isa best_isa() {
+#ifdef __x86_64__
+  // These also ask whether the system saves the registers. F16C is older than AVX2 on every make.
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return __builtin_cpu_supports("avx512f") ? Isa::kAvx512 : Isa::kAvx2;
+  }
+#endif
+  return Isa::kPortable;
+}
+
+}  // namespace switchglu::cpu

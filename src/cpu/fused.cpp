@@ -1,0 +1,101 @@
+// The fused path. In the first pass a thread owns a block of gate and up for one batch, and leaves
+// their activation staged for down. In the second it owns some columns of y for all tokens, and
+// adds every expert's part to them in the experts' order, so no pair's row is ever stored.
+
+#include <omp.h>
+
+#include <algorithm>
+
+#include "cpu/passes.h"
+#include "cpu/paths.h"
+
+namespace switchglu::cpu::fused {
+namespace {
+
+struct Workspace {
+  Workspace(Arena& arena, const GluSpec& spec, int tokens, int top_k)
+      : batches(arena, tokens * top_k, static_cast<int>(spec.experts())),
+        x(arena, spec.gate, tokens),
+        hidden(arena, spec.down, tokens * top_k),
+        sums(arena.take<BlockRow>(std::int64_t{Layout(spec.down).blocks} * tokens)) {}
+
+  Batches batches;
+  StagedRows x;
+  StagedRows hidden;
+  BlockRow* sums;  ///< [blocks, tokens]
+};
+
+/// Blocks `first` to `end` of y.
+void sum_experts(const Call& call, const Workspace& workspace, const Product& down, int first,
+                 int end) {
+  const Routing& routing = call.routing;
+  const auto sums = [&](int block) {
+    return workspace.sums + std::int64_t{block} * routing.tokens;
+  };
+  std::fill(sums(first), sums(end), BlockRow{});
+
+  BatchRows outputs;
+  for (const Batch& batch : workspace.batches.all()) {
+    for (int block = first; block < end; ++block) {
+      down.multiply(batch, block, outputs.data());
+      for (int i = 0; i < batch.count; ++i) {
+        const int pair = batch.pairs[i];
+        add_scaled(sums(block)[pair / routing.top_k], routing.score(pair), outputs[i]);
+      }
+    }
+  }
+
+  for (int token = 0; token < routing.tokens; ++token) {
+    for (int block = first; block < end; ++block) {
+      write_y(call, down.layout(), token, block, sums(block)[token]);
+    }
+  }
+}
+
+/// A pass. A wide share of y reads the hidden rows less often; several a thread even out delays.
+void multiply_and_sum(const Call& call, const Workspace& workspace, const Product& down) {
+  constexpr int kSharesPerThread = 4;
+  const int blocks = down.layout().blocks;
+  const int shares = std::min(blocks, kSharesPerThread * omp_get_num_threads());
+#pragma omp for schedule(dynamic)
+  for (int share = 0; share < shares; ++share) {
+    sum_experts(call, workspace, down, blocks * share / shares, blocks * (share + 1) / shares);
+  }
+}
+
+}  // namespace
+
+std::size_t workspace_bytes(const GluSpec& spec, int tokens, int top_k) {
+  Arena arena;
+  const Workspace workspace(arena, spec, tokens, top_k);
+  return arena.used();
+}
+
+void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
+  const int top_k = call.routing.top_k;
+  Arena arena(call.workspace);
+  Workspace workspace(arena, weights.spec(), call.routing.tokens, top_k);
+  const Product gate(weights.gate, kernels, workspace.x, RowOf::kToken, top_k);
+  const Product up(weights.up, kernels, workspace.x, RowOf::kToken, top_k);
+  const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
+
+#pragma omp parallel if (is_worth_threads(call, weights.gate.spec))
+  {
+    prepare(call, workspace.batches, gate);
+    for_each_block(workspace.batches, gate.layout().blocks, [&](const Batch& batch, int block) {
+      BatchRows gates;
+      BatchRows ups;
+      gate.multiply(batch, block, gates.data());
+      up.multiply(batch, block, ups.data());
+      kernels.activate(weights.activation, gates.data(), ups.data(), batch.count);
+      for (int i = 0; i < batch.count; ++i) down.stage(gates[i], block, batch.first + i);
+    });
+    if (call.routing.scores != nullptr) {
+      multiply_and_sum(call, workspace, down);
+    } else {
+      multiply_into_y(call, workspace.batches, down);
+    }
+  }
+}
+
+}  // namespace switchglu::cpu::fused

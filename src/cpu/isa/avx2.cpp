@@ -1,0 +1,58 @@
+// AVX2 with FMA and F16C.
+
+#include <immintrin.h>
+
+#include <concepts>
+
+#include "cpu/kernels/table.h"
+
+namespace switchglu::cpu {
+namespace {
+
+struct Avx2 {
+  static constexpr int kLanes = 8;
+  static constexpr int kAccumulators = 12;
+  static constexpr float kE4M3Factor = 0x1p-8F;
+  static constexpr float kNibbleFactor = 0x1p25F;
+
+  using Floats = Vector<float, kLanes>;
+  using Words = Vector<std::uint32_t, kLanes>;
+
+  static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+  static Words extend(const std::uint8_t* from) {
+    return reinterpret_cast<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+  }
+
+  static Words extend(const std::uint16_t* from) {
+    return reinterpret_cast<Words>(_mm256_cvtepu16_epi32(load_unaligned<__m128i>(from)));
+  }
+
+  static Floats widen(const Float16* from) {
+    return _mm256_cvtph_ps(load_unaligned<__m128i>(from));
+  }
+
+  /// Moves the fields to their places in a float16, whose conversion knows about subnormals.
+  static Floats widen(const E4M3* from) {
+    const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
+    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
+  }
+
+  /// One shuffle looks up four of a word's codes as signed bytes, twice their values. Another moves
+  /// the wanted byte to the top of the word.
+  template <std::same_as<E2M1Code> Code>
+  static Floats nibble(Words words, int i) {
+    const __m256i doubled = _mm256_broadcastsi128_si256(
+        _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
+    const Words codes = (words >> (i % 2 * 4)) & 0x0F0F0F0F;
+    const __m256i bytes = _mm256_shuffle_epi8(doubled, reinterpret_cast<__m256i>(codes));
+    const Words to_top = ((Words{0, 4, 8, 12, 0, 4, 8, 12} + i / 2) << 24) | 0x808080;
+    return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, reinterpret_cast<__m256i>(to_top)));
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kAvx2Kernels = make_kernels<Avx2>(Codecs{});
+
+}  // namespace switchglu::cpu

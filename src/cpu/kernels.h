@@ -1,0 +1,51 @@
+#pragma once
+
+// The border between the passes, which are compiled once, and the kernels, which are compiled for
+// each instruction set. Kernels know nothing of routing or threads.
+
+#include <array>
+#include <cstddef>
+
+#include "cpu/layout.h"
+#include "formats/codec_list.h"
+#include "switchglu/activation.h"
+
+namespace switchglu::cpu {
+
+/// One token's outputs from one block.
+struct alignas(kCacheLine) BlockRow : std::array<float, kBlockRows> {};
+
+/// One block of one expert's matrix.
+struct Block {
+  const MatrixSpec& spec;
+  const Layout& layout;
+  const std::byte* expert;
+  int index;
+};
+
+/// A *staged* row is a product's input as its codec wants it: a float32 for each column, divided by
+/// the power of two that decoding leaves in that column's codes, and then, if the codec has
+/// offsets, each span's sum.
+struct CodecKernels {
+  /// Stages `count` values as the columns of `row` from `first`. They are whole spans.
+  void (*stage)(const Layout& layout, const void* values, DType dtype, int first, int count,
+                float* row);
+  /// outputs[i] = block * inputs[i] + bias, where the inputs are staged rows. The bits of an output
+  /// depend on its own input alone. What it holds past the matrix's last row means nothing.
+  void (*multiply)(const Block& block, const float* const* inputs, int count, BlockRow* outputs);
+};
+
+struct Kernels {
+  std::array<CodecKernels, Codecs::kSize> codecs;
+  /// gate[i] = activation(gate[i], up[i])
+  void (*activate)(const Activation& activation, BlockRow* gate, const BlockRow* up, int count);
+};
+
+// Constant data, so that naming a table runs none of its instructions.
+extern const Kernels kPortableKernels;
+#ifdef __x86_64__
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+#endif
+
+}  // namespace switchglu::cpu

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "core/type_list.h"
+#include "cpu/kernels.h"
+#include "cpu/kernels/activate.h"
+#include "cpu/kernels/multiply.h"
+#include "cpu/kernels/stage.h"
+
+namespace switchglu::cpu {
+
+/// Every kernel, for one instruction set.
+template <class Simd, class... Codec>
+consteval Kernels make_kernels(TypeList<Codec...> /*codecs*/) {
+  return {.codecs = {CodecKernels{stage<Simd, Codec>, multiply<Simd, Codec>}...},
+          .activate = activate_rows<Simd>};
+}
+
+}  // namespace switchglu::cpu

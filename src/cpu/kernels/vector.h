@@ -1,0 +1,86 @@
+#pragma once
+
+// The vector layer: the compiler's own vectors, and a `Simd` type for what they cannot say well.
+//
+// kLanes                floats in a vector
+// kAccumulators         how many vectors of sums a loop can keep in registers
+// fma(a, b, c)          a * b + c
+// extend(p)             kLanes 8- or 16-bit integers, each in a word
+// widen(p)              kLanes Float16, or finite E4M3 times kE4M3Factor, as floats
+// nibble<Code>(w, i)    the value of each word's 4-bit code number i, times kNibbleFactor
+//
+// Each instruction set defines its `Simd` in an unnamed namespace, and every kernel is a template
+// over it. No kernel therefore has a symbol that the linker could share between two of them.
+
+#include <cstdint>
+
+#include "core/floats.h"
+
+namespace switchglu::cpu {
+
+template <class T, int kLanes>
+struct VectorOf {
+  using Type [[gnu::vector_size(sizeof(T) * kLanes)]] = T;
+};
+
+template <class T, int kLanes>
+using Vector = typename VectorOf<T, kLanes>::Type;
+
+template <class Simd>
+using Floats = Vector<float, Simd::kLanes>;
+template <class Simd>
+using Words = Vector<std::uint32_t, Simd::kLanes>;
+
+template <class Simd>
+SWITCHGLU_INLINE Floats<Simd> load(const float* from) {
+  return load_unaligned<Floats<Simd>>(from);
+}
+
+template <class Simd>
+SWITCHGLU_INLINE void store(float* to, Floats<Simd> values) {
+  // Unlike memcpy, a store of floats tells the compiler that it changes no pointer or count.
+  using Unaligned [[gnu::aligned(alignof(float))]] = Floats<Simd>;
+  *reinterpret_cast<Unaligned*>(to) = values;
+}
+
+template <class Simd>
+SWITCHGLU_INLINE Floats<Simd> broadcast(float value) {
+  return value - Floats<Simd>{};  // adding would have to be done, for the sake of -0
+}
+
+/// The floats with these bits.
+template <class Simd>
+SWITCHGLU_INLINE Floats<Simd> from_bits(Words<Simd> bits) {
+  return reinterpret_cast<Floats<Simd>>(bits);
+}
+
+/// The floats with these values, read as signed: only that conversion is one instruction anywhere.
+template <class Simd>
+SWITCHGLU_INLINE Floats<Simd> from_integers(Words<Simd> integers) {
+  using Signed = Vector<std::int32_t, Simd::kLanes>;
+  return __builtin_convertvector(reinterpret_cast<Signed>(integers), Floats<Simd>);
+}
+
+/// `to_float` of a vector of `T`, at any alignment.
+template <class Simd, class T>
+SWITCHGLU_INLINE Floats<Simd> load_as_floats(const void* from) {
+  constexpr DType kType = kDTypeOf<T>;
+  if constexpr (kType == DType::kFloat32) {
+    return load_unaligned<Floats<Simd>>(from);
+  } else if constexpr (kType == DType::kFloat16) {
+    return Simd::widen(static_cast<const Float16*>(from));
+  } else if constexpr (kType == DType::kBFloat16) {
+    return from_bits<Simd>(Simd::extend(static_cast<const std::uint16_t*>(from)) << 16);
+  } else if constexpr (kType == DType::kE4M3) {
+    const Words<Simd> bits = Simd::extend(static_cast<const std::uint8_t*>(from));
+    const Floats<Simd> finite = Simd::widen(static_cast<const E4M3*>(from)) / Simd::kE4M3Factor;
+    return (bits & 0x7F) == 0x7F ? from_bits<Simd>(Words<Simd>{} + kNanBits) : finite;
+  } else {
+    static_assert(kType == DType::kE8M0);
+    // The first mantissa bit turns exponent 0 into 2^-127, and infinity into NaN.
+    const Words<Simd> bits = Simd::extend(static_cast<const std::uint8_t*>(from));
+    return from_bits<Simd>(((bits + 1) & 0xFE) == 0 ? (bits << 23) | (1U << 22) : bits << 23);
+  }
+}
+
+}  // namespace switchglu::cpu

@@ -1,0 +1,59 @@
+#pragma once
+
+// The one layout of packed weights, for every instruction set.
+//
+//     matrix  = an expert after another
+//     expert  = its tiles | a float32 bias for each row, if it has any | its global scale
+//     tile    = 16 rows, a group of columns after another
+//     group   = 16 scales | 16 offsets | word 0 of the 16 rows | word 1 of the 16 rows | ...
+//
+// A word is 32 bits of a row's bit stream, or one code where that is a floating-point type. A lane
+// of a vector therefore follows one row, and a product needs neither shuffles nor sums across
+// lanes. A matrix without scales has one group. Rows of zeros fill the last tile.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "formats/stored.h"
+
+namespace switchglu::cpu {
+
+inline constexpr int kCacheLine = 64;
+inline constexpr int kTileRows = 16;
+
+/// Kernels work on a *block* of tiles at once, which makes as many streams from memory.
+inline constexpr int kBlockTiles = 4;
+inline constexpr int kBlockRows = kBlockTiles * kTileRows;
+
+/// A *span* is the columns that are summed before their scale is applied: a group, or part of one.
+inline constexpr int kMaxSpan = 64;
+
+static_assert(kBlockRows % kMaxSpan == 0, "a block of one product is whole spans of the next");
+
+/// Where the parts of a matrix lie. Sizes and places are in bytes.
+struct Layout {
+  explicit Layout(const MatrixSpec& spec);
+
+  int rows;
+  int columns;
+  int tiles;
+  int blocks;
+  int group_columns;
+  int span_columns;
+  int word_bytes;
+
+  int offsets_at;  ///< in a group
+  int codes_at;    ///< in a group
+  std::int64_t group_bytes;
+  std::int64_t tile_bytes;
+  std::int64_t bias_at;          ///< in an expert
+  std::int64_t global_scale_at;  ///< in an expert
+  std::int64_t expert_bytes;
+
+  [[nodiscard]] int rows_in(int block) const {
+    return std::min(kBlockRows, rows - block * kBlockRows);
+  }
+};
+
+}  // namespace switchglu::cpu

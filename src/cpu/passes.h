@@ -1,0 +1,45 @@
+#pragma once
+
+// What the paths share. A *pass* is called by every thread of a parallel region, divides its work
+// among them, and ends with a barrier. Each value has one writer, which computes it in a fixed
+// order, so the division changes no bits.
+
+#include <cstdint>
+
+#include "backend/backend.h"
+#include "cpu/batches.h"
+#include "cpu/product.h"
+
+namespace switchglu::cpu {
+
+/// Whether a call is long enough to repay waking the other threads.
+bool is_worth_threads(const Call& call, const MatrixSpec& spec);
+
+/// A pass that sorts the pairs and stages the rows of x.
+void prepare(const Call& call, Batches& batches, const Product& product);
+
+/// A pass that stages the rows of x.
+void stage_x(const Call& call, const Product& product);
+
+/// A pass that calls `task(batch, block)` for every batch and block. Threads take runs of
+/// neighbouring blocks, which keep their prefetches useful, and shorter runs towards the end.
+template <class Task>
+void for_each_block(const Batches& batches, int blocks, const Task& task) {
+  const int tasks = static_cast<int>(batches.all().size()) * blocks;
+#pragma omp for schedule(guided)
+  for (int i = 0; i < tasks; ++i) task(batches.all()[i / blocks], i % blocks);
+}
+
+/// sum += score * values
+inline void add_scaled(BlockRow& sum, float score, const BlockRow& values) {
+#pragma omp simd
+  for (int i = 0; i < kBlockRows; ++i) sum[i] += score * values[i];
+}
+
+/// Rounds a block of outputs into a row of the call's y.
+void write_y(const Call& call, const Layout& layout, int row, int block, const BlockRow& values);
+
+/// A pass that multiplies and writes each pair's own row of y.
+void multiply_into_y(const Call& call, const Batches& batches, const Product& product);
+
+}  // namespace switchglu::cpu

@@ -1,0 +1,56 @@
+#include "cpu/product.h"
+
+#include <algorithm>
+
+#include "core/arithmetic.h"
+
+namespace switchglu::cpu {
+namespace {
+
+/// An odd number of cache lines, so that a column of several rows spreads over the cache's sets.
+std::int64_t row_stride(const Layout& layout) {
+  constexpr int kLineFloats = kCacheLine / sizeof(float);
+  const std::int64_t floats = layout.columns + ceil_div(layout.columns, layout.span_columns);
+  return (ceil_div(floats, kLineFloats) | 1) * kLineFloats;
+}
+
+}  // namespace
+
+StagedRows::StagedRows(Arena& arena, const MatrixSpec& spec, int rows)
+    : stride_(row_stride(Layout(spec))), data_(arena.take<float>(rows * stride_)) {}
+
+Product::Product(const PackedMatrix& matrix, const Kernels& kernels, const StagedRows& inputs,
+                 RowOf row_of, int top_k)
+    : matrix_(matrix),
+      layout_(matrix.spec),
+      kernels_(kernels.codecs[matrix.spec.format.codec]),
+      inputs_(inputs),
+      row_of_(row_of),
+      top_k_(top_k) {}
+
+void Product::stage(const Call& call, int row) const {
+  const std::size_t row_bytes = layout_.columns * size_of(call.dtype);
+  const std::byte* x = static_cast<const std::byte*>(call.x) + row * row_bytes;
+  kernels_.stage(layout_, x, call.dtype, 0, layout_.columns, inputs_[row]);
+}
+
+void Product::stage(const BlockRow& values, int block, int row) const {
+  const int first = block * kBlockRows;
+  const int count = std::min(kBlockRows, layout_.columns - first);
+  kernels_.stage(layout_, values.data(), DType::kFloat32, first, count, inputs_[row]);
+}
+
+void Product::multiply(const Batch& batch, int block, BlockRow* outputs) const {
+  std::array<const float*, kMaxBatch> rows;
+  for (int i = 0; i < batch.count; ++i) {
+    switch (row_of_) {
+      case RowOf::kToken: rows[i] = inputs_[batch.pairs[i] / top_k_]; break;
+      case RowOf::kPair: rows[i] = inputs_[batch.pairs[i]]; break;
+      case RowOf::kSortedPair: rows[i] = inputs_[batch.first + i]; break;
+    }
+  }
+  const std::byte* expert = matrix_.data + batch.expert * layout_.expert_bytes;
+  kernels_.multiply({matrix_.spec, layout_, expert, block}, rows.data(), batch.count, outputs);
+}
+
+}  // namespace switchglu::cpu

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/backend.h"
+#include "core/arena.h"
+#include "cpu/batches.h"
+#include "cpu/kernels.h"
+#include "cpu/layout.h"
+
+namespace switchglu::cpu {
+
+/// A batch's outputs from one block.
+using BatchRows = std::array<BlockRow, kMaxBatch>;
+
+/// Rows of a workspace that hold the inputs of a matrix, staged for its codec.
+class StagedRows {
+ public:
+  StagedRows(Arena& arena, const MatrixSpec& spec, int rows);
+
+  float* operator[](int row) const { return data_ + row * stride_; }
+
+ private:
+  std::int64_t stride_;
+  float* data_;
+};
+
+/// Which row holds a pair's input.
+enum class RowOf : std::uint8_t { kToken, kPair, kSortedPair };
+
+/// One projection within one call: a matrix, its staged inputs and the kernels for its codec.
+class Product {
+ public:
+  Product(const PackedMatrix& matrix, const Kernels& kernels, const StagedRows& inputs,
+          RowOf row_of, int top_k);
+
+  [[nodiscard]] const Layout& layout() const { return layout_; }
+
+  /// Stages a row of the call's x.
+  void stage(const Call& call, int row) const;
+  /// Stages, as part of a row, a block of the previous product's outputs.
+  void stage(const BlockRow& values, int block, int row) const;
+
+  void multiply(const Batch& batch, int block, BlockRow* outputs) const;
+
+ private:
+  const PackedMatrix& matrix_;
+  Layout layout_;
+  CodecKernels kernels_;
+  StagedRows inputs_;
+  RowOf row_of_;
+  int top_k_;
+};
+
+}  // namespace switchglu::cpu
