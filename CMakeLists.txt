@@ -40,6 +40,7 @@ target_compile_features(switchglu PUBLIC cxx_std_20)
 target_include_directories(switchglu PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(switchglu PRIVATE $<BUILD_INTERFACE:switchglu_internal>)
 add_subdirectory(src)
+add_subdirectory(bench)
 
 if(SWITCHGLU_TESTS)
   enable_testing()

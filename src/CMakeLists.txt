@@ -4,6 +4,7 @@ target_sources(switchglu PRIVATE
   formats/activation.cpp
   formats/format.cpp
   formats/reference.cpp
+  formats/synthetic.cpp
   layer/arguments.cpp
   layer/backends.cpp
   layer/execute.cpp

@@ -1,0 +1,12 @@
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+if(NOT SWITCHGLU_WITH_CUDA)
+  list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
+endif()
+
+add_executable(switchglu_tests ${sources})
+target_compile_definitions(switchglu_tests PRIVATE
+  SWITCHGLU_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+target_link_libraries(switchglu_tests PRIVATE switchglu_bench GTest::gmock GTest::gtest_main)
+# The library does the heavy work, so the tests are compiled for a quick build instead.
+target_compile_options(switchglu_tests PRIVATE -O0)
+add_test(NAME switchglu_tests COMMAND switchglu_tests --gtest_brief=1)

@@ -1,0 +1,177 @@
+#include "bench/benchmark.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "bench/machine.h"
+#include "bench/staged_call.h"
+#include "core/arithmetic.h"
+#include "core/refuse.h"
+#include "formats/reference.h"
+
+namespace switchglu::bench {
+namespace {
+
+/// Calls rotate over copies of the layer that together hold this much: several times any cache.
+constexpr std::size_t kColdBytes = std::size_t{1} << 30;
+constexpr std::size_t kMaxCopies = 64;
+/// A sample is a run of calls, each with another copy and routing, that reads about this much.
+constexpr double kSampleBytes = 1.5e9;
+constexpr std::size_t kMaxCalls = 64;
+/// Arms take turns until they have used this time, within these counts of samples.
+constexpr double kSeconds = 2;
+constexpr std::size_t kMinSamples = 3;
+constexpr std::size_t kMaxSamples = 41;
+constexpr std::int64_t kMaxTokens = 1 << 17;
+
+struct Summary {
+  double median, spread;
+};
+
+std::vector<Summary> time_in_turns(const std::vector<Timer>& timers) {
+  for (const Timer& timer : timers) timer();
+  std::vector<std::vector<double>> samples(timers.size());
+  double used = 0;
+  for (std::size_t n = 0; n < kMinSamples || (n < kMaxSamples && used < kSeconds); ++n) {
+    for (std::size_t arm = 0; arm < timers.size(); ++arm) {
+      used += samples[arm].emplace_back(timers[arm]());
+    }
+  }
+  std::vector<Summary> summaries;
+  for (std::vector<double>& times : samples) {
+    std::sort(times.begin(), times.end());
+    const std::size_t n = times.size();
+    summaries.push_back({times[n / 2], (times[3 * n / 4] - times[n / 4]) / times[n / 2]});
+  }
+  return summaries;
+}
+
+/// The routings of a sample's calls.
+struct Routings {
+  std::vector<Array> ids;
+  std::vector<std::size_t> bytes;  ///< of the experts that each touches
+  double total_bytes = 0;
+};
+
+Routings draw_routings(const GluSpec& spec, const Settings& settings, std::int64_t tokens,
+                       std::size_t copies) {
+  Routings routings;
+  // Whole turns over the copies, so that the next sample starts on the coldest.
+  for (std::size_t call = 0;
+       call % copies != 0 || (call < kMaxCalls && routings.total_bytes < kSampleBytes); ++call) {
+    std::vector<std::int64_t> ids = random_ids(tokens, settings.top_k, spec.experts(), call);
+    if (settings.skewed) {
+      for (std::size_t pair = 0; pair < ids.size(); ++pair) ids[pair] = ids[pair % settings.top_k];
+    }
+    routings.ids.emplace_back(settings.device, DType::kInt32, Shape{tokens, settings.top_k})
+        .write(ids);
+    routings.bytes.push_back(std::set(ids.begin(), ids.end()).size() * spec.expert_bytes());
+    routings.total_bytes += static_cast<double>(routings.bytes.back());
+  }
+  return routings;
+}
+
+/// The first and the last token's results, end to end.
+template <class Token>
+std::vector<double> first_and_last(std::int64_t tokens, const Token& token) {
+  std::vector<double> values = token(0);
+  if (tokens > 1) {
+    for (const double value : token(tokens - 1)) values.push_back(value);
+  }
+  return values;
+}
+
+}  // namespace
+
+double Comparison::floor_seconds() const {
+  return std::max(read_seconds, compute_seconds.value_or(0));
+}
+
+Benchmark::Benchmark(Subject subject, const Settings& settings)
+    : subject_(std::move(subject)), settings_(settings) {
+  std::shared_ptr<void> memory;
+  const LoadOptions placement{.device = settings.device, .allocate = [&](std::size_t bytes) {
+                                return memory = allocate(settings.device, bytes);
+                              }};
+  for (std::size_t bytes = 0; bytes < kColdBytes && copies_.size() < kMaxCopies;) {
+    SwitchGLU layer = subject_.load(placement);
+    bytes += layer.weight_bytes();
+    copies_.push_back({std::move(layer), static_cast<const std::byte*>(memory.get())});
+  }
+  flop_rate_ = machine_for(settings.device).flop_rate(settings.dtype);
+}
+
+std::string Benchmark::machine() const { return machine_for(settings_.device).name(); }
+
+const Benchmark::Copy& Benchmark::copy_for(std::size_t call) const {
+  return copies_[call % copies_.size()];
+}
+
+Comparison Benchmark::measure(std::int64_t tokens) const {
+  if (tokens < 1 || tokens > kMaxTokens) {
+    refuse("cannot time {} tokens: expected between 1 and {}", tokens, kMaxTokens);
+  }
+  Machine& machine = machine_for(settings_.device);
+  const GluSpec spec = subject_.stored.spec();
+  const SwitchGLU& layer = copies_.front().layer;
+  const Batch batch = random_batch(spec, tokens, settings_.top_k, settings_.dtype);
+
+  Options options = Options::from_environment();
+  std::vector<StagedCall> arms;
+  if (arms.emplace_back(layer, batch, options).plan.path == Path::kFused) {
+    options.fused = false;
+    arms.emplace_back(layer, batch, options);
+  }
+
+  const Routings routings = draw_routings(spec, settings_, tokens, copies_.size());
+  const std::size_t calls = routings.ids.size();
+  std::vector<Timer> timers;
+  for (const StagedCall& arm : arms) {
+    timers.push_back(machine.timer([&](void* stream) {
+      for (std::size_t call = 0; call < calls; ++call) {
+        arm.run(copy_for(call).layer, routings.ids[call], stream);
+      }
+    }));
+  }
+  for (int style = 0; style < machine.read_styles(); ++style) {
+    timers.push_back(machine.timer([&, style](void* stream) {
+      for (std::size_t call = 0; call < calls; ++call) {
+        // Each turn reads the next stretch of a copy.
+        const std::size_t stretch = round_up(routings.bytes[call], 4096);
+        const std::size_t stretches = std::max<std::size_t>(layer.weight_bytes() / stretch, 1);
+        const std::size_t start = call / copies_.size() % stretches * stretch;
+        machine.read(copy_for(call).weights + start, routings.bytes[call], style, stream);
+      }
+    }));
+  }
+  const std::vector<Summary> times = time_in_turns(timers);
+
+  const auto per_call = [&](double total) { return total / static_cast<double>(calls); };
+  const auto quickest_read =
+      std::min_element(times.begin() + std::ssize(arms), times.end(),
+                       [](const Summary& a, const Summary& b) { return a.median < b.median; });
+  Comparison comparison;
+  comparison.weight_bytes = per_call(routings.total_bytes);
+  comparison.read_seconds = per_call(quickest_read->median);
+  if (flop_rate_) {
+    const std::int64_t products = 3 * tokens * settings_.top_k * spec.hidden() * spec.width();
+    comparison.compute_seconds = 2 * static_cast<double>(products) / *flop_rate_;
+  }
+
+  const std::vector<double> expected = first_and_last(
+      tokens, [&](std::int64_t token) { return expected_token(subject_.stored, batch, token); });
+  for (std::size_t index = 0; index < arms.size(); ++index) {
+    StagedCall& arm = arms[index];
+    arm.y.poison();
+    arm.run(layer);
+    const std::vector<double> actual = first_and_last(tokens, [&](std::int64_t token) {
+      return arm.y.read(token * spec.hidden(), spec.hidden());
+    });
+    comparison.paths.push_back({arm.plan, per_call(times[index].median), times[index].spread,
+                                reference::relative_error(actual, expected)});
+  }
+  return comparison;
+}
+
+}  // namespace switchglu::bench

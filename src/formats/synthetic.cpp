@@ -1,0 +1,196 @@
+#include "formats/synthetic.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "core/arithmetic.h"
+#include "core/random.h"
+#include "core/refuse.h"
+
+namespace switchglu {
+namespace {
+
+template <class T>
+bool contains(const std::vector<T>& values, T value) {
+  return std::find(values.begin(), values.end(), value) != values.end();
+}
+
+/// Calls `fill(random, index)` for every index, with the same numbers on any count of threads.
+template <class Fill>
+void fill_in_parallel(std::int64_t count, std::uint64_t seed, const Fill& fill) {
+  constexpr std::int64_t kBlock = 1 << 16;
+#pragma omp parallel for if (count > kBlock)
+  for (std::int64_t block = 0; block < ceil_div(count, kBlock); ++block) {
+    Random random(seed, block);
+    const std::int64_t end = std::min(count, (block + 1) * kBlock);
+    for (std::int64_t index = block * kBlock; index < end; ++index) fill(random, index);
+  }
+}
+
+/// Uniform, with mean zero and the given standard deviation.
+void fill_floats(std::byte* out, DType dtype, std::int64_t count, float deviation,
+                 std::uint64_t seed) {
+  const float bound = std::numbers::sqrt3_v<float> * deviation;
+  fill_in_parallel(count, seed, [&](Random& random, std::int64_t index) {
+    write_float(out, dtype, index, random.uniform(-bound, bound));
+  });
+}
+
+void fill_codes(std::byte* out, std::int64_t words, const CodecInfo& codec, std::uint64_t seed) {
+  // Without its lowest exponent bit, no E4M3 code is NaN.
+  const std::uint32_t mask = codec.code_type == DType::kE4M3 ? 0xF7F7F7F7 : 0xFFFFFFFF;
+  fill_in_parallel(words, seed, [&](Random& random, std::int64_t index) {
+    const std::uint32_t word = static_cast<std::uint32_t>(random.bits()) & mask;
+    std::memcpy(out + 4 * index, &word, 4);
+  });
+}
+
+struct Moments {
+  float mean = 0;
+  float deviation = 0;
+};
+
+Moments moments_of_codes(const Format& format) {
+  const std::uint32_t count = 1U << format.info().bits;
+  float mean = 0;
+  float square = 0;
+  for (std::uint32_t code = 0; code < count; ++code) {
+    const float value =
+        visit_codec(format, [&]<class Codec>(Codec) { return Codec::Code::value(code); });
+    mean += value / static_cast<float>(count);
+    square += value * value / static_cast<float>(count);
+  }
+  return {mean, std::sqrt(square - mean * mean)};
+}
+
+/// The bits of a `dtype` near `value`, which is positive if the type has one byte.
+std::uint32_t encode(float value, DType dtype) {
+  std::uint32_t bits = 0;
+  if (is_float(dtype)) {
+    visit_float(dtype, [&]<class T>(T) {
+      const T rounded = from_float<T>(value);
+      std::memcpy(&bits, &rounded, sizeof rounded);
+    });
+  } else {
+    while (read_float(&bits, dtype, 0) < value) ++bits;
+  }
+  return bits;
+}
+
+/// Scales that give weights about `deviation`, and offsets that about centre them.
+void fill_groups(std::byte* scales, std::byte* offsets, std::int64_t count, const Format& format,
+                 float deviation, std::uint64_t seed) {
+  struct Group {
+    std::uint32_t scale, offset;
+  };
+  const Moments codes = moments_of_codes(format);
+  Random palette_random(~seed);
+  std::array<Group, 256> palette{};
+  for (Group& group : palette) {
+    float scale = deviation / codes.deviation * palette_random.uniform(0.5F, 1.5F);
+    if (format.info().has_offsets && palette_random.below(2) == 0) scale = -scale;
+    const float offset = -scale * codes.mean * palette_random.uniform(0.9F, 1.1F);
+    group = {encode(scale, format.scale_type), encode(offset, format.offset_type)};
+  }
+  const std::size_t scale_bytes = format.scale_bytes();
+  const std::size_t offset_bytes = format.offset_bytes();
+  fill_in_parallel(count, seed, [&](Random& random, std::size_t index) {
+    const Group& group = palette[random.bits() % palette.size()];
+    std::memcpy(scales + index * scale_bytes, &group.scale, scale_bytes);
+    if (offsets != nullptr)
+      std::memcpy(offsets + index * offset_bytes, &group.offset, offset_bytes);
+  });
+}
+
+}  // namespace
+
+Format make_format(std::string_view mode, int bits, int group_size, DType dtype) {
+  const auto all = codecs();
+  const auto count = std::count_if(all.begin(), all.end(), [&](auto& c) { return c.mode == mode; });
+  if (count == 0) refuse("unknown mode '{}'", mode);
+  const auto codec = std::find_if(all.begin(), all.end(), [&](const CodecInfo& candidate) {
+    if (candidate.mode != mode) return false;
+    if (!candidate.is_scaled()) return bits == 0 && candidate.code_type == dtype;
+    return bits == 0 ? count == 1 || candidate.bits == 4 : candidate.bits == bits;
+  });
+  if (codec == all.end()) refuse("mode {} has no {}-bit form", mode, bits);
+
+  Format format{.codec = codec->index};
+  if (codec->is_scaled()) {
+    format.group_size = contains(codec->group_sizes, 64) ? 64 : codec->group_sizes.front();
+    format.scale_type = contains(codec->scale_types, dtype) ? dtype : codec->scale_types.front();
+    if (codec->has_offsets) format.offset_type = format.scale_type;
+  }
+  if (group_size != 0) {
+    if (!contains(codec->group_sizes, group_size)) {
+      refuse("mode {} has no groups of {}", mode, group_size);
+    }
+    format.group_size = group_size;
+  }
+  return format;
+}
+
+GluSpec make_glu_spec(const Format& format, std::int64_t experts, std::int64_t hidden,
+                      std::int64_t width, bool has_bias, Activation activation) {
+  for (const std::int64_t columns : {hidden, width}) {
+    if (format.group_size != 0 && columns % format.group_size != 0) {
+      refuse("a width of {} cannot be stored in groups of {}", columns, format.group_size);
+    }
+  }
+  const MatrixSpec inward{format, experts, width, hidden, has_bias};
+  return {inward, inward, {format, experts, hidden, width, has_bias}, activation};
+}
+
+SyntheticGlu::SyntheticGlu(const GluSpec& spec, std::uint64_t seed) : activation_(spec.activation) {
+  Random seeds(seed);
+  add_projection("gate_proj", spec.gate, seeds.bits());
+  add_projection("up_proj", spec.up, seeds.bits());
+  add_projection("down_proj", spec.down, seeds.bits());
+}
+
+LoadOptions SyntheticGlu::options(Device device) const {
+  LoadOptions options{.device = device, .activation = activation_.kind};
+  if (activation_.kind == Activation::Kind::kClippedSwiGLU) {
+    options.swiglu_alpha = activation_.alpha;
+    options.swiglu_limit = activation_.limit;
+  }
+  return options;
+}
+
+void SyntheticGlu::add_projection(std::string_view name, const MatrixSpec& spec,
+                                  std::uint64_t seed) {
+  const std::string path = fmt::format("{}.{}.", kPrefix, name);
+  const Format& format = spec.format;
+  const CodecInfo& codec = format.info();
+  const float deviation = 1 / std::sqrt(static_cast<float>(spec.columns));
+  if (spec.has_bias) {
+    const Shape shape{spec.experts, spec.rows};
+    std::byte* bias = add_tensor(path + "bias", DType::kBFloat16, shape);
+    fill_floats(bias, DType::kBFloat16, shape.elements(), 0.5F, seed + 1);
+  }
+  if (codec.code_type && !codec.is_scaled()) {
+    const Shape shape{spec.experts, spec.rows, spec.columns};
+    std::byte* weights = add_tensor(path + "weight", *codec.code_type, shape);
+    fill_floats(weights, *codec.code_type, shape.elements(), deviation, seed);
+    return;
+  }
+  const Shape words{spec.experts, spec.rows, spec.row_bytes() / 4};
+  fill_codes(add_tensor(path + "weight", DType::kUInt32, words), words.elements(), codec, seed);
+  const Shape groups{spec.experts, spec.rows, spec.groups()};
+  const DType stored_type = is_float(format.scale_type) ? format.scale_type : DType::kUInt8;
+  std::byte* scales = add_tensor(path + "scales", stored_type, groups);
+  std::byte* offsets =
+      codec.has_offsets ? add_tensor(path + "biases", format.offset_type, groups) : nullptr;
+  fill_groups(scales, offsets, groups.elements(), format, deviation, seed + 2);
+}
+
+std::byte* SyntheticGlu::add_tensor(const std::string& name, DType dtype, const Shape& shape) {
+  TensorView& view = weights_[name] = {.dtype = dtype, .shape = shape};
+  std::byte* data = storage_.emplace_back(view.bytes()).data();
+  view.data = data;
+  return data;
+}
+
+}  // namespace switchglu

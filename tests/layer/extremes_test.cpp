@@ -1,0 +1,114 @@
+// Values at the edges of the activations and of the 16-bit types.
+
+#include <cmath>
+
+#include "tests/support/target.h"
+
+namespace switchglu::test {
+namespace {
+
+SWITCHGLU_ON_EVERY_TARGET(Extremes);
+
+/// Float32 weights that are zero but for their first column.
+class FirstColumnGlu {
+ public:
+  static constexpr std::int64_t kHidden = 16;
+
+  FirstColumnGlu(std::int64_t experts, std::int64_t width)
+      : experts_(experts),
+        width_(width),
+        gate_(experts * width * kHidden),
+        up_(gate_),
+        down_(gate_) {}
+
+  /// On `unit_batch`, gives one of an expert's neurons this gate, up and weight in every output.
+  void set(std::int64_t expert, std::int64_t neuron, float gate, float up, float down) {
+    gate_[(expert * width_ + neuron) * kHidden] = gate;
+    up_[(expert * width_ + neuron) * kHidden] = up;
+    for (std::int64_t row = 0; row < kHidden; ++row) {
+      down_[(expert * kHidden + row) * width_ + neuron] = down;
+    }
+  }
+
+  [[nodiscard]] Weights weights() const {
+    const Shape inward{experts_, width_, kHidden};
+    return {{"switch_mlp.gate_proj.weight", {gate_.data(), DType::kFloat32, inward}},
+            {"switch_mlp.up_proj.weight", {up_.data(), DType::kFloat32, inward}},
+            {"switch_mlp.down_proj.weight",
+             {down_.data(), DType::kFloat32, {experts_, kHidden, width_}}}};
+  }
+
+  /// Tokens of all ones, each sent to every expert with a score of one.
+  [[nodiscard]] Batch unit_batch(std::int64_t tokens, DType dtype) const {
+    return {dtype,
+            tokens,
+            experts_,
+            std::vector<float>(tokens * kHidden, 1),
+            bench::random_ids(tokens, experts_, experts_, 0),
+            std::vector<float>(tokens * experts_, 1)};
+  }
+
+ private:
+  std::int64_t experts_, width_;
+  std::vector<float> gate_, up_, down_;
+};
+
+TEST_P(Extremes, Float16SurvivesAProductOf90000) {
+  FirstColumnGlu glu(1, 200);
+  glu.set(0, 3, 300, 300, 1e-4F);
+  glu.set(0, 70, 2, 3, 1);  // of ordinary size, far from the others in the row
+  glu.set(0, 199, 3000, -3000, 1e-6F);
+  const Layer layer = load(glu.weights(), {});
+  for (const int tokens : {1, 20}) expect_right(layer, glu.unit_batch(tokens, DType::kFloat16));
+}
+
+TEST_P(Extremes, Float16OverflowInSomeTokensLeavesTheOthersAlone) {
+  const GluSpec spec = small_spec(4, 256, 448);
+  const SyntheticGlu synthetic(spec);
+  const Layer layer = load(synthetic);
+  for (const int tokens : {1, 30, 150}) {
+    Batch batch = bench::random_batch(spec, tokens, 2, DType::kFloat16);
+    for (std::int64_t i = 0; i < std::ssize(batch.x); ++i) {
+      if (i / spec.hidden() % 3 == 0) batch.x[i] *= 256;
+    }
+    for (float& score : batch.scores) score /= 64;
+    expect_right(layer, batch);
+  }
+}
+
+TEST_P(Extremes, ExpertsAreSummedBeforeRounding) {
+  FirstColumnGlu glu(2, 16);
+  glu.set(0, 0, 128, 2, 1);  // silu(128) is 128 in float32
+  glu.set(0, 1, 128, 1.0F / 128, 1);
+  glu.set(1, 0, 128, 2, -1);
+  const Layer layer = load(glu.weights(), {});
+  for (const int tokens : {1, 8}) {
+    const Batch batch = glu.unit_batch(tokens, DType::kBFloat16);
+    EXPECT_EQ(run(layer.packed, batch), std::vector<double>(batch.x.size(), 257 - 256));
+  }
+}
+
+TEST_P(Extremes, ClippedSwiGluAppliesBothClamps) {
+  FirstColumnGlu glu(1, 16);
+  glu.set(0, 0, 20, -20, 1);
+  const Layer layer = load(glu.weights(), {.activation = Activation::Kind::kClippedSwiGLU});
+  const double clamped = 7 / (1 + std::exp(-1.702 * 7)) * (-7 + 1);
+  for (const DType dtype : kActivationTypes) {
+    for (const int tokens : {1, 8}) {
+      const Batch batch = glu.unit_batch(tokens, dtype);
+      expect_close(run(layer.packed, batch), std::vector<double>(batch.x.size(), clamped), dtype);
+    }
+  }
+}
+
+TEST_P(Extremes, HugeGatesDoNotOverflowTheSigmoid) {
+  FirstColumnGlu glu(1, 16);
+  glu.set(0, 0, -1e4F, 1, 1);
+  glu.set(0, 1, 1e4F, 1, 1e-3F);
+  for (const auto kind : {Activation::Kind::kSwiGLU, Activation::Kind::kGeGLU}) {
+    expect_right(load(glu.weights(), {.activation = kind}), glu.unit_batch(1, DType::kFloat32));
+  }
+}
+
+}  // namespace
+}  // namespace switchglu::test

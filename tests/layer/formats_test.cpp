@@ -1,0 +1,128 @@
+// Every format, activation and width against float64.
+
+#include "tests/support/target.h"
+
+namespace switchglu::test {
+namespace {
+
+using bench::random_batch;
+
+SWITCHGLU_ON_EVERY_TARGET(Formats);
+
+/// Every codec with every group size. Scale and offset types take turns.
+std::vector<Format> all_formats() {
+  std::vector<Format> formats;
+  for (const CodecInfo& codec : codecs()) {
+    if (!codec.is_scaled()) formats.push_back({.codec = codec.index});
+    for (const int group_size : codec.group_sizes) {
+      const auto type = [&](std::size_t turn) {
+        return codec.scale_types[turn % codec.scale_types.size()];
+      };
+      const std::size_t turn = formats.size();
+      formats.push_back({codec.index, group_size, type(turn + turn / 3),
+                         codec.has_offsets ? type(turn) : DType::kFloat32});
+    }
+  }
+  return formats;
+}
+
+TEST_P(Formats, EveryFormatInEveryType) {
+  for (const Format& format : all_formats()) {
+    SCOPED_TRACE(to_string(format));
+    // An odd number of groups, so that the last tile of every kernel is partial.
+    const int unit = std::max(format.group_size, 1);
+    const GluSpec spec = make_glu_spec(format, 3, (320 / unit | 1) * unit, (72 / unit | 1) * unit);
+    const SyntheticGlu synthetic(spec);
+    const Layer layer = load(synthetic);
+    ASSERT_EQ(layer.stored.gate.spec.format, format);
+    for (const DType dtype : kActivationTypes) {
+      for (const int tokens : {1, 5, 19}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
+    }
+  }
+}
+
+TEST_P(Formats, DownMayDifferFromGateAndUp) {
+  GluSpec spec = small_spec();
+  for (const auto* mode : {"mxfp8", "nvfp4", "none"}) {
+    spec.down.format = make_format(mode, 0, 0, DType::kFloat16);
+    const SyntheticGlu synthetic(spec);
+    const Layer layer = load(synthetic);
+    for (const int tokens : {1, 9}) {
+      expect_right(layer, random_batch(spec, tokens, 3, DType::kBFloat16));
+    }
+  }
+}
+
+TEST_P(Formats, EveryActivationWithLearnedBiases) {
+  using Kind = Activation::Kind;
+  for (const Activation activation : {Activation{Kind::kSwiGLU}, Activation{Kind::kGeGLU},
+                                      Activation{Kind::kClippedSwiGLU, 1.3F, 0.75F}}) {
+    SCOPED_TRACE(to_string(activation.kind));
+    GluSpec spec = small_spec();
+    spec.activation = activation;
+    spec.gate.has_bias = spec.up.has_bias = spec.down.has_bias = true;
+    const SyntheticGlu synthetic(spec);
+    const Layer layer = load(synthetic);
+    for (const DType dtype : kActivationTypes) {
+      for (const int tokens : {1, 12}) {
+        Batch batch = random_batch(spec, tokens, 4, dtype);
+        expect_right(layer, batch);
+        batch.scores.clear();
+        expect_right(layer, batch);
+      }
+    }
+  }
+}
+
+TEST_P(Formats, AwkwardWidths) {
+  for (const std::int64_t width : {96, 352, 704, 1408, 1856, 2880}) {
+    for (const GluSpec& spec : {small_spec(2, width, 64), small_spec(2, 64, width)}) {
+      SCOPED_TRACE(testing::Message() << spec.hidden() << " x " << spec.width());
+      const SyntheticGlu synthetic(spec);
+      const Layer layer = load(synthetic);
+      for (const int tokens : {1, 7}) {
+        expect_right(layer, random_batch(spec, tokens, 2, DType::kFloat16));
+      }
+    }
+  }
+}
+
+TEST_P(Formats, WideExperts) {
+  const GluSpec spec = small_spec(2, 64, 8256);
+  const SyntheticGlu synthetic(spec);
+  const Layer layer = load(synthetic);
+  for (const DType dtype : kActivationTypes) {
+    for (const int tokens : {1, 3}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
+  }
+}
+
+TEST_P(Formats, OneBFloat16TokenOfQwenShapeIsWithinTheTighterBound) {
+  const GluSpec spec = small_spec(8, 2048, 768);
+  const SyntheticGlu synthetic(spec);
+  const Layer layer = load(synthetic);
+  const Batch batch = random_batch(spec, 1, 8, DType::kBFloat16);
+  expect_close(run(layer.packed, batch), bench::expected_token(layer.stored, batch, 0),
+               DType::kFloat16);  // whose bound is 3e-3
+}
+
+TEST_P(Formats, Nvfp4GlobalScalesBelongToOneExpertAndProjection) {
+  const GluSpec spec = make_glu_spec(make_format("nvfp4", 0, 0, DType::kFloat32), 2, 2048, 48);
+  const SyntheticGlu synthetic(spec);
+  constexpr float kOne = 448 * 6;  // MLX's global scale for a multiplier of one
+  const float scales[3][2] = {{kOne, 3 * kOne}, {2 * kOne, kOne / 2}, {kOne / 4, 5 * kOne}};
+  Weights weights = synthetic.weights();
+  weights["switch_mlp.gate_proj.global_scale"] = {scales[0], DType::kFloat32, {2}};
+  weights["switch_mlp.up_proj.global_scale"] = {scales[1], DType::kFloat32, {2}};
+  weights["switch_mlp.down_proj.global_scale"] = {scales[2], DType::kFloat32, {2}};
+  const Layer layer = load(weights, {});
+  ASSERT_FLOAT_EQ(layer.stored.gate.experts[0].global_scale, 1);
+  ASSERT_FLOAT_EQ(layer.stored.up.experts[0].global_scale, 2);
+  ASSERT_LT(read_float(layer.stored.gate.experts[0].scales, DType::kE4M3, 0), 0x1p-6F)
+      << "the block scales should be subnormal";
+  for (const DType dtype : kActivationTypes) {
+    for (const int tokens : {1, 6}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
+  }
+}
+
+}  // namespace
+}  // namespace switchglu::test

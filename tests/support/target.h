@@ -1,0 +1,74 @@
+#pragma once
+
+// Runs one test on every device, instruction set and path.
+
+#include <gtest/gtest.h>
+
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "bench/staged_call.h"
+#include "formats/synthetic.h"
+#include "switchglu/switch_glu.h"
+
+namespace switchglu::test {
+
+using bench::Batch;
+
+struct Target {
+  Device device;
+  Isa isa = Isa::kPortable;  ///< on the CPU
+  Path path = Path::kFused;
+
+  [[nodiscard]] bool is_available() const;
+  [[nodiscard]] Options options() const;
+};
+
+/// Such as "avx2_fused" or "cuda_gather_qmm".
+std::ostream& operator<<(std::ostream& out, const Target& target);
+
+std::vector<Target> all_targets();
+
+inline constexpr DType kActivationTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+
+/// A layer on a target, beside the stored weights that the float64 reference reads.
+struct Layer {
+  SwitchGLU packed;
+  StoredGlu stored;
+};
+
+class OnEveryTarget : public testing::TestWithParam<Target> {
+ protected:
+  /// Skips a target that this machine lacks, unless SWITCHGLU_REQUIRE lists it ("cuda,avx512").
+  void SetUp() override;
+
+  static Layer load(const Weights& weights, LoadOptions options);
+  static Layer load(const SyntheticGlu& synthetic) {
+    return load(synthetic.weights(), synthetic.options());
+  }
+
+  /// Checks that the plan has the target's path and instruction set.
+  static void expect_on_target(const Plan& plan);
+
+  /// The layer's result, from NaN-filled and guarded buffers, with the path asserted.
+  static std::vector<double> run(const SwitchGLU& layer, const Batch& batch,
+                                 const bench::Staging& staging = {});
+
+  /// Runs the batch and holds every token to the contract's bound.
+  static void expect_right(const Layer& layer, const Batch& batch,
+                           const bench::Staging& staging = {});
+};
+
+/// Fails unless `actual` is within the contract's bound for `dtype`.
+void expect_close(std::span<const double> actual, std::span<const double> expected, DType dtype);
+
+/// Affine, 4 bits, bfloat16 scales.
+GluSpec small_spec(std::int64_t experts = 8, std::int64_t hidden = 192, std::int64_t width = 128);
+
+}  // namespace switchglu::test
+
+#define SWITCHGLU_ON_EVERY_TARGET(Suite)                                               \
+  using Suite = OnEveryTarget;                                                         \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(switchglu::test::all_targets()), \
+                           testing::PrintToStringParamName())
