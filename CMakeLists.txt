@@ -3,6 +3,7 @@ project(switchglu VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Fused kernels for the expert layers of quantized Mixture-of-Experts models")
 
 set(SWITCHGLU_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (if nvcc is found)")
+option(SWITCHGLU_PYTHON "Build the Python extension, as pip does" OFF)
 option(SWITCHGLU_TESTS "Build the tests" OFF)
 option(SWITCHGLU_WERROR "Treat warnings as errors" OFF)
 
@@ -41,6 +42,11 @@ target_include_directories(switchglu PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_D
 target_link_libraries(switchglu PRIVATE $<BUILD_INTERFACE:switchglu_internal>)
 add_subdirectory(src)
 add_subdirectory(bench)
+include(cmake/install.cmake)
+
+if(SWITCHGLU_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(SWITCHGLU_TESTS)
   enable_testing()

@@ -1,0 +1,128 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+#include <cstdint>
+#include <utility>
+
+#include "bindings.h"
+#include "checkpoint/names.h"
+#include "core/arithmetic.h"
+#include "switchglu/switch_glu.h"
+
+namespace switchglu::python {
+namespace {
+
+using nb::literals::operator""_a;
+
+/// Reads a `View`: address, type, shape, GPU or -1, and the array that owns the memory. Unlike
+/// DLPack it costs almost nothing, never waits for a stream, and carries NumPy's bfloat16.
+template <class Void = const void>
+BasicTensorView<Void> to_tensor(std::string_view name, const nb::tuple& view) {
+  const int gpu = nb::cast<int>(view[3]);
+  BasicTensorView<Void> tensor{.data = std::bit_cast<Void*>(nb::cast<std::uintptr_t>(view[0])),
+                               .dtype = parse_dtype(name, nb::cast<std::string_view>(view[1])),
+                               .device = gpu < 0 ? Device::cpu() : Device::cuda(gpu)};
+  for (const nb::handle extent : nb::cast<nb::tuple>(view[2])) {
+    tensor.shape.push_back(nb::cast<std::int64_t>(extent));
+  }
+  return tensor;
+}
+
+void init_options(LoadOptions* self, std::string_view device, std::optional<std::string> mode,
+                  std::optional<int> group_size, std::optional<int> bits,
+                  const std::optional<std::string>& activation, std::optional<float> swiglu_alpha,
+                  std::optional<float> swiglu_limit, bool batch_invariant) {
+  new (self) LoadOptions{
+      .device = Device::parse(device),
+      .mode = std::move(mode),
+      .group_size = group_size,
+      .bits = bits,
+      .activation = activation ? std::optional(Activation::parse(*activation)) : std::nullopt,
+      .swiglu_alpha = swiglu_alpha,
+      .swiglu_limit = swiglu_limit,
+      .batch_invariant = batch_invariant};
+}
+
+std::vector<std::string> layer_tensors(const std::map<std::string, int>& ranks,
+                                       std::string_view prefix) {
+  const Catalog catalog(ranks.begin(), ranks.end());
+  std::vector<std::string> names;
+  for (const ProjectionNames& projection : find_layer(catalog, prefix)) {
+    for (const std::string& module : projection.modules) {
+      for (const auto& [name, rank] : entries_under(catalog, module)) names.emplace_back(name);
+    }
+  }
+  return names;
+}
+
+SwitchGLU load(const nb::bytes& path, std::string_view prefix, const LoadOptions& options) {
+  const std::filesystem::path file = to_path(path);
+  const nb::gil_scoped_release unlocked;
+  return SwitchGLU::load(file, prefix, options);
+}
+
+SwitchGLU from_weights(const std::map<std::string, nb::tuple>& views, std::string_view prefix,
+                       const LoadOptions& options) {
+  Weights weights;
+  for (const auto& [name, view] : views) weights.emplace(name, to_tensor(name, view));
+  const nb::gil_scoped_release unlocked;
+  return SwitchGLU::from_weights(weights, prefix, options);
+}
+
+/// With room to align it, which NumPy's allocator does not do.
+std::size_t scratch_bytes(const SwitchGLU& layer, std::int64_t tokens, int top_k,
+                          std::string_view dtype) {
+  return layer.plan(tokens, top_k, parse_dtype("x", dtype)).workspace_bytes + kAlignment;
+}
+
+void forward(const SwitchGLU& layer, const nb::tuple& x, const nb::tuple& indices,
+             const std::optional<nb::tuple>& scores, const nb::tuple& y, std::uintptr_t scratch,
+             std::size_t bytes, std::uintptr_t stream) {
+  const TensorView x_tensor = to_tensor("x", x);
+  const TensorView indices_tensor = to_tensor("indices", indices);
+  const auto scores_tensor = scores ? std::optional(to_tensor("scores", *scores)) : std::nullopt;
+  const MutableTensorView y_tensor = to_tensor<void>("y", y);
+  const Context context{std::bit_cast<void*>(round_up(scratch, kAlignment)), bytes - kAlignment,
+                        std::bit_cast<void*>(stream)};
+  // Read while the interpreter's lock keeps other threads from changing the environment.
+  const Options options = Options::from_environment();
+  const nb::gil_scoped_release unlocked;
+  layer.forward(x_tensor, indices_tensor, scores_tensor, y_tensor, context, options);
+}
+
+}  // namespace
+
+void bind_layer(nb::module_& module) {
+  nb::class_<LoadOptions>(module, "LoadOptions")
+      .def("__init__", init_options, "device"_a, "mode"_a.none(), "group_size"_a.none(),
+           "bits"_a.none(), "activation"_a.none(), "swiglu_alpha"_a.none(), "swiglu_limit"_a.none(),
+           "batch_invariant"_a);
+
+  module.def("layer_tensors", layer_tensors);
+
+  nb::class_<SwitchGLU>(module, "Layer")
+      .def_static("load", load)
+      .def_static("from_weights", from_weights)
+      .def("plan",
+           [](const SwitchGLU& layer, std::int64_t tokens, int top_k, std::string_view dtype) {
+             return to_dict(layer.plan(tokens, top_k, parse_dtype("dtype", dtype)));
+           })
+      .def("scratch_bytes", scratch_bytes)
+      .def("forward", forward, "x"_a, "indices"_a, "scores"_a.none(), "y"_a, "scratch"_a, "bytes"_a,
+           "stream"_a)
+      .def_prop_ro("num_experts", &SwitchGLU::num_experts)
+      .def_prop_ro("hidden_size", &SwitchGLU::hidden_size)
+      .def_prop_ro("intermediate_size", &SwitchGLU::intermediate_size)
+      .def_prop_ro("weight_bytes", &SwitchGLU::weight_bytes)
+      .def_prop_ro("device", [](const SwitchGLU& layer) { return to_string(layer.device()); })
+      .def_prop_ro("activation",
+                   [](const SwitchGLU& layer) { return to_string(layer.activation().kind); })
+      .def_prop_ro("swiglu_alpha", [](const SwitchGLU& layer) { return layer.activation().alpha; })
+      .def_prop_ro("swiglu_limit", [](const SwitchGLU& layer) { return layer.activation().limit; });
+}
+
+}  // namespace switchglu::python

@@ -1,0 +1,67 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cstring>
+#include <exception>
+
+#include "bindings.h"
+#include "core/refuse.h"
+
+namespace switchglu::python {
+namespace {
+
+/// A message may quote bytes from a file, which need not be UTF-8.
+void raise(PyObject* type, const std::exception& error) {
+  const char* text = error.what();
+  const nb::object message = nb::steal(
+      PyUnicode_DecodeUTF8(text, static_cast<Py_ssize_t>(std::strlen(text)), "backslashreplace"));
+  if (message.is_valid()) PyErr_SetObject(type, message.ptr());
+}
+
+void translate(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const InvalidInput& error) {
+    raise(PyExc_ValueError, error);
+  } catch (const FileNotFound& error) {
+    raise(PyExc_FileNotFoundError, error);
+  }
+}
+
+}  // namespace
+
+DType parse_dtype(std::string_view owner, std::string_view name) {
+  for (const DType dtype :
+       {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt64, DType::kInt32,
+        DType::kUInt32, DType::kUInt64, DType::kUInt8, DType::kE4M3, DType::kE8M0}) {
+    if (name == to_string(dtype)) return dtype;
+  }
+  refuse(
+      "{} is {}, which is not supported: values are float32, float16 or bfloat16, indices are "
+      "integers, and packed weights are uint32",
+      owner, name);
+}
+
+std::filesystem::path to_path(const nb::bytes& path) {
+  return std::string(path.c_str(), path.size());
+}
+
+nb::dict to_dict(const Plan& plan) {
+  nb::dict fields;
+  fields["path"] = to_string(plan.path);
+  fields["kernel"] = plan.kernel;
+  fields["reason"] = plan.reason;
+  fields["workspace_bytes"] = plan.workspace_bytes;
+  return fields;
+}
+
+}  // namespace switchglu::python
+
+NB_MODULE(_core, module) {
+  namespace python = switchglu::python;
+  nanobind::register_exception_translator(python::translate);
+  module.def("cuda_device_count", switchglu::cuda_device_count);
+  python::bind_layer(module);
+  python::bind_inspect(module);
+  python::bind_bench(module);
+}

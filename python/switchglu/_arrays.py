@@ -1,0 +1,47 @@
+"""What the layer needs from an array library, and how it tells which one an array is from."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeAlias
+
+from . import _numpy
+
+View: TypeAlias = tuple[int, str, tuple[int, ...], int, Any]
+"""Contiguous, aligned, native-endian elements: address, type, shape, GPU or -1, and their owner."""
+
+
+class Library(Protocol):
+    """Met by the modules `_numpy` and `_torch`. `like` is the owner in a view of theirs."""
+
+    def view(self, name: str, value: Any, conversions: Mapping[str, str]) -> View:
+        """Copies only if the layout, or an entry of `conversions` for its type, demands it."""
+
+    def to_host(self, value: Any) -> Any:
+        """The value in host memory, without any gradient."""
+
+    def beside(self, like: Any, view: View) -> View:
+        """A view of a list or NumPy array, moved to `like`'s device."""
+
+    def empty(self, like: Any, shape: tuple[int, ...]) -> tuple[int, Any]:
+        """The address and owner of a new array with `like`'s type and device."""
+
+    def scratch(self, like: Any, size: int) -> tuple[int, Any]:
+        """The address and owner of `size` bytes on `like`'s device."""
+
+    def stream(self, gpu: int) -> int:
+        """The `cudaStream_t` that work on this device goes to."""
+
+
+def library_of(value: object) -> Library:
+    """Whatever is not a PyTorch tensor is left to NumPy."""
+    # Nobody can hold a tensor without having imported PyTorch, so it is never imported here.
+    torch = sys.modules.get("torch")
+    return _pytorch() if torch is not None and isinstance(value, torch.Tensor) else _numpy
+
+
+@functools.cache
+def _pytorch() -> Library:
+    from . import _torch
+
+    return _torch

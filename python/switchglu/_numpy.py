@@ -1,0 +1,53 @@
+"""NumPy arrays, and whatever NumPy can make one of, as an `_arrays.Library`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+if TYPE_CHECKING:
+    from ._arrays import View
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to spell a type's name."""
+    return dtype.name
+
+
+def view(name: str, value: ArrayLike, conversions: Mapping[str, str]) -> View:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} is not an array: {error}") from error
+    if converted := conversions.get(_name_of(array.dtype)):
+        array = array.astype(converted, order="C")
+    elif not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    return array.ctypes.data, _name_of(array.dtype), array.shape, -1, array
+
+
+def to_host(value: ArrayLike) -> ArrayLike:
+    return value
+
+
+def beside(like: NDArray[Any], view: View) -> View:
+    return view
+
+
+def empty(like: NDArray[Any], shape: tuple[int, ...]) -> tuple[int, NDArray[Any]]:
+    array = np.empty(shape, like.dtype)
+    return array.ctypes.data, array
+
+
+def scratch(like: NDArray[Any], size: int) -> tuple[int, NDArray[np.uint8]]:
+    array = np.empty(size, np.uint8)
+    return array.ctypes.data, array
+
+
+def stream(gpu: int) -> int:
+    return 0

@@ -1,0 +1,49 @@
+"""The `switchglu` command."""
+
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from .. import __version__
+from .bench import bench
+from .inspect import inspect
+from .terminal import printable
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(bench)
+app.command()(inspect)
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Fused kernels for the expert layers of quantized Mixture-of-Experts models."""
+    if version or context.invoked_subcommand is None:
+        print(f"switchglu {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main() -> NoReturn:
+    """Runs the command, and turns whatever the user can mend into one line."""
+    # Python's own handler would wait for a benchmark to return from C++.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        sys.exit(app(prog_name="switchglu", standalone_mode=False))
+    except MemoryError:
+        _fail("out of memory")
+    except (ValueError, OSError, RuntimeError) as error:
+        _fail(str(error))
+    except Exception as error:
+        # Typer's usage errors have no public base class that all its releases share.
+        if not hasattr(error, "format_message"):
+            raise
+        _fail(error.format_message(), status=2)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(f"switchglu: error: {printable(message)}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,81 @@
+"""`switchglu inspect`."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.padding import Padding
+from rich.table import Table
+
+from .. import _core
+from . import options, terminal
+
+
+def inspect(
+    model: Annotated[Path, typer.Argument(help="A checkpoint folder or .safetensors file.")],
+    tokens: options.TokensOption = "1",
+    top_k: options.TopKOption = None,
+    device: options.DeviceOption = None,
+    dtype: options.DTypeOption = options.DType.bfloat16,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Show each layer's formats, size and path, with the reason. Reads only the headers."""
+    counts = options.parse_tokens(tokens)
+    device = options.choose_device(device)
+    checkpoint = _core.Checkpoint(os.fsencode(model))
+
+    layers: list[dict[str, Any]] = []
+    for prefix in checkpoint.layers():
+        spec = checkpoint.spec(prefix)
+        k = options.choose_top_k(top_k, checkpoint, spec)
+        plans = [{"tokens": n, "top_k": k, **spec.plan(n, k, dtype.value, device)} for n in counts]
+        layers.append({"prefix": prefix, **spec.describe(), "plans": plans})
+
+    report = {
+        "model": str(model),
+        "device": device,
+        "dtype": dtype.value,
+        "weight_bytes": sum(layer["weight_bytes"] for layer in layers),
+        "layers": layers,
+    }
+    if as_json:
+        terminal.print_json(report)
+    else:
+        _show(report)
+
+
+def _show(report: dict[str, Any]) -> None:
+    out = terminal.console()
+    out.print(
+        f"{terminal.printable(report['model'])}: {terminal.plural(len(report['layers']), 'layer')} "
+        f"of experts, {terminal.format_bytes(report['weight_bytes'])}, "
+        f"planned for {report['dtype']} on {report['device']}"
+    )
+    # Neighbours that differ only in name are shown once.
+    for layer, run in itertools.groupby(report["layers"], lambda layer: layer | {"prefix": None}):
+        out.print()
+        out.print(_heading([terminal.printable(each["prefix"]) for each in run]), style="bold")
+        out.print(Padding.indent(_details(layer), 2))
+
+
+def _heading(prefixes: list[str]) -> str:
+    if len(prefixes) <= 2:
+        return ", ".join(prefixes)
+    return f"{prefixes[0]} to {prefixes[-1]} ({len(prefixes)} layers)"
+
+
+def _details(layer: dict[str, Any]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    table.add_row("shape", terminal.format_shape(layer))
+    for names, text in terminal.format_projections(layer).items():
+        table.add_row(names, text)
+    for plan in layer["plans"]:
+        table.add_row(
+            f"{terminal.plural(plan['tokens'], 'token')}, top-{plan['top_k']}",
+            f"{plan['path']} ({plan['kernel']}): {plan['reason']}",
+        )
+    return table

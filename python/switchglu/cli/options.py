@@ -1,0 +1,58 @@
+"""The options that the commands share."""
+
+from enum import Enum
+from typing import Annotated
+
+import typer
+
+from .. import _core
+
+MAX_TOKENS = 2**31 - 1
+MAX_TOP_K = 32
+USUAL_TOP_K = 8
+
+
+class DType(str, Enum):
+    float32 = "float32"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+
+
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device", help="cpu, cuda or cuda:N.", show_default="the GPU if there is one, else cpu"
+    ),
+]
+DTypeOption = Annotated[DType, typer.Option("--dtype", help="The activations' type.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+TokensOption = Annotated[str, typer.Option("--tokens", help="Token counts, separated by commas.")]
+TopKOption = Annotated[
+    int | None,
+    typer.Option(
+        "--top-k",
+        min=1,
+        max=MAX_TOP_K,
+        help="Experts for each token.",
+        show_default=f"the model's, else {USUAL_TOP_K}",
+    ),
+]
+
+
+def choose_device(device: str | None) -> str:
+    if device is not None:
+        return device
+    return "cuda" if _core.cuda_device_count() > 0 else "cpu"
+
+
+def choose_top_k(top_k: int | None, checkpoint: _core.Checkpoint, spec: _core.LayerSpec) -> int:
+    return top_k or checkpoint.top_k or min(USUAL_TOP_K, spec.num_experts)
+
+
+def parse_tokens(text: str) -> list[int]:
+    counts = [part.strip() for part in text.split(",")]
+    if not all(count.isdecimal() and 1 <= int(count) <= MAX_TOKENS for count in counts):
+        raise ValueError(
+            f"--tokens is {text!r}: expected counts from 1 to {MAX_TOKENS}, such as 1,16,512"
+        )
+    return [int(count) for count in counts]
