@@ -1,0 +1,113 @@
+"""The `switchglu` command, run as a user runs it."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import oracle
+import samples
+import switchglu
+from samples import PREFIX, write_model
+
+SHARDED = samples.REFERENCE / "models" / "qwen3_vl_moe"
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", "switchglu", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def output(*arguments):
+    result = run(*arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_version_and_help():
+    assert output("--version") == f"switchglu {switchglu.__version__}\n"
+    assert "inspect" in output()
+
+
+def test_inspect_gives_the_plan_of_the_loaded_layer():
+    arguments = ["--tokens", "1,64", "--device", "cpu", "--json"]
+    layers = json.loads(output("inspect", SHARDED, *arguments))["layers"]
+    assert [layer["prefix"] for layer in layers] == [
+        f"language_model.model.layers.{number}.mlp.switch_mlp" for number in (0, 1)
+    ]
+    loaded = switchglu.SwitchGLU.load(SHARDED, layers[0]["prefix"])
+    assert layers[0]["weight_bytes"] == 16 * 3 * 128 * 64 * 4.5 / 8
+    assert layers[0]["plans"] == [
+        {"tokens": n, "top_k": 8, **vars(loaded.plan(n, 8, "bfloat16"))} for n in (1, 64)
+    ]
+
+
+def test_inspect_explains_a_declined_path(monkeypatch):
+    monkeypatch.setenv("SWITCHGLU_FUSED_MAX_DFF", "32")
+    text = output("inspect", SHARDED)
+    assert "affine 4-bit, group 64" in text
+    assert "gather_qmm" in text
+    assert "the expert width 64 is above SWITCHGLU_FUSED_MAX_DFF=32" in text
+
+
+def test_inspect_reads_no_values(tmp_path, weights):
+    name = f"{samples.UP}.bias"
+    write_model(tmp_path, weights | {name: weights[name] * np.nan})
+    assert PREFIX in output("inspect", tmp_path)
+    assert f"{name} holds" in run("bench", "-m", tmp_path).stderr
+
+
+def test_names_are_neither_markup_nor_control_codes(tmp_path, weights):
+    prefix, shown = "[/bold]:smile:\x1b[2J\x9b\n", r"[/bold]:smile:\x1b[2J\x9b\n"
+    write_model(tmp_path, {name.replace(PREFIX, prefix): w for name, w in weights.items()})
+    assert shown in output("inspect", tmp_path)
+    assert shown in output("bench", "-m", tmp_path, "--tokens", "1")
+    assert shown in run("bench", "-m", tmp_path, "--layer", "other").stderr
+
+
+def test_bench_of_a_model():
+    arguments = ["--tokens", "1,3", "--dtype", "float32", "--json"]
+    report = json.loads(output("bench", "-m", SHARDED, *arguments))
+    assert report["top_k"] == 8
+    assert [(row["tokens"], row["path"]) for row in report["results"]] == [
+        (tokens, path) for tokens in (1, 3) for path in ("fused", "gather_qmm")
+    ]
+    for row in report["results"]:
+        assert 0 < row["error"] < oracle.BOUNDS["float32"]
+        assert row["share_of_floor"] == pytest.approx(row["floor_seconds"] / row["seconds"])
+
+
+def test_bench_of_the_default_shape():
+    lines = output("bench", "--tokens", "1").splitlines()
+    assert lines[0] == "qwen3-30b-a3b: 128 experts, hidden 2048, width 768, swiglu, 340 MB"
+    (fused,) = (line.split() for line in lines if line.split()[:2] == ["1", "fused"])
+    assert float(fused[-1]) < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["inspect", "absent"], "absent does not exist"),
+        (["inspect", __file__], "is not a safetensors file"),
+        (["inspect"], "Missing argument"),
+        (["bench", "--shape", "gpt-5"], "expected one of qwen3-30b-a3b"),
+        (["bench", "--tokens", "1,,2"], "--tokens is '1,,2'"),
+        (["bench", "--tokens", "0"], "--tokens is '0'"),
+        (["bench", "--bits", "7"], "7-bit"),
+        (["bench", "--dtype", "int8"], "--dtype"),
+        (["bench", "--device", "cuda:99"], "cuda"),
+        (["bench", "--layer", "x"], "--layer needs --model"),
+        (["bench", "-m", SHARDED, "--bits", "8"], "do not apply to --model"),
+        (["bench", "--\x1b[2J"], "No such option"),
+    ],
+)
+def test_error_is_one_line(arguments, message):
+    result = run(*arguments)
+    assert result.returncode != 0
+    assert result.stdout == ""
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("switchglu: error: ")
+    assert line.isprintable()
+    assert message in line
