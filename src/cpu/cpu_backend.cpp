@@ -20,10 +20,10 @@ struct Target {
 
 /// In the order of `Isa`, which is also a kernel's id.
 constexpr std::array kTargets{
-    Target{&kPortableKernels, "tiled/portable"},
+    Target{&portable_kernels, "tiled/portable"},
 #ifdef __x86_64__
-    Target{&kAvx2Kernels, "tiled/avx2"},
-    Target{&kAvx512Kernels, "tiled/avx512"},
+    Target{&avx2_kernels, "tiled/avx2"},
+    Target{&avx512_kernels, "tiled/avx512"},
 #endif
 };
 

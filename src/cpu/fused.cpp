@@ -5,6 +5,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <span>
 
 #include "cpu/passes.h"
 #include "cpu/paths.h"
@@ -35,9 +36,13 @@ void sum_experts(const Call& call, const Workspace& workspace, const Product& do
   std::fill(sums(first), sums(end), BlockRow{});
 
   BatchRows outputs;
-  for (const Batch& batch : workspace.batches.all()) {
+  const std::span<const Batch> batches = workspace.batches.all();
+  for (const Batch& batch : batches) {
+    const std::byte* next_batch = &batch == &batches.back()
+                                      ? down.address(batches.front().expert, end)
+                                      : down.address((&batch + 1)->expert, first);
     for (int block = first; block < end; ++block) {
-      down.multiply(batch, block, outputs.data());
+      down.multiply(batch, block, outputs.data(), block + 1 == end ? next_batch : nullptr);
       for (int i = 0; i < batch.count; ++i) {
         const int pair = batch.pairs[i];
         add_scaled(sums(block)[pair / routing.top_k], routing.score(pair), outputs[i]);
@@ -54,7 +59,7 @@ void sum_experts(const Call& call, const Workspace& workspace, const Product& do
 
 /// A pass. A wide share of y reads the hidden rows less often; several a thread even out delays.
 void multiply_and_sum(const Call& call, const Workspace& workspace, const Product& down) {
-  constexpr int kSharesPerThread = 4;
+  constexpr int kSharesPerThread = 8;
   const int blocks = down.layout().blocks;
   const int shares = std::min(blocks, kSharesPerThread * omp_get_num_threads());
 #pragma omp for schedule(dynamic)
@@ -85,8 +90,8 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
     for_each_block(workspace.batches, gate.layout().blocks, [&](const Batch& batch, int block) {
       BatchRows gates;
       BatchRows ups;
-      gate.multiply(batch, block, gates.data());
-      up.multiply(batch, block, ups.data());
+      gate.multiply(batch, block, gates.data(), up.address(batch.expert, block));
+      up.multiply(batch, block, ups.data(), gate.address(batch.expert, block + 1));
       kernels.activate(weights.activation, gates.data(), ups.data(), batch.count);
       for (int i = 0; i < batch.count; ++i) down.stage(gates[i], block, batch.first + i);
     });

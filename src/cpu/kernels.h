@@ -21,6 +21,7 @@ struct Block {
   const Layout& layout;
   const std::byte* expert;
   int index;
+  const std::byte* next;  ///< the block that is likely to be read after this one
 };
 
 /// A *staged* row is a product's input as its codec wants it: a float32 for each column, divided by
@@ -42,10 +43,10 @@ struct Kernels {
 };
 
 // Constant data, so that naming a table runs none of its instructions.
-extern const Kernels kPortableKernels;
+extern const Kernels portable_kernels;
 #ifdef __x86_64__
-extern const Kernels kAvx2Kernels;
-extern const Kernels kAvx512Kernels;
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
 #endif
 
 }  // namespace switchglu::cpu

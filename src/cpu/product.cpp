@@ -40,7 +40,8 @@ void Product::stage(const BlockRow& values, int block, int row) const {
   kernels_.stage(layout_, values.data(), DType::kFloat32, first, count, inputs_[row]);
 }
 
-void Product::multiply(const Batch& batch, int block, BlockRow* outputs) const {
+void Product::multiply(const Batch& batch, int block, BlockRow* outputs,
+                       const std::byte* next) const {
   std::array<const float*, kMaxBatch> rows;
   for (int i = 0; i < batch.count; ++i) {
     switch (row_of_) {
@@ -49,8 +50,12 @@ void Product::multiply(const Batch& batch, int block, BlockRow* outputs) const {
       case RowOf::kSortedPair: rows[i] = inputs_[batch.first + i]; break;
     }
   }
-  const std::byte* expert = matrix_.data + batch.expert * layout_.expert_bytes;
-  kernels_.multiply({matrix_.spec, layout_, expert, block}, rows.data(), batch.count, outputs);
+  const Block weights{.spec = matrix_.spec,
+                      .layout = layout_,
+                      .expert = address(batch.expert, 0),
+                      .index = block,
+                      .next = next != nullptr ? next : address(batch.expert, block + 1)};
+  kernels_.multiply(weights, rows.data(), batch.count, outputs);
 }
 
 }  // namespace switchglu::cpu

@@ -43,7 +43,13 @@ class Product {
   /// Stages, as part of a row, a block of the previous product's outputs.
   void stage(const BlockRow& values, int block, int row) const;
 
-  void multiply(const Batch& batch, int block, BlockRow* outputs) const;
+  [[nodiscard]] const std::byte* address(int expert, int block) const {
+    return matrix_.data + expert * layout_.expert_bytes + block * layout_.tile_bytes * kBlockTiles;
+  }
+
+  /// Prefetches the start of the block at `next`, or else of the one that follows in memory.
+  void multiply(const Batch& batch, int block, BlockRow* outputs,
+                const std::byte* next = nullptr) const;
 
  private:
   const PackedMatrix& matrix_;

@@ -2,8 +2,6 @@
 
 #include <immintrin.h>
 
-#include <concepts>
-
 #include "cpu/kernels/table.h"
 
 namespace switchglu::cpu {
@@ -11,9 +9,9 @@ namespace {
 
 struct Avx2 {
   static constexpr int kLanes = 8;
-  static constexpr int kAccumulators = 12;
+  static constexpr int kRegisters = 16;
   static constexpr float kE4M3Factor = 0x1p-8F;
-  static constexpr float kNibbleFactor = 0x1p25F;
+  static constexpr float kE2M1Factor = 0x1p25F;
 
   using Floats = Vector<float, kLanes>;
   using Words = Vector<std::uint32_t, kLanes>;
@@ -40,8 +38,7 @@ struct Avx2 {
 
   /// One shuffle looks up four of a word's codes as signed bytes, twice their values. Another moves
   /// the wanted byte to the top of the word.
-  template <std::same_as<E2M1Code> Code>
-  static Floats nibble(Words words, int i) {
+  static Floats e2m1(Words words, int i) {
     const __m256i doubled = _mm256_broadcastsi128_si256(
         _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
     const Words codes = (words >> (i % 2 * 4)) & 0x0F0F0F0F;
@@ -53,6 +50,6 @@ struct Avx2 {
 
 }  // namespace
 
-constinit const Kernels kAvx2Kernels = make_kernels<Avx2>(Codecs{});
+constinit const Kernels avx2_kernels = make_kernels<Avx2>(Codecs{});
 
 }  // namespace switchglu::cpu

@@ -9,9 +9,9 @@ namespace {
 
 struct Avx512 {
   static constexpr int kLanes = 16;
-  static constexpr int kAccumulators = 24;
+  static constexpr int kRegisters = 32;
   static constexpr float kE4M3Factor = 0x1p-8F;
-  static constexpr float kNibbleFactor = 1;
+  static constexpr float kE2M1Factor = 1;
   /// The masked forms compile to the plain ones, on which GCC 12 warns of an uninitialised value.
   static constexpr __mmask16 kAll = 0xFFFF;
 
@@ -41,17 +41,16 @@ struct Avx512 {
   }
 
   /// The permutation reads only the low four bits of each index.
-  template <class Code>
-  static Floats nibble(Words words, int i) {
+  static Floats e2m1(Words words, int i) {
     Floats values{};
 #pragma GCC unroll 16
-    for (int code = 0; code < kLanes; ++code) values[code] = Code::value(code);
+    for (int code = 0; code < kLanes; ++code) values[code] = E2M1Code::value(code);
     return _mm512_maskz_permutexvar_ps(kAll, reinterpret_cast<__m512i>(words >> (4 * i)), values);
   }
 };
 
 }  // namespace
 
-constinit const Kernels kAvx512Kernels = make_kernels<Avx512>(Codecs{});
+constinit const Kernels avx512_kernels = make_kernels<Avx512>(Codecs{});
 
 }  // namespace switchglu::cpu

@@ -7,9 +7,9 @@ namespace {
 
 struct Portable {
   static constexpr int kLanes = 4;
-  static constexpr int kAccumulators = 8;
+  static constexpr int kRegisters = 16;
   static constexpr float kE4M3Factor = 1;
-  static constexpr float kNibbleFactor = 1;
+  static constexpr float kE2M1Factor = 1;
 
   using Floats = Vector<float, kLanes>;
   using Words = Vector<std::uint32_t, kLanes>;
@@ -29,10 +29,7 @@ struct Portable {
 
   static Floats widen(const E4M3* from) { return finite<4, 3>(extend(&from->bits)); }
 
-  template <class Code>
-  static Floats nibble(Words words, int i) {
-    return finite<Code::kExponent, Code::kMantissa>(words >> (4 * i));
-  }
+  static Floats e2m1(Words words, int i) { return finite<2, 1>(words >> (4 * i)); }
 
   /// `finite_minifloat` of each word's low bits.
   template <int kExponent, int kMantissa>
@@ -51,6 +48,6 @@ struct Portable {
 
 }  // namespace
 
-constinit const Kernels kPortableKernels = make_kernels<Portable>(Codecs{});
+constinit const Kernels portable_kernels = make_kernels<Portable>(Codecs{});
 
 }  // namespace switchglu::cpu

@@ -1,13 +1,17 @@
 #pragma once
 
-// A decoder turns one column of a tile's codes into floats, a vector of rows at a time.
+// A decoder turns a tile's codes into floats, one column of a vector of rows at a time.
 //
-// kStep             how many columns end on a word boundary; loops are unrolled over them
-// kWordBytes        as in the layout
-// decode(words, i)  column i of the step that starts at `words`, times factor(i)
-// factor(i)         a power of two that is cheaper to take out of the input than out of each weight
+// kStep           how many columns it takes to end on a word boundary
+// kWordBytes      as in the layout
+// kHeld           the registers that it holds between columns for each vector of rows
+// factor(i)       a power of two that is cheaper to take out of the input than out of each weight
+// each_column(f)  calls f(i, decode) for a step's columns in order; decode(words) gives column i,
+//                 times its factor, of the rows whose step starts at `words`
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <numeric>
 
 #include "cpu/kernels/vector.h"
@@ -19,57 +23,92 @@ namespace switchglu::cpu {
 template <class Simd, class Code>
 struct Decoder;
 
-/// Masks a code where it lies in its word, and converts that: two instructions.
-template <class Simd, class Code>
-  requires(Code::kFamily == CodeFamily::kUnsigned)
-struct Decoder<Simd, Code> {
-  static constexpr int kStep = 32 / std::gcd(32, Code::kBits);
+/// Masks a code where it lies in its word, and converts that: two instructions. Only the code that
+/// reaches a word's sign bit has to be shifted.
+template <class Simd, int kBits>
+struct Decoder<Simd, UnsignedCode<kBits>> {
+  static constexpr int kStep = 32 / std::gcd(32, kBits);
   static constexpr int kWordBytes = 4;
+  static constexpr int kHeld = 0;
 
   static constexpr float factor(int i) {
-    return is_inside(i) ? static_cast<float>(1U << shift(i)) : 1;
+    const int shift = i * kBits % 32;
+    return shift + kBits < 32 ? static_cast<float>(1U << shift) : 1;
   }
 
-  SWITCHGLU_INLINE static Floats<Simd> decode(const std::byte* words, int i) {
-    constexpr std::uint32_t kMask = (1U << Code::kBits) - 1;
-    constexpr std::ptrdiff_t kNextWord = std::ptrdiff_t{kTileRows} * kWordBytes;
-    const std::byte* word = words + i * Code::kBits / 32 * kNextWord;
-    const auto low = load_unaligned<Words<Simd>>(word);
-    if (is_inside(i)) return from_integers<Simd>(low & (kMask << shift(i)));
-    if (shift(i) + Code::kBits == 32) return from_integers<Simd>(low >> shift(i));
-    const auto high = load_unaligned<Words<Simd>>(word + kNextWord);
-    return from_integers<Simd>(((low >> shift(i)) | (high << (32 - shift(i)))) & kMask);
+  // These loops stay rolled: unrolled, compilers keep masks in registers and sums on the stack.
+  template <class Visitor>
+  SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
+    std::ptrdiff_t i = 0;
+#pragma GCC unroll 1
+    for (std::ptrdiff_t word = 0; word < kStep * kBits / 32; ++word) {
+      const auto load_word = [word](const std::byte* words, int later) {
+        return load_unaligned<Words<Simd>>(words + (word + later) * kTileRows * kWordBytes);
+      };
+      const std::ptrdiff_t last = (32 * word + 31) / kBits;
+#pragma GCC unroll 1
+      for (; i < last; ++i) {
+        const Words<Simd> mask = Words<Simd>{} + kMasks[i];
+        visitor(i, [&](const std::byte* words) {
+          return from_integers<Simd>(load_word(words, 0) & mask);
+        });
+      }
+      const auto shift = static_cast<std::uint32_t>(last * kBits % 32);
+      visitor(i++, [&](const std::byte* words) {
+        Words<Simd> code = load_word(words, 0) >> shift;
+        // The word after a step's last is masked away, and is still within the expert.
+        if constexpr (32 % kBits != 0)
+          code = (code | load_word(words, 1) << (32 - shift)) & kMasks[0];
+        return from_integers<Simd>(code);
+      });
+    }
   }
 
  private:
-  static constexpr int shift(int i) { return i * Code::kBits % 32; }
-  /// Whether the code stays below its word's sign bit.
-  static constexpr bool is_inside(int i) { return shift(i) + Code::kBits < 32; }
+  static constexpr std::array<std::uint32_t, kStep> kMasks = [] {
+    std::array<std::uint32_t, kStep> masks{};
+    for (int i = 0; i < kStep; ++i) masks[i] = ((1U << kBits) - 1) << (i * kBits % 32);
+    return masks;
+  }();
 };
 
 /// Looks a code up in a table of its sixteen values.
-template <class Simd, class Code>
-  requires(Code::kFamily == CodeFamily::kMiniFloat && Code::kBits == 4)
-struct Decoder<Simd, Code> {
+template <class Simd>
+struct Decoder<Simd, E2M1Code> {
   static constexpr int kStep = 8;
   static constexpr int kWordBytes = 4;
+  static constexpr int kHeld = 2;
 
-  static constexpr float factor(int /*i*/) { return Simd::kNibbleFactor; }
+  static constexpr float factor(int /*i*/) { return Simd::kE2M1Factor; }
 
-  SWITCHGLU_INLINE static Floats<Simd> decode(const std::byte* words, int i) {
-    return Simd::template nibble<Code>(load_unaligned<Words<Simd>>(words), i);
+  /// Unrolled, so that the columns can share their lookups.
+  template <class Visitor>
+  SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kStep; ++i) {
+      visitor(i, [i](const std::byte* words) {
+        return Simd::e2m1(load_unaligned<Words<Simd>>(words), i);
+      });
+    }
   }
 };
 
 template <class Simd>
 struct Decoder<Simd, E4M3Code> {
-  static constexpr int kStep = 4;
+  static constexpr int kStep = 4;  // a cache line, so that none is prefetched twice
   static constexpr int kWordBytes = 1;
+  static constexpr int kHeld = 0;
 
   static constexpr float factor(int /*i*/) { return Simd::kE4M3Factor; }
 
-  SWITCHGLU_INLINE static Floats<Simd> decode(const std::byte* words, int i) {
-    return Simd::widen(reinterpret_cast<const E4M3*>(words) + std::ptrdiff_t{i} * kTileRows);
+  template <class Visitor>
+  SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
+#pragma GCC unroll 1
+    for (std::ptrdiff_t i = 0; i < kStep; ++i) {
+      visitor(i, [i](const std::byte* words) {
+        return Simd::widen(reinterpret_cast<const E4M3*>(words) + i * kTileRows);
+      });
+    }
   }
 };
 
@@ -77,11 +116,13 @@ template <class Simd, class T>
 struct Decoder<Simd, FloatCode<T>> {
   static constexpr int kStep = 1;
   static constexpr int kWordBytes = sizeof(T);
+  static constexpr int kHeld = 0;
 
   static constexpr float factor(int /*i*/) { return 1; }
 
-  SWITCHGLU_INLINE static Floats<Simd> decode(const std::byte* words, int /*i*/) {
-    return load_as_floats<Simd, T>(words);
+  template <class Visitor>
+  SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
+    visitor(0, [](const std::byte* words) { return load_as_floats<Simd, T>(words); });
   }
 };
 

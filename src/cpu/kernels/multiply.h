@@ -1,12 +1,12 @@
 #pragma once
 
-// A block of weights times a batch of tokens, a span at a time. A few tokens *stream*: codes are
-// decoded in registers on their way from memory. More share a *panel*: the span is decoded once,
-// into floats that stay in the first-level cache while the tokens pass over them.
+// A block of weights times a batch of tokens, a span at a time. As many tokens as fit in registers
+// *stream*: codes are decoded on their way from memory. If there are more, the decoded span is also
+// kept, as a *panel* in the first-level cache, and the others pass over that as in a float32 GEMM.
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
+#include <type_traits>
 
 #include "cpu/kernels.h"
 #include "cpu/kernels/span.h"
@@ -15,62 +15,95 @@
 namespace switchglu::cpu {
 
 /// How far each tile is prefetched ahead of its reads.
-inline constexpr std::ptrdiff_t kPrefetchBytes = 768;
+inline constexpr std::ptrdiff_t kPrefetchBytes = 2048;
 
-template <class Simd>
-inline constexpr int kMaxStreamTokens = std::min(4, kMaxRegisterTokens<Simd>);
-
-/// A span's codes, laid out as tiles of float32 weights.
-struct alignas(kCacheLine) Panel
-    : std::array<std::array<float, std::size_t{kMaxSpan} * kTileRows>, kBlockTiles> {};
-
-template <class Simd, class Code>
-void decode_span(const Span& span, Panel& panel) {
-  using Reader = CodeReader<Simd, Code, kTileRows>;
-  const int columns = span.columns;
-  for (int tile = 0; tile < kBlockTiles; ++tile) {
-    Reader codes(span, tile * kTileRows);
-    float* out = panel[tile].data();
-    for (int column = 0; column < columns; column += Reader::kStep) {
-      codes.prefetch();
-#pragma GCC unroll 32
-      for (int i = 0; i < Reader::kStep; ++i) {
-#pragma GCC unroll 4
-        for (int vector = 0; vector < kTileRows / Simd::kLanes; ++vector) {
-          store<Simd>(out, codes.decode(vector, i));
-          out += Simd::kLanes;
-        }
-      }
-      codes.next_step();
+/// Calls `visitor(n)`, where n is the smaller of `count` and `kMost`, as a constant.
+template <int kMost, class Visitor>
+SWITCHGLU_INLINE void visit_count(int count, const Visitor& visitor) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) {
+      visit_count<kMost - 1>(count, visitor);
+      return;
     }
   }
+  visitor(std::integral_constant<int, kMost>{});
 }
 
-/// `add_span` for any number of tokens, with the codes taken from the panel.
+/// Adds a span that is in the panel to the totals of any number of tokens.
 template <class Simd>
-void add_panel(Span& span, const Panel& panel, const float* const* inputs, int count,
-               BlockRow* totals) {
-  constexpr int kTokens = kMaxRegisterTokens<Simd>;
+[[gnu::noinline]] void add_panel(const Span& span, const Panel& panel, const float* const* inputs,
+                                 int count, BlockRow* totals) {
+  BlockCursor floats;
   for (int tile = 0; tile < kBlockTiles; ++tile) {
-    span.codes[tile] = reinterpret_cast<const std::byte*>(panel[tile].data());
+    floats.tiles[tile] = reinterpret_cast<const std::byte*>(panel.tiles[tile].data());
   }
-  for (int first = 0; first < count; first += kTokens) {
-    add_span_upto<Simd, FloatCode<float>, kTokens, Source::kPanel>(span, inputs + first,
-                                                                   count - first, totals + first);
+  for (int first = 0; first < count; first += kRegisterTokens<Simd>) {
+    visit_count<kRegisterTokens<Simd>>(count - first, [&](auto tokens) {
+      add_span<Simd, FloatCode<float>, tokens, Mode::kFromPanel>(span, floats, inputs + first,
+                                                                 totals + first, nullptr);
+    });
   }
 }
 
-/// Reads the scales or the offsets that each tile has at byte `at`.
+/// Reads a group's scales or offsets, which are `skip` bytes past the cursor.
 template <class Simd, class Codec>
-SWITCHGLU_INLINE void load_factors(const TilePointers& tiles, std::ptrdiff_t at, DType dtype,
+SWITCHGLU_INLINE void load_factors(const BlockCursor& cursor, int skip, DType dtype,
                                    BlockRow& factors) {
   visit_scale_type(typename Codec::ScaleTypes{}, dtype, [&]<class T>(T) {
 #pragma GCC unroll 16
     for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
-      const std::byte* from = tiles[row / kTileRows] + at + row % kTileRows * sizeof(T);
-      store<Simd>(&factors[row], load_as_floats<Simd, T>(from));
+      store<Simd>(&factors[row], load_as_floats<Simd, T>(cursor.row(row, sizeof(T)) + skip));
     }
   });
+}
+
+/// Adds every span to the totals, streaming the first `kTokens` of the tokens. Each count is a
+/// function of its own because it needs every register.
+template <class Simd, class Codec, int kTokens>
+[[gnu::noinline]] void add_spans(const Block& block, const float* const* inputs, int count,
+                                 BlockRow* totals) {
+  constexpr Mode kMode = kTokens == kRegisterTokens<Simd> ? Mode::kStreamIntoPanel : Mode::kStream;
+  const Layout layout = block.layout;
+  const Format format = block.spec.format;
+
+  BlockCursor cursor;
+  for (int tile = 0; tile < kBlockTiles; ++tile) {
+    // A short block repeats its last tile.
+    const int in_matrix = std::min(block.index * kBlockTiles + tile, layout.tiles - 1);
+    cursor.tiles[tile] = block.expert + in_matrix * layout.tile_bytes;
+  }
+  const std::ptrdiff_t to_next_block = block.next - (cursor.tiles[0] + layout.tile_bytes);
+  Panel panel;
+  Span span;
+  span.has_offsets = Codec::kHasOffsets;
+  span.sum_at = layout.columns;
+  if constexpr (!kIsScaled<Codec>) span.scales.fill(1);
+
+  for (int group = 0; group < layout.columns; group += layout.group_columns) {
+    if constexpr (kIsScaled<Codec>) {
+      cursor.prefetch(kCacheLine);
+      load_factors<Simd, Codec>(cursor, 0, format.scale_type, span.scales);
+    }
+    if constexpr (Codec::kHasOffsets) {
+      load_factors<Simd, Codec>(cursor, layout.offsets_at, format.offset_type, span.offsets);
+    }
+    cursor.at += layout.codes_at;
+
+    const int group_end = group + layout.group_columns;
+    for (span.begin = group; span.begin < group_end; span.begin = span.end, ++span.sum_at) {
+      span.end = std::min(span.begin + kMaxSpan, group_end);
+      const std::ptrdiff_t span_end =
+          cursor.at + std::ptrdiff_t{span.end - span.begin} * kColumnBytes<typename Codec::Code>;
+      // Near its end, a tile prefetches for its counterpart in the next block.
+      const bool is_near_end = span_end + kPrefetchBytes > layout.tile_bytes;
+      cursor.lookahead = kPrefetchBytes + (is_near_end ? to_next_block : 0);
+      add_span<Simd, typename Codec::Code, kTokens, kMode>(span, cursor, inputs, totals, &panel);
+      if (kMode == Mode::kStreamIntoPanel && count > kTokens) {
+        add_panel<Simd>(span, panel, inputs + kTokens, count - kTokens, totals + kTokens);
+      }
+      cursor.at = span_end;
+    }
+  }
 }
 
 /// total = total * global scale + bias
@@ -90,56 +123,9 @@ void finish(const Block& block, int count, BlockRow* totals) {
 /// See `CodecKernels::multiply`.
 template <class Simd, class Codec>
 void multiply(const Block& block, const float* const* inputs, int count, BlockRow* outputs) {
-  using Code = typename Codec::Code;
-  const Layout& layout = block.layout;
-  const Format& format = block.spec.format;
-
-  // A short block repeats its last tile.
-  TilePointers tiles;
-  for (int tile = 0; tile < kBlockTiles; ++tile) {
-    const int in_matrix = std::min(block.index * kBlockTiles + tile, layout.tiles - 1);
-    tiles[tile] = block.expert + in_matrix * layout.tile_bytes;
-  }
   for (int token = 0; token < count; ++token) outputs[token] = {};
-
-  Panel panel;
-  Span span;
-  span.has_offsets = Codec::kHasOffsets;
-  span.sum_at = layout.columns;
-  if constexpr (!kIsScaled<Codec>) span.scales.fill(1);
-
-  std::ptrdiff_t at = 0;
-  for (int group = 0; group < layout.columns; group += layout.group_columns) {
-    if constexpr (kIsScaled<Codec>) {
-      load_factors<Simd, Codec>(tiles, at, format.scale_type, span.scales);
-    }
-    if constexpr (Codec::kHasOffsets) {
-      load_factors<Simd, Codec>(tiles, at + layout.offsets_at, format.offset_type, span.offsets);
-    }
-    at += layout.codes_at;
-
-    for (int column = 0; column < layout.group_columns; column += kMaxSpan) {
-      span.first_column = group + column;
-      span.columns = std::min(+kMaxSpan, layout.group_columns - column);
-      // Near its end, a tile prefetches for the one that takes its place in the next block.
-      const bool is_near_end = at + kPrefetchBytes >= layout.tile_bytes;
-      span.lookahead = kPrefetchBytes + (is_near_end ? (kBlockTiles - 1) * layout.tile_bytes : 0);
-      for (int tile = 0; tile < kBlockTiles; ++tile) {
-        span.codes[tile] = tiles[tile] + at;
-        __builtin_prefetch(span.codes[tile] + span.lookahead - kCacheLine);
-      }
-
-      if (count <= kMaxStreamTokens<Simd>) {
-        add_span_upto<Simd, Code, kMaxStreamTokens<Simd>, Source::kMemory>(span, inputs, count,
-                                                                           outputs);
-      } else {
-        decode_span<Simd, Code>(span, panel);
-        add_panel<Simd>(span, panel, inputs, count, outputs);
-      }
-      at += span.columns * (kTileRows * Code::kBits / 8);
-      ++span.sum_at;
-    }
-  }
+  visit_count<kRegisterTokens<Simd>>(
+      count, [&](auto tokens) { add_spans<Simd, Codec, tokens>(block, inputs, count, outputs); });
   finish<Simd>(block, count, outputs);
 }
 

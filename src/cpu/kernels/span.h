@@ -8,137 +8,93 @@
 // same however many rows and tokens share the registers, and whether the codes are read packed or
 // from a panel of floats.
 
-#include <algorithm>
 #include <array>
-#include <bit>
 #include <cstddef>
+#include <cstdint>
 
 #include "cpu/kernels.h"
+#include "cpu/kernels/cursor.h"
 #include "cpu/kernels/decode.h"
+#include "cpu/kernels/strip.h"
 #include "cpu/kernels/vector.h"
 
 namespace switchglu::cpu {
 
-using TilePointers = std::array<const std::byte*, kBlockTiles>;
-
-/// One span of a block's weights.
+/// What a span has besides its codes.
 struct Span {
   BlockRow scales;
   BlockRow offsets;
-  TilePointers codes;
-  std::ptrdiff_t lookahead;  ///< from the bytes being read to those to prefetch
-  int first_column;
-  int columns;
-  int sum_at;  ///< where a staged row holds this span's sum
   bool has_offsets;
+  int begin, end;  ///< columns
+  int sum_at;      ///< where a staged row holds this span's sum
 };
 
-/// The most tokens whose sums for one tile fit in registers. More would run out of pointers.
-template <class Simd>
-inline constexpr int kMaxRegisterTokens =
-    std::min(6, Simd::kAccumulators / (kTileRows / Simd::kLanes));
-
-/// A *strip* is as many of a block's rows as fit in registers beside this many tokens.
-template <class Simd, unsigned kTokens>
-inline constexpr int kStripRows =
-    std::min<int>(kBlockRows, std::bit_floor(Simd::kAccumulators / kTokens) * Simd::kLanes);
-
-/// Reads the codes of `kRows` rows of a span, a step at a time.
-template <class Simd, class Code, int kRows>
-class CodeReader {
- public:
-  using Decode = Decoder<Simd, Code>;
-  static constexpr int kStep = Decode::kStep;
-
-  SWITCHGLU_INLINE CodeReader(const Span& span, int first_row) : lookahead_(span.lookahead) {
-    for (int tile = 0; tile < kTiles; ++tile)
-      tiles_[tile] = span.codes[first_row / kTileRows + tile];
-  }
-
-  /// Column `i` of this step, for the rows of one vector.
-  [[nodiscard]] SWITCHGLU_INLINE Floats<Simd> decode(int vector, int i) const {
-    const int row = vector * Simd::kLanes;
-    return Decode::decode(tiles_[row / kTileRows] + at_ + row % kTileRows * Decode::kWordBytes, i);
-  }
-
-  SWITCHGLU_INLINE void prefetch() const {
-    for (const std::byte* tile : tiles_) {
-      for (int line = 0; line < kStepBytes; line += kCacheLine) {
-        __builtin_prefetch(tile + at_ + lookahead_ + line);
-      }
-    }
-  }
-
-  SWITCHGLU_INLINE void next_step() { at_ += kStepBytes; }
-
- private:
-  static_assert(kRows % kTileRows == 0);
-  static constexpr int kTiles = kRows / kTileRows;
-  static constexpr int kStepBytes = kTileRows * kStep * Code::kBits / 8;
-
-  std::array<const std::byte*, kTiles> tiles_{};
-  std::ptrdiff_t at_ = 0;
-  std::ptrdiff_t lookahead_;
+/// A span's decoded codes, laid out like tiles of float32 weights.
+struct alignas(kCacheLine) Panel {
+  using Column = std::array<float, kTileRows>;
+  std::array<std::array<Column, kMaxSpan>, kBlockTiles> tiles;
 };
 
-/// Where a span's codes are.
-enum class Source : bool { kMemory, kPanel };
+enum class Mode : std::uint8_t { kStream, kStreamIntoPanel, kFromPanel };
 
-/// Adds the span's part of the product to the totals of `kTokens` tokens.
-template <class Simd, class Code, int kTokens, Source kSource>
-void add_span(const Span& span, const float* const* inputs, BlockRow* totals) {
-  constexpr int kRows = kStripRows<Simd, kTokens>;
-  constexpr int kVectors = kRows / Simd::kLanes;
-  using Reader = CodeReader<Simd, Code, kRows>;
+/// Bytes of one column of a tile.
+template <class Code>
+inline constexpr int kColumnBytes = kTileRows * Code::kBits / 8;
 
-  for (int strip = 0; strip < kBlockRows; strip += kRows) {
-    std::array<std::array<Floats<Simd>, kVectors>, kTokens> sums{};
-    Reader codes(span, strip);
-    const std::ptrdiff_t end = span.first_column + span.columns;
-    for (std::ptrdiff_t column = span.first_column; column < end; column += Reader::kStep) {
-      if constexpr (kSource == Source::kMemory) codes.prefetch();
-#pragma GCC unroll 32
-      for (int i = 0; i < Reader::kStep; ++i) {
-        // The shorter side is the inner one, since its operands have to stay in registers.
-#pragma GCC unroll 32
-        for (int n = 0; n < kTokens * kVectors; ++n) {
-          const int token = kTokens < kVectors ? n % kTokens : n / kVectors;
-          const int vector = kTokens < kVectors ? n / kTokens : n % kVectors;
-          sums[token][vector] =
-              Simd::fma(codes.decode(vector, i), broadcast<Simd>(inputs[token][column + i]),
-                        sums[token][vector]);
-        }
-      }
-      codes.next_step();
-    }
-
-#pragma GCC unroll 32
-    for (int n = 0; n < kTokens * kVectors; ++n) {
-      const int token = n / kVectors;
-      const int vector = n % kVectors;
-      const int row = strip + vector * Simd::kLanes;
+/// totals += scale * sums + offset * the span's sum of x
+template <class Simd, int kRows, int kTokens>
+SWITCHGLU_INLINE void add_strip(const Strip<Simd, kRows, kTokens>& strip, int first_row,
+                                const Span& span, const float* const* inputs, BlockRow* totals) {
+#pragma GCC unroll 8
+  for (int token = 0; token < kTokens; ++token) {
+    const Floats<Simd> x_sum = broadcast<Simd>(span.has_offsets ? inputs[token][span.sum_at] : 0);
+#pragma GCC unroll 8
+    for (int in_strip = 0; in_strip < kRows; in_strip += Simd::kLanes) {
+      const int row = first_row + in_strip;
       Floats<Simd> total = load<Simd>(&totals[token][row]);
-      if (span.has_offsets) {
-        total = Simd::fma(load<Simd>(&span.offsets[row]),
-                          broadcast<Simd>(inputs[token][span.sum_at]), total);
-      }
-      store<Simd>(&totals[token][row],
-                  Simd::fma(load<Simd>(&span.scales[row]), sums[token][vector], total));
+      if (span.has_offsets) total = Simd::fma(load<Simd>(&span.offsets[row]), x_sum, total);
+      total = Simd::fma(load<Simd>(&span.scales[row]), strip.sum(token, in_strip), total);
+      store<Simd>(&totals[token][row], total);
     }
   }
 }
 
-/// `add_span` for between one and `kMost` tokens.
-template <class Simd, class Code, int kMost, Source kSource>
-SWITCHGLU_INLINE void add_span_upto(const Span& span, const float* const* inputs, int count,
-                                    BlockRow* totals) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) {
-      add_span_upto<Simd, Code, kMost - 1, kSource>(span, inputs, count, totals);
-      return;
+/// Adds the span whose codes are at `start` to the totals of `kTokens` tokens.
+template <class Simd, class Code, int kTokens, Mode kMode>
+SWITCHGLU_INLINE void add_span(const Span& span, const BlockCursor& start,
+                               const float* const* inputs, BlockRow* totals, Panel* panel) {
+  using Decode = Decoder<Simd, Code>;
+  constexpr int kRows = strip_rows<Simd>(kTokens, Decode::kHeld);
+  constexpr int kStepBytes = Decode::kStep * kColumnBytes<Code>;
+  // A tall strip has no registers left for its words.
+  constexpr bool kRereadsWords = Decode::kStep > 1 && Decode::kHeld == 0 && kRows > kTileRows;
+  const std::ptrdiff_t columns = span.end - span.begin;
+  std::array<const float*, kTokens> x;
+  for (int token = 0; token < kTokens; ++token) x[token] = inputs[token] + span.begin;
+
+#pragma GCC unroll 1
+  for (int first_row = 0; first_row < kBlockRows; first_row += kRows) {
+    Strip<Simd, kRows, kTokens> strip;
+    auto cursor = start.strip<kRows>(first_row);
+    for (std::ptrdiff_t step = 0; step < columns; step += Decode::kStep) {
+      if constexpr (kMode != Mode::kFromPanel) cursor.prefetch(kStepBytes);
+      Decode::each_column([&](std::ptrdiff_t i, const auto& decode) __attribute__((always_inline)) {
+        if constexpr (kRereadsWords) cursor.at = opaque(cursor.at);
+        const auto weights = [&](int row) {
+          const Floats<Simd> decoded = decode(cursor.row(row, Decode::kWordBytes));
+          if constexpr (kMode == Mode::kStreamIntoPanel) {
+            auto& tile = panel->tiles[first_row / kTileRows + row / kTileRows];
+            store<Simd>(&tile[step + i][row % kTileRows], decoded);
+          }
+          return decoded;
+        };
+        strip.add_column(weights, [&](int token) { return broadcast<Simd>(x[token][step + i]); });
+      });
+      // One index for all tiles: the compiler would spend a register on each use of each.
+      cursor.at = opaque(cursor.at + kStepBytes);
     }
+    add_strip(strip, first_row, span, inputs, totals);
   }
-  add_span<Simd, Code, kMost, kSource>(span, inputs, totals);
 }
 
 }  // namespace switchglu::cpu

@@ -3,11 +3,11 @@
 // The vector layer: the compiler's own vectors, and a `Simd` type for what they cannot say well.
 //
 // kLanes                floats in a vector
-// kAccumulators         how many vectors of sums a loop can keep in registers
+// kRegisters            vector registers
 // fma(a, b, c)          a * b + c
 // extend(p)             kLanes 8- or 16-bit integers, each in a word
 // widen(p)              kLanes Float16, or finite E4M3 times kE4M3Factor, as floats
-// nibble<Code>(w, i)    the value of each word's 4-bit code number i, times kNibbleFactor
+// e2m1(words, i)        the value of each word's E2M1 code number i, times kE2M1Factor
 //
 // Each instruction set defines its `Simd` in an unnamed namespace, and every kernel is a template
 // over it. No kernel therefore has a symbol that the linker could share between two of them.
@@ -24,12 +24,20 @@ struct VectorOf {
 };
 
 template <class T, int kLanes>
-using Vector = typename VectorOf<T, kLanes>::Type;
+using Vector = typename VectorOf<T, kLanes>::Type;  // NOLINT(*-redundant-typename): Clang 14
 
 template <class Simd>
 using Floats = Vector<float, Simd::kLanes>;
 template <class Simd>
 using Words = Vector<std::uint32_t, Simd::kLanes>;
+
+/// The same integer, which the optimiser no longer knows: it cannot keep what was read at this
+/// index in a register, nor derive other indices from it.
+template <class T>
+SWITCHGLU_INLINE T opaque(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 template <class Simd>
 SWITCHGLU_INLINE Floats<Simd> load(const float* from) {
