@@ -4,13 +4,16 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <bit>
+#include <climits>
 #include <cstdint>
+#include <memory>
 #include <utility>
 
 #include "bindings.h"
 #include "checkpoint/names.h"
-#include "core/arithmetic.h"
+#include "core/refuse.h"
 #include "switchglu/switch_glu.h"
 
 namespace switchglu::python {
@@ -73,21 +76,36 @@ SwitchGLU from_weights(const std::map<std::string, nb::tuple>& views, std::strin
   return SwitchGLU::from_weights(weights, prefix, options);
 }
 
-/// With room to align it, which NumPy's allocator does not do.
-std::size_t scratch_bytes(const SwitchGLU& layer, std::int64_t tokens, int top_k,
-                          std::string_view dtype) {
-  return layer.plan(tokens, top_k, parse_dtype("x", dtype)).workspace_bytes + kAlignment;
+/// What the caller must allocate for `forward`, which makes the rest of the checks.
+nb::tuple sizes(const SwitchGLU& layer, const nb::tuple& x, const nb::tuple& indices,
+                bool has_scores) {
+  const Shape pairs = to_tensor("indices", indices).shape;
+  if (pairs.rank() == 0) refuse("indices has shape []: expected [..., top_k]");
+  std::int64_t tokens = 1;
+  nb::list shape;
+  for (int axis = 0; axis + 1 < pairs.rank(); ++axis) {
+    tokens *= pairs[axis];
+    shape.append(pairs[axis]);
+  }
+  if (!has_scores) shape.append(pairs[-1]);
+  shape.append(layer.hidden_size());
+
+  const auto top_k = static_cast<int>(std::min<std::int64_t>(pairs[-1], INT_MAX));
+  const Plan plan = layer.plan(tokens, top_k, to_tensor("x", x).dtype);
+  // With room to align the workspace, which NumPy's allocator does not do.
+  return nb::make_tuple(nb::tuple(shape), plan.workspace_bytes + kAlignment);
 }
 
 void forward(const SwitchGLU& layer, const nb::tuple& x, const nb::tuple& indices,
-             const std::optional<nb::tuple>& scores, const nb::tuple& y, std::uintptr_t scratch,
-             std::size_t bytes, std::uintptr_t stream) {
+             const std::optional<nb::tuple>& scores, const nb::tuple& y, const nb::tuple& scratch,
+             std::uintptr_t stream) {
   const TensorView x_tensor = to_tensor("x", x);
   const TensorView indices_tensor = to_tensor("indices", indices);
   const auto scores_tensor = scores ? std::optional(to_tensor("scores", *scores)) : std::nullopt;
   const MutableTensorView y_tensor = to_tensor<void>("y", y);
-  const Context context{std::bit_cast<void*>(round_up(scratch, kAlignment)), bytes - kAlignment,
-                        std::bit_cast<void*>(stream)};
+  const MutableTensorView room = to_tensor<void>("scratch", scratch);
+  Context context{room.data, room.bytes(), std::bit_cast<void*>(stream)};
+  std::align(kAlignment, 0, context.workspace, context.workspace_bytes);
   // Read while the interpreter's lock keeps other threads from changing the environment.
   const Options options = Options::from_environment();
   const nb::gil_scoped_release unlocked;
@@ -111,8 +129,8 @@ void bind_layer(nb::module_& module) {
            [](const SwitchGLU& layer, std::int64_t tokens, int top_k, std::string_view dtype) {
              return to_dict(layer.plan(tokens, top_k, parse_dtype("dtype", dtype)));
            })
-      .def("scratch_bytes", scratch_bytes)
-      .def("forward", forward, "x"_a, "indices"_a, "scores"_a.none(), "y"_a, "scratch"_a, "bytes"_a,
+      .def("sizes", sizes)
+      .def("forward", forward, "x"_a, "indices"_a, "scores"_a.none(), "y"_a, "scratch"_a,
            "stream"_a)
       .def_prop_ro("num_experts", &SwitchGLU::num_experts)
       .def_prop_ro("hidden_size", &SwitchGLU::hidden_size)

@@ -12,7 +12,7 @@ View: TypeAlias = tuple[int, str, tuple[int, ...], int, Any]
 
 
 class Library(Protocol):
-    """Met by the modules `_numpy` and `_torch`. `like` is the owner in a view of theirs."""
+    """Met by the modules `_numpy` and `_torch`. `like` is a view that the module made."""
 
     def view(self, name: str, value: Any, conversions: Mapping[str, str]) -> View:
         """Copies only if the layout, or an entry of `conversions` for its type, demands it."""
@@ -20,17 +20,17 @@ class Library(Protocol):
     def to_host(self, value: Any) -> Any:
         """The value in host memory, without any gradient."""
 
-    def beside(self, like: Any, view: View) -> View:
-        """A view of a list or NumPy array, moved to `like`'s device."""
+    def beside(self, like: View, view: View) -> View:
+        """A view of a NumPy array, moved to `like`'s device."""
 
-    def empty(self, like: Any, shape: tuple[int, ...]) -> tuple[int, Any]:
-        """The address and owner of a new array with `like`'s type and device."""
+    def empty(self, like: View, shape: tuple[int, ...]) -> View:
+        """A new array with `like`'s type and device."""
 
-    def scratch(self, like: Any, size: int) -> tuple[int, Any]:
-        """The address and owner of `size` bytes on `like`'s device."""
+    def scratch(self, like: View, size: int) -> View:
+        """`size` bytes on `like`'s device."""
 
-    def stream(self, gpu: int) -> int:
-        """The `cudaStream_t` that work on this device goes to."""
+    def stream(self, like: View) -> int:
+        """The `cudaStream_t` that work on `like`'s device goes to, or 0 on the CPU."""
 
 
 def library_of(value: object) -> Library:

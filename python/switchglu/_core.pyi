@@ -29,16 +29,10 @@ class Layer:
     @staticmethod
     def from_weights(views: dict[str, View], prefix: str, options: LoadOptions, /) -> Layer: ...
     def plan(self, tokens: int, top_k: int, dtype: str, /) -> dict[str, Any]: ...
-    def scratch_bytes(self, tokens: int, top_k: int, dtype: str, /) -> int: ...
+    def sizes(self, x: View, indices: View, has_scores: bool, /) -> tuple[tuple[int, ...], int]:
+        """The result's shape, and the bytes of scratch memory that the call needs."""
     def forward(
-        self,
-        x: View,
-        indices: View,
-        scores: View | None,
-        y: View,
-        scratch: int,
-        bytes: int,
-        stream: int,
+        self, x: View, indices: View, scores: View | None, y: View, scratch: View, stream: int
     ) -> None: ...
     @property
     def num_experts(self) -> int: ...

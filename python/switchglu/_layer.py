@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -119,26 +118,20 @@ class SwitchGLU:
             An array of `x`'s kind and type: [..., H] with scores, and [..., k, H] without.
         """
         library = library_of(x)
-        x_view = _, dtype, _, gpu, like = library.view("x", x, _AS_IT_IS)
-        indices_view = _view_beside(library, like, "indices", indices, _TO_INDEX)
+        x_view = library.view("x", x, _AS_IT_IS)
+        indices_view = _view_beside(library, x_view, "indices", indices, _TO_INDEX)
         scores_view = None
         if scores is not None:
-            scores_view = _view_beside(library, like, "scores", scores, _TO_SCORE)
+            scores_view = _view_beside(library, x_view, "scores", scores, _TO_SCORE)
 
-        pairs = indices_view[2]
-        if not pairs:
-            raise ValueError("indices has shape []: expected [..., top_k]")
-        *tokens, top_k = pairs
-        size = self._layer.scratch_bytes(math.prod(tokens), top_k, dtype)
-        shape = (*(pairs if scores is None else tokens), self._layer.hidden_size)
-
-        y_address, y = library.empty(like, shape)
-        scratch, _owner = library.scratch(like, size)
-        y_view = (y_address, dtype, shape, gpu, y)
+        shape, scratch_bytes = self._layer.sizes(x_view, indices_view, scores is not None)
+        y_view = library.empty(x_view, shape)
+        scratch = library.scratch(x_view, scratch_bytes)
         self._layer.forward(
-            x_view, indices_view, scores_view, y_view, scratch, size, library.stream(gpu)
+            x_view, indices_view, scores_view, y_view, scratch, library.stream(x_view)
         )
-        return cast(Array, y)
+        y: Array = y_view[-1]
+        return y
 
     def plan(self, tokens: int, top_k: int, dtype: Any = "float32") -> Plan:
         """What a call would do now. `dtype` is `x`'s: a name, or a NumPy or PyTorch type."""
@@ -200,7 +193,7 @@ def _host_view(name: str, value: object) -> View:
 
 
 def _view_beside(
-    library: Library, like: object, name: str, value: object, conversions: Mapping[str, str]
+    library: Library, like: View, name: str, value: object, conversions: Mapping[str, str]
 ) -> View:
     """A list or NumPy array follows `x` to its device. A tensor stays, lest a copy go unnoticed."""
     own = library_of(value)

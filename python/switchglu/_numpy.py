@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
     from ._arrays import View
@@ -35,19 +35,20 @@ def to_host(value: ArrayLike) -> ArrayLike:
     return value
 
 
-def beside(like: NDArray[Any], view: View) -> View:
+def beside(like: View, view: View) -> View:
     return view
 
 
-def empty(like: NDArray[Any], shape: tuple[int, ...]) -> tuple[int, NDArray[Any]]:
-    array = np.empty(shape, like.dtype)
-    return array.ctypes.data, array
+def empty(like: View, shape: tuple[int, ...]) -> View:
+    _, dtype, _, gpu, model = like
+    array = np.empty(shape, model.dtype)
+    return array.ctypes.data, dtype, shape, gpu, array
 
 
-def scratch(like: NDArray[Any], size: int) -> tuple[int, NDArray[np.uint8]]:
+def scratch(like: View, size: int) -> View:
     array = np.empty(size, np.uint8)
-    return array.ctypes.data, array
+    return array.ctypes.data, "uint8", (size,), -1, array
 
 
-def stream(gpu: int) -> int:
+def stream(like: View) -> int:
     return 0

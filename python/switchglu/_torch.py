@@ -49,24 +49,28 @@ def to_host(value: torch.Tensor) -> torch.Tensor:
     return value if value.is_meta else value.detach().cpu()
 
 
-def beside(like: torch.Tensor, view: View) -> View:
-    if like.is_cpu:
+def beside(like: View, view: View) -> View:
+    _, _, _, gpu, model = like
+    if gpu < 0:
         return view
     _, dtype, shape, _, array = view
     # As bytes, since PyTorch cannot read NumPy's bfloat16.
-    copy = torch.tensor(array.reshape(-1).view("uint8"), device=like.device)
-    return copy.data_ptr(), dtype, shape, copy.get_device(), copy
+    copy = torch.tensor(array.reshape(-1).view("uint8"), device=model.device)
+    return copy.data_ptr(), dtype, shape, gpu, copy
 
 
-def empty(like: torch.Tensor, shape: tuple[int, ...]) -> tuple[int, torch.Tensor]:
-    tensor = like.new_empty(shape)
-    return tensor.data_ptr(), tensor
+def empty(like: View, shape: tuple[int, ...]) -> View:
+    _, dtype, _, gpu, model = like
+    tensor = model.new_empty(shape)
+    return tensor.data_ptr(), dtype, shape, gpu, tensor
 
 
-def scratch(like: torch.Tensor, size: int) -> tuple[int, torch.Tensor]:
-    tensor = like.new_empty(size, dtype=torch.uint8)
-    return tensor.data_ptr(), tensor
+def scratch(like: View, size: int) -> View:
+    _, _, _, gpu, model = like
+    tensor = model.new_empty(size, dtype=torch.uint8)
+    return tensor.data_ptr(), "uint8", (size,), gpu, tensor
 
 
-def stream(gpu: int) -> int:
+def stream(like: View) -> int:
+    _, _, _, gpu, _ = like
     return 0 if gpu < 0 else _current_stream(gpu)
