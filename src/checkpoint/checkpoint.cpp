@@ -85,6 +85,7 @@ std::set<fs::path> shards_in_folder(const fs::path& folder) {
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& path) {
+  if (path.empty()) throw FileNotFound("the checkpoint's path is empty");
   if (path.native().find('\0') != std::string::npos) refuse("the path has a null character in it");
   std::error_code ignored;
   const bool is_folder = fs::is_directory(path, ignored);

@@ -64,6 +64,7 @@ def test_layer_outlives_its_file(tmp_path, weights):
 
 
 def test_missing_path(tmp_path):
+    assert_refused("", "path is empty", FileNotFoundError)
     assert_refused(tmp_path / "absent", "absent does not exist", FileNotFoundError)
     assert_refused(tmp_path, "has no .safetensors files", FileNotFoundError)
 
