@@ -75,7 +75,7 @@ TEST(ImportProjection, RefusesMemoryThatItCannotRead) {
 
 TEST(CheckFinite, AgreesWithDecodingOnEveryCode) {
   for (const DType dtype : {DType::kE4M3, DType::kE8M0, DType::kFloat16, DType::kBFloat16}) {
-    const std::uint32_t codes = 1U << (8 * size_of(dtype));
+    const std::uint32_t codes = size_of(dtype) == 1 ? 0x100 : 0x10000;
     std::uint32_t disagreements = 0;
     for (std::uint32_t code = 0; code < codes; ++code) {
       bool is_accepted = true;
