@@ -31,7 +31,7 @@ prepare() {
   apt_install ca-certificates cmake g++ libfmt-dev libgmock-dev libgtest-dev ninja-build \
     nlohmann-json3-dev python3-dev python3-venv
   [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
-  pip_install "scikit-build-core>=0.10" "nanobind>=2.5"
+  pip_install "pip>=23.1" "scikit-build-core>=0.10" "nanobind>=2.5"
 }
 
 # Builds the library into $build and installs the package $1, such as ".[test]", in .venv.
