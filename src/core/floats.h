@@ -2,6 +2,7 @@
 
 // The floating-point types that activations and scales are stored in, and their conversions.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -137,7 +138,9 @@ inline constexpr DType kDTypeOf<E4M3> = DType::kE4M3;
 template <>
 inline constexpr DType kDTypeOf<E8M0> = DType::kE8M0;
 
-/// Whether activations, scores and learned biases may have this type.
+/// The types that activations, scores and learned biases may have.
+inline constexpr std::array kFloatTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+
 constexpr bool is_float(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }

@@ -10,23 +10,21 @@ namespace switchglu {
 template <class Value, class Sigmoid>
 SWITCHGLU_INLINE Value activate(const Activation& activation, Value gate, Value up,
                                 const Sigmoid& sigmoid) {
-  switch (activation.kind) {
-    case Activation::Kind::kSwiGLU: break;
-    case Activation::Kind::kGeGLU: {
-      // (1 + tanh(z)) / 2 is sigmoid(2z), and z is sqrt(2 / pi) * (g + 0.044715 g^3).
-      constexpr float kLinear = 1.5957691216F;
-      constexpr float kCubic = 0.0713548163F;
-      return gate * sigmoid(gate * (kLinear + kCubic * gate * gate)) * up;
-    }
-    case Activation::Kind::kClippedSwiGLU: {
-      const Value limit = Value{} + activation.limit;
-      gate = gate > limit ? limit : gate;
-      up = up > limit ? limit : up;
-      up = up < -limit ? -limit : up;
-      return gate * sigmoid(activation.alpha * gate) * (up + 1.0F);
-    }
+  // Each has the form gate * sigmoid(z) * up.
+  Value z = gate;
+  if (activation.kind == Activation::Kind::kGeGLU) {
+    // (1 + tanh(t)) / 2 is sigmoid(2t), and t is sqrt(2 / pi) * (g + 0.044715 g^3).
+    constexpr float kLinear = 1.5957691216F;
+    constexpr float kCubic = 0.0713548163F;
+    z = gate * (kLinear + kCubic * gate * gate);
+  } else if (activation.kind == Activation::Kind::kClippedSwiGLU) {
+    const Value limit = Value{} + activation.limit;
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up;
+    up = (up < -limit ? -limit : up) + 1.0F;
+    z = activation.alpha * gate;
   }
-  return gate * sigmoid(gate) * up;
+  return gate * sigmoid(z) * up;
 }
 
 }  // namespace switchglu

@@ -68,7 +68,7 @@ TEST_P(Determinism, AnyNumberOfThreadsGivesTheSameBits) {
 TEST_P(Determinism, ReorderingTokensReordersResults) {
   const SyntheticGlu synthetic(spec());
   const Layer layer = load(synthetic);
-  for (const DType dtype : kActivationTypes) {
+  for (const DType dtype : kFloatTypes) {
     for (const int tokens : {2, 23, 131}) {
       const Batch batch = random_batch(spec(), tokens, 3, dtype);
       const std::vector<std::int64_t> order = bench::random_ids(1, tokens, tokens, 5);
@@ -82,7 +82,7 @@ TEST_P(Determinism, ReorderingTokensReordersResults) {
 TEST_P(Determinism, BatchInvarianceMakesATokenIndependentOfTheOthers) {
   const SyntheticGlu synthetic(spec());
   const Layer layer = load(synthetic.weights(), {.batch_invariant = true});
-  for (const DType dtype : kActivationTypes) {
+  for (const DType dtype : kFloatTypes) {
     const Batch all = random_batch(spec(), 257, 4, dtype);
     expect_right(layer, tokens_of(all, {0}));
     const std::vector<double> alone = run(layer.packed, tokens_of(all, {0}));

@@ -93,7 +93,7 @@ TEST_P(Extremes, ClippedSwiGluAppliesBothClamps) {
   glu.set(0, 0, 20, -20, 1);
   const Layer layer = load(glu.weights(), {.activation = Activation::Kind::kClippedSwiGLU});
   const double clamped = 7 / (1 + std::exp(-1.702 * 7)) * (-7 + 1);
-  for (const DType dtype : kActivationTypes) {
+  for (const DType dtype : kFloatTypes) {
     for (const int tokens : {1, 8}) {
       const Batch batch = glu.unit_batch(tokens, dtype);
       expect_close(run(layer.packed, batch), std::vector<double>(batch.x.size(), clamped), dtype);

@@ -35,7 +35,7 @@ TEST_P(Formats, EveryFormatInEveryType) {
     const SyntheticGlu synthetic(spec);
     const Layer layer = load(synthetic);
     ASSERT_EQ(layer.stored.gate.spec.format, format);
-    for (const DType dtype : kActivationTypes) {
+    for (const DType dtype : kFloatTypes) {
       for (const int tokens : {1, 5, 19}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
     }
   }
@@ -63,7 +63,7 @@ TEST_P(Formats, EveryActivationWithLearnedBiases) {
     spec.gate.has_bias = spec.up.has_bias = spec.down.has_bias = true;
     const SyntheticGlu synthetic(spec);
     const Layer layer = load(synthetic);
-    for (const DType dtype : kActivationTypes) {
+    for (const DType dtype : kFloatTypes) {
       for (const int tokens : {1, 12}) {
         Batch batch = random_batch(spec, tokens, 4, dtype);
         expect_right(layer, batch);
@@ -91,7 +91,7 @@ TEST_P(Formats, WideExperts) {
   const GluSpec spec = small_spec(2, 64, 8256);
   const SyntheticGlu synthetic(spec);
   const Layer layer = load(synthetic);
-  for (const DType dtype : kActivationTypes) {
+  for (const DType dtype : kFloatTypes) {
     for (const int tokens : {1, 3}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
   }
 }
@@ -119,7 +119,7 @@ TEST_P(Formats, Nvfp4GlobalScalesBelongToOneExpertAndProjection) {
   ASSERT_FLOAT_EQ(layer.stored.up.experts[0].global_scale, 2);
   ASSERT_LT(read_float(layer.stored.gate.experts[0].scales, DType::kE4M3, 0), 0x1p-6F)
       << "the block scales should be subnormal";
-  for (const DType dtype : kActivationTypes) {
+  for (const DType dtype : kFloatTypes) {
     for (const int tokens : {1, 6}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
   }
 }

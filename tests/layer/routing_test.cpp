@@ -118,7 +118,7 @@ TEST_P(Routings, ANanRowStaysInItsRow) {
   const GluSpec spec = small_spec(4, 96, 96);
   const SyntheticGlu synthetic(spec);
   const Layer layer = load(synthetic);
-  for (const DType dtype : kActivationTypes) {
+  for (const DType dtype : kFloatTypes) {
     for (const int tokens : {2, 11, 200}) {
       Batch batch = random_batch(spec, tokens, 2, dtype);
       const std::vector<double> clean = run(layer.packed, batch);
@@ -138,7 +138,7 @@ TEST_P(Routings, EveryIdAndScoreTypeAtAnyAlignment) {
                                      {DType::kInt64, DType::kBFloat16, 2},
                                      {DType::kUInt64, DType::kFloat32, 3}};
   for (const bench::Staging& staging : stagings) {
-    for (const DType dtype : kActivationTypes) {
+    for (const DType dtype : kFloatTypes) {
       for (const int tokens : {1, 9}) {
         Batch batch = random_batch(small_spec(), tokens, 2, dtype);
         for (float& score : batch.scores) score = std::round(score * 64) / 64;

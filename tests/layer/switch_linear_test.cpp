@@ -63,7 +63,7 @@ TEST_P(Linear, SharedAndOwnRowsOfX) {
       import_projection(synthetic.weights(), "switch_mlp.up_proj", options);
   EXPECT_EQ(linear.num_experts(), 5);
   EXPECT_EQ(linear.in_features(), 160);
-  for (const DType dtype : kActivationTypes) {
+  for (const DType dtype : kFloatTypes) {
     for (const int tokens : {1, 6, 120}) {
       for (const bool x_per_pair : {false, true}) {
         expect_right(linear, stored, spec, tokens, dtype, x_per_pair);

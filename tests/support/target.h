@@ -30,8 +30,6 @@ std::ostream& operator<<(std::ostream& out, const Target& target);
 
 std::vector<Target> all_targets();
 
-inline constexpr DType kActivationTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
-
 /// A layer on a target, beside the stored weights that the float64 reference reads.
 struct Layer {
   SwitchGLU packed;
