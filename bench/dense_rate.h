@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+
+#include "switchglu/tensor.h"
+
+namespace switchglu::bench {
+
+/// Floating-point operations a second in cuBLAS's product of large random matrices, on the current
+/// device. cuBLAS is looked for at run time, since nothing else needs it.
+std::optional<double> cublas_flop_rate(Device device, DType dtype);
+
+}  // namespace switchglu::bench

@@ -1,0 +1,98 @@
+#include "cuda/cuda_backend.h"
+
+#include <map>
+#include <mutex>
+
+#include "core/refuse.h"
+#include "cuda/cost_model.h"
+#include "cuda/forward.h"
+#include "cuda/pack.h"
+
+namespace switchglu::cuda {
+namespace {
+
+Gpu describe(int device) {
+  const DeviceScope scope(device);
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, device), "asking about the device");
+    return value;
+  };
+  const int architecture = compiled_architecture();
+  if (architecture == 0) {
+    refuse("device cuda:{} has compute capability {}.{}, for which this build has no kernels",
+           device, attribute(cudaDevAttrComputeCapabilityMajor),
+           attribute(cudaDevAttrComputeCapabilityMinor));
+  }
+  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          .overlaps_launches = architecture >= 90};
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int device) : device_(device), gpu_(describe(device)) {}
+
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    return device_memory(bytes);
+  }
+
+  [[nodiscard]] std::size_t packed_bytes(const MatrixSpec& spec) const override {
+    return matrix_in(nullptr, spec).bytes;
+  }
+
+  void pack(const StoredProjection& projection, std::byte* out) const override {
+    const DeviceScope scope(device_);
+    prepare_forward(projection.spec.format, gpu_);
+    cuda::pack(projection, matrix_in(out, projection.spec));
+  }
+
+  [[nodiscard]] Kernel select(const GluSpec& spec, const Problem& problem) const override {
+    Kernel kernel = choose_kernel(problem, Layout(spec.down), gpu_);
+    kernel.workspace_bytes = workspace_bytes(spec, problem);
+    return kernel;
+  }
+  [[nodiscard]] Kernel select(const MatrixSpec& spec, const Problem& problem) const override {
+    Kernel kernel = choose_kernel(problem, Layout(spec), gpu_);
+    kernel.workspace_bytes = workspace_bytes(spec, problem);
+    return kernel;
+  }
+
+  void run(const PackedGlu& weights, const Call& call) const override {
+    const DeviceScope scope(device_);
+    forward(weights, call, gpu_);
+  }
+  void run(const PackedMatrix& weights, const Call& call) const override {
+    const DeviceScope scope(device_);
+    forward(weights, call, gpu_);
+  }
+
+ private:
+  int device_;
+  Gpu gpu_;
+};
+
+}  // namespace
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+const Backend& backend(int device) {
+  static std::mutex mutex;
+  static std::map<int, CudaBackend> backends;
+  const std::scoped_lock lock(mutex);
+  if (const auto known = backends.find(device); known != backends.end()) return known->second;
+  const int count = device_count();
+  if (device < 0 || device >= count) {
+    refuse("device cuda:{} is not available: the NVIDIA driver {}", device,
+           count == 0 ? "is missing, too old, or sees no GPU" : fmt::format("sees only {}", count));
+  }
+  return backends.try_emplace(device, device).first->second;
+}
+
+}  // namespace switchglu::cuda

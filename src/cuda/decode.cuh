@@ -1,0 +1,138 @@
+#pragma once
+
+// From a tile's codes to MMA operands, exactly: one decoder for each family of element codes.
+//
+// A decoder for activations of type X has
+//   Operand              the type that it decodes to
+//   kExcess              what each decoded value has beyond the code's own
+//   couple(words, c)     couple `c`, a constant once the loops are unrolled, of a lane's words
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/layout.h"
+#include "cuda/mma.cuh"
+#include "formats/codes.h"
+
+namespace switchglu::cuda {
+
+constexpr std::uint32_t in_both_halves(std::uint32_t half) { return half * 0x10001; }
+constexpr std::uint32_t low_bits(int count) { return (1U << count) - 1; }
+
+/// The bits of a 16-bit floating-point type.
+template <class T>
+struct Half {
+  static constexpr bool kIsBFloat = std::is_same_v<T, BFloat16>;
+  using Native = std::conditional_t<kIsBFloat, __nv_bfloat162, __half2>;
+  static constexpr int kMantissa = kIsBFloat ? 7 : 10;
+  static constexpr int kExponentBias = kIsBFloat ? 127 : 15;
+
+  static constexpr std::uint32_t power_of_two(int exponent) {
+    return in_both_halves((kExponentBias + exponent) << kMantissa);
+  }
+  __device__ static Couple<T> subtract(std::uint32_t a, std::uint32_t b) {
+    return from_native(__hsub2(load_unaligned<Native>(&a), load_unaligned<Native>(&b)));
+  }
+  __device__ static Couple<T> multiply(std::uint32_t a, std::uint32_t b) {
+    return from_native(__hmul2(load_unaligned<Native>(&a), load_unaligned<Native>(&b)));
+  }
+  __device__ static Couple<T> from_native(Native value) {
+    return {load_unaligned<std::uint32_t>(&value)};
+  }
+};
+
+/// Moves `count` bits from `position` of both streams to bit `to` of their halves. The bits around
+/// them are left for the caller to mask.
+__device__ inline std::uint32_t extract(const std::uint32_t* words, int position, int count,
+                                        int to) {
+  const auto shifted = [](std::uint32_t word, int by) { return by < 0 ? word >> -by : word << by; };
+  const int word = position / 16;
+  const int first = position % 16;
+  const std::uint32_t head = shifted(words[word], to - first);
+  if (first + count <= 16) return head;
+  const std::uint32_t head_mask = in_both_halves(low_bits(16 - first) << to);
+  return (head & head_mask) | (shifted(words[word + 1], to + 16 - first) & ~head_mask);
+}
+
+template <class Code, class X, CodeFamily = Code::kFamily>
+struct Decoder;
+
+/// Writes the code into the mantissa of the power of two whose last place is 1.
+template <class Code, class X>
+struct Decoder<Code, X, CodeFamily::kUnsigned> {
+  using Operand = std::conditional_t<sizeof(X) == 2, X, Float16>;
+  using Bits = Half<Operand>;
+  static constexpr bool kOverflowsMantissa = Code::kBits > Bits::kMantissa;
+  /// Taking the excess from a group's sum is cheaper, but costs digits that float32 results need.
+  static constexpr bool kSubtracts = sizeof(X) == 4;
+  static constexpr float kExcess =
+      kSubtracts ? 0 : (kOverflowsMantissa ? -1 : 1) * (1 << Bits::kMantissa);
+
+  __device__ static Couple<Operand> couple(const std::uint32_t* words, int index) {
+    constexpr std::uint32_t kBase = Bits::power_of_two(Bits::kMantissa);
+    const std::uint32_t code = extract(words, index * Code::kBits, Code::kBits, 0);
+    if constexpr (kOverflowsMantissa) {
+      // (128 + low seven bits) - (256 or, with the top bit set, 128) is code - 128.
+      static_assert(Code::kBits == Bits::kMantissa + 1);
+      constexpr std::uint32_t kTop = in_both_halves(1U << Bits::kMantissa);
+      return Bits::subtract(ptx::and_or(code, in_both_halves(low_bits(Bits::kMantissa)), kBase),
+                            ptx::and_or(~code, kTop, kBase));
+    } else {
+      const std::uint32_t value = ptx::and_or(code, in_both_halves(low_bits(Code::kBits)), kBase);
+      return kSubtracts ? Bits::subtract(value, kBase) : Couple<Operand>{value};
+    }
+  }
+};
+
+/// Moves the sign and the magnitude to where the wider type has them, and corrects the exponent.
+template <class Code, class X>
+struct Decoder<Code, X, CodeFamily::kMiniFloat> {
+  using Operand = std::conditional_t<sizeof(X) == 2, X, Float16>;
+  using Bits = Half<Operand>;
+  static constexpr float kExcess = 0;
+
+  __device__ static Couple<Operand> couple(const std::uint32_t* words, int index) {
+    constexpr int kMagnitude = Code::kBits - 1;
+    constexpr int kTo = Bits::kMantissa - Code::kMantissa;
+    const int position = index * Code::kBits;
+    const std::uint32_t sign =
+        extract(words, position + kMagnitude, 1, 15) & in_both_halves(0x8000);
+    const std::uint32_t value = ptx::and_or(extract(words, position, kMagnitude, kTo),
+                                            in_both_halves(low_bits(kMagnitude) << kTo), sign);
+    return Bits::multiply(value, Bits::power_of_two(Bits::kExponentBias - Code::kExponentBias));
+  }
+};
+
+template <class Code, class X>
+struct Decoder<Code, X, CodeFamily::kFloat> {
+  using Operand = typename Code::Type;
+  static constexpr float kExcess = 0;
+
+  __device__ static Couple<Operand> couple(const std::uint32_t* words, int index) {
+    if constexpr (Code::kBits == 16) {
+      return {words[index]};
+    } else {
+      const std::uint32_t low = words[2 * index];
+      const std::uint32_t high = words[2 * index + 1];
+      return {float_from_bits(__byte_perm(low, high, 0x5410)),
+              float_from_bits(__byte_perm(low, high, 0x7632))};
+    }
+  }
+};
+
+/// Loads this lane's words of a tile in shared memory.
+template <int kBits>
+__device__ void load_words(std::uint32_t (&words)[kBits], std::uint32_t tile, int lane) {
+  constexpr int kWords = words_per_vector(kBits);
+  struct alignas(4 * kWords) Vector {
+    std::uint32_t words[kWords];
+  };
+#pragma unroll
+  for (int i = 0; i < kBits / kWords; ++i) {
+    const Vector vector = ptx::shared<Vector>(tile)[i * kWarpSize + lane];
+#pragma unroll
+    for (int j = 0; j < kWords; ++j) words[i * kWords + j] = vector.words[j];
+  }
+}
+
+}  // namespace switchglu::cuda

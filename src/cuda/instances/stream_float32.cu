@@ -1,0 +1,7 @@
+#include "cuda/stream_kernel.cuh"
+
+namespace switchglu::cuda {
+
+template Entry<Product> stream_entry<float>(const Format&);
+
+}  // namespace switchglu::cuda

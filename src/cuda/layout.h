@@ -1,0 +1,84 @@
+#pragma once
+
+// The one layout that every GPU kernel reads.
+//
+//   projection  [expert][strip], then float32 global scales and learned biases if it has them
+//   strip       16 rows: its slabs, left to right, so a warp reads one run of memory
+//   slab        16 x 128: [scales: group, row][offsets: group, row][tile][tile]
+//   tile        16 x 64 codes, already dealt to the 32 lanes of an MMA's weight operand
+//
+// A strip's last slab drops its second tile if that is empty. Codes wider than 8 bits have one tile
+// to a slab. Rows and columns are padded with zero bits.
+//
+// Lane 4g + t holds 16 *couples* of neighbouring weights. Couple c lies in row 2g + c % 2, at
+// columns 8 * (c / 2) + 2t and the next, so couples 4i to 4i + 3 are the operand of the i-th MMA.
+// The lane's `bits` words are two bit streams side by side:
+//
+//            bit 31                16 15                 0
+//   word 0   | ... c2 c1 c0  (right) | ... c2 c1 c0 (left) |      one shift and one mask
+//   word 1   | ...                   | ...                 |      bring out a whole couple
+//
+// The words lie in vectors of 1, 2 or 4, lane by lane, so that loads have no bank conflicts.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/backend.h"
+#include "core/arithmetic.h"
+
+namespace switchglu::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kStripRows = 16;
+inline constexpr int kTileColumns = 64;
+inline constexpr int kCouples = kStripRows * kTileColumns / kWarpSize / 2;
+
+constexpr int tiles_per_slab(int bits) { return bits <= 8 ? 2 : 1; }
+constexpr int slab_columns(int bits) { return tiles_per_slab(bits) * kTileColumns; }
+constexpr int tile_bytes(int bits) { return kStripRows * kTileColumns * bits / 8; }
+constexpr int words_per_vector(int bits) { return bits % 4 == 0 ? 4 : 2 - bits % 2; }
+
+/// The geometry that a projection's shape and format give.
+struct Layout {
+  Layout() = default;
+  explicit Layout(const MatrixSpec& spec);
+
+  int rows = 0;
+  int columns = 0;
+  int bits = 0;
+  int group_shift = 0;  ///< log2 of the group size
+  DType scale_type = DType::kFloat32;
+  DType offset_type = DType::kFloat32;
+
+  int strips = 0;      ///< in an expert
+  int slabs = 0;       ///< in a strip
+  int offsets_at = 0;  ///< bytes into a slab
+  int tiles_at = 0;    ///< bytes into a slab
+  int slab_bytes = 0;
+  int strip_bytes = 0;
+
+  [[nodiscard]] SWITCHGLU_INLINE int padded_rows() const { return strips * kStripRows; }
+
+  /// Less than `slab_bytes` for a last slab of one tile.
+  [[nodiscard]] SWITCHGLU_INLINE int bytes_of_slab(int slab) const {
+    const int rest = strip_bytes - slab * slab_bytes;
+    return rest < slab_bytes ? rest : slab_bytes;
+  }
+
+  [[nodiscard]] SWITCHGLU_INLINE std::int64_t strip_at(int expert, int strip) const {
+    return std::int64_t{expert * strips + strip} * strip_bytes;
+  }
+};
+
+/// The parts of a packed projection.
+struct Matrix {
+  std::byte* strips = nullptr;
+  float* global_scales = nullptr;  ///< [experts], or null
+  float* biases = nullptr;         ///< [experts, padded rows], or null
+  std::size_t bytes = 0;           ///< of all three
+};
+
+/// Finds the parts in `buffer`; with a null buffer, only their size.
+Matrix matrix_in(const std::byte* buffer, const MatrixSpec& spec);
+
+}  // namespace switchglu::cuda

@@ -1,0 +1,82 @@
+#pragma once
+
+// 16 rows of weights times 8 tokens, over 16 columns, with no operand rounded.
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/floats.h"
+#include "cuda/ptx.cuh"
+
+namespace switchglu::cuda {
+
+/// Two neighbouring values in registers.
+template <class T>
+struct alignas(2 * sizeof(T)) Couple {
+  T left, right;
+
+  __device__ float2 floats() const { return {to_float(left), to_float(right)}; }
+};
+
+/// A couple of 16-bit values is one word.
+template <class T>
+  requires(sizeof(T) == 2)
+struct Couple<T> {
+  std::uint32_t bits;
+
+  __device__ float2 floats() const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return {float_from_bits(bits << 16), float_from_bits(bits & 0xFFFF0000)};
+    } else {
+      return {to_float(Float16{static_cast<std::uint16_t>(bits)}),
+              to_float(Float16{static_cast<std::uint16_t>(bits >> 16)})};
+    }
+  }
+};
+
+template <class T>
+__device__ Couple<T> couple_of(float left, float right) {
+  if constexpr (sizeof(T) == 2) {
+    return {from_float<T>(left).bits | std::uint32_t{from_float<T>(right).bits} << 16};
+  } else {
+    return {left, right};
+  }
+}
+
+/// The part of `value` that TF32 holds exactly, or else the rest.
+__device__ inline std::uint32_t tf32_part(float value, bool rest) {
+  const std::uint32_t head = bits_of(value) & 0xFFFFE000;
+  return rest ? bits_of(value - float_from_bits(head)) : head;
+}
+
+/// Adds w x to `sums`. Lane 4g + t holds the sums of rows (2g, 2g, 2g + 1, 2g + 1) and tokens
+/// (2t, 2t + 1, 2t, 2t + 1).
+///
+/// Operands of one 16-bit type take one MMA. Others go through TF32, which holds either 16-bit type
+/// exactly, and a float32 as the sum of two.
+template <class W, class X>
+__device__ void mma(float (&sums)[4], const Couple<W>* w, const Couple<X>* x) {
+  if constexpr (std::is_same_v<W, X> && sizeof(X) == 2) {
+    const uint4 a{w[0].bits, w[1].bits, w[2].bits, w[3].bits};
+    const uint2 b{x[0].bits, x[1].bits};
+    std::is_same_v<X, BFloat16> ? ptx::mma_bfloat16(sums, a, b) : ptx::mma_float16(sums, a, b);
+  } else {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float2 even = w[2 * half].floats();
+      const float2 odd = w[2 * half + 1].floats();
+      const float2 token = x[half].floats();
+      const auto add = [&](bool w_rest, bool x_rest) {
+        ptx::mma_tf32(sums,
+                      {tf32_part(even.x, w_rest), tf32_part(odd.x, w_rest),
+                       tf32_part(even.y, w_rest), tf32_part(odd.y, w_rest)},
+                      {tf32_part(token.x, x_rest), tf32_part(token.y, x_rest)});
+      };
+      if (sizeof(W) == 4) add(true, false);
+      if (sizeof(X) == 4) add(false, true);
+      add(false, false);
+    }
+  }
+}
+
+}  // namespace switchglu::cuda

@@ -1,0 +1,151 @@
+// From MLX's layout to layout.h's. A block owns one slab, and a thread one word at a time.
+
+#include <algorithm>
+#include <vector>
+
+#include "core/arena.h"
+#include "cuda/pack.h"
+#include "cuda/runtime.h"
+
+namespace switchglu::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr std::int64_t kStagingBytes = 2 << 20;
+
+/// Some whole strips of one expert, staged on the device as they were stored.
+struct Piece {
+  Layout layout;
+  std::byte* codes;
+  std::byte* scales;  ///< from the piece's first row's on
+  std::byte* offsets;
+  int first_row;
+  int rows;
+  int rows_per_scale;
+  std::byte* out;
+};
+
+/// One of the two 16-bit halves of a lane's word.
+__device__ std::uint32_t gather_half(const Piece& piece, int strip, int tile, int lane, int word,
+                                     int side) {
+  const Layout& layout = piece.layout;
+  const int bits = layout.bits;
+  std::uint32_t half = 0;
+  for (int couple = 16 * word / bits; couple * bits < 16 * (word + 1); ++couple) {
+    const int row = strip * kStripRows + lane / 4 * 2 + couple % 2;
+    const int column = tile * kTileColumns + couple / 2 * 8 + lane % 4 * 2 + side;
+    if (row >= piece.rows || column >= layout.columns) continue;
+    const std::uint32_t code =
+        read_code(piece.codes, bits, std::int64_t{row} * layout.columns + column);
+    const int position = couple * bits - 16 * word;
+    half |= position < 0 ? code >> -position : code << position;
+  }
+  return half & 0xFFFF;
+}
+
+__device__ void copy_groups(const Piece& piece, const std::byte* from, std::byte* to, int bytes,
+                            int element_bytes) {
+  const Layout& layout = piece.layout;
+  for (int at = threadIdx.x; at < bytes; at += kThreads) {
+    const int groups = layout.columns >> layout.group_shift;
+    const int element = at / element_bytes;
+    const int row = blockIdx.y * kStripRows + element % kStripRows;
+    const int group =
+        (blockIdx.x * slab_columns(layout.bits) >> layout.group_shift) + element / kStripRows;
+    const int scale_row =
+        (piece.first_row + row) / piece.rows_per_scale - piece.first_row / piece.rows_per_scale;
+    const bool exists = row < piece.rows && group < groups;
+    to[at] = exists ? from[(scale_row * groups + group) * element_bytes + at % element_bytes]
+                    : std::byte{};
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ Piece piece) {
+  const Layout& layout = piece.layout;
+  const int slab = blockIdx.x;
+  const int strip = blockIdx.y;
+  std::byte* out = piece.out + layout.strip_at(0, strip) + slab * layout.slab_bytes;
+  copy_groups(piece, piece.scales, out, layout.offsets_at, size_of(layout.scale_type));
+  copy_groups(piece, piece.offsets, out + layout.offsets_at, layout.tiles_at - layout.offsets_at,
+              size_of(layout.offset_type));
+
+  auto* words = reinterpret_cast<std::uint32_t*>(out + layout.tiles_at);
+  const int tile_words = tile_bytes(layout.bits) / 4;
+  const int vector = words_per_vector(layout.bits);
+  for (int i = threadIdx.x; i < (layout.bytes_of_slab(slab) - layout.tiles_at) / 4; i += kThreads) {
+    const int tile = slab * tiles_per_slab(layout.bits) + i / tile_words;
+    const int lane = i / vector % kWarpSize;
+    const int word = i % tile_words / (vector * kWarpSize) * vector + i % vector;
+    words[i] = gather_half(piece, strip, tile, lane, word, 0) |
+               gather_half(piece, strip, tile, lane, word, 1) << 16;
+  }
+}
+
+void upload(void* to, const void* from, std::size_t bytes) {
+  if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyHostToDevice), "uploading weights");
+}
+
+void pack_strips(const StoredProjection& projection, const Layout& layout, std::byte* out) {
+  const MatrixSpec& spec = projection.spec;
+  const auto scale_bytes = static_cast<std::int64_t>(spec.format.scale_bytes());
+  const auto offset_bytes = static_cast<std::int64_t>(spec.format.offset_bytes());
+  const int strips = std::clamp<int>(kStagingBytes / layout.strip_bytes, 1, layout.strips);
+  const int most_rows = strips * kStripRows;
+
+  Piece piece{};
+  piece.layout = layout;
+  piece.rows_per_scale = static_cast<int>(projection.rows_per_scale);
+  const auto stage_in = [&](void* buffer) {
+    Arena arena(buffer);
+    piece.codes = arena.take<std::byte>(most_rows * spec.row_bytes());
+    piece.scales = arena.take<std::byte>(most_rows * spec.groups() * scale_bytes);
+    piece.offsets = arena.take<std::byte>(most_rows * spec.groups() * offset_bytes);
+    return arena.used();
+  };
+  const std::shared_ptr<void> staging = device_memory(stage_in(nullptr));
+  stage_in(staging.get());
+
+  for (int expert = 0; expert < spec.experts; ++expert) {
+    const StoredMatrix& stored = projection.experts[expert];
+    for (piece.first_row = 0; piece.first_row < layout.rows; piece.first_row += most_rows) {
+      piece.rows = std::min(most_rows, layout.rows - piece.first_row);
+      piece.out = out + layout.strip_at(expert, piece.first_row / kStripRows);
+      const std::int64_t first = projection.first_group(piece.first_row);
+      const std::int64_t groups =
+          projection.first_group(piece.first_row + piece.rows - 1) + spec.groups() - first;
+      upload(piece.codes, stored.codes + piece.first_row * spec.row_bytes(),
+             piece.rows * spec.row_bytes());
+      upload(piece.scales, stored.scales + first * scale_bytes, groups * scale_bytes);
+      upload(piece.offsets, stored.offsets + first * offset_bytes, groups * offset_bytes);
+      pack_kernel<<<dim3(layout.slabs, ceil_div(piece.rows, kStripRows)), kThreads>>>(piece);
+      check(cudaGetLastError(), "launching the repacking");
+    }
+  }
+  check(cudaStreamSynchronize(nullptr), "repacking");
+}
+
+}  // namespace
+
+void pack(const StoredProjection& projection, const Matrix& matrix) {
+  const Layout layout(projection.spec);
+  std::vector<float> global_scales;
+  std::vector<float> biases;
+  for (const StoredMatrix& stored : projection.experts) {
+    if (matrix.global_scales != nullptr) global_scales.push_back(stored.global_scale);
+    for (int row = 0; matrix.biases != nullptr && row < layout.padded_rows(); ++row) {
+      biases.push_back(row < layout.rows ? read_float(stored.bias, projection.bias_type, row) : 0);
+    }
+  }
+  upload(matrix.global_scales, global_scales.data(), global_scales.size() * sizeof(float));
+  upload(matrix.biases, biases.data(), biases.size() * sizeof(float));
+  pack_strips(projection, layout, matrix.strips);
+}
+
+int compiled_architecture() {
+  cudaFuncAttributes attributes{};
+  if (cudaFuncGetAttributes(&attributes, pack_kernel) == cudaSuccess) return attributes.ptxVersion;
+  cudaGetLastError();
+  return 0;
+}
+
+}  // namespace switchglu::cuda

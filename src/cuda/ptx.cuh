@@ -1,0 +1,167 @@
+#pragma once
+
+// One wrapper for each instruction that CUDA C++ does not spell. Shared memory is named by its
+// 32-bit address.
+
+#include <cstdint>
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define SWITCHGLU_HOPPER 1
+#else
+#define SWITCHGLU_HOPPER 0
+#endif
+
+namespace switchglu::cuda::ptx {
+
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
+
+__device__ inline std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <class T>
+__device__ T* shared(std::uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// Tells the compiler that `value` is the same in every lane, and stops it from computing the value
+/// anew at each use.
+__device__ inline std::uint32_t uniform(std::uint32_t value) {
+  return __shfl_sync(kWholeWarp, value, 0);
+}
+
+/// Waits until the stream's previous kernel has finished, then lets the next one start. So by the
+/// time that a kernel starts, all but the one before it have finished.
+__device__ inline void await_previous_kernel() {
+#if SWITCHGLU_HOPPER
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// (value & mask) | ones, in one instruction.
+__device__ inline std::uint32_t and_or(std::uint32_t value, std::uint32_t mask,
+                                       std::uint32_t ones) {
+  std::uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(ones));
+  return result;
+}
+
+/// Counts one arrival. Writes before it are visible to whoever sees the new count.
+__device__ inline int count_arrival(int* counter) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+               : "=r"(before)
+               : "l"(counter)
+               : "memory");
+  return before + 1;
+}
+
+// Barriers that copies complete on.
+
+__device__ inline void barrier_init(std::uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+#if SWITCHGLU_HOPPER
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+__device__ inline void barrier_arrive(std::uint32_t barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier)
+               : "memory");
+}
+
+/// Arrives once this thread's `copy_16` calls have landed.
+__device__ inline void barrier_arrive_after_copies(std::uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void barrier_wait(std::uint32_t barrier, int parity) {
+  int done;
+  do {
+    asm volatile(
+        "{ .reg .pred p;\n"
+#if SWITCHGLU_HOPPER
+        "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;\n"
+#endif
+        "selp.b32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(barrier), "r"(parity)
+        : "memory");
+  } while (done == 0);
+}
+
+// Asynchronous copies from global to shared memory.
+
+/// Copies 16 bytes if they `exist`, and otherwise writes zeros without reading.
+__device__ inline void copy_16(std::uint32_t to, const void* from, bool exist = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.s32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+          to),
+      "l"(from), "r"(static_cast<int>(exist))
+      : "memory");
+}
+
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+#if SWITCHGLU_HOPPER
+/// True in one lane of a whole warp.
+__device__ inline bool elect_one() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+/// Arrives, and holds the barrier until `copy_bulk` has delivered `bytes` to it.
+__device__ inline void barrier_arrive_expecting(std::uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+/// For data that is read once: it is the first to leave the L2 cache.
+__device__ inline void copy_bulk(std::uint32_t to, const void* from, int bytes,
+                                 std::uint32_t barrier, std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+#endif
+
+// Tensor cores.
+
+/// Loads `kCount` 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of matrix m's row
+/// r.
+template <int kCount>
+__device__ inline void load_matrices(std::uint32_t* to, std::uint32_t row) {
+  if constexpr (kCount == 2) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    static_assert(kCount == 4);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+#define SWITCHGLU_DEFINE_MMA(name, shape, type)                                \
+  __device__ inline void name(float (&c)[4], uint4 a, uint2 b) {               \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));         \
+  }
+SWITCHGLU_DEFINE_MMA(mma_bfloat16, "m16n8k16", "bf16")
+SWITCHGLU_DEFINE_MMA(mma_float16, "m16n8k16", "f16")
+SWITCHGLU_DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
+#undef SWITCHGLU_DEFINE_MMA
+
+}  // namespace switchglu::cuda::ptx

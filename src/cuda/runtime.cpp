@@ -1,0 +1,59 @@
+#include "cuda/runtime.h"
+
+#include <fmt/format.h>
+
+#include <new>
+
+#include "switchglu/error.h"
+
+namespace switchglu::cuda {
+
+void check(cudaError_t status, std::string_view doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that a failure which the process can survive is not reported again
+  if (status == cudaErrorMemoryAllocation) throw std::bad_alloc();
+  throw DeviceError(fmt::format("CUDA failed while {}: {}", doing, cudaGetErrorString(status)));
+}
+
+DeviceScope::DeviceScope(int device) {
+  check(cudaGetDevice(&previous_), "asking for the current device");
+  switched_ = previous_ != device;
+  if (switched_) check(cudaSetDevice(device), "choosing the device");
+}
+
+DeviceScope::~DeviceScope() {
+  if (switched_) cudaSetDevice(previous_);
+}
+
+std::shared_ptr<void> device_memory(std::size_t bytes) {
+  void* memory = nullptr;
+  check(cudaMalloc(&memory, bytes), "allocating");
+  return {memory, cudaFree};
+}
+
+void Launcher::launch(const void* kernel, const Grid& grid, const void* arguments) const {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(stream),
+                                  .attrs = &overlap,
+                                  .numAttrs = gpu.overlaps_launches ? 1U : 0U};
+  void* only_argument = const_cast<void*>(arguments);  // which the runtime only copies
+  check(cudaLaunchKernelExC(&config, kernel, &only_argument), "launching a kernel");
+}
+
+void prepare_kernel(const void* kernel, const Gpu& gpu) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             gpu.shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+        "raising a kernel's shared memory");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "setting a kernel's share of the cache");
+}
+
+}  // namespace switchglu::cuda

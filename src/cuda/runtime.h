@@ -1,0 +1,74 @@
+#pragma once
+
+// The CUDA runtime, checked and behind RAII.
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <memory>
+#include <string_view>
+
+namespace switchglu::cuda {
+
+/// Throws `std::bad_alloc` or `DeviceError` unless `status` is success.
+void check(cudaError_t status, std::string_view doing);
+
+/// Makes a device current for a scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  int previous_ = 0;
+  bool switched_ = false;
+};
+
+/// On the current device.
+std::shared_ptr<void> device_memory(std::size_t bytes);
+
+/// What the cost model knows of a card.
+struct Gpu {
+  int multiprocessors = 0;
+  int shared_bytes = 0;  ///< the most that one block may have
+  /// Whether this build's kernels run as Hopper code here: a kernel may then start before the one
+  /// ahead of it has finished.
+  bool overlaps_launches = false;
+};
+
+/// A kernel that takes one struct.
+template <class Arguments>
+using Entry = void (*)(Arguments);
+
+struct Grid {
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+/// Enqueues kernels that begin with `await_previous_kernel`.
+struct Launcher {
+  const Gpu& gpu;
+  void* stream;
+
+  template <class Arguments>
+  void operator()(Entry<Arguments> kernel, const Grid& grid, const Arguments& arguments) const {
+    launch(reinterpret_cast<const void*>(kernel), grid, &arguments);
+  }
+
+  void launch(const void* kernel, const Grid& grid, const void* arguments) const;
+};
+
+/// Loads a kernel now rather than in the first call, and lets it have all the shared memory.
+/// Kernels overlap on a multiprocessor only if they agree on how much of its cache is shared
+/// memory.
+void prepare_kernel(const void* kernel, const Gpu& gpu);
+
+template <class Arguments>
+void prepare(Entry<Arguments> kernel, const Gpu& gpu) {
+  prepare_kernel(reinterpret_cast<const void*>(kernel), gpu);
+}
+
+}  // namespace switchglu::cuda
