@@ -59,7 +59,7 @@ void sum_experts(const Call& call, const Workspace& workspace, const Product& do
 
 /// A pass. A wide share of y reads the hidden rows less often; several a thread even out delays.
 void multiply_and_sum(const Call& call, const Workspace& workspace, const Product& down) {
-  constexpr int kSharesPerThread = 8;
+  constexpr int kSharesPerThread = 4;
   const int blocks = down.layout().blocks;
   const int shares = std::min(blocks, kSharesPerThread * omp_get_num_threads());
 #pragma omp for schedule(dynamic)

@@ -36,16 +36,16 @@ struct Decoder<Simd, UnsignedCode<kBits>> {
     return shift + kBits < 32 ? static_cast<float>(1U << shift) : 1;
   }
 
-  // These loops stay rolled: unrolled, compilers keep masks in registers and sums on the stack.
   template <class Visitor>
   SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
     std::ptrdiff_t i = 0;
-#pragma GCC unroll 1
+#pragma GCC unroll 8
     for (std::ptrdiff_t word = 0; word < kStep * kBits / 32; ++word) {
       const auto load_word = [word](const std::byte* words, int later) {
         return load_unaligned<Words<Simd>>(words + (word + later) * kTileRows * kWordBytes);
       };
       const std::ptrdiff_t last = (32 * word + 31) / kBits;
+      // Were this unrolled, compilers would keep the masks in registers and the sums on the stack.
 #pragma GCC unroll 1
       for (; i < last; ++i) {
         const Words<Simd> mask = Words<Simd>{} + kMasks[i];
