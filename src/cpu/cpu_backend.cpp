@@ -18,26 +18,37 @@ struct Target {
   std::string_view name;
 };
 
-/// In the order of `Isa`, which is also a kernel's id.
+/// A kernel's id is its place here. They start in the order of `Isa`.
 constexpr std::array kTargets{
     Target{&portable_kernels, "tiled/portable"},
 #ifdef __x86_64__
     Target{&avx2_kernels, "tiled/avx2"},
     Target{&avx512_kernels, "tiled/avx512"},
+    Target{&avx2_fixed_point_kernels, "fixed_point/avx2"},
 #endif
 };
 
-/// Every kernel here is batch invariant and serves any number of tokens, so only the processor and
-/// the cap choose.
-Kernel choose_kernel(const Problem& problem, std::size_t workspace_bytes) {
+/// Fixed point does each token's work anew, so it loses once experts have two tokens or more.
+/// float32 needs more digits than it has.
+bool suits_fixed_point(const MatrixSpec& spec, const Problem& problem) {
+  return visit_codec(spec.format, []<class Codec>(Codec) { return kHasFixedPoint<Codec>; }) &&
+         problem.dtype != DType::kFloat32 && !problem.batch_invariant &&
+         problem.tokens * problem.top_k <= std::max<std::int64_t>(spec.experts, problem.top_k);
+}
+
+/// `first` is the call's first product.
+Kernel choose_kernel(const MatrixSpec& first, const Problem& problem, std::size_t workspace_bytes) {
   const Isa best = best_isa();
   const Isa isa = std::min(best, problem.max_isa.value_or(best));
+  if (isa == Isa::kAvx2 && suits_fixed_point(first, problem)) {
+    return {kTargets.size() - 1, kTargets.back().name,
+            "with so few tokens, AVX2 keeps up with memory only in integers", workspace_bytes};
+  }
   const int id = static_cast<int>(isa);
-  return {.id = id,
-          .name = kTargets[id].name,
-          .reason = isa == best ? "this is the processor's widest instruction set"
-                                : "SWITCHGLU_ISA caps the instruction set",
-          .workspace_bytes = workspace_bytes};
+  return {id, kTargets[id].name,
+          isa == best ? "this is the processor's widest instruction set"
+                      : "SWITCHGLU_ISA caps the instruction set",
+          workspace_bytes};
 }
 
 const Kernels& kernels_for(const Call& call) { return *kTargets[call.kernel.id].kernels; }
@@ -59,11 +70,12 @@ class CpuBackend final : public Backend {
   [[nodiscard]] Kernel select(const GluSpec& spec, const Problem& problem) const override {
     const auto bytes =
         problem.path == Path::kFused ? fused::workspace_bytes : gather_qmm::workspace_bytes;
-    return choose_kernel(problem, bytes(spec, problem.tokens, problem.top_k));
+    return choose_kernel(spec.gate, problem, bytes(spec, problem.tokens, problem.top_k));
   }
 
   [[nodiscard]] Kernel select(const MatrixSpec& spec, const Problem& problem) const override {
-    return choose_kernel(problem, linear::workspace_bytes(spec, problem.tokens, problem.top_k));
+    return choose_kernel(spec, problem,
+                         linear::workspace_bytes(spec, problem.tokens, problem.top_k));
   }
 
   void run(const PackedGlu& weights, const Call& call) const override {

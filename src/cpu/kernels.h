@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstddef>
+#include <type_traits>
 
 #include "cpu/layout.h"
 #include "formats/codec_list.h"
@@ -42,10 +43,15 @@ struct Kernels {
   void (*activate)(const Activation& activation, BlockRow* gate, const BlockRow* up, int count);
 };
 
+/// Whether a table of fixed-point kernels differs for this codec. See kernels/fixed_point.h.
+template <class Codec>
+inline constexpr bool kHasFixedPoint = std::is_same_v<typename Codec::Code, UnsignedCode<4>>;
+
 // Constant data, so that naming a table runs none of its instructions.
 extern const Kernels portable_kernels;
 #ifdef __x86_64__
 extern const Kernels avx2_kernels;
+extern const Kernels avx2_fixed_point_kernels;
 extern const Kernels avx512_kernels;
 #endif
 

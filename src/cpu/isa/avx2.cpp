@@ -15,8 +15,27 @@ struct Avx2 {
 
   using Floats = Vector<float, kLanes>;
   using Words = Vector<std::uint32_t, kLanes>;
+  using Shorts = Vector<std::int16_t, 2 * kLanes>;
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+  static std::array<std::uint32_t, 2> even_and_odd_bytes(Words words) {
+    const auto low = reinterpret_cast<Words>(
+        _mm256_shuffle_epi8(reinterpret_cast<__m256i>(words),
+                            reinterpret_cast<__m256i>(Words{0x80800800, 0x80800C04, 0, 0,
+                                                            0x08008080, 0x0C048080, 0, 0})));
+    return {low[0] | low[4], low[1] | low[5]};
+  }
+
+  static Shorts multiply_bytes(Words a, Words b) {
+    return reinterpret_cast<Shorts>(
+        _mm256_maddubs_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
+  }
+
+  static Words multiply_shorts(Shorts a, Shorts b) {
+    return reinterpret_cast<Words>(
+        _mm256_madd_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
+  }
 
   static Words extend(const std::uint8_t* from) {
     return reinterpret_cast<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
@@ -51,5 +70,6 @@ struct Avx2 {
 }  // namespace
 
 constinit const Kernels avx2_kernels = make_kernels<Avx2>(Codecs{});
+constinit const Kernels avx2_fixed_point_kernels = make_fixed_point_kernels<Avx2>(Codecs{});
 
 }  // namespace switchglu::cpu

@@ -57,12 +57,9 @@ SWITCHGLU_INLINE void load_factors(const BlockCursor& cursor, int skip, DType dt
   });
 }
 
-/// Adds every span to the totals, streaming the first `kTokens` of the tokens. Each count is a
-/// function of its own because it needs every register.
-template <class Simd, class Codec, int kTokens>
-[[gnu::noinline]] void add_spans(const Block& block, const float* const* inputs, int count,
-                                 BlockRow* totals) {
-  constexpr Mode kMode = kTokens == kRegisterTokens<Simd> ? Mode::kStreamIntoPanel : Mode::kStream;
+/// Calls `visitor(span, cursor)` for a block's spans in turn, with the cursor at their codes.
+template <class Simd, class Codec, class Visitor>
+SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) {
   const Layout layout = block.layout;
   const Format format = block.spec.format;
 
@@ -73,7 +70,6 @@ template <class Simd, class Codec, int kTokens>
     cursor.tiles[tile] = block.expert + in_matrix * layout.tile_bytes;
   }
   const std::ptrdiff_t to_next_block = block.next - (cursor.tiles[0] + layout.tile_bytes);
-  Panel panel;
   Span span;
   span.has_offsets = Codec::kHasOffsets;
   span.sum_at = layout.columns;
@@ -97,13 +93,26 @@ template <class Simd, class Codec, int kTokens>
       // Near its end, a tile prefetches for its counterpart in the next block.
       const bool is_near_end = span_end + kPrefetchBytes > layout.tile_bytes;
       cursor.lookahead = kPrefetchBytes + (is_near_end ? to_next_block : 0);
-      add_span<Simd, typename Codec::Code, kTokens, kMode>(span, cursor, inputs, totals, &panel);
-      if (kMode == Mode::kStreamIntoPanel && count > kTokens) {
-        add_panel<Simd>(span, panel, inputs + kTokens, count - kTokens, totals + kTokens);
-      }
+      visitor(span, cursor);
       cursor.at = span_end;
     }
   }
+}
+
+/// Adds every span to the totals, streaming the first `kTokens` of the tokens. Each count is a
+/// function of its own because it needs every register.
+template <class Simd, class Codec, int kTokens>
+[[gnu::noinline]] void add_spans(const Block& block, const float* const* inputs, int count,
+                                 BlockRow* totals) {
+  constexpr Mode kMode = kTokens == kRegisterTokens<Simd> ? Mode::kStreamIntoPanel : Mode::kStream;
+  Panel panel;
+  for_each_span<Simd, Codec>(
+      block, [&](const Span& span, const BlockCursor& cursor) __attribute__((always_inline)) {
+        add_span<Simd, typename Codec::Code, kTokens, kMode>(span, cursor, inputs, totals, &panel);
+        if (kMode == Mode::kStreamIntoPanel && count > kTokens) {
+          add_panel<Simd>(span, panel, inputs + kTokens, count - kTokens, totals + kTokens);
+        }
+      });
 }
 
 /// total = total * global scale + bias

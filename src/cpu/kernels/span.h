@@ -41,7 +41,15 @@ enum class Mode : std::uint8_t { kStream, kStreamIntoPanel, kFromPanel };
 template <class Code>
 inline constexpr int kColumnBytes = kTileRows * Code::kBits / 8;
 
-/// totals += scale * sums + offset * the span's sum of x
+/// totals += scale * sums + offset * the span's sum of x, for the vector of rows at `row`
+template <class Simd>
+SWITCHGLU_INLINE void add_sums(Floats<Simd> sums, Floats<Simd> x_sum, const Span& span, int row,
+                               BlockRow& totals) {
+  Floats<Simd> total = load<Simd>(&totals[row]);
+  if (span.has_offsets) total = Simd::fma(load<Simd>(&span.offsets[row]), x_sum, total);
+  store<Simd>(&totals[row], Simd::fma(load<Simd>(&span.scales[row]), sums, total));
+}
+
 template <class Simd, int kRows, int kTokens>
 SWITCHGLU_INLINE void add_strip(const Strip<Simd, kRows, kTokens>& strip, int first_row,
                                 const Span& span, const float* const* inputs, BlockRow* totals) {
@@ -49,12 +57,8 @@ SWITCHGLU_INLINE void add_strip(const Strip<Simd, kRows, kTokens>& strip, int fi
   for (int token = 0; token < kTokens; ++token) {
     const Floats<Simd> x_sum = broadcast<Simd>(span.has_offsets ? inputs[token][span.sum_at] : 0);
 #pragma GCC unroll 8
-    for (int in_strip = 0; in_strip < kRows; in_strip += Simd::kLanes) {
-      const int row = first_row + in_strip;
-      Floats<Simd> total = load<Simd>(&totals[token][row]);
-      if (span.has_offsets) total = Simd::fma(load<Simd>(&span.offsets[row]), x_sum, total);
-      total = Simd::fma(load<Simd>(&span.scales[row]), strip.sum(token, in_strip), total);
-      store<Simd>(&totals[token][row], total);
+    for (int row = 0; row < kRows; row += Simd::kLanes) {
+      add_sums<Simd>(strip.sum(token, row), x_sum, span, first_row + row, totals[token]);
     }
   }
 }

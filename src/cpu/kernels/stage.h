@@ -9,13 +9,16 @@
 
 namespace switchglu::cpu {
 
-template <class Simd, class T>
-void copy_as_floats(const T* from, int count, float* to) {
-  int i = 0;
-  for (; i + Simd::kLanes <= count; i += Simd::kLanes) {
-    store<Simd>(to + i, load_as_floats<Simd, T>(from + i));
-  }
-  for (; i < count; ++i) to[i] = to_float(from[i]);
+template <class Simd>
+void copy_as_floats(const void* values, DType dtype, int count, float* to) {
+  visit_float(dtype, [&]<class T>(T) {
+    const T* from = static_cast<const T*>(values);
+    int i = 0;
+    for (; i + Simd::kLanes <= count; i += Simd::kLanes) {
+      store<Simd>(to + i, load_as_floats<Simd, T>(from + i));
+    }
+    for (; i < count; ++i) to[i] = to_float(from[i]);
+  });
 }
 
 /// What undoes the decoder's factor in each column of a span.
@@ -30,9 +33,7 @@ inline constexpr std::array<float, kMaxSpan> kInverseFactors = [] {
 template <class Simd, class Codec>
 void stage(const Layout& layout, const void* values, DType dtype, int first, int count,
            float* row) {
-  visit_float(dtype, [&]<class T>(T) {
-    copy_as_floats<Simd>(static_cast<const T*>(values), count, row + first);
-  });
+  copy_as_floats<Simd>(values, dtype, count, row + first);
   if constexpr (kIsScaled<Codec>) {
     using Decode = Decoder<Simd, typename Codec::Code>;
     static_assert(Codec::kGroupSizes[0] % Decode::kStep == 0);
