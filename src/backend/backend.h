@@ -38,7 +38,7 @@ struct Problem {
   DType dtype = DType::kFloat32;
   Path path = Path::kFused;  ///< fused only where gate and up have the same format
   bool batch_invariant = false;
-  std::optional<Isa> max_isa;
+  std::optional<Isa> max_isa = {};
 };
 
 struct Kernel {

@@ -1,5 +1,6 @@
 #include "cuda/cuda_backend.h"
 
+#include <array>
 #include <map>
 #include <mutex>
 
@@ -7,6 +8,7 @@
 #include "cuda/cost_model.h"
 #include "cuda/forward.h"
 #include "cuda/pack.h"
+#include "cuda/workspace.h"
 
 namespace switchglu::cuda {
 namespace {
@@ -26,7 +28,9 @@ Gpu describe(int device) {
   }
   return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          .overlaps_launches = architecture >= 90};
+          .overlaps_launches = architecture >= 90,
+          .has_wgmma = kBuiltWithWgmma && architecture == 90 &&
+                       attribute(cudaDevAttrComputeCapabilityMajor) == 9};
 }
 
 class CudaBackend final : public Backend {
@@ -49,12 +53,12 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] Kernel select(const GluSpec& spec, const Problem& problem) const override {
-    Kernel kernel = choose_kernel(problem, Layout(spec.down), gpu_);
-    kernel.workspace_bytes = workspace_bytes(spec, problem);
+    Kernel kernel = choose_kernel(problem, std::array{spec.gate, spec.up, spec.down}, gpu_);
+    kernel.workspace_bytes = workspace_bytes(spec, problem, static_cast<KernelKind>(kernel.id));
     return kernel;
   }
   [[nodiscard]] Kernel select(const MatrixSpec& spec, const Problem& problem) const override {
-    Kernel kernel = choose_kernel(problem, Layout(spec), gpu_);
+    Kernel kernel = choose_kernel(problem, {&spec, 1}, gpu_);
     kernel.workspace_bytes = workspace_bytes(spec, problem);
     return kernel;
   }

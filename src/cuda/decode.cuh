@@ -36,6 +36,10 @@ struct Half {
   __device__ static Couple<T> multiply(std::uint32_t a, std::uint32_t b) {
     return from_native(__hmul2(load_unaligned<Native>(&a), load_unaligned<Native>(&b)));
   }
+  __device__ static Couple<T> multiply_add(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+    return from_native(__hfma2(load_unaligned<Native>(&a), load_unaligned<Native>(&b),
+                               load_unaligned<Native>(&c)));
+  }
   __device__ static Couple<T> from_native(Native value) {
     return {load_unaligned<std::uint32_t>(&value)};
   }
@@ -122,14 +126,15 @@ struct Decoder<Code, X, CodeFamily::kFloat> {
 
 /// Loads this lane's words of a tile in shared memory.
 template <int kBits>
-__device__ void load_words(std::uint32_t (&words)[kBits], std::uint32_t tile, int lane) {
+__device__ void load_words(std::uint32_t (&words)[kBits], std::uint32_t tile) {
+  const unsigned lane = threadIdx.x % kWarpSize;
   constexpr int kWords = words_per_vector(kBits);
   struct alignas(4 * kWords) Vector {
     std::uint32_t words[kWords];
   };
 #pragma unroll
   for (int i = 0; i < kBits / kWords; ++i) {
-    const Vector vector = ptx::shared<Vector>(tile)[i * kWarpSize + lane];
+    const Vector vector = ptx::shared<Vector>(tile + lane * sizeof(Vector))[i * kWarpSize];
 #pragma unroll
     for (int j = 0; j < kWords; ++j) words[i * kWords + j] = vector.words[j];
   }

@@ -2,85 +2,78 @@
 
 #include <utility>
 
-#include "core/arena.h"
-#include "cuda/cost_model.h"
 #include "cuda/passes.h"
+#include "cuda/workspace.h"
 
 namespace switchglu::cuda {
 namespace {
 
-Schedule take_schedule(Arena& arena, std::int64_t pairs) {
-  return {arena.take<Job>(pairs), arena.take<int>(pairs)};
-}
-
-struct GluWorkspace {
-  GluWorkspace(void* buffer, const GluSpec& spec, Path path, int tokens, int top_k, DType dtype) {
-    const std::int64_t pairs = std::int64_t{tokens} * top_k;
-    const std::int64_t values = pairs * Layout(spec.gate).padded_rows();
-    const Layout down(spec.down);
-    Arena arena(buffer);
-    schedule = take_schedule(arena, pairs);
-    hidden.data = arena.take<std::byte>(values * static_cast<std::int64_t>(size_of(dtype)));
-    hidden.exponents = arena.take<std::uint8_t>(values / kStripRows);
-    rows = arena.take<float>(pairs * down.padded_rows());
-    if (path == Path::kFused) {
-      arrival_count = tokens * stream_columns(down);
-      arrivals = arena.take<int>(arrival_count);
-    } else {
-      gate = arena.take<float>(values);
-      up = arena.take<float>(values);
-    }
-    bytes = arena.used();
-  }
-
-  Schedule schedule;
-  Hidden hidden;
-  float* rows = nullptr;  ///< each pair's result, before the sum
-  int* arrivals = nullptr;
-  int arrival_count = 0;
-  float* gate = nullptr;
-  float* up = nullptr;
-  std::size_t bytes = 0;
-};
-
-Entry<Product> product_entry(KernelKind kind, const Format& format, DType dtype) {
-  return visit_float(dtype, [&]<class X>(X) {
-    return kind == KernelKind::kLatency ? latency_entry<X>(format) : stream_entry<X>(format);
-  });
-}
-
 /// Launches a call's products in turn, after the sort if they need one.
 class Products {
  public:
-  Products(const Call& call, const Schedule& schedule, const Launcher& launch)
-      : call_(call), kind_(static_cast<KernelKind>(call.kernel.id)), launch_(launch) {
-    const Routing& routing = call.routing;
-    if (kind_ == KernelKind::kStream && routing.pairs() > kStreamScanPairs) {
-      schedule_ = schedule;
-      launch_sort(launch, {routing, schedule, job_tokens(routing), job_slots(routing)});
-    }
+  Products(const Call& call, const Ledger& ledger, const Launcher& launch)
+      : call_(call),
+        kind_(static_cast<KernelKind>(call.kernel.id)),
+        ledger_(ledger),
+        launch_(launch) {
+    if (kind_ == KernelKind::kLatency) return;
+    launch_sort(launch, {call.routing, ledger.schedule, job_tokens(kind_, call.routing),
+                         ledger.counters, kind_ == KernelKind::kStream ? ledger.counter_count : 0});
   }
 
+  /// A product that is ready to launch.
+  struct Planned {
+    Product product;
+    Format format;
+    Grid grid;
+  };
+
   /// `product` comes with its input and its epilogue.
-  void launch(Product product, const PackedMatrix& first, const PackedMatrix& second) {
+  Planned plan(Product product, const PackedMatrix& first, const PackedMatrix& second) {
     product.layout = Layout(first.spec);
     product.matrices[0] = matrix_in(first.data, first.spec);
     product.matrices[1] = matrix_in(second.data, second.spec);
     product.routing = call_.routing;
     product.routing_ready = std::exchange(routing_ready_, true);
-    product.schedule = schedule_;
+    product.schedule = ledger_.schedule;
     const auto [tiling, grid] = tile(kind_, product, call_.dtype, launch_.gpu);
     product.tiling = tiling;
-    launch_(product_entry(kind_, first.spec.format, call_.dtype), grid, product);
+    return {product, first.spec.format, grid};
   }
-  void launch(const Product& product, const PackedMatrix& only) { launch(product, only, only); }
+  Planned plan(const Product& product, const PackedMatrix& only) {
+    return plan(product, only, only);
+  }
+
+  void launch(const Planned& planned) {
+    visit_float(call_.dtype, [&]<class X>(X) {
+      if (kind_ == KernelKind::kLatency) {
+        launch_(latency_entry<X>(planned.format), planned.grid, planned.product);
+      } else if (kind_ == KernelKind::kStream) {
+        launch_chain(planned, nullptr);
+      } else if constexpr (kBuiltWithWgmma && sizeof(X) == 2) {
+        launch_(prefill_entry<X>(planned.format), planned.grid, planned.product);
+      }
+    });
+  }
+
+  /// With the stream kernel.
+  void launch_chain(const Planned& first, const Planned* second) {
+    const Chain chain{.products = {first.product, second != nullptr ? second->product : Product{}},
+                      .length = second != nullptr ? 2 : 1,
+                      .next_tile = ledger_.counters + queues_++,
+                      .progress = ledger_.progress,
+                      .arrivals = ledger_.arrivals};
+    visit_float(call_.dtype,
+                [&]<class X>(X) { launch_(stream_entry<X>(first.format), first.grid, chain); });
+  }
 
  private:
   const Call& call_;
   KernelKind kind_;
+  const Ledger& ledger_;
   Launcher launch_;
-  Schedule schedule_;
   bool routing_ready_ = false;
+  int queues_ = 0;
 };
 
 Input callers_input(const Call& call, const MatrixSpec& spec) {
@@ -90,75 +83,134 @@ Input callers_input(const Call& call, const MatrixSpec& spec) {
           .vectorized = is_aligned(call.x, 16) && spec.columns * size_of(call.dtype) % 16 == 0};
 }
 
-}  // namespace
+/// One call of a layer.
+class GluCall {
+ public:
+  GluCall(const PackedGlu& weights, const Call& call, const Gpu& gpu)
+      : weights_(weights),
+        call_(call),
+        kind_(static_cast<KernelKind>(call.kernel.id)),
+        launch_{gpu, call.stream},
+        workspace_(call.workspace, weights.spec(), problem_of(call), kind_),
+        products_(call, workspace_.ledger, launch_),
+        x_(callers_input(call, weights.gate.spec)),
+        hidden_{.data = workspace_.hidden.data,
+                .pitch = Layout(weights.gate.spec).padded_rows(),
+                .sorted = kind_ == KernelKind::kPrefill,
+                .exponents = workspace_.hidden.exponents} {}
 
-std::size_t workspace_bytes(const GluSpec& spec, const Problem& problem) {
-  return GluWorkspace(nullptr, spec, problem.path, problem.tokens, problem.top_k, problem.dtype)
-      .bytes;
-}
-
-std::size_t workspace_bytes(const MatrixSpec& /*spec*/, const Problem& problem) {
-  Arena arena;
-  take_schedule(arena, std::int64_t{problem.tokens} * problem.top_k);
-  return arena.used();
-}
-
-void forward(const PackedGlu& weights, const Call& call, const Gpu& gpu) {
-  const auto& [gate, up, down, activation] = weights;
-  const Routing& routing = call.routing;
-  const Launcher launch{gpu, call.stream};
-  const GluWorkspace workspace(call.workspace, weights.spec(), call.path, routing.tokens,
-                               routing.top_k, call.dtype);
-  const Input x = callers_input(call, gate.spec);
-  const Input hidden{.data = workspace.hidden.data,
-                     .pitch = Layout(gate.spec).padded_rows(),
-                     .exponents = workspace.hidden.exponents};
-  Products products(call, workspace.schedule, launch);
-
-  if (call.path == Path::kFused) {
-    products.launch({.x = x,
-                     .epilogue = Epilogue::kActivate,
-                     .activation = activation,
-                     .hidden = workspace.hidden,
-                     .arrivals = workspace.arrivals,
-                     .arrival_count = workspace.arrival_count},
-                    gate, up);
-  } else {
-    products.launch({.x = x, .epilogue = Epilogue::kKeep, .floats = workspace.gate}, gate);
-    products.launch({.x = x, .epilogue = Epilogue::kKeep, .floats = workspace.up}, up);
-    const std::int64_t couples = std::int64_t{routing.pairs()} * hidden.pitch / 2;
-    launch_activate(launch, {activation, workspace.gate, workspace.up, workspace.hidden, couples},
-                    call.dtype);
+  void run_fused() {
+    const auto gate_up = products_.plan({.x = x_,
+                                         .epilogue = Epilogue::kActivate,
+                                         .activation = weights_.activation,
+                                         .hidden = workspace_.hidden},
+                                        weights_.gate, weights_.up);
+    const auto down = plan_down();
+    if (kind_ == KernelKind::kStream && gate_up.format == down.format) {
+      products_.launch_chain(gate_up, &down);
+      return;
+    }
+    products_.launch(gate_up);
+    if (kind_ == KernelKind::kPrefill) align_exponents();
+    run_down(down);
   }
 
-  if (routing.scores == nullptr) {
-    products.launch({.x = hidden, .epilogue = Epilogue::kStore, .y = call.y}, down);
-  } else if (call.path == Path::kFused) {
-    products.launch({.x = hidden,
-                     .epilogue = Epilogue::kSum,
-                     .floats = workspace.rows,
-                     .y = call.y,
-                     .arrivals = workspace.arrivals},
-                    down);
+  void run_unfused() {
+    products_.launch(products_.plan(
+        {.x = x_, .epilogue = Epilogue::kKeep, .floats = workspace_.gate}, weights_.gate));
+    products_.launch(products_.plan({.x = x_, .epilogue = Epilogue::kKeep, .floats = workspace_.up},
+                                    weights_.up));
+    const std::int64_t couples = std::int64_t{call_.routing.pairs()} * hidden_.pitch / 2;
+    launch_activate(
+        launch_, {weights_.activation, workspace_.gate, workspace_.up, workspace_.hidden, couples},
+        call_.dtype);
+    if (kind_ != KernelKind::kLatency) align_exponents();
+    run_down(plan_down());
+  }
+
+ private:
+  [[nodiscard]] Epilogue down_epilogue() const {
+    if (call_.routing.scores == nullptr) return Epilogue::kStore;
+    if (kind_ == KernelKind::kPrefill) return Epilogue::kRound;
+    return call_.path == Path::kFused ? Epilogue::kSum : Epilogue::kKeep;
+  }
+
+  Products::Planned plan_down() {
+    return products_.plan({.x = hidden_,
+                           .epilogue = down_epilogue(),
+                           .hidden = workspace_.results,
+                           .floats = static_cast<float*>(workspace_.results.data),
+                           .y = call_.y},
+                          weights_.down);
+  }
+
+  void align_exponents() const {
+    if (call_.dtype != DType::kFloat16) return;
+    launch_align(launch_, {workspace_.hidden, call_.routing.pairs(), hidden_.pitch});
+  }
+
+  void run_down(const Products::Planned& down) {
+    products_.launch(down);
+    const Epilogue epilogue = down.product.epilogue;
+    if (epilogue == Epilogue::kStore || epilogue == Epilogue::kSum) return;
+    const Layout& layout = down.product.layout;
+    launch_sum(launch_,
+               {.routing = call_.routing,
+                .rows = workspace_.results,
+                .row_type = workspace_.result_type,
+                .places = hidden_.sorted ? workspace_.ledger.schedule.places : nullptr,
+                .columns = layout.rows,
+                .padded_columns = layout.padded_rows(),
+                .y = call_.y},
+               call_.dtype);
+  }
+
+  static Problem problem_of(const Call& call) {
+    return {.tokens = call.routing.tokens,
+            .top_k = call.routing.top_k,
+            .dtype = call.dtype,
+            .path = call.path};
+  }
+
+  const PackedGlu& weights_;
+  const Call& call_;
+  KernelKind kind_;
+  Launcher launch_;
+  GluWorkspace workspace_;
+  Products products_;
+  Input x_, hidden_;
+};
+
+}  // namespace
+
+void forward(const PackedGlu& weights, const Call& call, const Gpu& gpu) {
+  GluCall glu(weights, call, gpu);
+  if (call.path == Path::kFused) {
+    glu.run_fused();
   } else {
-    products.launch({.x = hidden, .epilogue = Epilogue::kKeep, .floats = workspace.rows}, down);
-    const Layout layout(down.spec);
-    launch_sum(launch, {routing, workspace.rows, layout.rows, layout.padded_rows(), call.y},
-               call.dtype);
+    glu.run_unfused();
   }
 }
 
 void forward(const PackedMatrix& weights, const Call& call, const Gpu& gpu) {
   Arena arena(call.workspace);
-  Products products(call, take_schedule(arena, call.routing.pairs()), {gpu, call.stream});
-  products.launch(
-      {.x = callers_input(call, weights.spec), .epilogue = Epilogue::kStore, .y = call.y}, weights);
+  const Ledger ledger(arena, call.routing.pairs(), 0);
+  Products products(call, ledger, {gpu, call.stream});
+  products.launch(products.plan(
+      {.x = callers_input(call, weights.spec), .epilogue = Epilogue::kStore, .y = call.y},
+      weights));
 }
 
 void prepare_forward(const Format& format, const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
-    prepare(product_entry(KernelKind::kLatency, format, dtype), gpu);
-    prepare(product_entry(KernelKind::kStream, format, dtype), gpu);
+    visit_float(dtype, [&]<class X>(X) {
+      prepare(latency_entry<X>(format), gpu);
+      prepare(stream_entry<X>(format), gpu);
+      if constexpr (kBuiltWithWgmma && sizeof(X) == 2) {
+        const Entry<Product> prefill = prefill_entry<X>(format);
+        if (gpu.has_wgmma && prefill != nullptr) prepare(prefill, gpu);
+      }
+    });
   }
   prepare_sort(gpu);
   prepare_elementwise(gpu);

@@ -1,16 +1,17 @@
 #pragma once
 
-// The launches of one call, and the workspace that they share.
-
-#include <cstddef>
+// The launches of one call.
 
 #include "backend/backend.h"
 #include "cuda/runtime.h"
 
 namespace switchglu::cuda {
 
-std::size_t workspace_bytes(const GluSpec& spec, const Problem& problem);
-std::size_t workspace_bytes(const MatrixSpec& spec, const Problem& problem);
+#ifdef SWITCHGLU_WITH_WGMMA
+inline constexpr bool kBuiltWithWgmma = true;
+#else
+inline constexpr bool kBuiltWithWgmma = false;
+#endif
 
 void forward(const PackedGlu& weights, const Call& call, const Gpu& gpu);
 void forward(const PackedMatrix& weights, const Call& call, const Gpu& gpu);

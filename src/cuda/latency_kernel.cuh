@@ -1,6 +1,6 @@
 #pragma once
 
-// The product for a token or two, where the time goes to waiting rather than to reading.
+// The product for a few tokens, where the time goes to waiting rather than to reading.
 //
 // A block owns 16 outputs. It has one *slot* for each strip that goes into them: gate's and up's of
 // one pair, or down's of each of a token's pairs. A slot's warps split the strip's slabs, and each
@@ -8,79 +8,99 @@
 // another block.
 //
 //               slabs ->
-//   slot 0   | warp 0 | warp 1 |  \
-//   slot 1   | warp 2 | warp 3 |   >  shared memory  ->  activation or sum  ->  16 outputs
-//   ...                           /
+//   slot 0   | warp 0 | warp 1 |  --+
+//   slot 1   | warp 2 | warp 3 |  --+->  shared memory  ->  activation or sum  ->  16 outputs
 //
 // The down product starts while gate and up still run, and has its weights by the time they finish.
 
 #include "cuda/epilogue.cuh"
 #include "cuda/ring.cuh"
 #include "cuda/slab_product.cuh"
+#include "cuda/variant.cuh"
 
 namespace switchglu::cuda {
 
 /// One warp's share of a strip.
 struct Share {
   int pair;
+  int x_row;
   int matrix;
   int first_slab;
-  int slabs;
+  int end_slab;
 };
 
 /// The scaled sums of this lane's two rows over the warp's share.
 template <class V>
 __device__ float2 multiply_share(const Product& product, const Share& share, Ring ring) {
+  using X = typename V::X;
   const Layout& layout = product.layout;
-  const int lane = threadIdx.x % kWarpSize;
-  const int ahead = min(product.tiling.stages, share.slabs);
-
-  const auto* row = row_of<typename V::X>(product.x, share.pair);
-  const auto fetch_token = [&](const Stage& stage, int index) {
-    fetch_tokens<V, kWarpSize>(
-        stage, layout.slab_bytes, product.x, 1, [&](int) { return row; }, share.first_slab + index);
+  const Tiling& tiling = product.tiling;
+  const Matrix& matrix = product.matrices[share.matrix];
+  const X* row =
+      static_cast<const X*>(product.x.data) + std::int64_t{share.x_row} * product.x.pitch;
+  const int turn = tiling.stages * tiling.stage_slabs;
+  const auto slabs_from = [&](int first) {
+    return min(tiling.stage_slabs, share.end_slab - first);
   };
-  const auto await_token = [&] {
-    ptx::await_previous_kernel();
+  const auto fill_ring = [&](const auto& fetch) {
+    const int end = min(share.first_slab + turn, share.end_slab);
 #pragma unroll 1
-    for (int index = 0; index < ahead; ++index) fetch_token(ring.stage(index), index);
+    for (int first = share.first_slab, index = 0; first < end; first += tiling.stage_slabs) {
+      fetch(ring.stage(index++), first);
+    }
   };
 
-  if (!product.routing_ready) await_token();
+  const auto fetch_token = [&](const Stage& stage, int first) {
+    fetch_pieces<X>(stage, product.x, [&](const auto& copy) {
+      for_each_piece<V, kWarpSize>(stage.data + tiling.strip_pitch, row, first, slabs_from(first),
+                                   copy);
+    });
+  };
+
+  if (!product.routing_ready) ptx::wait_for_previous_kernel();
   const int expert = product.routing.expert(share.pair);
   if (expert == Routing::kNoExpert) {
     ptx::await_previous_kernel();
-    ptx::wait_for_copies();
     return {};
   }
-  const Matrix& matrix = product.matrices[share.matrix];
   const std::byte* const strip[] = {matrix.strips + layout.strip_at(expert, blockIdx.x)};
-#pragma unroll 1
-  for (int index = 0; index < ahead; ++index) {
-    fetch_slabs(ring.stage(index), 0, layout, strip, share.first_slab + index,
-                product.tiling.policy);
-  }
+  const auto fetch_weights = [&](const Stage& stage, int first) {
+    fetch_slabs<V>(stage, 0, product, strip, first, slabs_from(first));
+  };
+  // A multiprocessor's requests are served in order. So the token goes ahead of the weights unless
+  // it has to wait, and the next kernel starts once these weights are ahead of its own.
+  fill_ring([&](const Stage& stage, int first) {
+    if (!product.routing_ready) fetch_token(stage, first);
+    fetch_weights(stage, first);
+  });
   const float score = product.epilogue == Epilogue::kSum ? product.routing.score(share.pair) : 1;
-  RowTerms terms(matrix, layout, expert, blockIdx.x * kStripRows + lane / 4 * 2);
-  if (product.routing_ready) await_token();
+  RowTerms terms(matrix, layout, expert, blockIdx.x * kStripRows + threadIdx.x % kWarpSize / 4 * 2);
+  if (product.routing_ready) {
+    ptx::wait_for_previous_kernel();
+    fill_ring(fetch_token);
+  }
+  ptx::start_next_kernel();
 
   int exponent = 0;
-  if (kHasExponents<typename V::X> && product.x.exponents != nullptr) {
-    exponent = largest_exponent<kWarpSize>(product.x, share.pair);
+  if (kHasExponents<X> && product.x.exponents != nullptr) {
+    exponent = largest_exponent(product.x, share.pair);
   }
   SlabProduct<V, 1, 1> slab_product;
-  for (int index = 0; index < share.slabs; ++index) {
+#pragma unroll 1
+  for (int first = share.first_slab; first < share.end_slab; first += tiling.stage_slabs) {
     const Stage stage = ring.next();
-    const std::uint32_t staged_row = stage.data + layout.slab_bytes;
+    const std::uint32_t token = stage.data + tiling.strip_pitch;
     if (exponent != 0) {
-      align_exponents<V>(product.x, share.pair, share.first_slab + index, exponent, staged_row);
+      align_exponents(product.x, share.pair, first * V::kSlabColumns,
+                      slabs_from(first) * V::kSlabColumns, exponent, ptx::shared<Float16>(token));
       __syncwarp();
     }
-    slab_product.add(layout, stage.data, staged_row, 0, 1);  // the one token in all eight places
-    if (index + ahead < share.slabs) {
+    // With a pitch of 0, the one token takes all eight places.
+    slab_product.add(V::slab(layout), {stage.data, 0, token, 0, 1}, slabs_from(first));
+    if (first + turn < share.end_slab) {
       __syncwarp();
-      fetch_slabs(stage, 0, layout, strip, share.first_slab + index + ahead, product.tiling.policy);
-      fetch_token(stage, index + ahead);
+      fetch_token(stage, first + turn);
+      fetch_weights(stage, first + turn);
     }
   }
   if (share.first_slab != 0) terms.bias = {};
@@ -99,21 +119,24 @@ __global__ void __launch_bounds__(kLatencyMaxWarps* kWarpSize, 2)
   const Layout& layout = product.layout;
   const Tiling& tiling = product.tiling;
   const int lane = threadIdx.x % kWarpSize;
-  const int warp = warp_index();
-  const int warps = blockDim.x / kWarpSize;
+  const int part = uniform(threadIdx.y);
+  const int slot = uniform(threadIdx.z);
+  const int parts = blockDim.y;
+  const int warp = slot * parts + part;
+  const int warps = blockDim.z * parts;
   const Ring ring(rings + warp * tiling.stages * tiling.stage_bytes, barriers[warp], tiling, lane,
                   1);
   __syncwarp();
 
   const bool sums_slots = product.epilogue == Epilogue::kSum;
-  const int y_row = blockIdx.y;
-  const int slot = warp / tiling.split;
-  const int part = warp % tiling.split;
-  const int first_slab = part * layout.slabs / tiling.split;
-  const Share share{.pair = sums_slots ? y_row * product.routing.top_k + slot : y_row,
+  const int token = blockIdx.z;
+  const int pair = token * product.routing.top_k + (sums_slots ? slot : blockIdx.y);
+  const int y_row = sums_slots ? token : pair;
+  const Share share{.pair = pair,
+                    .x_row = product.x.pairs_per_row == 1 ? pair : token,
                     .matrix = sums_slots ? 0 : slot,
-                    .first_slab = first_slab,
-                    .slabs = (part + 1) * layout.slabs / tiling.split - first_slab};
+                    .first_slab = part * tiling.share_slabs,
+                    .end_slab = min((part + 1) * tiling.share_slabs, layout.slabs)};
   const float2 mine = multiply_share<V>(product, share, ring);
   if (lane % 4 == 0) shares[warp][lane / 4] = mine;
   __syncthreads();
@@ -138,15 +161,14 @@ __global__ void __launch_bounds__(kLatencyMaxWarps* kWarpSize, 2)
   const int row = blockIdx.x * kStripRows + lane / 4 * 2;
   const bool writes = lane % 4 == 0;
   if (product.epilogue == Epilogue::kActivate) {
-    const float2 values =
-        activate(product.activation, total(0, tiling.split), total(tiling.split, warps));
+    const float2 values = activate(product.activation, total(0, parts), total(parts, warps));
     store_hidden<X, 4>(product.hidden, couple_at(layout, y_row, row), values, writes);
     return;
   }
   const float2 values = total(0, warps);
   if (!writes) return;
   if (product.epilogue == Epilogue::kKeep) {
-    keep(product, y_row, row, values);
+    reinterpret_cast<float2*>(product.floats)[couple_at(layout, y_row, row)] = values;
   } else {
     store<X>(product.y, layout.rows, y_row, row, values);
   }

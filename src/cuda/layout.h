@@ -20,8 +20,10 @@
 //
 // The words lie in vectors of 1, 2 or 4, lane by lane, so that loads have no bank conflicts.
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "backend/backend.h"
 #include "core/arithmetic.h"
@@ -38,32 +40,43 @@ constexpr int slab_columns(int bits) { return tiles_per_slab(bits) * kTileColumn
 constexpr int tile_bytes(int bits) { return kStripRows * kTileColumns * bits / 8; }
 constexpr int words_per_vector(int bits) { return bits % 4 == 0 ? 4 : 2 - bits % 2; }
 
+/// Where things lie in a slab.
+struct Slab {
+  Slab() = default;
+  /// A codec without scales has a group size of 0, and one without offsets no offset type.
+  constexpr Slab(int code_bits, int group_size, DType scales, std::optional<DType> offsets)
+      : bits(code_bits),
+        group_shift(std::countr_zero(static_cast<unsigned>(group_size))),
+        scale_type(scales),
+        offset_type(offsets.value_or(scales)) {
+    const int groups = group_size == 0 ? 0 : kStripRows * slab_columns(bits) / group_size;
+    offsets_at = groups * static_cast<int>(size_of(scales));
+    tiles_at = offsets_at + (offsets ? groups * static_cast<int>(size_of(*offsets)) : 0);
+    bytes = tiles_at + tiles_per_slab(bits) * tile_bytes(bits);
+  }
+
+  int bits = 0;
+  int group_shift = 0;  ///< log2 of the group size
+  DType scale_type = DType::kFloat32;
+  DType offset_type = DType::kFloat32;
+  int offsets_at = 0;
+  int tiles_at = 0;
+  int bytes = 0;
+};
+
 /// The geometry that a projection's shape and format give.
 struct Layout {
   Layout() = default;
   explicit Layout(const MatrixSpec& spec);
 
+  Slab slab;
   int rows = 0;
   int columns = 0;
-  int bits = 0;
-  int group_shift = 0;  ///< log2 of the group size
-  DType scale_type = DType::kFloat32;
-  DType offset_type = DType::kFloat32;
-
-  int strips = 0;      ///< in an expert
-  int slabs = 0;       ///< in a strip
-  int offsets_at = 0;  ///< bytes into a slab
-  int tiles_at = 0;    ///< bytes into a slab
-  int slab_bytes = 0;
+  int strips = 0;  ///< in an expert
+  int slabs = 0;   ///< in a strip
   int strip_bytes = 0;
 
   [[nodiscard]] SWITCHGLU_INLINE int padded_rows() const { return strips * kStripRows; }
-
-  /// Less than `slab_bytes` for a last slab of one tile.
-  [[nodiscard]] SWITCHGLU_INLINE int bytes_of_slab(int slab) const {
-    const int rest = strip_bytes - slab * slab_bytes;
-    return rest < slab_bytes ? rest : slab_bytes;
-  }
 
   [[nodiscard]] SWITCHGLU_INLINE std::int64_t strip_at(int expert, int strip) const {
     return std::int64_t{expert * strips + strip} * strip_bytes;

@@ -36,8 +36,12 @@ struct Couple<T> {
 
 template <class T>
 __device__ Couple<T> couple_of(float left, float right) {
-  if constexpr (sizeof(T) == 2) {
-    return {from_float<T>(left).bits | std::uint32_t{from_float<T>(right).bits} << 16};
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const __nv_bfloat162 both = __floats2bfloat162_rn(left, right);
+    return {load_unaligned<std::uint32_t>(&both)};
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    const __half2 both = __floats2half2_rn(left, right);
+    return {load_unaligned<std::uint32_t>(&both)};
   } else {
     return {left, right};
   }

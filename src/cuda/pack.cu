@@ -29,7 +29,7 @@ struct Piece {
 __device__ std::uint32_t gather_half(const Piece& piece, int strip, int tile, int lane, int word,
                                      int side) {
   const Layout& layout = piece.layout;
-  const int bits = layout.bits;
+  const int bits = layout.slab.bits;
   std::uint32_t half = 0;
   for (int couple = 16 * word / bits; couple * bits < 16 * (word + 1); ++couple) {
     const int row = strip * kStripRows + lane / 4 * 2 + couple % 2;
@@ -47,11 +47,11 @@ __device__ void copy_groups(const Piece& piece, const std::byte* from, std::byte
                             int element_bytes) {
   const Layout& layout = piece.layout;
   for (int at = threadIdx.x; at < bytes; at += kThreads) {
-    const int groups = layout.columns >> layout.group_shift;
+    const int groups = layout.columns >> layout.slab.group_shift;
     const int element = at / element_bytes;
     const int row = blockIdx.y * kStripRows + element % kStripRows;
-    const int group =
-        (blockIdx.x * slab_columns(layout.bits) >> layout.group_shift) + element / kStripRows;
+    const int group = (blockIdx.x * slab_columns(layout.slab.bits) >> layout.slab.group_shift) +
+                      element / kStripRows;
     const int scale_row =
         (piece.first_row + row) / piece.rows_per_scale - piece.first_row / piece.rows_per_scale;
     const bool exists = row < piece.rows && group < groups;
@@ -64,16 +64,17 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   const Layout& layout = piece.layout;
   const int slab = blockIdx.x;
   const int strip = blockIdx.y;
-  std::byte* out = piece.out + layout.strip_at(0, strip) + slab * layout.slab_bytes;
-  copy_groups(piece, piece.scales, out, layout.offsets_at, size_of(layout.scale_type));
-  copy_groups(piece, piece.offsets, out + layout.offsets_at, layout.tiles_at - layout.offsets_at,
-              size_of(layout.offset_type));
+  std::byte* out = piece.out + layout.strip_at(0, strip) + slab * layout.slab.bytes;
+  copy_groups(piece, piece.scales, out, layout.slab.offsets_at, size_of(layout.slab.scale_type));
+  copy_groups(piece, piece.offsets, out + layout.slab.offsets_at,
+              layout.slab.tiles_at - layout.slab.offsets_at, size_of(layout.slab.offset_type));
 
-  auto* words = reinterpret_cast<std::uint32_t*>(out + layout.tiles_at);
-  const int tile_words = tile_bytes(layout.bits) / 4;
-  const int vector = words_per_vector(layout.bits);
-  for (int i = threadIdx.x; i < (layout.bytes_of_slab(slab) - layout.tiles_at) / 4; i += kThreads) {
-    const int tile = slab * tiles_per_slab(layout.bits) + i / tile_words;
+  auto* words = reinterpret_cast<std::uint32_t*>(out + layout.slab.tiles_at);
+  const int tile_words = tile_bytes(layout.slab.bits) / 4;
+  const int bytes = min(layout.slab.bytes, layout.strip_bytes - slab * layout.slab.bytes);
+  const int vector = words_per_vector(layout.slab.bits);
+  for (int i = threadIdx.x; i < (bytes - layout.slab.tiles_at) / 4; i += kThreads) {
+    const int tile = slab * tiles_per_slab(layout.slab.bits) + i / tile_words;
     const int lane = i / vector % kWarpSize;
     const int word = i % tile_words / (vector * kWarpSize) * vector + i % vector;
     words[i] = gather_half(piece, strip, tile, lane, word, 0) |

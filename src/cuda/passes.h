@@ -10,7 +10,8 @@ struct Sort {
   Routing routing;
   Schedule schedule;
   int job_tokens = 0;
-  int job_slots = 0;  ///< the length of the table
+  int* counters = nullptr;  ///< to clear
+  int counter_count = 0;
 };
 
 struct Activate {
@@ -23,12 +24,22 @@ struct Activate {
 
 struct WeightedSum {
   Routing routing;
-  const float* rows = nullptr;  ///< [pairs, padded_columns]
+  Hidden rows;  ///< [pairs, padded_columns]
+  DType row_type = DType::kFloat32;
+  const int* places = nullptr;  ///< where the rows are sorted
   int columns = 0;
   int padded_columns = 0;
   void* y = nullptr;
 };
 
+/// Gives each float16 row one exponent, its largest.
+struct AlignExponents {
+  Hidden hidden;
+  int rows = 0;
+  int pitch = 0;
+};
+
+void launch_align(const Launcher& launch, const AlignExponents& align);
 void launch_sort(const Launcher& launch, const Sort& sort);
 void launch_activate(const Launcher& launch, const Activate& activate, DType dtype);
 void launch_sum(const Launcher& launch, const WeightedSum& sum, DType dtype);

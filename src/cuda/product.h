@@ -1,6 +1,6 @@
 #pragma once
 
-// One gathered product, as the host describes it to the latency and the stream kernel.
+// One gathered product, as the host describes it to a kernel.
 
 #include <cstddef>
 #include <cstdint>
@@ -17,14 +17,21 @@ inline constexpr int kMaxStages = 8;
 
 inline constexpr int kLatencyMaxWarps = 16;
 
-inline constexpr int kStreamWarps = 4;
-inline constexpr int kStreamStrips = 2;       ///< for each warp
-inline constexpr int kStreamTokens = 32;      ///< the most in one job
-inline constexpr int kStreamScanPairs = 256;  ///< the most pairs that blocks search unsorted
+inline constexpr int kStreamWarps = 4;    ///< that multiply; one more fetches
+inline constexpr int kStreamStrips = 2;   ///< for each warp
+inline constexpr int kStreamTokens = 32;  ///< the most in one job
+inline constexpr int kStreamThreads = (kStreamWarps + 1) * kWarpSize;
+inline constexpr int kStreamBlocks = 3;  ///< on a multiprocessor
 
-/// One token's share of a stage. The padding spreads eight rows over all banks.
-constexpr int staged_row_bytes(int bits, std::size_t element_bytes) {
-  return (slab_columns(bits) + 8) * static_cast<int>(element_bytes);
+inline constexpr int kPrefillWarps = 8;     ///< that multiply; four more fetch
+inline constexpr int kPrefillStrips = 2;    ///< for each warp
+inline constexpr int kPrefillTokens = 144;  ///< the most in one job
+inline constexpr int kPrefillThreads = (kPrefillWarps + 4) * kWarpSize;
+inline constexpr int kPrefillGranule = 16;  ///< a job costs as much as the next multiple of this
+
+/// Whether the 16-bit type `dtype` covers the exponents of `other`.
+constexpr bool has_range_of(DType dtype, DType other) {
+  return dtype == DType::kBFloat16 || other == DType::kFloat16 || other == DType::kE4M3;
 }
 
 /// The rows that a product multiplies.
@@ -33,45 +40,52 @@ struct Input {
   int pitch = 0;           ///< in elements
   int pairs_per_row = 1;   ///< `top_k` where a token's pairs share one
   bool vectorized = true;  ///< whether every row starts on a multiple of 16 bytes
-  /// Set for float16 `Hidden` rows.
+  /// Whether the rows are in the order of `Schedule::pairs`, as the prefill kernel writes them.
+  bool sorted = false;
+  /// Set for `Hidden` rows.
   const std::uint8_t* exponents = nullptr;
 };
 
-/// The values between the projections: a row for each pair, padded to whole strips. In float16 each
-/// 16 values stand for themselves times 2^exponent, which is 0 unless they would overflow.
+/// The values between the projections, or before the sum: a row for each pair, padded to whole
+/// strips. In float16 each 16 values stand for themselves times 2^exponent, which is 0 unless they
+/// would overflow.
 struct Hidden {
   void* data = nullptr;
   std::uint8_t* exponents = nullptr;
 };
 
-/// Up to `kStreamTokens` pairs of one expert, or of none.
+/// Some pairs of one expert, or of none.
 struct alignas(16) Job {
   int expert;
   int first;  ///< in `Schedule::pairs`
-  int count;  ///< 0 in the table's unused end
+  int count;
 };
 
 /// Pairs sorted by expert.
 struct Schedule {
   Job* jobs = nullptr;
   int* pairs = nullptr;
+  int* places = nullptr;  ///< of each pair in `pairs`
+  int* job_count = nullptr;
 };
 
 enum class Epilogue : std::uint8_t {
   kActivate,  ///< two matrices, gate and up, into `hidden`
   kKeep,      ///< into `floats`
+  kRound,     ///< into `hidden`; prefill only
   kStore,     ///< each pair's row into `y`
   kSum,       ///< the score-weighted sum of a token's rows into `y`
 };
 
 /// What the cost model decides.
 struct Tiling {
-  int stages = 0;      ///< of a ring in shared memory
-  int split = 1;       ///< latency kernel: warps that share a strip's slabs
-  int passes = 1;      ///< stream kernel: blocks of rows that a block does in turn
-  int job_tokens = 0;  ///< stream kernel: a multiple of `kTokenTile`
+  int stages = 0;       ///< of a ring in shared memory
+  int stage_slabs = 1;  ///< of each strip
   int stage_bytes = 0;
-  std::uint64_t policy = 0;
+  int strip_pitch = 0;  ///< in a stage
+  int token_pitch = 0;  ///< in a stage
+  int share_slabs = 0;  ///< latency kernel: of a strip, for each warp
+  int columns = 0;      ///< other kernels: tiles for each job
 };
 
 struct Product {
@@ -79,10 +93,10 @@ struct Product {
   Matrix matrices[2] = {};  ///< the second is up's, or the first again
   Input x = {};
   Routing routing = {};
-  /// Whether an earlier kernel of this call has waited for the routing and the schedule. Weights
-  /// may then be fetched while the previous kernel still runs.
+  /// Whether an earlier kernel of this call has waited for the routing. The latency kernel then
+  /// fetches its weights while the previous kernel still runs.
   bool routing_ready = false;
-  Schedule schedule = {};  ///< null for up to `kStreamScanPairs` pairs
+  Schedule schedule = {};  ///< not for the latency kernel
   Tiling tiling = {};
 
   Epilogue epilogue = Epilogue::kStore;
@@ -90,16 +104,25 @@ struct Product {
   Hidden hidden = {};
   float* floats = nullptr;  ///< [pairs, padded rows]; for the stream kernel's sum too
   void* y = nullptr;
-  /// Pairs that have finished, for each token and column of blocks in the stream kernel's sum. The
-  /// activating product clears them.
-  int* arrivals = nullptr;
-  int arrival_count = 0;
 };
 
-/// The kernels for a format and activations of type X, each compiled in a file of its own.
+/// One product, or an activating one and the one of the same format that reads its hidden rows. The
+/// counters start at zero.
+struct Chain {
+  Product products[2] = {};
+  int length = 1;
+  int* next_tile = nullptr;
+  int* progress = nullptr;  ///< [jobs], of writing the hidden rows
+  int* arrivals = nullptr;  ///< [tokens, warps along y]: pairs that are ready to be summed
+};
+
+/// The kernels for a format and activations of type X, each compiled in a file of its own. There is
+/// no prefill kernel where X never has the range of the weights.
 template <class X>
 Entry<Product> latency_entry(const Format& format);
 template <class X>
-Entry<Product> stream_entry(const Format& format);
+Entry<Chain> stream_entry(const Format& format);
+template <class X>
+Entry<Product> prefill_entry(const Format& format);
 
 }  // namespace switchglu::cuda

@@ -4,6 +4,7 @@
 // 32-bit address.
 
 #include <cstdint>
+#include <numbers>
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
 #define SWITCHGLU_HOPPER 1
@@ -30,13 +31,25 @@ __device__ inline std::uint32_t uniform(std::uint32_t value) {
   return __shfl_sync(kWholeWarp, value, 0);
 }
 
-/// Waits until the stream's previous kernel has finished, then lets the next one start. So by the
-/// time that a kernel starts, all but the one before it have finished.
-__device__ inline void await_previous_kernel() {
+// A kernel may start before the stream's previous one has finished. Each lets the next one start
+// only after waiting for the previous, so by the time that a kernel starts, all but one have
+// finished.
+
+__device__ inline void wait_for_previous_kernel() {
 #if SWITCHGLU_HOPPER
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void start_next_kernel() {
+#if SWITCHGLU_HOPPER
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+__device__ inline void await_previous_kernel() {
+  wait_for_previous_kernel();
+  start_next_kernel();
 }
 
 /// (value & mask) | ones, in one instruction.
@@ -47,14 +60,35 @@ __device__ inline std::uint32_t and_or(std::uint32_t value, std::uint32_t mask,
   return result;
 }
 
-/// Counts one arrival. Writes before it are visible to whoever sees the new count.
-__device__ inline int count_arrival(int* counter) {
+/// 1 / (1 + e^-z), to a few units in the last place.
+__device__ inline float sigmoid(float z) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
+      : "=f"(result)
+      : "f"(-std::numbers::log2e_v<float> * z));
+  return result;
+}
+
+// Counters between blocks. Whoever sees a count also sees what was written before it was raised.
+
+/// Returns the new count.
+__device__ inline int add_in_order(int* counter, int amount) {
   int before;
-  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;"
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
                : "=r"(before)
-               : "l"(counter)
+               : "l"(counter), "r"(amount)
                : "memory");
-  return before + 1;
+  return before + amount;
+}
+
+__device__ inline void add_release(int* counter, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+__device__ inline int load_acquire(const int* counter) {
+  int count;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
 }
 
 // Barriers that copies complete on.
@@ -74,6 +108,11 @@ __device__ inline void barrier_arrive(std::uint32_t barrier) {
 /// Arrives once this thread's `copy_16` calls have landed.
 __device__ inline void barrier_arrive_after_copies(std::uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Holds the barrier, without arriving, until this thread's `copy_16` calls have landed.
+__device__ inline void barrier_expect_copies(std::uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 __device__ inline void barrier_wait(std::uint32_t barrier, int parity) {
@@ -123,7 +162,9 @@ __device__ inline void barrier_arrive_expecting(std::uint32_t barrier, int bytes
 
 /// For data that is read once: it is the first to leave the L2 cache.
 __device__ inline void copy_bulk(std::uint32_t to, const void* from, int bytes,
-                                 std::uint32_t barrier, std::uint64_t policy) {
+                                 std::uint32_t barrier) {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),

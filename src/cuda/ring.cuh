@@ -1,8 +1,10 @@
 #pragma once
 
 // How slabs and tokens reach shared memory: a ring of stages, each with a barrier that completes
-// when its copies have landed. The *team* that shares a ring is one warp or a whole block.
+// when its copies have landed. A *team* of one or more warps fills a ring. It
+// may read the stages itself, or leave that to other warps, which then release each stage.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -10,10 +12,12 @@
 #include "cuda/product.h"
 #include "cuda/ptx.cuh"
 
-#ifndef BULK
-#define BULK SWITCHGLU_HOPPER
-#endif
 namespace switchglu::cuda {
+
+__device__ inline int uniform(int value) { return static_cast<int>(ptx::uniform(value)); }
+__device__ inline Job uniform(const Job& job) {
+  return {uniform(job.expert), uniform(job.first), uniform(job.count)};
+}
 
 __device__ inline int warp_index() { return ptx::uniform(threadIdx.x / kWarpSize); }
 
@@ -27,14 +31,14 @@ class Ring {
  public:
   using Barriers = std::uint64_t[kMaxStages];
 
-  /// Every thread of the team constructs it, and the team synchronises before it fetches. To fill a
-  /// stage, each of its warps calls `fetch_slabs` and each of its threads `fetch_tokens`.
+  /// Its users all construct it, `rank` being a thread's number among them, and then synchronise.
+  /// To fill a stage, each of its warps calls `fetch_slabs` and each of its threads `fetch_pieces`.
   __device__ Ring(std::byte* memory, Barriers& barriers, const Tiling& tiling, int rank,
                   int team_warps)
       : first_{ptx::uniform(ptx::shared_address(memory)),
                ptx::uniform(ptx::shared_address(barriers))},
         tiling_(tiling) {
-    constexpr int kArrivalsPerWarp = kWarpSize + (BULK ? 1 : kWarpSize);
+    constexpr int kArrivalsPerWarp = kWarpSize + 1;
     if (rank < tiling.stages) ptx::barrier_init(stage(rank).barrier, team_warps * kArrivalsPerWarp);
   }
 
@@ -42,10 +46,40 @@ class Ring {
     return {first_.data + index * tiling_.stage_bytes, first_.barrier + 8 * index};
   }
 
-  /// Waits for the next stage in turn.
+  /// Of the next stage in turn.
+  __device__ int index() const { return index_; }
+
+  /// Waits until the next stage in turn is full.
   __device__ Stage next() {
+    ptx::barrier_wait(stage(index_).barrier, parity_);
+    return advance();
+  }
+
+  // Where other warps than the team read the stages, a second row of barriers follows the first.
+
+  __device__ void init_releases(int rank, int reading_warps) const {
+    if (rank < tiling_.stages) ptx::barrier_init(release_barrier(stage(rank)), reading_warps);
+  }
+
+  /// A reading warp has finished with the stage.
+  __device__ void release(const Stage& stage) const {
+    __syncwarp();
+    if (threadIdx.x % kWarpSize == 0) ptx::barrier_arrive(release_barrier(stage));
+  }
+
+  /// The team waits until the next stage in turn may be filled.
+  __device__ Stage next_free() {
+    ptx::barrier_wait(release_barrier(stage(index_)), parity_ ^ 1);
+    return advance();
+  }
+
+ private:
+  __device__ static std::uint32_t release_barrier(const Stage& stage) {
+    return stage.barrier + sizeof(Barriers);
+  }
+
+  __device__ Stage advance() {
     const Stage current = stage(index_);
-    ptx::barrier_wait(current.barrier, parity_);
     if (++index_ == tiling_.stages) {
       index_ = 0;
       parity_ ^= 1;
@@ -53,28 +87,34 @@ class Ring {
     return current;
   }
 
- private:
   Stage first_;
   const Tiling& tiling_;
   int index_ = 0;
   int parity_ = 0;
 };
 
-/// A warp fetches one slab of each of its strips, to `offset` in the stage. Hopper's copy engine
-/// needs one instruction for each; before it, the lanes copy 16 bytes at a time.
-template <int kStrips>
-__device__ void fetch_slabs(const Stage& stage, int offset, const Layout& layout,
-                            const std::byte* const (&strips)[kStrips], int slab,
-                            [[maybe_unused]] std::uint64_t policy) {
+/// A warp completes its part of a stage without fetching anything.
+__device__ inline void arrive_empty(const Stage& stage) {
+  ptx::barrier_arrive(stage.barrier);
+  if (threadIdx.x % kWarpSize == 0) ptx::barrier_arrive(stage.barrier);
+}
+
+/// A warp fetches the same `count` slabs of each of its strips, to `offset` in the stage. Hopper's
+/// copy engine needs one instruction for each strip; before it, the lanes copy 16 bytes at a time.
+template <class V, int kStrips>
+__device__ void fetch_slabs(const Stage& stage, int offset, const Product& product,
+                            const std::byte* const (&strips)[kStrips], int first, int count) {
+  const int slab_bytes = V::slab(product.layout).bytes;
   const std::uint32_t to = stage.data + offset;
-  const int bytes = layout.bytes_of_slab(slab);
-  const unsigned from = slab * layout.slab_bytes;
-#if BULK
+  const int pitch = product.tiling.strip_pitch;
+  const unsigned from = first * slab_bytes;
+  const int bytes = min(count * slab_bytes, product.layout.strip_bytes - static_cast<int>(from));
+#if SWITCHGLU_HOPPER
   if (ptx::elect_one()) {
     ptx::barrier_arrive_expecting(stage.barrier, kStrips * bytes);
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
-      ptx::copy_bulk(to + i * layout.slab_bytes, strips[i] + from, bytes, stage.barrier, policy);
+      ptx::copy_bulk(to + i * pitch, strips[i] + from, bytes, stage.barrier);
     }
   }
 #else
@@ -82,10 +122,12 @@ __device__ void fetch_slabs(const Stage& stage, int offset, const Layout& layout
   for (int at = threadIdx.x % kWarpSize * 16; at < bytes; at += kWarpSize * 16) {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) {
-      ptx::copy_16(to + i * layout.slab_bytes + at, strips[i] + from + at);
+      ptx::copy_16(to + i * pitch + at, strips[i] + from + at);
     }
   }
-  ptx::barrier_arrive_after_copies(stage.barrier);
+  ptx::barrier_expect_copies(stage.barrier);
+  __syncwarp();
+  if (threadIdx.x % kWarpSize == 0) ptx::barrier_arrive(stage.barrier);
 #endif
 }
 
@@ -95,36 +137,41 @@ __device__ const X* row_of(const Input& x, int pair) {
   return static_cast<const X*>(x.data) + std::int64_t{row} * x.pitch;
 }
 
-/// A team of `kThreads` fetches a slab's columns of `count` rows, `row(i)`, to `offset` in the
-/// stage. Zeros follow a row's end.
-template <class V, int kThreads, class Row>
-__device__ void fetch_tokens(const Stage& stage, int offset, const Input& x, int count,
-                             const Row& row, int slab) {
-  using X = typename V::X;
-  constexpr int kPieceColumns = 16 / sizeof(X);
-  constexpr int kPieces = V::kSlabColumns / kPieceColumns;
-  constexpr int kRowsAtOnce = kThreads / kPieces;
-  const int piece = threadIdx.x % kPieces;
-  const int column = slab * V::kSlabColumns + piece * kPieceColumns;
-  const auto for_each_row = [&](const auto& copy) {
-#pragma unroll 1
-    for (int i = threadIdx.x % kThreads / kPieces; i < count; i += kRowsAtOnce) {
-      copy(stage.data + offset + i * V::kRowPitch + 16 * piece, row(i) + column);
-      if (kThreads == kWarpSize) break;
-    }
-  };
+/// Fetches this thread's 16-byte pieces of the input, and arrives. `for_each_piece(copy)` calls
+/// `copy(to, row, column)` for each. Zeros follow a row's end.
+template <class X, class ForEachPiece>
+__device__ void fetch_pieces(const Stage& stage, const Input& x,
+                             const ForEachPiece& for_each_piece) {
   if (x.vectorized) {
-    for_each_row(
-        [&](std::uint32_t to, const X* from) { ptx::copy_16(to, from, column < x.pitch); });
+    for_each_piece([&](std::uint32_t to, const X* row, int column) {
+      ptx::copy_16(to, row + column, column < x.pitch);
+    });
     ptx::barrier_arrive_after_copies(stage.barrier);
   } else {
-    for_each_row([&](std::uint32_t to, const X* from) {
+    for_each_piece([&](std::uint32_t to, const X* row, int column) {
 #pragma unroll 1
-      for (int i = 0; i < kPieceColumns; ++i) {
-        ptx::shared<X>(to)[i] = column + i < x.pitch ? from[i] : X{};
+      for (int i = 0; i < static_cast<int>(16 / sizeof(X)); ++i) {
+        ptx::shared<X>(to)[i] = column + i < x.pitch ? row[column + i] : X{};
       }
     });
     ptx::barrier_arrive(stage.barrier);
+  }
+}
+
+/// The pieces of one row for `count` slabs from `first` on, shared among `kLanes` neighbouring
+/// lanes.
+template <class V, int kLanes, class Copy>
+__device__ void for_each_piece(std::uint32_t to, const typename V::X* row, int first, int count,
+                               const Copy& copy) {
+  constexpr int kPieceColumns = 16 / sizeof(typename V::X);
+  constexpr int kSlabPieces = V::kSlabColumns / kPieceColumns;
+  constexpr int kAtOnce = std::max(kSlabPieces / kLanes, 1);
+#pragma unroll 1
+  for (int piece = threadIdx.x % kLanes; piece < count * kSlabPieces; piece += kAtOnce * kLanes) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kLanes; i += kLanes) {
+      copy(to + 16 * (piece + i), row, (first * kSlabPieces + piece + i) * kPieceColumns);
+    }
   }
 }
 

@@ -36,12 +36,13 @@ void Launcher::launch(const void* kernel, const Grid& grid, const void* argument
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
-                                  .blockDim = dim3(grid.threads),
+                                  .blockDim = grid.threads,
                                   .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream),
                                   .attrs = &overlap,
                                   .numAttrs = gpu.overlaps_launches ? 1U : 0U};
-  void* only_argument = const_cast<void*>(arguments);  // which the runtime only copies
+  // NOLINTNEXTLINE(*-const-cast): the runtime only copies it
+  void* only_argument = const_cast<void*>(arguments);
   check(cudaLaunchKernelExC(&config, kernel, &only_argument), "launching a kernel");
 }
 

@@ -36,6 +36,7 @@ struct Gpu {
   /// Whether this build's kernels run as Hopper code here: a kernel may then start before the one
   /// ahead of it has finished.
   bool overlaps_launches = false;
+  bool has_wgmma = false;  ///< in the card and in this build
 };
 
 /// A kernel that takes one struct.
@@ -44,11 +45,11 @@ using Entry = void (*)(Arguments);
 
 struct Grid {
   dim3 blocks;
-  int threads = 0;
+  dim3 threads;
   int shared_bytes = 0;
 };
 
-/// Enqueues kernels that begin with `await_previous_kernel`.
+/// Enqueues kernels that begin with a wait for the previous one.
 struct Launcher {
   const Gpu& gpu;
   void* stream;

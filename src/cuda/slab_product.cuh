@@ -9,45 +9,22 @@
 //
 // The sum of x is one more MMA, by a matrix of ones, which leaves it in the lanes that need it.
 
-#include <algorithm>
-#include <bit>
 #include <cstdint>
 
 #include "cuda/decode.cuh"
+#include "cuda/groups.cuh"
 #include "cuda/product.h"
-#include "formats/codec_list.h"
 
 namespace switchglu::cuda {
 
-/// All that a product kernel is compiled for. Scales are applied every `Step` columns, which must
-/// divide the group size.
-template <class CodecType, class XType, int Step>
-struct Variant {
-  using Codec = CodecType;
-  using X = XType;
-  static constexpr int kStep = Step;
-  static constexpr int kBits = Codec::Code::kBits;
-  static constexpr int kSlabColumns = slab_columns(kBits);
-  static constexpr int kRowPitch = staged_row_bytes(kBits, sizeof(X));
+/// Where a warp's operands lie in a stage.
+struct Operands {
+  std::uint32_t slabs;  ///< the first strip's, one after the other
+  int strip_pitch;
+  std::uint32_t tokens;
+  int token_pitch;
+  int token_tiles;
 };
-
-/// Calls `entry_for(Variant{})` with the variant that serves `format`. float32 need not be quick,
-/// so it has only the shortest step.
-template <class X, class EntryFor>
-Entry<Product> select_variant(const Format& format, const EntryFor& entry_for) {
-  return visit_codec(format, [&]<class Codec>(Codec) -> Entry<Product> {
-    if constexpr (kIsScaled<Codec>) {
-      constexpr int kShortest = std::min(Codec::kGroupSizes.front(), kTileColumns);
-      constexpr int kLongest = std::min(Codec::kGroupSizes.back(), kTileColumns);
-      if constexpr (sizeof(X) == 2) {
-        if (format.group_size >= kLongest) return entry_for(Variant<Codec, X, kLongest>{});
-      }
-      return entry_for(Variant<Codec, X, kShortest>{});
-    } else {
-      return entry_for(Variant<Codec, X, kTileColumns>{});
-    }
-  });
-}
 
 /// The sums of `kStrips` strips by up to `kTokenTiles` tiles of 8 tokens, laid out as `mma` says.
 template <class V, int kStrips, int kTokenTiles>
@@ -59,16 +36,33 @@ class SlabProduct {
   static constexpr int kSteps = V::kSlabColumns / V::kStep;
   static constexpr int kStepsPerTile = kTileColumns / V::kStep;
   static constexpr int kMmas = V::kStep / 16;  // in a step
+  using SlabGroups = Groups<V, kStrips, kSteps>;
 
  public:
   float sums[kStrips][kTokenTiles][4] = {};
 
-  /// `slabs` lie `layout.slab_bytes` apart, and the tokens' `rows` lie `pitch` apart. Where a slab
-  /// has no second tile, whatever lies there is finite and meets zeros.
-  __device__ void add(const Layout& layout, std::uint32_t slabs, std::uint32_t rows, int pitch,
-                      int token_tiles) {
-    const int lane = threadIdx.x % kWarpSize;
-    const Groups groups = load_groups(layout, slabs, lane);
+  /// Adds `count` slabs, for at most `kTiles` tiles of tokens. Where a slab has no second tile,
+  /// whatever lies there is finite and meets zeros.
+  template <int kTiles = kTokenTiles>
+  __device__ void add(const Slab& slab, Operands operands, int count) {
+    // Each lane names one row to `load_matrices`, or reads its own couples of one.
+    const unsigned lane = threadIdx.x % kWarpSize;
+    operands.tokens += sizeof(X) == 2 ? lane % 8 * operands.token_pitch + lane / 8 % kMatrices * 16
+                                      : lane / 4 * operands.token_pitch + lane % 4 * 8;
+#pragma unroll 1
+    do {
+      add_slab<kTiles>(slab, operands);
+      operands.slabs += slab.bytes;
+      operands.tokens += V::kSlabColumns * sizeof(X);
+    } while (--count > 0);
+  }
+
+ private:
+  static constexpr int kMatrices = kMmas == 1 ? 2 : 4;  // of tokens, in one load
+
+  template <int kTiles>
+  __device__ void add_slab(const Slab& slab, const Operands& operands) {
+    const SlabGroups groups(slab, operands.slabs, operands.strip_pitch, 0);
     std::uint32_t words[kStrips][V::kBits];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -76,8 +70,8 @@ class SlabProduct {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
         if (step % kStepsPerTile == 0) {
-          const int tile_at = layout.tiles_at + step / kStepsPerTile * tile_bytes(V::kBits);
-          load_words(words[strip], slabs + strip * layout.slab_bytes + tile_at, lane);
+          const int tile_at = slab.tiles_at + step / kStepsPerTile * tile_bytes(V::kBits);
+          load_words(words[strip], operands.slabs + strip * operands.strip_pitch + tile_at);
         }
 #pragma unroll
         for (int i = 0; i < 4 * kMmas; ++i) {
@@ -85,66 +79,34 @@ class SlabProduct {
         }
       }
 #pragma unroll
-      for (int tile = 0; tile < kTokenTiles; ++tile) {
-        if (tile > 0 && tile >= token_tiles) break;
+      for (int tile = 0; tile < kTiles; ++tile) {
+        if (tile > 0 && tile >= operands.token_tiles) break;
         Couple<X> x[2 * kMmas];
-        load_tokens(x, rows + tile * kTokenTile * pitch + step * V::kStep * sizeof(X), pitch, lane);
+        load_tokens(x, operands.tokens + tile * kTokenTile * operands.token_pitch +
+                           step * V::kStep * sizeof(X));
         add_step(weights, x, groups, step, tile);
       }
     }
   }
 
- private:
-  /// Of this lane's two rows.
-  struct Groups {
-    float2 scales[kStrips][kSteps];
-    float2 offsets[kStrips][kSteps];
-  };
-
-  __device__ static Groups load_groups(const Layout& layout, std::uint32_t slabs, int lane) {
-    Groups groups;
-    const auto load = [&](float2(&values)[kStrips][kSteps], std::uint32_t from, DType dtype) {
-      if constexpr (kIsScaled<Codec>) {
-        const int shift = Codec::kGroupSizes.size() == 1
-                              ? 0
-                              : layout.group_shift - std::countr_zero(unsigned{V::kStep});
-        visit_scale_type(typename Codec::ScaleTypes{}, dtype, [&]<class T>(T) {
+  __device__ static void load_tokens(Couple<X> (&x)[2 * kMmas], std::uint32_t from) {
 #pragma unroll
-          for (int i = 0; i < kStrips * kSteps; ++i) {
-            const auto* strip = ptx::shared<Couple<T>>(from + i / kSteps * layout.slab_bytes);
-            values[i / kSteps][i % kSteps] = strip[(i % kSteps >> shift) * 8 + lane / 4].floats();
-          }
-        });
+    for (int i = 0; i < 2 * kMmas; i += kMatrices) {
+      std::uint32_t loaded[kMatrices];
+      if constexpr (sizeof(X) == 2) ptx::load_matrices<kMatrices>(loaded, from + 16 * i);
+#pragma unroll
+      for (int j = 0; j < kMatrices; ++j) {
+        if constexpr (sizeof(X) == 2) {
+          x[i + j] = {loaded[j]};
+        } else {
+          x[i + j] = ptx::shared<Couple<X>>(from)[4 * (i + j)];
+        }
       }
-    };
-    load(groups.scales, slabs, layout.scale_type);
-    if constexpr (Codec::kHasOffsets) {
-      load(groups.offsets, slabs + layout.offsets_at, layout.offset_type);
-    }
-    return groups;
-  }
-
-  __device__ static void load_tokens(Couple<X> (&x)[2 * kMmas], std::uint32_t rows, int pitch,
-                                     int lane) {
-    if constexpr (sizeof(X) == 2) {
-      constexpr int kAtOnce = kMmas == 1 ? 2 : 4;
-      const std::uint32_t mine = rows + lane % 8 * pitch + lane / 8 % kAtOnce * 16;
-#pragma unroll
-      for (int i = 0; i < 2 * kMmas; i += kAtOnce) {
-        std::uint32_t loaded[kAtOnce];
-        ptx::load_matrices<kAtOnce>(loaded, mine + 16 * i);
-#pragma unroll
-        for (int j = 0; j < kAtOnce; ++j) x[i + j] = {loaded[j]};
-      }
-    } else {
-      const auto* row = ptx::shared<Couple<X>>(rows + lane / 4 * pitch);
-#pragma unroll
-      for (int i = 0; i < 2 * kMmas; ++i) x[i] = row[4 * i + lane % 4];
     }
   }
 
   __device__ void add_step(const Couple<W> (&weights)[kStrips][4 * kMmas],
-                           const Couple<X> (&x)[2 * kMmas], const Groups& groups, int step,
+                           const Couple<X> (&x)[2 * kMmas], const SlabGroups& groups, int step,
                            int tile) {
     static_assert(Codec::kHasOffsets || Decode::kExcess == 0, "the offset takes the excess away");
     float x_sums[4] = {};

@@ -8,8 +8,8 @@
 namespace switchglu {
 namespace {
 
-/// A long call runs in chunks whose float32 intermediates would fill about this much.
-constexpr std::int64_t kChunkBytes = std::int64_t{240} << 20;
+/// A call that would need more runs in chunks.
+constexpr std::size_t kMaxWorkspaceBytes = std::size_t{240} << 20;
 
 /// Why the fused path is declined.
 enum class Guard : std::uint8_t { kNone, kSwitchedOff, kTooWide, kMixedFormats };
@@ -46,19 +46,26 @@ void check_limits(const Request& request) {
 }
 
 template <class Spec>
-Choice choose_kernel(const Spec& spec, const Request& request, Path path,
-                     std::int64_t floats_per_pair) {
+Choice choose_kernel(const Spec& spec, const Request& request, Path path) {
   check_limits(request);
-  const std::int64_t pairs =
-      std::min<std::int64_t>(kChunkBytes / (4 * floats_per_pair), kMaxChunkPairs);
-  const std::int64_t most_tokens = std::max<std::int64_t>(pairs / request.top_k, 1);
-  const Problem problem{.tokens = static_cast<int>(std::min(request.tokens, most_tokens)),
-                        .top_k = static_cast<int>(request.top_k),
-                        .dtype = request.dtype,
-                        .path = path,
-                        .batch_invariant = request.batch_invariant,
-                        .max_isa = request.options.max_isa};
-  return {path, backend_for(request.device).select(spec, problem), problem.tokens};
+  const Backend& backend = backend_for(request.device);
+  Problem problem{
+      .tokens = static_cast<int>(std::min(request.tokens, kMaxChunkPairs / request.top_k)),
+      .top_k = static_cast<int>(request.top_k),
+      .dtype = request.dtype,
+      .path = path,
+      .batch_invariant = request.batch_invariant,
+      .max_isa = request.options.max_isa};
+  Kernel kernel = backend.select(spec, problem);
+  if (kernel.workspace_bytes <= kMaxWorkspaceBytes) return {path, kernel, problem.tokens};
+  while (kernel.workspace_bytes > kMaxWorkspaceBytes && problem.tokens > 1) {
+    const std::size_t fitting = problem.tokens * kMaxWorkspaceBytes / kernel.workspace_bytes;
+    problem.tokens = std::max(static_cast<int>(fitting), 1);
+    kernel = backend.select(spec, problem);
+  }
+  // All of it, since a call of fewer tokens or of a narrower type may come closer to the bound.
+  kernel.workspace_bytes = std::max(kernel.workspace_bytes, kMaxWorkspaceBytes);
+  return {path, kernel, problem.tokens};
 }
 
 Plan with_reasons(const Choice& choice, const Request& request, std::string_view why_this_path) {
@@ -72,14 +79,12 @@ Plan with_reasons(const Choice& choice, const Request& request, std::string_view
 }  // namespace
 
 Choice choose(const GluSpec& spec, const Request& request) {
-  if (first_guard(spec, request.options) == Guard::kNone) {
-    return choose_kernel(spec, request, Path::kFused, spec.width() + spec.hidden());
-  }
-  return choose_kernel(spec, request, Path::kGatherQmm, 3 * spec.width() + spec.hidden());
+  const bool fused = first_guard(spec, request.options) == Guard::kNone;
+  return choose_kernel(spec, request, fused ? Path::kFused : Path::kGatherQmm);
 }
 
 Choice choose(const MatrixSpec& spec, const Request& request) {
-  return choose_kernel(spec, request, Path::kGatherQmm, spec.rows + spec.columns);
+  return choose_kernel(spec, request, Path::kGatherQmm);
 }
 
 Plan plan(const GluSpec& spec, const Request& request) {

@@ -59,20 +59,35 @@ TEST_P(Extremes, Float16SurvivesAProductOf90000) {
   glu.set(0, 70, 2, 3, 1);  // of ordinary size, far from the others in the row
   glu.set(0, 199, 3000, -3000, 1e-6F);
   const Layer layer = load(glu.weights(), {});
-  for (const int tokens : {1, 20}) expect_right(layer, glu.unit_batch(tokens, DType::kFloat16));
+  for (const int tokens : {1, 7, 20}) expect_right(layer, glu.unit_batch(tokens, DType::kFloat16));
 }
 
 TEST_P(Extremes, Float16OverflowInSomeTokensLeavesTheOthersAlone) {
-  const GluSpec spec = small_spec(4, 256, 448);
+  const GluSpec spec = small_spec(4, 256, 448, DType::kFloat16);
   const SyntheticGlu synthetic(spec);
   const Layer layer = load(synthetic);
-  for (const int tokens : {1, 30, 150}) {
+  for (const int tokens : {1, 20, 150}) {
     Batch batch = bench::random_batch(spec, tokens, 2, DType::kFloat16);
     for (std::int64_t i = 0; i < std::ssize(batch.x); ++i) {
       if (i / spec.hidden() % 3 == 0) batch.x[i] *= 256;
     }
     for (float& score : batch.scores) score /= 64;
     expect_right(layer, batch);
+  }
+}
+
+TEST_P(Extremes, InputsOfAnyMagnitudeAndWithOutliers) {
+  GluSpec spec = small_spec();
+  spec.gate.has_bias = true;  // so that the result is linear in tiny inputs, not zero
+  const SyntheticGlu synthetic(spec);
+  const Layer layer = load(synthetic);
+  for (const int tokens : {1, 7}) {
+    for (const float magnitude : {0.0F, 0x1p-60F, 1.0F, 0x1p40F}) {
+      Batch batch = bench::random_batch(spec, tokens, 2, DType::kBFloat16);
+      for (std::size_t i = 0; i < batch.x.size(); ++i)
+        batch.x[i] *= magnitude * (i % 50 == 0 ? 1024.0F : 1.0F);
+      expect_right(layer, batch);
+    }
   }
 }
 

@@ -36,7 +36,23 @@ TEST_P(Formats, EveryFormatInEveryType) {
     const Layer layer = load(synthetic);
     ASSERT_EQ(layer.stored.gate.spec.format, format);
     for (const DType dtype : kFloatTypes) {
-      for (const int tokens : {1, 5, 19}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
+      for (const int tokens : {1, 7, 30}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
+    }
+  }
+}
+
+TEST_P(Formats, AffineWithScalesOfTheActivationsType) {
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    for (const int bits : {2, 3, 4, 5, 6, 8}) {
+      for (const int group_size : {32, 64, 128}) {
+        const Format format = make_format("affine", bits, group_size, dtype);
+        SCOPED_TRACE(to_string(format));
+        const GluSpec spec = make_glu_spec(format, 1, 384, 128);
+        const SyntheticGlu synthetic(spec);
+        const Layer layer = load(synthetic);
+        for (const int tokens : {1, 9, 17})
+          expect_right(layer, random_batch(spec, tokens, 1, dtype));
+      }
     }
   }
 }
@@ -47,7 +63,7 @@ TEST_P(Formats, DownMayDifferFromGateAndUp) {
     spec.down.format = make_format(mode, 0, 0, DType::kFloat16);
     const SyntheticGlu synthetic(spec);
     const Layer layer = load(synthetic);
-    for (const int tokens : {1, 9}) {
+    for (const int tokens : {1, 9, 50}) {
       expect_right(layer, random_batch(spec, tokens, 3, DType::kBFloat16));
     }
   }
@@ -64,7 +80,7 @@ TEST_P(Formats, EveryActivationWithLearnedBiases) {
     const SyntheticGlu synthetic(spec);
     const Layer layer = load(synthetic);
     for (const DType dtype : kFloatTypes) {
-      for (const int tokens : {1, 12}) {
+      for (const int tokens : {1, 12, 40}) {
         Batch batch = random_batch(spec, tokens, 4, dtype);
         expect_right(layer, batch);
         batch.scores.clear();
@@ -76,11 +92,12 @@ TEST_P(Formats, EveryActivationWithLearnedBiases) {
 
 TEST_P(Formats, AwkwardWidths) {
   for (const std::int64_t width : {96, 352, 704, 1408, 1856, 2880}) {
-    for (const GluSpec& spec : {small_spec(2, width, 64), small_spec(2, 64, width)}) {
+    for (const GluSpec& spec :
+         {small_spec(2, width, 64, DType::kFloat16), small_spec(2, 64, width, DType::kFloat16)}) {
       SCOPED_TRACE(testing::Message() << spec.hidden() << " x " << spec.width());
       const SyntheticGlu synthetic(spec);
       const Layer layer = load(synthetic);
-      for (const int tokens : {1, 7}) {
+      for (const int tokens : {1, 7, 18}) {
         expect_right(layer, random_batch(spec, tokens, 2, DType::kFloat16));
       }
     }
@@ -120,7 +137,7 @@ TEST_P(Formats, Nvfp4GlobalScalesBelongToOneExpertAndProjection) {
   ASSERT_LT(read_float(layer.stored.gate.experts[0].scales, DType::kE4M3, 0), 0x1p-6F)
       << "the block scales should be subnormal";
   for (const DType dtype : kFloatTypes) {
-    for (const int tokens : {1, 6}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
+    for (const int tokens : {1, 6, 18}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
   }
 }
 

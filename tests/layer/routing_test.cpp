@@ -24,6 +24,16 @@ TEST_P(Routings, TokenCountsAroundEveryTileSize) {
   }
 }
 
+TEST_P(Routings, EveryCountForOneExpert) {
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    const GluSpec spec = small_spec(1, 192, 64, dtype);
+    const SyntheticGlu synthetic(spec);
+    const Layer layer = load(synthetic);
+    for (int tokens = 1; tokens < 170; tokens += 13)
+      expect_right(layer, random_batch(spec, tokens, 1, dtype));
+  }
+}
+
 TEST_P(Routings, EveryTopK) {
   const GluSpec spec = small_spec(40, 64, 64);
   const SyntheticGlu synthetic(spec);
@@ -65,7 +75,7 @@ TEST_P(Routings, NoTokensWithNullData) {
 }
 
 TEST_P(Routings, IdsWithoutAnExpertContributeZero) {
-  GluSpec spec = small_spec();
+  GluSpec spec = small_spec(8, 192, 128, DType::kFloat16);
   spec.down.has_bias = true;
   const SyntheticGlu synthetic(spec);
   const Layer layer = load(synthetic);
@@ -115,7 +125,7 @@ TEST_P(Routings, EveryTokenToOneOfManyExperts) {
 }
 
 TEST_P(Routings, ANanRowStaysInItsRow) {
-  const GluSpec spec = small_spec(4, 96, 96);
+  const GluSpec spec = small_spec(4, 96, 96, DType::kFloat16);
   const SyntheticGlu synthetic(spec);
   const Layer layer = load(synthetic);
   for (const DType dtype : kFloatTypes) {
@@ -139,7 +149,7 @@ TEST_P(Routings, EveryIdAndScoreTypeAtAnyAlignment) {
                                      {DType::kUInt64, DType::kFloat32, 3}};
   for (const bench::Staging& staging : stagings) {
     for (const DType dtype : kFloatTypes) {
-      for (const int tokens : {1, 9}) {
+      for (const int tokens : {1, 9, 70}) {
         Batch batch = random_batch(small_spec(), tokens, 2, dtype);
         for (float& score : batch.scores) score = std::round(score * 64) / 64;
         expect_right(layer, batch, staging);

@@ -86,10 +86,9 @@ void expect_close(std::span<const double> actual, std::span<const double> expect
       << "in " << to_string(dtype);
 }
 
-GluSpec small_spec(std::int64_t experts, std::int64_t hidden, std::int64_t width) {
+GluSpec small_spec(std::int64_t experts, std::int64_t hidden, std::int64_t width, DType scales) {
   const int group_size = hidden % 64 == 0 && width % 64 == 0 ? 64 : 32;
-  return make_glu_spec(make_format("affine", 4, group_size, DType::kBFloat16), experts, hidden,
-                       width);
+  return make_glu_spec(make_format("affine", 4, group_size, scales), experts, hidden, width);
 }
 
 }  // namespace switchglu::test

@@ -61,8 +61,9 @@ class OnEveryTarget : public testing::TestWithParam<Target> {
 /// Fails unless `actual` is within the contract's bound for `dtype`.
 void expect_close(std::span<const double> actual, std::span<const double> expected, DType dtype);
 
-/// Affine, 4 bits, bfloat16 scales.
-GluSpec small_spec(std::int64_t experts = 8, std::int64_t hidden = 192, std::int64_t width = 128);
+/// Affine, 4 bits.
+GluSpec small_spec(std::int64_t experts = 8, std::int64_t hidden = 192, std::int64_t width = 128,
+                   DType scales = DType::kBFloat16);
 
 }  // namespace switchglu::test
 

@@ -2,6 +2,6 @@
 
 namespace switchglu::cuda {
 
-template Entry<Product> stream_entry<BFloat16>(const Format&);
+template Entry<Chain> stream_entry<BFloat16>(const Format&);
 
 }  // namespace switchglu::cuda

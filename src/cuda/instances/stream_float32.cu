@@ -2,6 +2,6 @@
 
 namespace switchglu::cuda {
 
-template Entry<Product> stream_entry<float>(const Format&);
+template Entry<Chain> stream_entry<float>(const Format&);
 
 }  // namespace switchglu::cuda

@@ -1,0 +1,7 @@
+#include "cuda/prefill_kernel.cuh"
+
+namespace switchglu::cuda {
+
+template Entry<Product> prefill_entry<BFloat16>(const Format&);
+
+}  // namespace switchglu::cuda

@@ -1,0 +1,39 @@
+#pragma once
+
+// How a call divides the caller's workspace.
+
+#include <cstddef>
+
+#include "core/arena.h"
+#include "cuda/cost_model.h"
+
+namespace switchglu::cuda {
+
+/// What the sort writes: the schedule, and the stream kernel's counters, cleared.
+struct Ledger {
+  Ledger(Arena& arena, int pairs, int arrival_count);
+
+  Schedule schedule;
+  int counter_count;
+  int* counters;  ///< a queue's head for each launch, then these two
+  int* progress = nullptr;
+  int* arrivals = nullptr;
+};
+
+struct GluWorkspace {
+  /// With a null buffer it only finds the size.
+  GluWorkspace(void* buffer, const GluSpec& spec, const Problem& problem, KernelKind kind);
+
+  Arena arena;
+  Ledger ledger;
+  Hidden hidden;
+  DType result_type;
+  Hidden results;  ///< each pair's row, before the sum
+  float* gate = nullptr;
+  float* up = nullptr;
+};
+
+std::size_t workspace_bytes(const GluSpec& spec, const Problem& problem, KernelKind kind);
+std::size_t workspace_bytes(const MatrixSpec& spec, const Problem& problem);
+
+}  // namespace switchglu::cuda

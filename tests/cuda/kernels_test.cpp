@@ -1,0 +1,61 @@
+// Which kernel the cost model chooses. The tests of the layer rely on reaching all three.
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/pack.h"
+#include "tests/support/target.h"
+
+namespace switchglu::test {
+namespace {
+
+class Kernels : public OnEveryTarget {
+ protected:
+  static Plan plan(const GluSpec& spec, int tokens, int top_k, DType dtype = DType::kBFloat16,
+                   bool batch_invariant = false) {
+    const SyntheticGlu synthetic(spec);
+    const Layer layer = load(synthetic.weights(), {.batch_invariant = batch_invariant});
+    expect_right(layer, bench::random_batch(spec, tokens, top_k, dtype));
+    return layer.packed.plan(tokens, top_k, dtype, GetParam().options());
+  }
+
+  static std::string kernel_for_many() {
+    int major = 0;
+    EXPECT_EQ(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), cudaSuccess);
+    return major == 9 && cuda::compiled_architecture() == 90 ? "prefill" : "stream";
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, Kernels,
+                         testing::Values(Target{.device = Device::cuda(), .path = Path::kFused},
+                                         Target{.device = Device::cuda(),
+                                                .path = Path::kGatherQmm}),
+                         testing::PrintToStringParamName());
+
+TEST_P(Kernels, TheKernelFollowsTheTokensForEachExpert) {
+  const GluSpec spec = small_spec(32, 128, 64);
+  EXPECT_EQ(plan(spec, 1, 2).kernel, "latency");
+  EXPECT_EQ(plan(spec, 4, 2).kernel, "latency");
+  EXPECT_EQ(plan(spec, 5, 2).kernel, "stream");
+  EXPECT_EQ(plan(spec, 2, 8).kernel, "stream");
+  EXPECT_EQ(plan(spec, 48, 8).kernel, "stream");
+  EXPECT_EQ(plan(spec, 49, 8).kernel, kernel_for_many());
+}
+
+TEST_P(Kernels, TheStreamKernelTakesWhatTheOthersCannot) {
+  GluSpec spec = small_spec(3, 128, 64);
+  EXPECT_EQ(plan(spec, 1, 16).kernel, "latency");
+  EXPECT_EQ(plan(spec, 1, 17).kernel, "stream");
+  EXPECT_EQ(plan(spec, 1, 2, DType::kBFloat16, true).kernel, "stream");
+
+  EXPECT_EQ(plan(spec, 30, 2).kernel, kernel_for_many());
+  EXPECT_EQ(plan(spec, 30, 2, DType::kBFloat16, true).kernel, "stream");
+  EXPECT_EQ(plan(spec, 30, 2, DType::kFloat32).kernel, "stream");
+  // bfloat16 scales reach further than float16, even if only one projection has them.
+  spec.down.format = make_format("affine", 4, 64, DType::kFloat16);
+  EXPECT_EQ(plan(spec, 30, 2, DType::kFloat16).kernel, "stream");
+  spec.gate.format = spec.up.format = spec.down.format;
+  EXPECT_EQ(plan(spec, 30, 2, DType::kFloat16).kernel, kernel_for_many());
+}
+
+}  // namespace
+}  // namespace switchglu::test
