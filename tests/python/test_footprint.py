@@ -1,0 +1,59 @@
+"""What loading and running a layer need of the machine."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from samples import DOWN, GATE, PREFIX, UP, write_file
+
+EXPERTS, WIDTH = 32, 1024
+
+# RLIMIT_DATA counts private memory, and not the mapped file, whose pages the kernel can drop.
+PROGRAM = """
+import re, resource, sys
+import numpy as np
+import switchglu
+
+path, prefix, allowance = sys.argv[1], sys.argv[2], int(sys.argv[3])
+used = int(re.search(r"VmData:\\s*(\\d+) kB", open("/proc/self/status").read())[1]) * 1024
+resource.setrlimit(resource.RLIMIT_DATA, (used + allowance,) * 2)
+layer = switchglu.SwitchGLU.load(path, prefix)
+print(layer(np.ones((1, layer.hidden_size), np.float32), [[31]], [[1.0]])[0, -1])
+"""
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Every weight is 1 / WIDTH, so an input of ones gives silu(1)."""
+    groups = (EXPERTS, WIDTH, WIDTH // 64)
+    parts = {
+        "weight": np.full((EXPERTS, WIDTH, WIDTH // 8), 0x11111111, np.uint32),
+        "scales": np.full(groups, 1 / WIDTH, np.float16),
+        "biases": np.zeros(groups, np.float16),
+    }
+    weights = {f"{m}.{name}": part for m in (GATE, UP, DOWN) for name, part in parts.items()}
+    return write_file(tmp_path_factory.mktemp("large") / "model.safetensors", weights)
+
+
+def run_with(checkpoint, share_of_weights):
+    """Without a home to write to, or a compiler to find."""
+    allowance = int(share_of_weights * checkpoint.stat().st_size)
+    return subprocess.run(
+        [sys.executable, "-c", PROGRAM, checkpoint, PREFIX, str(allowance)],
+        env={"HOME": "/proc", "PATH": "", "OMP_NUM_THREADS": "2", "OMP_STACKSIZE": "256K"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def test_a_tenth_more_than_the_weights_is_enough(checkpoint):
+    result = run_with(checkpoint, 1.1)
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout) == pytest.approx(1 / (1 + np.exp(-1)), rel=1e-5)
+
+
+def test_less_than_the_weights_is_a_memory_error(checkpoint):
+    assert "MemoryError" in run_with(checkpoint, 0.9).stderr
