@@ -23,7 +23,6 @@ constexpr std::size_t kMaxCalls = 64;
 constexpr double kSeconds = 2;
 constexpr std::size_t kMinSamples = 3;
 constexpr std::size_t kMaxSamples = 41;
-constexpr std::int64_t kMaxTokens = 1 << 17;
 
 struct Summary {
   double median, spread;

@@ -14,6 +14,8 @@
 
 namespace switchglu::bench {
 
+inline constexpr std::int64_t kMaxTokens = 1 << 17;
+
 struct Subject {
   /// What the float64 reference reads.
   StoredGlu stored;

@@ -68,6 +68,7 @@ nb::list measure(const Benchmark& benchmark, std::int64_t tokens) {
 }  // namespace
 
 void bind_bench(nb::module_& module) {
+  module.attr("MAX_BENCH_TOKENS") = bench::kMaxTokens;
   module.def("make_spec", make_spec, "experts"_a, "hidden"_a, "width"_a, "bias"_a, "activation"_a,
              "mode"_a, "bits"_a, "group_size"_a, "dtype"_a);
 

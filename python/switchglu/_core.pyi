@@ -8,6 +8,8 @@ def cuda_device_count() -> int: ...
 def layer_tensors(ranks: dict[str, int], prefix: str, /) -> list[str]:
     """The names of the tensors that make up the layer `prefix`."""
 
+MAX_BENCH_TOKENS: int
+
 @final
 class LoadOptions:
     def __init__(

@@ -66,7 +66,7 @@ class SwitchGLU:
         options = _load_options(
             group_size, bits, mode, activation, swiglu_alpha, swiglu_limit, device, batch_invariant
         )
-        return cls(_core.Layer.load(os.fsencode(path), prefix, options))
+        return cls(_core.Layer.load(os.fsencode(path), _text("prefix", prefix), options))
 
     @classmethod
     def from_weights(
@@ -100,6 +100,7 @@ class SwitchGLU:
         options = _load_options(
             group_size, bits, mode, activation, swiglu_alpha, swiglu_limit, device, batch_invariant
         )
+        prefix = _text("prefix", prefix)
         ranks = {name: getattr(value, "ndim", 0) for name, value in weights.items()}
         views = {
             name: _host_view(name, weights[name]) for name in _core.layer_tensors(ranks, prefix)
@@ -199,6 +200,12 @@ def _view_beside(
     own = library_of(value)
     view = own.view(name, value, conversions)
     return library.beside(like, view) if own is _numpy else view
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{name} is {value!r}: expected a string")
+    return value
 
 
 def _whole(name: str, value: object, width: int = 32) -> int:

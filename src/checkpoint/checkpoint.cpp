@@ -87,6 +87,8 @@ std::set<fs::path> shards_in_folder(const fs::path& folder) {
 Checkpoint::Checkpoint(const fs::path& path) {
   if (path.empty()) throw FileNotFound("the checkpoint's path is empty");
   if (path.native().find('\0') != std::string::npos) refuse("the path has a null character in it");
+  if (path.filename() == "config.json")
+    refuse("{} holds no weights: give its folder", path.string());
   std::error_code ignored;
   const bool is_folder = fs::is_directory(path, ignored);
   const fs::path folder = is_folder ? path : path.parent_path();
@@ -118,7 +120,7 @@ void Checkpoint::add(const fs::path& path) {
   Safetensors shard(path);
   const auto enter = [&](const std::string& name, int rank) {
     if (!catalog_.emplace(name, rank).second) {
-      refuse("{} is in {} and in another file of the checkpoint", name, path.string());
+      refuse("the tensor {} is in {} and in another file of the checkpoint", name, path.string());
     }
   };
   for (const auto& [name, tensor] : shard.tensors) enter(name, tensor.shape.rank());

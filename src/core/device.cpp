@@ -7,7 +7,7 @@ namespace switchglu {
 
 Device Device::parse(std::string_view text) {
   constexpr std::string_view kIndexed = "cuda:";
-  if (text == "cpu") return cpu();
+  if (text == "cpu" || text == "cpu:0") return cpu();
   if (text == "cuda") return cuda();
   if (text.starts_with(kIndexed)) {
     const auto index = parse_number<int>(text.substr(kIndexed.size()));

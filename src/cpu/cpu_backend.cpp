@@ -1,5 +1,8 @@
 #include "cpu/cpu_backend.h"
 
+#include <omp.h>
+#include <pthread.h>
+
 #include <algorithm>
 #include <array>
 #include <string_view>
@@ -55,6 +58,12 @@ const Kernels& kernels_for(const Call& call) { return *kTargets[call.kernel.id].
 
 class CpuBackend final : public Backend {
  public:
+  /// A forked child has none of its parent's threads, and GCC's OpenMP would wait for them for
+  /// ever. Dismissed before the fork, they are made anew on each side when next needed.
+  CpuBackend() {
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+  }
+
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {
     return cpu::allocate(bytes);
   }

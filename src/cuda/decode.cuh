@@ -61,20 +61,23 @@ __device__ inline std::uint32_t extract(const std::uint32_t* words, int position
 template <class Code, class X, CodeFamily = Code::kFamily>
 struct Decoder;
 
-/// Writes the code into the mantissa of the power of two whose last place is 1.
+/// Writes the code into the mantissa of a power of two, at the place that is worth 1.
 template <class Code, class X>
 struct Decoder<Code, X, CodeFamily::kUnsigned> {
   using Operand = std::conditional_t<sizeof(X) == 2, X, Float16>;
   using Bits = Half<Operand>;
   static constexpr bool kOverflowsMantissa = Code::kBits > Bits::kMantissa;
-  /// Taking the excess from a group's sum is cheaper, but costs digits that float32 results need.
+  /// A smaller power costs fewer digits when it is taken from a group's sum. bfloat16 results have
+  /// digits to spare, and save a shift with the code at the bottom.
+  static constexpr int kPower = Bits::kIsBFloat ? Bits::kMantissa : Code::kBits;
+  static constexpr int kPlace = Bits::kMantissa - kPower;
+  /// float32 results have none to spare, so there it is taken from each code.
   static constexpr bool kSubtracts = sizeof(X) == 4;
-  static constexpr float kExcess =
-      kSubtracts ? 0 : (kOverflowsMantissa ? -1 : 1) * (1 << Bits::kMantissa);
+  static constexpr float kExcess = kSubtracts ? 0 : (kOverflowsMantissa ? -1 : 1) * (1 << kPower);
 
   __device__ static Couple<Operand> couple(const std::uint32_t* words, int index) {
-    constexpr std::uint32_t kBase = Bits::power_of_two(Bits::kMantissa);
-    const std::uint32_t code = extract(words, index * Code::kBits, Code::kBits, 0);
+    constexpr std::uint32_t kBase = Bits::power_of_two(kPower);
+    const std::uint32_t code = extract(words, index * Code::kBits, Code::kBits, kPlace);
     if constexpr (kOverflowsMantissa) {
       // (128 + low seven bits) - (256 or, with the top bit set, 128) is code - 128.
       static_assert(Code::kBits == Bits::kMantissa + 1);
@@ -82,7 +85,8 @@ struct Decoder<Code, X, CodeFamily::kUnsigned> {
       return Bits::subtract(ptx::and_or(code, in_both_halves(low_bits(Bits::kMantissa)), kBase),
                             ptx::and_or(~code, kTop, kBase));
     } else {
-      const std::uint32_t value = ptx::and_or(code, in_both_halves(low_bits(Code::kBits)), kBase);
+      const std::uint32_t value =
+          ptx::and_or(code, in_both_halves(low_bits(Code::kBits) << kPlace), kBase);
       return kSubtracts ? Bits::subtract(value, kBase) : Couple<Operand>{value};
     }
   }

@@ -29,8 +29,7 @@ __device__ inline float2 activate(const Activation& activation, float2 gate, flo
 }
 
 /// Stores couple number `couple` of the whole buffer if `wanted`, and returns whether it had to be
-/// scaled. A whole warp calls this, with a
-/// strip's eight couples in lanes `kLaneStride` apart.
+/// scaled. A whole warp calls this, with a strip's eight couples in lanes `kLaneStride` apart.
 template <class X, int kLaneStride>
 __device__ bool store_hidden(const Hidden& hidden, std::int64_t couple, float2 values,
                              bool wanted) {
@@ -50,7 +49,7 @@ __device__ bool store_hidden(const Hidden& hidden, std::int64_t couple, float2 v
     if (wanted && (couple & (kStripCouples - 1)) == 0) hidden.exponents[couple >> 3] = exponent;
   }
   if (wanted) static_cast<Couple<X>*>(hidden.data)[couple] = couple_of<X>(values.x, values.y);
-  return exponent != 0;
+  return wanted && exponent != 0;
 }
 
 /// A row's largest exponent. A whole warp calls this.

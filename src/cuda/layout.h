@@ -33,7 +33,6 @@ namespace switchglu::cuda {
 inline constexpr int kWarpSize = 32;
 inline constexpr int kStripRows = 16;
 inline constexpr int kTileColumns = 64;
-inline constexpr int kCouples = kStripRows * kTileColumns / kWarpSize / 2;
 
 constexpr int tiles_per_slab(int bits) { return bits <= 8 ? 2 : 1; }
 constexpr int slab_columns(int bits) { return tiles_per_slab(bits) * kTileColumns; }

@@ -5,9 +5,10 @@
 // One block stays on each multiprocessor and takes tiles in turn. A tile is one job, up to 144
 // pairs of one expert, by 16 strips: eight of gate with the same eight of up, or 16 of one matrix.
 //
-//   producer warpgroup:   gathers tokens, copies slabs  -->  | tokens, swizzled | 16 slabs |  x
-//   stages consumer warpgroups:  two strips for each warp, dequantized in registers while the MMA
-//   before runs
+//   a stage:  | tokens, swizzled | 16 slabs |
+//
+// One warpgroup gathers the tokens and copies the slabs. In the two that consume them, a warp owns
+// two strips, which it dequantizes in registers while the MMAs before run.
 //
 // The MMA is as wide as the job, to the next 16 tokens. The two consumers drift apart, so that
 // one's epilogue hides behind the other's MMAs. Results are written in the order of the sorted

@@ -1,8 +1,8 @@
 #pragma once
 
 // How slabs and tokens reach shared memory: a ring of stages, each with a barrier that completes
-// when its copies have landed. A *team* of one or more warps fills a ring. It
-// may read the stages itself, or leave that to other warps, which then release each stage.
+// when its copies have landed. A *team* of one or more warps fills a ring. It may read the stages
+// itself, or leave that to other warps, which then release each stage.
 
 #include <algorithm>
 #include <cstddef>
@@ -58,14 +58,12 @@ class Ring {
   // Where other warps than the team read the stages, a second row of barriers follows the first.
 
   __device__ void init_releases(int rank, int reading_warps) const {
-    if (rank < tiling_.stages) ptx::barrier_init(release_barrier(stage(rank)), reading_warps);
+    if (rank < tiling_.stages)
+      ptx::barrier_init(release_barrier(stage(rank)), reading_warps * kWarpSize);
   }
 
-  /// A reading warp has finished with the stage.
-  __device__ void release(const Stage& stage) const {
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) ptx::barrier_arrive(release_barrier(stage));
-  }
+  /// Each reading thread says when it has finished with the stage.
+  __device__ void release(const Stage& stage) const { ptx::barrier_arrive(release_barrier(stage)); }
 
   /// The team waits until the next stage in turn may be filled.
   __device__ Stage next_free() {

@@ -1,6 +1,6 @@
 #pragma once
 
-// The inner loop of every kernel: a warp multiplies slabs in shared memory by staged tokens.
+// The latency and stream kernels' inner loop: a warp multiplies staged slabs by staged tokens.
 //
 // Codes go through the MMA as they are, and scale and offset are applied to each group's sum in
 // float32, so no weight is ever rounded:

@@ -91,6 +91,37 @@ TEST_P(Extremes, InputsOfAnyMagnitudeAndWithOutliers) {
   }
 }
 
+// Nothing of the outlier is in the result, so all that a kernel's arithmetic leaves of it is error.
+TEST_P(Extremes, AnOutlierThatMeetsZeroWeightsLeavesLittleBehind) {
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+    const GluSpec spec = small_spec(2, 256, 128, dtype);
+    const SyntheticGlu synthetic(spec);
+    Weights weights = synthetic.weights();
+    // In every row of gate and up, column 0 gets code 8 and each offset is -8 times its scale.
+    const TensorView codes = weights.at("switch_mlp.gate_proj.weight");
+    const TensorView scales = weights.at("switch_mlp.gate_proj.scales");
+    const auto* first_word = static_cast<const std::uint32_t*>(codes.data);
+    std::vector<std::uint32_t> words(first_word, first_word + codes.shape.elements());
+    for (std::size_t i = 0; i < words.size(); i += codes.shape[-1])
+      words[i] = (words[i] & ~15U) | 8;
+    std::vector<std::uint16_t> offsets(scales.shape.elements());
+    for (std::int64_t i = 0; i < std::ssize(offsets); ++i) {
+      write_float(offsets.data(), dtype, i, -8 * read_float(scales.data, dtype, i));
+    }
+    for (const std::string module : {"switch_mlp.gate_proj", "switch_mlp.up_proj"}) {
+      weights.at(module + ".weight").data = words.data();
+      weights.at(module + ".scales").data = scales.data;
+      weights.at(module + ".biases").data = offsets.data();
+    }
+    const Layer layer = load(weights, {});
+    for (const int tokens : {1, 7, 20}) {
+      Batch batch = bench::random_batch(spec, tokens, 2, dtype);
+      for (std::size_t i = 0; i < batch.x.size(); i += spec.hidden()) batch.x[i] = 3008;
+      expect_right(layer, batch);
+    }
+  }
+}
+
 TEST_P(Extremes, ExpertsAreSummedBeforeRounding) {
   FirstColumnGlu glu(2, 16);
   glu.set(0, 0, 128, 2, 1);  // silu(128) is 128 in float32

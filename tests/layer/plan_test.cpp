@@ -108,7 +108,7 @@ TEST_P(Planning, RequestsPastTheLimitsAreRefused) {
   EXPECT_THAT([&] { return layer.plan(1, 2, DType::kInt32); }, refusal("x is int32"));
 }
 
-TEST(Kernels, Avx2TakesFixedPointOnlyWhereItIsQuickerAndExactEnough) {
+TEST(CpuKernels, Avx2TakesFixedPointOnlyWhereItIsQuickerAndExactEnough) {
   if (!Target{.device = Device::cpu(), .isa = Isa::kAvx2}.is_available()) GTEST_SKIP();
   const SyntheticGlu synthetic(small_spec());
   const auto kernel = [&](int tokens, DType dtype, bool batch_invariant) {

@@ -94,6 +94,7 @@ def test_bench_of_the_default_shape():
         (["inspect"], "Missing argument"),
         (["bench", "--shape", "gpt-5"], "expected one of qwen3-30b-a3b"),
         (["bench", "--tokens", "1,,2"], "--tokens is '1,,2'"),
+        (["bench", "--tokens", "1,200000"], "expected counts from 1 to 131072"),
         (["bench", "--tokens", "0"], "--tokens is '0'"),
         (["bench", "--bits", "7"], "7-bit"),
         (["bench", "--dtype", "int8"], "--dtype"),

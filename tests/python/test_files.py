@@ -151,3 +151,9 @@ def test_damaged_header_is_refused_or_still_a_layer(tmp_path_factory, weights, d
     path.write_bytes(content)
     with contextlib.suppress(ValueError):
         assert SwitchGLU.load(path, PREFIX)(*samples.inputs()).shape == (5, samples.HIDDEN)
+
+
+def test_the_config_or_a_prefix_of_another_type_is_refused(folder):
+    assert_refused(folder / "config.json", "give its folder")
+    with pytest.raises(ValueError, match="prefix is 0: expected a string"):
+        SwitchGLU.load(folder, 0)

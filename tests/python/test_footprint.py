@@ -1,5 +1,6 @@
 """What loading and running a layer need of the machine."""
 
+import os
 import subprocess
 import sys
 
@@ -42,7 +43,8 @@ def run_with(checkpoint, share_of_weights):
     allowance = int(share_of_weights * checkpoint.stat().st_size)
     return subprocess.run(
         [sys.executable, "-c", PROGRAM, checkpoint, PREFIX, str(allowance)],
-        env={"HOME": "/proc", "PATH": "", "OMP_NUM_THREADS": "2", "OMP_STACKSIZE": "256K"},
+        env=os.environ
+        | {"HOME": "/proc", "PATH": "", "OMP_NUM_THREADS": "2", "OMP_STACKSIZE": "256K"},
         capture_output=True,
         text=True,
         check=False,
@@ -57,3 +59,24 @@ def test_a_tenth_more_than_the_weights_is_enough(checkpoint):
 
 def test_less_than_the_weights_is_a_memory_error(checkpoint):
     assert "MemoryError" in run_with(checkpoint, 0.9).stderr
+
+
+FORKING_PROGRAM = """
+import os, signal, sys
+import numpy as np
+import switchglu
+
+layer = switchglu.SwitchGLU.load(*sys.argv[1:])
+x = np.ones((4, layer.hidden_size), np.float32)
+before = layer(x, [[0]] * 4)
+child = os.fork()
+signal.alarm(60)
+assert (layer(x, [[0]] * 4) == before).all()
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
+"""
+
+
+def test_both_sides_of_a_fork_can_call_a_layer(checkpoint):
+    command = [sys.executable, "-c", FORKING_PROGRAM, checkpoint, PREFIX]
+    result = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, check=False)
+    assert result.returncode == 0

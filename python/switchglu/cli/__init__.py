@@ -11,7 +11,11 @@ from .bench import bench
 from .inspect import inspect
 from .terminal import printable
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.command()(bench)
 app.command()(inspect)
 

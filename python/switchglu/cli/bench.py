@@ -50,7 +50,7 @@ def bench(
     as_json: options.JsonOption = False,
 ) -> None:
     """Time one layer's fused and unfused paths on cold weights, and check them against float64."""
-    counts = options.parse_tokens(tokens)
+    counts = options.parse_tokens(tokens, _core.MAX_BENCH_TOKENS)
     device = options.choose_device(device)
     if model is None:
         if layer is not None:

@@ -49,10 +49,10 @@ def choose_top_k(top_k: int | None, checkpoint: _core.Checkpoint, spec: _core.La
     return top_k or checkpoint.top_k or min(USUAL_TOP_K, spec.num_experts)
 
 
-def parse_tokens(text: str) -> list[int]:
+def parse_tokens(text: str, most: int = MAX_TOKENS) -> list[int]:
     counts = [part.strip() for part in text.split(",")]
-    if not all(count.isdecimal() and 1 <= int(count) <= MAX_TOKENS for count in counts):
+    if not all(count.isdecimal() and 1 <= int(count) <= most for count in counts):
         raise ValueError(
-            f"--tokens is {text!r}: expected counts from 1 to {MAX_TOKENS}, such as 1,16,512"
+            f"--tokens is {text!r}: expected counts from 1 to {most}, such as 1,16,512"
         )
     return [int(count) for count in counts]

@@ -27,11 +27,10 @@ struct Cursor {
     return part;
   }
 
-  /// Into the second-level cache, which can wait for more lines at once than the first.
   SWITCHGLU_INLINE void prefetch(int bytes) const {
     for (const std::byte* tile : tiles) {
       for (int line = 0; line < bytes; line += kCacheLine) {
-        __builtin_prefetch(tile + at + lookahead + line, 0, 2);
+        __builtin_prefetch(tile + at + lookahead + line);
       }
     }
   }
