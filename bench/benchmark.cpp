@@ -39,7 +39,7 @@ std::vector<Summary> time_in_turns(const std::vector<Timer>& timers) {
   }
   std::vector<Summary> summaries;
   for (std::vector<double>& times : samples) {
-    std::sort(times.begin(), times.end());
+    std::ranges::sort(times);
     const std::size_t n = times.size();
     summaries.push_back({times[n / 2], (times[3 * n / 4] - times[n / 4]) / times[n / 2]});
   }
@@ -126,6 +126,7 @@ Comparison Benchmark::measure(std::int64_t tokens) const {
   const Routings routings = draw_routings(spec, settings_, tokens, copies_.size());
   const std::size_t calls = routings.ids.size();
   std::vector<Timer> timers;
+  timers.reserve(arms.size() + machine.read_styles());
   for (const StagedCall& arm : arms) {
     timers.push_back(machine.timer([&](void* stream) {
       for (std::size_t call = 0; call < calls; ++call) {

@@ -55,9 +55,8 @@ std::optional<double> cublas_flop_rate(Device device, DType dtype) {
   const Array result(device, dtype, {kSize, kSize});
   operand.write(values);
 
-  const cudaDataType type = dtype == DType::kFloat32   ? CUDA_R_32F
-                            : dtype == DType::kFloat16 ? CUDA_R_16F
-                                                       : CUDA_R_16BF;
+  const cudaDataType half_type = dtype == DType::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
+  const cudaDataType type = dtype == DType::kFloat32 ? CUDA_R_32F : half_type;
   const int compute_type = dtype == DType::kFloat32 ? kComputeTf32 : kComputeFloat32;
   const float one = 1;
   const float zero = 0;

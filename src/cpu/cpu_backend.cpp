@@ -36,7 +36,7 @@ constexpr std::array kTargets{
 bool suits_fixed_point(const MatrixSpec& spec, const Problem& problem) {
   return visit_codec(spec.format, []<class Codec>(Codec) { return kHasFixedPoint<Codec>; }) &&
          problem.dtype != DType::kFloat32 && !problem.batch_invariant &&
-         problem.tokens * problem.top_k <= std::max<std::int64_t>(spec.experts, problem.top_k);
+         problem.tokens <= std::max<std::int64_t>(spec.experts / problem.top_k, 1);
 }
 
 /// `first` is the call's first product.

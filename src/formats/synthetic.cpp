@@ -14,7 +14,7 @@ namespace {
 
 template <class T>
 bool contains(const std::vector<T>& values, T value) {
-  return std::find(values.begin(), values.end(), value) != values.end();
+  return std::ranges::find(values, value) != values.end();
 }
 
 /// Calls `fill(random, index)` for every index, with the same numbers on any count of threads.
@@ -108,9 +108,9 @@ void fill_groups(std::byte* scales, std::byte* offsets, std::int64_t count, cons
 
 Format make_format(std::string_view mode, int bits, int group_size, DType dtype) {
   const auto all = codecs();
-  const auto count = std::count_if(all.begin(), all.end(), [&](auto& c) { return c.mode == mode; });
+  const auto count = std::ranges::count(all, mode, &CodecInfo::mode);
   if (count == 0) refuse("unknown mode '{}'", mode);
-  const auto codec = std::find_if(all.begin(), all.end(), [&](const CodecInfo& candidate) {
+  const auto codec = std::ranges::find_if(all, [&](const CodecInfo& candidate) {
     if (candidate.mode != mode) return false;
     if (!candidate.is_scaled()) return bits == 0 && candidate.code_type == dtype;
     return bits == 0 ? count == 1 || candidate.bits == 4 : candidate.bits == bits;

@@ -18,7 +18,7 @@ class Kernels : public OnEveryTarget {
     return layer.packed.plan(tokens, top_k, dtype, GetParam().options());
   }
 
-  static std::string kernel_for_many() {
+  static std::string_view kernel_for_many() {
     int major = 0;
     EXPECT_EQ(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), cudaSuccess);
     return major == 9 && cuda::compiled_architecture() == 90 ? "prefill" : "stream";

@@ -30,7 +30,7 @@ TEST_P(Formats, EveryFormatInEveryType) {
   for (const Format& format : all_formats()) {
     SCOPED_TRACE(to_string(format));
     // An odd number of groups, so that the last tile of every kernel is partial.
-    const int unit = std::max(format.group_size, 1);
+    const std::int64_t unit = std::max(format.group_size, 1);
     const GluSpec spec = make_glu_spec(format, 3, (320 / unit | 1) * unit, (72 / unit | 1) * unit);
     const SyntheticGlu synthetic(spec);
     const Layer layer = load(synthetic);

@@ -101,7 +101,7 @@ TEST_P(Routings, AllIdsMinusOneGiveZeros) {
   const Layer layer = load(synthetic);
   for (const int tokens : {1, 40, 300}) {
     Batch batch = random_batch(small_spec(), tokens, 2, DType::kBFloat16);
-    std::fill(batch.ids.begin(), batch.ids.end(), -1);
+    std::ranges::fill(batch.ids, -1);
     EXPECT_EQ(run(layer.packed, batch), std::vector<double>(batch.x.size()));
   }
 }
@@ -111,7 +111,7 @@ TEST_P(Routings, RepeatedIdsCountTwice) {
   const Layer layer = load(synthetic);
   for (const int tokens : {1, 100, 257}) {
     Batch batch = random_batch(small_spec(), tokens, 2, DType::kBFloat16);
-    std::fill(batch.ids.begin(), batch.ids.end(), 1);
+    std::ranges::fill(batch.ids, 1);
     expect_right(layer, batch);
   }
 }
@@ -120,7 +120,7 @@ TEST_P(Routings, EveryTokenToOneOfManyExperts) {
   const GluSpec spec = small_spec(64, 128, 64);
   const SyntheticGlu synthetic(spec);
   Batch batch = random_batch(spec, 700, 1, DType::kFloat16);
-  std::fill(batch.ids.begin(), batch.ids.end(), 37);
+  std::ranges::fill(batch.ids, 37);
   expect_right(load(synthetic), batch);
 }
 

@@ -67,7 +67,9 @@ GluSpec small_spec(std::int64_t experts = 8, std::int64_t hidden = 192, std::int
 
 }  // namespace switchglu::test
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name being declared
 #define SWITCHGLU_ON_EVERY_TARGET(Suite)                                               \
   using Suite = OnEveryTarget;                                                         \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(switchglu::test::all_targets()), \
                            testing::PrintToStringParamName())
+// NOLINTEND(bugprone-macro-parentheses)
