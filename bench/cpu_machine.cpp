@@ -133,7 +133,8 @@ class CpuMachine final : public Machine {
       loops_.multiply_add();
     });
     double best = once();
-    for (int attempt = 0; attempt < 8; ++attempt) best = std::min(best, once());
+    // Long enough to catch a moment in which a shared machine has the cores free.
+    for (int attempt = 0; attempt < 100; ++attempt) best = std::min(best, once());
     return loops_.flops * omp_get_max_threads() / best;
   }
 
