@@ -63,19 +63,18 @@ int tile_columns(const Product& product, int warps) {
 Launch tile_stream(const Product& product, DType dtype, const Gpu& gpu) {
   const Slab& slab = product.layout.slab;
   const int budget = gpu.shared_bytes / kStreamBlocks - kBlockOverheadBytes;
-  const auto with_slabs = [&](int slabs) {
-    const int strip_pitch = slabs * slab.bytes;
-    // The padding spreads eight rows over all banks.
-    const int token_pitch = (slabs * slab_columns(slab.bits) + 8) * element_bytes(dtype);
-    return Tiling{.stage_slabs = slabs,
-                  .stage_bytes = kStreamWarps * kStreamStrips * strip_pitch +
-                                 job_tokens(KernelKind::kStream, product.routing) * token_pitch,
-                  .strip_pitch = strip_pitch,
-                  .token_pitch = token_pitch,
-                  .columns = tile_columns(product, kStreamWarps)};
-  };
+  Tiling tiling{.columns = tile_columns(product, kStreamWarps)};
   // Stages of two slabs halve the producer's work, if two such stages fit.
-  Tiling tiling = with_slabs(2 * with_slabs(2).stage_bytes <= budget ? 2 : 1);
+  for (const int slabs : {2, 1}) {
+    tiling.stage_slabs = slabs;
+    tiling.strip_pitch = slabs * slab.bytes;
+    // The padding spreads eight rows over all banks.
+    tiling.token_pitch = (slabs * slab_columns(slab.bits) + 8) * element_bytes(dtype);
+    tiling.stage_bytes = kStreamWarps * kStreamStrips * tiling.strip_pitch +
+                         job_tokens(KernelKind::kStream, product.routing) * tiling.token_pitch;
+    if (2 * tiling.stage_bytes <= budget) break;
+  }
+  // NOLINTNEXTLINE(*DivideZero): the loop above always runs
   tiling.stages = std::clamp(budget / tiling.stage_bytes, 2, kMaxStages);
   return {tiling,
           {dim3(kStreamBlocks * gpu.multiprocessors), kStreamThreads,
@@ -133,9 +132,9 @@ Kernel choose_kernel(const Problem& problem, std::span<const MatrixSpec> matrice
   if (problem.tokens > most_stream_tokens(last.experts, problem.top_k)) {
     return choose_for_many(problem, matrices, gpu);
   }
-  const bool few_repeats =
-      problem.tokens <= kLatencyTokens &&
-      std::int64_t{problem.tokens} * problem.top_k <= last.experts / kLatencyExpertsPerPair;
+  const bool few_repeats = problem.tokens <= kLatencyTokens &&
+                           // NOLINTNEXTLINE(*implicit-widening*): at most 4 x 32
+                           problem.tokens * problem.top_k <= last.experts / kLatencyExpertsPerPair;
   if (problem.tokens > 1 && !few_repeats) {
     return kernel(KernelKind::kStream, "each expert's weights stream past its tokens");
   }
