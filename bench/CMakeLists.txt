@@ -4,6 +4,7 @@ add_library(switchglu_bench STATIC EXCLUDE_FROM_ALL
   batch.cpp
   benchmark.cpp
   cpu_machine.cpp
+  floor.cpp
   machine.cpp
   staged_call.cpp)
 target_include_directories(switchglu_bench PUBLIC ${PROJECT_SOURCE_DIR})

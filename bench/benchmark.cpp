@@ -4,9 +4,9 @@
 #include <set>
 #include <utility>
 
+#include "bench/floor.h"
 #include "bench/machine.h"
 #include "bench/staged_call.h"
-#include "core/arithmetic.h"
 #include "core/refuse.h"
 #include "formats/reference.h"
 
@@ -90,9 +90,10 @@ double Comparison::floor_seconds() const {
 Benchmark::Benchmark(Subject subject, const Settings& settings)
     : subject_(std::move(subject)), settings_(settings) {
   std::shared_ptr<void> memory;
-  const LoadOptions placement{.device = settings.device, .allocate = [&](std::size_t bytes) {
-                                return memory = allocate(settings.device, bytes);
-                              }};
+  const LoadOptions placement{
+      .device = settings.device,
+      .batch_invariant = settings.batch_invariant,
+      .allocate = [&](std::size_t bytes) { return memory = allocate(settings.device, bytes); }};
   for (std::size_t bytes = 0; bytes < kColdBytes && copies_.size() < kMaxCopies;) {
     SwitchGLU layer = subject_.load(placement);
     bytes += layer.weight_bytes();
@@ -134,17 +135,9 @@ Comparison Benchmark::measure(std::int64_t tokens) const {
       }
     }));
   }
-  for (int style = 0; style < machine.read_styles(); ++style) {
-    timers.push_back(machine.timer([&, style](void* stream) {
-      for (std::size_t call = 0; call < calls; ++call) {
-        // Each turn reads the next stretch of a copy.
-        const std::size_t stretch = round_up(routings.bytes[call], 4096);
-        const std::size_t stretches = std::max<std::size_t>(layer.weight_bytes() / stretch, 1);
-        const std::size_t start = call / copies_.size() % stretches * stretch;
-        machine.read(copy_for(call).weights + start, routings.bytes[call], style, stream);
-      }
-    }));
-  }
+  ColdReads reads{.copies = {}, .copy_bytes = layer.weight_bytes(), .call_bytes = routings.bytes};
+  for (const Copy& copy : copies_) reads.copies.push_back(copy.weights);
+  for (Timer& timer : read_timers(machine, reads)) timers.push_back(std::move(timer));
   const std::vector<Summary> times = time_in_turns(timers);
 
   const auto per_call = [&](double total) { return total / static_cast<double>(calls); };

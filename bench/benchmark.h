@@ -19,8 +19,8 @@ inline constexpr std::int64_t kMaxTokens = 1 << 17;
 struct Subject {
   /// What the float64 reference reads.
   StoredGlu stored;
-  /// Loads those weights, given only a device and an allocator in `placement`. It is called for as
-  /// many copies as it takes to keep them out of the caches.
+  /// Loads those weights, given only a device, an allocator and `batch_invariant` in `placement`.
+  /// It is called for as many copies as it takes to keep them out of the caches.
   std::function<SwitchGLU(const LoadOptions& placement)> load;
 };
 
@@ -30,6 +30,8 @@ struct Settings {
   std::int64_t top_k = 0;
   /// Sends every token to the same `top_k` experts, rather than to uniformly random ones.
   bool skewed = false;
+  /// Loads the layer so that a token's bits do not depend on the other tokens.
+  bool batch_invariant = false;
 };
 
 /// One path at one token count.

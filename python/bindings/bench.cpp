@@ -1,10 +1,16 @@
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
+#include <bit>
+#include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "bench/benchmark.h"
+#include "bench/floor.h"
 #include "bindings.h"
 #include "checkpoint/import.h"
 #include "formats/synthetic.h"
@@ -23,6 +29,7 @@ Benchmark of_seed(const GluSpec& spec, const Settings& settings) {
   const auto load = [synthetic](const LoadOptions& placement) {
     LoadOptions options = synthetic->options(placement.device);
     options.allocate = placement.allocate;
+    options.batch_invariant = placement.batch_invariant;
     return SwitchGLU::from_weights(synthetic->weights(), SyntheticGlu::kPrefix, options);
   };
   return {{import_glu(synthetic->weights(), SyntheticGlu::kPrefix, synthetic->options()), load},
@@ -65,6 +72,22 @@ nb::list measure(const Benchmark& benchmark, std::int64_t tokens) {
   return rows;
 }
 
+// The floor's two halves, for a benchmark that brings its own arms and routings.
+
+std::vector<bench::Timer> read_timers(std::string_view device,
+                                      const std::vector<std::uintptr_t>& copies,
+                                      std::size_t copy_bytes, std::vector<std::size_t> call_bytes) {
+  bench::ColdReads reads{
+      .copies = {}, .copy_bytes = copy_bytes, .call_bytes = std::move(call_bytes)};
+  for (const std::uintptr_t copy : copies)
+    reads.copies.push_back(std::bit_cast<const std::byte*>(copy));
+  return bench::read_timers(bench::machine_for(Device::parse(device)), reads);
+}
+
+std::optional<double> flop_rate(std::string_view device, std::string_view dtype) {
+  return bench::machine_for(Device::parse(device)).flop_rate(parse_dtype("dtype", dtype));
+}
+
 }  // namespace
 
 void bind_bench(nb::module_& module) {
@@ -72,10 +95,14 @@ void bind_bench(nb::module_& module) {
   module.def("make_spec", make_spec, "experts"_a, "hidden"_a, "width"_a, "bias"_a, "activation"_a,
              "mode"_a, "bits"_a, "group_size"_a, "dtype"_a);
 
+  module.def("read_timers", read_timers);
+  module.def("flop_rate", flop_rate);
+
   nb::class_<Settings>(module, "BenchSettings")
       .def("__init__", [](Settings* self, std::string_view device, std::string_view dtype,
-                          std::int64_t top_k, bool skewed) {
-        new (self) Settings{Device::parse(device), parse_dtype("dtype", dtype), top_k, skewed};
+                          std::int64_t top_k, bool skewed, bool batch_invariant) {
+        new (self) Settings{Device::parse(device), parse_dtype("dtype", dtype), top_k, skewed,
+                            batch_invariant};
       });
 
   nb::class_<Benchmark>(module, "Benchmark")

@@ -1,5 +1,6 @@
 """The C++ library, as python/bindings presents it. It trusts the addresses that it is given."""
 
+from collections.abc import Callable
 from typing import Any, final
 
 from ._arrays import View
@@ -85,7 +86,9 @@ class Checkpoint:
 
 @final
 class BenchSettings:
-    def __init__(self, device: str, dtype: str, top_k: int, skewed: bool, /) -> None: ...
+    def __init__(
+        self, device: str, dtype: str, top_k: int, skewed: bool, batch_invariant: bool, /
+    ) -> None: ...
 
 @final
 class Benchmark:
@@ -97,3 +100,11 @@ class Benchmark:
     def machine(self) -> str: ...
     def measure(self, tokens: int, /) -> list[dict[str, Any]]:
         """A row for each path."""
+
+def read_timers(
+    device: str, copies: list[int], copy_bytes: int, call_bytes: list[int], /
+) -> list[Callable[[], float]]:
+    """For each way to read, a timer of a run of calls that rotate over the addresses `copies`."""
+
+def flop_rate(device: str, dtype: str, /) -> float | None:
+    """Operations a second in dense products. None on a GPU without cuBLAS."""

@@ -79,6 +79,22 @@ def test_bench_of_a_model():
         assert row["share_of_floor"] == pytest.approx(row["floor_seconds"] / row["seconds"])
 
 
+@pytest.mark.parametrize("subject", [["-m", SHARDED], ["--shape", "qwen1.5-moe"]])
+def test_bench_loads_a_batch_invariant_layer(subject, monkeypatch):
+    monkeypatch.setenv("SWITCHGLU_ISA", "avx2")  # whose kernel for one token is not invariant
+
+    def kernel(*flags):
+        arguments = ["--tokens", "1", "--device", "cpu", "--json", *flags]
+        report = json.loads(output("bench", *subject, *arguments))
+        assert report["batch_invariant"] == bool(flags)
+        assert report["results"][0]["error"] < oracle.BOUNDS["bfloat16"]
+        return report["results"][0]["kernel"]
+
+    if kernel() != "fixed_point/avx2":
+        pytest.skip("needs AVX2")
+    assert kernel("--batch-invariant") == "tiled/avx2"
+
+
 def test_bench_of_the_default_shape():
     lines = output("bench", "--tokens", "1").splitlines()
     assert lines[0] == "qwen3-30b-a3b: 128 experts, hidden 2048, width 768, swiglu, 340 MB"

@@ -47,6 +47,10 @@ def bench(
     skewed: Annotated[
         bool, typer.Option("--skewed", help="Send every token to the same experts.")
     ] = False,
+    batch_invariant: Annotated[
+        bool,
+        typer.Option("--batch-invariant", help="Keep each token's bits independent of the batch."),
+    ] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Time one layer's fused and unfused paths on cold weights, and check them against float64."""
@@ -64,7 +68,8 @@ def bench(
     subject.spec.plan(1, subject.top_k, dtype.value, device)
 
     with terminal.console(stderr=True).status("Loading") as status:
-        benchmark = subject.load(_core.BenchSettings(device, dtype.value, subject.top_k, skewed))
+        settings = _core.BenchSettings(device, dtype.value, subject.top_k, skewed, batch_invariant)
+        benchmark = subject.load(settings)
         results = []
         for count in counts:
             status.update(f"Timing {terminal.plural(count, 'token')}")
@@ -75,6 +80,7 @@ def bench(
         "layer": subject.spec.describe(),
         "top_k": subject.top_k,
         "routing": "skewed" if skewed else "uniform",
+        "batch_invariant": batch_invariant,
         "dtype": dtype.value,
         "device": device,
         "machine": benchmark.machine,
@@ -138,7 +144,7 @@ def _show(report: dict[str, Any]) -> None:
         out.print(f"{names}: {text}")
     out.print(
         f"{report['dtype']}, top-{report['top_k']}, {report['routing']} routing, "
-        f"on {report['machine']}\n"
+        f"{'batch-invariant, ' if report['batch_invariant'] else ''}on {report['machine']}\n"
     )
 
     table = Table(box=None, pad_edge=False)
