@@ -1,0 +1,1 @@
+"""Times switchglu beside other libraries' expert layers. README.md here has the method."""

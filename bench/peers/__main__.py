@@ -1,0 +1,69 @@
+"""`python -m bench.peers`: the command line."""
+
+import argparse
+from pathlib import Path
+
+from switchglu import _core
+from switchglu.cli.options import choose_device, parse_tokens
+from switchglu.cli.shapes import DEFAULT_SHAPE, SHAPES
+
+from . import rehearsal, render, report
+from .arms import PEERS
+from .compare import compare
+from .workload import Workload
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.peers",
+        description="Time switchglu, the floor and other libraries on one layer with cold weights.",
+    )
+    add = parser.add_argument
+    add("--shape", choices=SHAPES, default=DEFAULT_SHAPE)
+    add("--tokens", default="1,4,16,64,256,1024,4096", help="counts, separated by commas")
+    add("--skewed", action="store_true", help="send every token to the same experts")
+    add("--peers", default=",".join(PEERS), help="some of %(default)s, or none")
+    add("--device", choices=["cpu", "cuda"], help="the GPU if there is one")
+    add("--seconds", type=float, default=1, help="of timed work at each token count")
+    add("--out", type=Path, default=Path("build/peers"), help="for the JSON, table and chart")
+    add("--timeout", type=float, default=900, help="seconds that a peer's rehearsal may take")
+    rehearsing = parser.add_mutually_exclusive_group().add_argument
+    rehearsing("--warm", action="store_true", help="only rehearse, which fills the peers' caches")
+    rehearsing("--no-rehearsal", action="store_true", help="trust the peers not to crash or hang")
+
+    arguments = parser.parse_args()
+    try:
+        arguments.tokens = sorted(set(parse_tokens(arguments.tokens, _core.MAX_BENCH_TOKENS)))
+    except ValueError as error:
+        parser.error(str(error))
+    names = [] if arguments.peers == "none" else arguments.peers.split(",")
+    if not set(names) <= set(PEERS):
+        parser.error(f"--peers is {arguments.peers!r}: expected some of {','.join(PEERS)}, or none")
+    arguments.peers = [name for name in PEERS if name in names]
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    workload = Workload(
+        name=arguments.shape,
+        shape=SHAPES[arguments.shape],
+        tokens=arguments.tokens,
+        skewed=arguments.skewed,
+        device=choose_device(arguments.device),
+    )
+    skipped = {}
+    if not arguments.no_rehearsal:
+        skipped = rehearsal.rehearse(arguments.peers, workload, arguments.timeout)
+    if arguments.warm:
+        return
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    path = arguments.out / f"{workload.name}{'-skewed' if workload.skewed else ''}.json"
+    for partial in compare(workload, arguments.peers, skipped, arguments.seconds):
+        report.save(partial, path)
+    render.render(path)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""What the benchmark asks of a library."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from ..weights import Weights
+from ..workload import Inputs, Workload
+
+Call = Callable[[], torch.Tensor]
+"""The whole layer, as work on the current stream that a graph can capture. It returns y."""
+
+Stage = Callable[[Inputs, int], Call]
+"""Prepares a call on one copy of the weights. It is not timed, so it may do no more than put the
+inputs into the form in which the arm's own router would have delivered them."""
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Arm:
+    weights: Weights
+    """The values that it holds, which the reference reads."""
+    copies: int
+    variants: Callable[[int], Mapping[str, Stage]]
+    """The configurations worth trying for a number of tokens. The quickest right one counts."""
+    max_error: float = 2e-2
+    """Relative L2 against float64. A peer may round more often than switchglu's contract allows."""
+
+
+def cold_copies(workload: Workload, gate_up: Tensors, down: Tensors) -> list[list[Tensors]]:
+    """Enough copies of the two projections to keep them out of the caches."""
+    layer = [gate_up, down]
+    size = sum(tensor.nbytes for tensors in layer for tensor in tensors.values())
+    return [layer] + [
+        [{name: tensor.clone() for name, tensor in tensors.items()} for tensors in layer]
+        for _ in range(workload.copies(size) - 1)
+    ]

@@ -1,0 +1,82 @@
+"""switchglu's fused path, twice to show the noise, and its unfused path."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from switchglu import SwitchGLU
+
+from ..report import FUSED, FUSED_AGAIN, UNFUSED
+from ..weights import Format, Projection, Weights, random_weights
+from ..workload import DTYPE, Inputs, Workload
+from .arm import Arm, Call, Stage, Tensors
+
+_MAX_ERROR = 8e-3  # the numerical contract's, for bfloat16
+
+
+def load(workload: Workload) -> dict[str, Arm]:
+    shape = workload.shape
+    format = Format.MXFP4 if shape.mode == "mxfp4" else Format.AFFINE
+    weights = random_weights(shape, format, workload.device)
+    checkpoint = _checkpoint(weights)
+
+    def copy() -> SwitchGLU:
+        return SwitchGLU.from_weights(
+            checkpoint, "mlp", mode=shape.mode, activation=shape.activation, device=workload.device
+        )
+
+    layers = [copy()]
+    layers += [copy() for _ in range(workload.copies(layers[0].weight_bytes) - 1)]
+    fused = _arm(weights, layers, "fused")
+    return {FUSED: fused, FUSED_AGAIN: fused, UNFUSED: _arm(weights, layers, "gather_qmm")}
+
+
+def _arm(weights: Weights, layers: list[SwitchGLU], path: str) -> Arm:
+    def stage(inputs: Inputs, copy: int) -> Call:
+        def call() -> torch.Tensor:
+            with _asking_for(path):
+                return layers[copy](inputs.x, inputs.ids, inputs.scores)
+
+        return call
+
+    def variants(tokens: int) -> dict[str, Stage]:
+        with _asking_for(path):
+            plan = layers[0].plan(tokens, weights.shape.top_k, DTYPE)
+        if plan.path != path:
+            raise RuntimeError(f"the path is {plan.path}, not {path}: {plan.reason}")
+        return {plan.kernel: stage}
+
+    return Arm(weights, len(layers), variants, _MAX_ERROR)
+
+
+@contextmanager
+def _asking_for(path: str) -> Iterator[None]:
+    before = os.environ.get("SWITCHGLU_FUSED", "")  # Empty counts as unset.
+    os.environ["SWITCHGLU_FUSED"] = "1" if path == "fused" else "0"
+    try:
+        yield
+    finally:
+        os.environ["SWITCHGLU_FUSED"] = before
+
+
+def _checkpoint(weights: Weights) -> Tensors:
+    """On the host, under MLX's names."""
+    width = weights.shape.width
+    return (
+        _module("gate", weights.gate_up, slice(width))
+        | _module("up", weights.gate_up, slice(width, None))
+        | _module("down", weights.down, slice(None))
+    )
+
+
+def _module(name: str, projection: Projection, rows: slice) -> Tensors:
+    tensors = {"weight": projection.codes, "scales": projection.scales}
+    if projection.format is Format.AFFINE:
+        tensors["biases"] = projection.offsets
+    if projection.bias is not None:
+        tensors["bias"] = projection.bias
+    tensors = {part: tensor[:, rows].contiguous().cpu() for part, tensor in tensors.items()}
+    tensors["weight"] = tensors["weight"].view(torch.uint32)
+    return {f"mlp.{name}_proj.{part}": tensor for part, tensor in tensors.items()}

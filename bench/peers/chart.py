@@ -1,0 +1,73 @@
+"""A report as a bar chart.
+
+Times span two orders of magnitude, so a bar is a speed relative to the floor of its token count.
+"""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from .report import FUSED, Report, describe, microseconds, peers_run, seconds_of, speedup
+
+_COLORS = {
+    FUSED: "#0b5cd5",
+    "humming": "#e69f00",
+    "marlin": "#3aa68b",
+    "triton_kernels": "#cc79a7",
+}
+_GREY = "#8c959f"
+_INK = "#24292f"
+_GROUP_WIDTH = 0.84
+# The salt makes an SVG's ids, and so its bytes, repeat.
+_STYLE = {"svg.hashsalt": "switchglu", "font.size": 10, "text.color": _INK}
+
+
+def draw(report: Report, path: Path) -> None:
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]
+        figure = Figure(figsize=(10, 4.6), layout="constrained", facecolor="white")
+        axes = figure.add_subplot()
+        arms = [FUSED, *peers_run(report)]
+        for arm in arms:
+            _draw_bars(axes, report, arm, arms)
+        _draw_frame(axes, report)
+        figure.suptitle("Speed of one MoE expert layer: higher is better", weight="bold", size=13)
+        figure.legend(loc="outside lower center", ncols=len(arms), frameon=False)
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _draw_bars(axes: Axes, report: Report, arm: str, arms: list[str]) -> None:
+    width = _GROUP_WIDTH / len(arms)
+    shift = (arms.index(arm) + 0.5) * width - _GROUP_WIDTH / 2
+    places, heights, labels = [], [], []
+    for index, row in enumerate(report["rows"]):
+        if seconds := seconds_of(row, arm):
+            places.append(index + shift)
+            heights.append(100 * row["floor"]["seconds"] / seconds)
+            labels.append(microseconds(seconds))
+    if places:
+        label, color = report["arms"][arm]["label"], _COLORS.get(arm, _GREY)
+        bars = axes.bar(places, heights, 0.92 * width, label=label, color=color)
+        weight = "bold" if arm == FUSED else "normal"
+        axes.bar_label(bars, labels, padding=3, rotation=90, size=8, weight=weight)
+
+
+def _draw_frame(axes: Axes, report: Report) -> None:
+    ticks = []
+    for row in report["rows"]:
+        ratio = speedup(row)
+        ticks.append(
+            f"{row['tokens']:,} token{'s' if row['tokens'] > 1 else ''}"
+            + (f"\n{ratio:.2f}\N{MULTIPLICATION SIGN} best peer" if ratio else "")
+        )
+    axes.set_xticks(range(len(ticks)), ticks)
+    axes.set_yticks(range(0, 101, 25), [f"{percent}%" for percent in range(0, 101, 25)])
+    axes.set_ylim(0, max(108, axes.get_ylim()[1]))
+    axes.set_ylabel("Share of the hardware's limit")
+    axes.set_title(f"{describe(report)}. Labels are microseconds.", size=10)
+    axes.axhline(100, color=_INK, linewidth=0.8, linestyle="--")
+    axes.grid(axis="y", color="#e4e7ea")
+    axes.set_axisbelow(True)
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)

@@ -1,0 +1,81 @@
+"""The run itself: every arm and the floor, in one process."""
+
+import dataclasses
+import math
+import platform
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from . import log
+from .arms import PEERS, ours, versions
+from .arms.arm import Arm
+from .floor import Floor
+from .report import FUSED, FUSED_AGAIN, UNFUSED, ArmInfo, Report, Row, microseconds, seconds_of
+from .trial import Trial
+from .workload import Workload, draw_calls
+
+_OUR_LABELS = {FUSED: "switchglu", FUSED_AGAIN: "switchglu, again", UNFUSED: "switchglu, unfused"}
+
+
+def compare(
+    workload: Workload, peers: list[str], skipped: Mapping[str, str], seconds: float
+) -> Iterator[Report]:
+    """Yields the report so far after each token count. `skipped` has reasons, by peer."""
+    floor = Floor(workload)
+    log.progress("Loading switchglu")
+    arms = ours.load(workload)
+    infos = {name: _info(_OUR_LABELS[name], ["switchglu"], arms[name], None) for name in arms}
+    for name in peers:
+        peer, reason = PEERS[name], skipped.get(name)
+        if reason is None:
+            log.progress(f"Loading {name}")
+            try:
+                arms[name] = peer.load(workload)
+            except Exception as error:
+                reason = log.failure(name, error)
+        infos[name] = _info(peer.label, peer.packages, arms.get(name), reason)
+
+    on_gpu = workload.device == "cuda"
+    report = Report(
+        name=workload.name,
+        shape=dataclasses.asdict(workload.shape),
+        routing="skewed" if workload.skewed else "uniform",
+        dtype="bfloat16",
+        machine=torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU",
+        versions=versions(["torch", "triton"]) | ({"cuda": torch.version.cuda} if on_gpu else {}),
+        flop_rate=floor.flop_rate,
+        arms=infos,
+        rows=[],
+    )
+    for tokens in workload.tokens:
+        row = _measure(workload, arms, floor, tokens, seconds)
+        report["rows"].append(row)
+        times = {"floor": row["floor"]["seconds"]} | {name: seconds_of(row, name) for name in arms}
+        cells = (f"{name} {microseconds(time) if time else 'none'}" for name, time in times.items())
+        log.progress(f"Tokens {tokens}, in us: {', '.join(cells)}")
+        yield report
+
+
+def _info(label: str, packages: list[str], arm: Arm | None, skipped: str | None) -> ArmInfo:
+    return {
+        "label": label,
+        "format": arm.weights.format.value if arm else None,
+        "packages": versions(packages),
+        "skipped": skipped,
+    }
+
+
+def _measure(
+    workload: Workload, arms: Mapping[str, Arm], floor: Floor, tokens: int, seconds: float
+) -> Row:
+    turn = math.lcm(len(floor.copies), *(arm.copies for arm in arms.values()))
+    calls = draw_calls(workload, tokens, floor.expert_bytes, turn)
+    trial = Trial(arms, calls)
+    read_seconds = min(trial.time(floor.timers(calls), seconds))
+    return {
+        "tokens": tokens,
+        "calls": len(calls),
+        "floor": floor.result(tokens, read_seconds),
+        "results": trial.results,
+    }

@@ -1,0 +1,49 @@
+"""The floor of `switchglu bench`, for the routings that the arms are given."""
+
+import torch
+
+from switchglu import _core
+
+from . import report
+from .timing import Timer
+from .workload import Inputs, Workload
+
+
+class Floor:
+    def __init__(self, workload: Workload) -> None:
+        shape = self._shape = workload.shape
+        self._device = workload.device
+        spec = _core.make_spec(
+            experts=shape.experts,
+            hidden=shape.hidden,
+            width=shape.width,
+            bias=shape.bias,
+            activation=shape.activation,
+            mode=shape.mode,
+            bits=0,
+            group_size=0,
+            dtype="bfloat16",
+        )
+        self.weight_bytes: int = spec.describe()["weight_bytes"]
+        self.expert_bytes = self.weight_bytes // shape.experts
+        self.flop_rate = _core.flop_rate(self._device, "bfloat16")
+        self.copies = [
+            torch.empty(self.weight_bytes, dtype=torch.uint8, device=self._device).random_()
+            for _ in range(workload.copies(self.weight_bytes))
+        ]
+
+    def timers(self, calls: list[Inputs]) -> list[Timer]:
+        """Each only reads as many bytes as the calls' experts hold. The quickest counts."""
+        addresses = [copy.data_ptr() for copy in self.copies]
+        call_bytes = [call.experts_touched() * self.expert_bytes for call in calls]
+        return _core.read_timers(self._device, addresses, self.weight_bytes, call_bytes)
+
+    def result(self, tokens: int, read_seconds: float) -> report.Floor:
+        shape = self._shape
+        flops = 2 * 3 * tokens * shape.top_k * shape.hidden * shape.width
+        compute_seconds = flops / self.flop_rate if self.flop_rate else None
+        return {
+            "seconds": max(read_seconds, compute_seconds or 0),
+            "read_seconds": read_seconds,
+            "compute_seconds": compute_seconds,
+        }

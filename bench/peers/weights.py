@@ -1,0 +1,107 @@
+"""Seeded weights in plain layouts, made on the device. Each arm repacks them into its own."""
+
+import functools
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+
+from switchglu.cli.shapes import Shape
+
+from .workload import DTYPE
+
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+_E2M1_RMS = 2.93
+_INT4_RMS = 4.74  # of a code less its zero point
+
+
+class Format(Enum):
+    AFFINE = "affine 4-bit, group 64"
+    ZERO_POINT = "int4 with 4-bit zero points, group 64"
+    MXFP4 = "mxfp4, group 32"
+    BFLOAT16 = "bfloat16"
+
+    @property
+    def group_size(self) -> int:
+        return 32 if self is Format.MXFP4 else 64
+
+
+@dataclass(frozen=True)
+class Projection:
+    format: Format
+    codes: torch.Tensor
+    """[E, rows, columns / 2] of uint8, low nibble first."""
+    scales: torch.Tensor
+    """[E, rows, groups] of bfloat16, or for mxfp4 of uint8 exponents."""
+    zeros: torch.Tensor
+    """[E, rows, groups] of uint8. mxfp4 ignores them."""
+    bias: torch.Tensor | None
+    """[E, rows] of bfloat16."""
+
+    @functools.cached_property
+    def offsets(self) -> torch.Tensor:
+        """The affine format's stand-in for zero points, rounded as it is stored."""
+        return -self.scales * self.zeros
+
+    def matrix(self, expert: int) -> torch.Tensor:
+        """The exact values, [rows, columns] of float64."""
+        packed, scales = self.codes[expert], self.scales[expert].double()[..., None]
+        codes = torch.stack([packed & 15, packed >> 4], dim=-1)
+        codes = codes.view(len(packed), -1, self.format.group_size)
+        if self.format is Format.MXFP4:
+            values = scales.new_tensor(_E2M1)[codes.int()] * torch.exp2(scales - 127)
+        elif self.format is Format.AFFINE:
+            values = codes * scales + self.offsets[expert][..., None]
+        else:
+            values = (codes.double() - self.zeros[expert][..., None]) * scales
+        if self.format is Format.BFLOAT16:
+            values = values.to(DTYPE).double()
+        return values.flatten(1)
+
+
+@dataclass(frozen=True)
+class Weights:
+    shape: Shape
+    gate_up: Projection
+    """Gate's rows, then up's."""
+    down: Projection
+
+    @property
+    def format(self) -> Format:
+        return self.down.format
+
+
+def random_weights(shape: Shape, format: Format, device: str) -> Weights:
+    """Scaled to keep a token's size, except that clipped SwiGLU's inputs reach its limit."""
+    gain = 3 if shape.activation == "clipped_swiglu" else 1
+    generator = torch.Generator(device).manual_seed(1)
+    random = {"generator": generator, "device": device}
+
+    def projection(codes: torch.Tensor, rms: float) -> Projection:
+        experts, rows, pairs = codes.shape
+        columns = 2 * pairs
+        groups = (experts, rows, columns // format.group_size)
+        sizes = torch.empty(groups, dtype=DTYPE, device=device)
+        sizes.uniform_(0.5, 1.5, generator=generator).mul_(rms / columns**0.5)
+        if format is Format.MXFP4:
+            scales = sizes.div_(_E2M1_RMS).log2_().round_().add_(127).to(torch.uint8)
+        else:
+            scales = sizes.div_(_INT4_RMS)
+        zeros = torch.randint(6, 10, groups, dtype=torch.uint8, **random)
+        bias = (torch.randn(experts, rows, **random) / 2).to(DTYPE) if shape.bias else None
+        return Projection(format, codes, scales, zeros, bias)
+
+    gate_up, down = _random_codes(shape, device)
+    return Weights(shape, projection(gate_up, gain), projection(down, 1))
+
+
+@functools.lru_cache(maxsize=1)
+def _random_codes(shape: Shape, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """Every format shares these, since they can be gigabytes."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def codes(rows: int, columns: int) -> torch.Tensor:
+        packed = torch.empty(shape.experts, rows, columns // 2, dtype=torch.uint8, device=device)
+        return packed.random_(generator=generator)
+
+    return codes(2 * shape.width, shape.hidden), codes(shape.hidden, shape.width)
