@@ -92,6 +92,7 @@ std::optional<double> flop_rate(std::string_view device, std::string_view dtype)
 
 void bind_bench(nb::module_& module) {
   module.attr("MAX_BENCH_TOKENS") = bench::kMaxTokens;
+  module.attr("MAX_WIDTH") = kMaxWidth;
   module.def("make_spec", make_spec, "experts"_a, "hidden"_a, "width"_a, "bias"_a, "activation"_a,
              "mode"_a, "bits"_a, "group_size"_a, "dtype"_a);
 

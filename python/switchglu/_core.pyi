@@ -10,6 +10,7 @@ def layer_tensors(ranks: dict[str, int], prefix: str, /) -> list[str]:
     """The names of the tensors that make up the layer `prefix`."""
 
 MAX_BENCH_TOKENS: int
+MAX_WIDTH: int
 
 @final
 class LoadOptions:

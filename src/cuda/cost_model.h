@@ -1,6 +1,6 @@
 #pragma once
 
-// Which kernel serves a problem, and how it is tiled. Pure functions of the shapes and the card.
+// Which kernel serves a problem: a pure function of the shapes and the card.
 
 #include <cstdint>
 #include <span>
@@ -17,17 +17,7 @@ Kernel choose_kernel(const Problem& problem, std::span<const MatrixSpec> matrice
 /// The most tokens that the stream kernel takes where the prefill kernel can take the rest.
 int most_stream_tokens(std::int64_t experts, int top_k);
 
-struct Launch {
-  Tiling tiling;
-  Grid grid;
-};
-
-Launch tile(KernelKind kind, const Product& product, DType dtype, const Gpu& gpu);
-
-/// The most pairs in one job.
-int job_tokens(KernelKind kind, const Routing& routing);
-
-/// The stream kernel's warps along the rows of one matrix.
-int stream_shares(const Layout& layout);
+/// How many experts uniformly random routing touches, on average.
+double touched_experts(std::int64_t experts, int tokens, int top_k);
 
 }  // namespace switchglu::cuda

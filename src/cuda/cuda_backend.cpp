@@ -27,6 +27,10 @@ Gpu describe(int device) {
            attribute(cudaDevAttrComputeCapabilityMinor));
   }
   return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+          // Clocks come in kHz, and memory moves the bus's bits twice a cycle.
+          .bandwidth = 2e3 * attribute(cudaDevAttrMemoryClockRate) *
+                       attribute(cudaDevAttrGlobalMemoryBusWidth) / 8,
+          .clock = 1e3 * attribute(cudaDevAttrClockRate),
           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
           .overlaps_launches = architecture >= 90,
           .has_wgmma = kBuiltWithWgmma && architecture == 90 &&

@@ -4,8 +4,10 @@
 //
 // A decoder for activations of type X has
 //   Operand              the type that it decodes to
-//   kExcess              what each decoded value has beyond the code's own
-//   couple(words, c)     couple `c`, a constant once the loops are unrolled, of a lane's words
+//   excess(odd)          what each decoded value in an even or odd row has beyond the code's own
+//   kShortfall           by which power of two a code's bare bits, read as an operand, are too
+//   small couple(words, c)     couple `c`, a constant once the loops are unrolled, of a lane's
+//   words
 
 #include <cstdint>
 #include <type_traits>
@@ -29,6 +31,16 @@ struct Half {
 
   static constexpr std::uint32_t power_of_two(int exponent) {
     return in_both_halves((kExponentBias + exponent) << kMantissa);
+  }
+
+  /// One half in both. Arithmetic instructions do this for nothing.
+  __device__ static std::uint32_t twice(Couple<T> both, bool right) {
+    const auto native = load_unaligned<Native>(&both);
+    return from_native(right ? Native{native.y, native.y} : Native{native.x, native.x}).bits;
+  }
+  /// The larger of `a` and the magnitude of `b`.
+  __device__ static Couple<T> larger_magnitude(std::uint32_t a, std::uint32_t b) {
+    return from_native(__hmax2(load_unaligned<Native>(&a), __habs2(load_unaligned<Native>(&b))));
   }
   __device__ static Couple<T> subtract(std::uint32_t a, std::uint32_t b) {
     return from_native(__hsub2(load_unaligned<Native>(&a), load_unaligned<Native>(&b)));
@@ -67,27 +79,34 @@ struct Decoder<Code, X, CodeFamily::kUnsigned> {
   using Operand = std::conditional_t<sizeof(X) == 2, X, Float16>;
   using Bits = Half<Operand>;
   static constexpr bool kOverflowsMantissa = Code::kBits > Bits::kMantissa;
-  /// A smaller power costs fewer digits when it is taken from a group's sum. bfloat16 results have
-  /// digits to spare, and save a shift with the code at the bottom.
-  static constexpr int kPower = Bits::kIsBFloat ? Bits::kMantissa : Code::kBits;
-  static constexpr int kPlace = Bits::kMantissa - kPower;
-  /// float32 results have none to spare, so there it is taken from each code.
+  /// float32 results have no digits to spare, so there the power is taken from each code.
   static constexpr bool kSubtracts = sizeof(X) == 4;
-  static constexpr float kExcess = kSubtracts ? 0 : (kOverflowsMantissa ? -1 : 1) * (1 << kPower);
+
+  /// A smaller power costs fewer digits when it is taken from a group's sum. bfloat16 results have
+  /// digits to spare, and save a shift with the code at the bottom. Two narrow codes share a shift.
+  static constexpr int power(bool odd) {
+    constexpr int kShared = Code::kBits <= 3 ? Code::kBits : 0;
+    return Bits::kIsBFloat ? Bits::kMantissa - odd * kShared : Code::kBits + !odd * kShared;
+  }
+  static constexpr float excess(bool odd) {
+    return kSubtracts ? 0 : (kOverflowsMantissa ? -1 : 1) * (1 << power(odd));
+  }
+  static constexpr int kShortfall = Bits::kExponentBias - 1 + Bits::kMantissa;
 
   __device__ static Couple<Operand> couple(const std::uint32_t* words, int index) {
-    constexpr std::uint32_t kBase = Bits::power_of_two(kPower);
-    const std::uint32_t code = extract(words, index * Code::kBits, Code::kBits, kPlace);
+    const std::uint32_t base = Bits::power_of_two(power(index % 2));
+    const int place = Bits::kMantissa - power(index % 2);
+    const std::uint32_t code = extract(words, index * Code::kBits, Code::kBits, place);
     if constexpr (kOverflowsMantissa) {
       // (128 + low seven bits) - (256 or, with the top bit set, 128) is code - 128.
       static_assert(Code::kBits == Bits::kMantissa + 1);
       constexpr std::uint32_t kTop = in_both_halves(1U << Bits::kMantissa);
-      return Bits::subtract(ptx::and_or(code, in_both_halves(low_bits(Bits::kMantissa)), kBase),
-                            ptx::and_or(~code, kTop, kBase));
+      return Bits::subtract(ptx::and_or(code, in_both_halves(low_bits(Bits::kMantissa)), base),
+                            ptx::and_or(~code, kTop, base));
     } else {
       const std::uint32_t value =
-          ptx::and_or(code, in_both_halves(low_bits(Code::kBits) << kPlace), kBase);
-      return kSubtracts ? Bits::subtract(value, kBase) : Couple<Operand>{value};
+          ptx::and_or(code, in_both_halves(low_bits(Code::kBits) << place), base);
+      return kSubtracts ? Bits::subtract(value, base) : Couple<Operand>{value};
     }
   }
 };
@@ -97,24 +116,48 @@ template <class Code, class X>
 struct Decoder<Code, X, CodeFamily::kMiniFloat> {
   using Operand = std::conditional_t<sizeof(X) == 2, X, Float16>;
   using Bits = Half<Operand>;
-  static constexpr float kExcess = 0;
+  static constexpr float excess(bool /*odd*/) { return 0; }
+  static constexpr int kShortfall = Bits::kExponentBias - Code::kExponentBias;
 
   __device__ static Couple<Operand> couple(const std::uint32_t* words, int index) {
+    return Bits::multiply(tiny_couple(words, index), Bits::power_of_two(kShortfall));
+  }
+
+  __device__ static std::uint32_t tiny_couple(const std::uint32_t* words, int index) {
     constexpr int kMagnitude = Code::kBits - 1;
     constexpr int kTo = Bits::kMantissa - Code::kMantissa;
-    const int position = index * Code::kBits;
-    const std::uint32_t sign =
-        extract(words, position + kMagnitude, 1, 15) & in_both_halves(0x8000);
-    const std::uint32_t value = ptx::and_or(extract(words, position, kMagnitude, kTo),
-                                            in_both_halves(low_bits(kMagnitude) << kTo), sign);
-    return Bits::multiply(value, Bits::power_of_two(Bits::kExponentBias - Code::kExponentBias));
+    if constexpr (kIsScattered<Code>) {
+      const std::uint32_t word = words[index / 4];
+      const auto place = [](int bit) { return bit == kMagnitude ? 15 : kTo + bit; };
+      const auto turn = [&](int bit) { return place(bit) - scattered_place(index % 4, bit); };
+      std::uint32_t value = 0;
+#pragma unroll
+      for (int bit = 0; bit < Code::kBits; ++bit) {
+        // Bits that turn as far go together, with the first of them.
+        std::uint32_t mask = 0;
+#pragma unroll
+        for (int other = 0; other < Code::kBits; ++other) {
+          if (turn(other) == turn(bit)) mask |= 1U << place(other);
+        }
+        if ((mask & low_bits(place(bit))) != 0) continue;
+        const int by = turn(bit);
+        value |= (by < 0 ? __funnelshift_r(word, word, -by) : word << by) & in_both_halves(mask);
+      }
+      return value;
+    } else {
+      const int position = index * Code::kBits;
+      const std::uint32_t sign =
+          extract(words, position + kMagnitude, 1, 15) & in_both_halves(0x8000);
+      return ptx::and_or(extract(words, position, kMagnitude, kTo),
+                         in_both_halves(low_bits(kMagnitude) << kTo), sign);
+    }
   }
 };
 
 template <class Code, class X>
 struct Decoder<Code, X, CodeFamily::kFloat> {
   using Operand = typename Code::Type;
-  static constexpr float kExcess = 0;
+  static constexpr float excess(bool /*odd*/) { return 0; }
 
   __device__ static Couple<Operand> couple(const std::uint32_t* words, int index) {
     if constexpr (Code::kBits == 16) {

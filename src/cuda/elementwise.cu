@@ -6,85 +6,85 @@
 namespace switchglu::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 template <class X>
 __global__ void __launch_bounds__(kThreads) activate_kernel(const __grid_constant__ Activate pass) {
-  const std::int64_t mine = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const std::int64_t couple = min(mine, pass.couples - 1);
+  const unsigned at = 2 * (blockIdx.x * kThreads + threadIdx.x);
+  const int row = at / pass.pitch;
   ptx::await_previous_kernel();
-  const float2 values =
-      activate(pass.activation, reinterpret_cast<const float2*>(pass.gate)[couple],
-               reinterpret_cast<const float2*>(pass.up)[couple]);
-  store_hidden<X, 1>(pass.hidden, couple, values, couple == mine);
-}
-
-/// A warp owns a row.
-__global__ void __launch_bounds__(kThreads)
-    align_kernel(const __grid_constant__ AlignExponents pass) {
-  const int row = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
-  ptx::await_previous_kernel();
-  if (row < pass.rows) align_row(pass.hidden, pass.pitch, row);
-}
-
-constexpr int kSumColumns = 8;  // of a thread
-
-template <class Row, class X>
-__global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ WeightedSum pass) {
-  struct alignas(16) Piece {
-    Couple<Row> couples[kSumColumns / 2];
-  };
-  __shared__ float scores[kMaxTopK];
-  __shared__ int rows[kMaxTopK];
-
-  const Routing& routing = pass.routing;
-  const int token = blockIdx.y;
-  const int column = kSumColumns * (blockIdx.x * kThreads + threadIdx.x);
-  if (static_cast<int>(threadIdx.x) < routing.top_k) {
-    const int pair = token * routing.top_k + threadIdx.x;
-    rows[threadIdx.x] = pass.places == nullptr ? pair : pass.places[pair];
-    scores[threadIdx.x] = routing.expert(pair) == Routing::kNoExpert ? 0 : routing.score(pair);
+  float2 values{};
+  if (row < pass.rows) {
+    values = activate(pass.activation, *reinterpret_cast<const float2*>(pass.gate + at),
+                      *reinterpret_cast<const float2*>(pass.up + at));
   }
-  __syncthreads();
-  ptx::await_previous_kernel();
-  if (column >= pass.columns) return;
+  store_hidden<X, 1>(pass.hidden, pass.pitch, row < pass.rows ? row : -1, at % pass.pitch, values);
+}
 
-  float2 sums[kSumColumns / 2] = {};
-#pragma unroll 4
-  for (int slot = 0; slot < routing.top_k; ++slot) {
-    const std::uint64_t at = std::int64_t{rows[slot]} * pass.padded_columns + column;
-    const Piece piece = static_cast<const Piece*>(pass.rows.data)[at / kSumColumns];
-    float score = scores[slot];
-    if constexpr (kHasExponents<Row>) score *= exp2_of(pass.rows.exponents[at / kStripRows]);
+/// A thread owns 16 bytes of each of a token's rows.
+template <class Row, class X>
+__global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ Sum pass) {
+  constexpr int kCouples = 8 / sizeof(Row);
+  constexpr int kLoads = 8;
+  struct alignas(16) Piece {
+    Couple<Row> couples[kCouples];
+  };
+  struct alignas(kCouples * sizeof(Couple<X>)) Result {
+    Couple<X> couples[kCouples];
+  };
+
+  const int token = blockIdx.y;
+  const int column = 2 * kCouples * (blockIdx.x * kThreads + threadIdx.x);
+  ptx::await_previous_kernel();
+  int largest = 0;  // of one row's exponents
+  if (const int slot = threadIdx.x % kWarpSize; kHasExponents<Row> && slot < pass.top_k) {
+    largest = pass.rows.largest[token * pass.top_k + slot];
+  }
+
+  float2 sums[kCouples] = {};
+  for (int first = 0; first < pass.top_k; first += kLoads) {
+    Piece pieces[kLoads] = {};
+    int exponents[kLoads] = {};
+    const auto for_each_row = [&](const auto& load) {
 #pragma unroll
-    for (int i = 0; i < kSumColumns / 2; ++i) {
-      const float2 term = piece.couples[i].floats();
-      sums[i] = {fmaf(score, term.x, sums[i].x), fmaf(score, term.y, sums[i].y)};
+      for (int i = 0; i < kLoads; ++i) {
+        const unsigned at = (token * pass.top_k + first + i) * pass.pitch + column;
+        if (first + i < pass.top_k && column < pass.pitch) load(i, at);
+      }
+    };
+    for_each_row([&](int i, unsigned at) {
+      pieces[i] = static_cast<const Piece*>(pass.rows.data)[at / (2 * kCouples)];
+    });
+    if (kHasExponents<Row> && __any_sync(ptx::kWholeWarp, largest != 0)) {
+      for_each_row(
+          [&](int i, unsigned at) { exponents[i] = pass.rows.exponents[at / kStripRows]; });
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads * kCouples; ++i) {
+      const float gain = exp2_of(exponents[i / kCouples]);
+      const float2 term = pieces[i / kCouples].couples[i % kCouples].floats();
+      float2& sum = sums[i % kCouples];
+      sum = {fmaf(gain, term.x, sum.x), fmaf(gain, term.y, sum.y)};
     }
   }
 
-  struct alignas(16) Result {
-    Couple<X> couples[kSumColumns / 2];
-  };
   X* out = static_cast<X*>(pass.y) + std::int64_t{token} * pass.columns + column;
-  if (is_aligned(out, alignof(Result)) && column + kSumColumns <= pass.columns) {
+  if (is_aligned(out, alignof(Result)) && column + 2 * kCouples <= pass.columns) {
     Result result;
 #pragma unroll
-    for (int i = 0; i < kSumColumns / 2; ++i)
-      result.couples[i] = couple_of<X>(sums[i].x, sums[i].y);
+    for (int i = 0; i < kCouples; ++i) result.couples[i] = couple_of<X>(sums[i].x, sums[i].y);
     *reinterpret_cast<Result*>(out) = result;
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kSumColumns / 2; ++i)
-    store<X>(pass.y, pass.columns, token, column + 2 * i, sums[i]);
+  for (int i = 0; i < kCouples; ++i) store<X>(pass.y, pass.columns, token, column + 2 * i, sums[i]);
 }
 
 Entry<Activate> activate_entry(DType dtype) {
   return visit_float(dtype, []<class X>(X) { return activate_kernel<X>; });
 }
 
-Entry<WeightedSum> sum_entry(DType row_type, DType dtype) {
+Entry<Sum> sum_entry(DType row_type, DType dtype) {
   return visit_float(dtype, [&]<class X>(X) {
     return row_type == dtype ? sum_kernel<X, X> : sum_kernel<float, X>;
   });
@@ -93,17 +93,19 @@ Entry<WeightedSum> sum_entry(DType row_type, DType dtype) {
 }  // namespace
 
 void launch_activate(const Launcher& launch, const Activate& activate, DType dtype) {
-  const auto blocks = static_cast<unsigned>(ceil_div(activate.couples, kThreads));
-  launch(activate_entry(dtype), {blocks, kThreads}, activate);
+  launch(activate_entry(dtype),
+         {ceil_div<unsigned>(activate.rows * activate.pitch / 2, kThreads), kThreads}, activate);
 }
 
-void launch_align(const Launcher& launch, const AlignExponents& align) {
-  launch(align_kernel, {ceil_div<unsigned>(align.rows, kThreads / kWarpSize), kThreads}, align);
-}
-
-void launch_sum(const Launcher& launch, const WeightedSum& sum, DType dtype) {
-  const dim3 blocks(ceil_div(sum.columns, kSumColumns * kThreads), sum.routing.tokens);
-  launch(sum_entry(sum.row_type, dtype), {blocks, kThreads}, sum);
+void launch_sum(const Launcher& launch, const Sum& sum, DType dtype) {
+  const int row_threads = sum.pitch * static_cast<int>(size_of(sum.row_type)) / 16;
+  const int row_blocks = ceil_div(row_threads, kThreads);
+  // A few blocks would all gather on the first multiprocessors that have room. Shared memory that
+  // they never use spreads them.
+  constexpr int kFew = 6;
+  const bool few = row_blocks * sum.tokens <= kFew * launch.gpu.multiprocessors;
+  launch(sum_entry(sum.row_type, dtype),
+         {dim3(row_blocks, sum.tokens), kThreads, few ? launch.gpu.shared_bytes / kFew : 0}, sum);
 }
 
 void prepare_elementwise(const Gpu& gpu) {
@@ -112,7 +114,6 @@ void prepare_elementwise(const Gpu& gpu) {
     prepare(sum_entry(DType::kFloat32, dtype), gpu);
     prepare(sum_entry(dtype, dtype), gpu);
   }
-  prepare(align_kernel, gpu);
 }
 
 }  // namespace switchglu::cuda

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "cuda/passes.h"
+#include "cuda/tiling.h"
 #include "cuda/workspace.h"
 
 namespace switchglu::cuda {
@@ -15,11 +16,7 @@ class Products {
       : call_(call),
         kind_(static_cast<KernelKind>(call.kernel.id)),
         ledger_(ledger),
-        launch_(launch) {
-    if (kind_ == KernelKind::kLatency) return;
-    launch_sort(launch, {call.routing, ledger.schedule, job_tokens(kind_, call.routing),
-                         ledger.counters, kind_ == KernelKind::kStream ? ledger.counter_count : 0});
-  }
+        launch_(launch) {}
 
   /// A product that is ready to launch.
   struct Planned {
@@ -34,9 +31,8 @@ class Products {
     product.matrices[0] = matrix_in(first.data, first.spec);
     product.matrices[1] = matrix_in(second.data, second.spec);
     product.routing = call_.routing;
-    product.routing_ready = std::exchange(routing_ready_, true);
-    product.schedule = ledger_.schedule;
-    const auto [tiling, grid] = tile(kind_, product, call_.dtype, launch_.gpu);
+    product.is_first = std::exchange(is_first_, false);
+    const auto [tiling, grid] = tile(kind_, product, first.spec.format, call_.dtype, launch_.gpu);
     product.tiling = tiling;
     return {product, first.spec.format, grid};
   }
@@ -44,35 +40,52 @@ class Products {
     return plan(product, only, only);
   }
 
+  /// `second` reads what `first` writes. They share a launch where they can.
+  void launch(const Planned& first, const Planned& second) {
+    if (kind_ != KernelKind::kLatency && first.format == second.format) {
+      launch_chain(first, {.products = {first.product, second.product}, .length = 2});
+    } else {
+      launch(first);
+      launch(second);
+    }
+  }
+
   void launch(const Planned& planned) {
+    if (kind_ != KernelKind::kLatency) {
+      launch_chain(planned, {.products = {planned.product}});
+      return;
+    }
     visit_float(call_.dtype, [&]<class X>(X) {
-      if (kind_ == KernelKind::kLatency) {
-        launch_(latency_entry<X>(planned.format), planned.grid, planned.product);
-      } else if (kind_ == KernelKind::kStream) {
-        launch_chain(planned, nullptr);
+      launch_(latency_entry<X>(planned.format), planned.grid, planned.product);
+    });
+  }
+
+ private:
+  void launch_chain(const Planned& first, Chain chain) {
+    if (queues_ == 0) {
+      launch_sort(launch_, {.routing = call_.routing,
+                            .schedule = ledger_.schedule,
+                            .job_tokens = job_tokens(kind_, call_.routing),
+                            .zeros = ledger_.queues,
+                            .zero_bytes = static_cast<int>(ledger_.zero_bytes)});
+    }
+    chain.schedule = ledger_.schedule;
+    chain.next_tile = ledger_.queues + queues_++;
+    chain.progress = ledger_.progress;
+    visit_float(call_.dtype, [&]<class X>(X) {
+      if (kind_ == KernelKind::kStream) {
+        launch_(stream_entry<X>(first.format), first.grid, chain);
       } else if constexpr (kBuiltWithWgmma && sizeof(X) == 2) {
-        launch_(prefill_entry<X>(planned.format), planned.grid, planned.product);
+        launch_(prefill_entry<X>(first.format), first.grid, chain);
       }
     });
   }
 
-  /// With the stream kernel.
-  void launch_chain(const Planned& first, const Planned* second) {
-    const Chain chain{.products = {first.product, second != nullptr ? second->product : Product{}},
-                      .length = second != nullptr ? 2 : 1,
-                      .next_tile = ledger_.counters + queues_++,
-                      .progress = ledger_.progress,
-                      .arrivals = ledger_.arrivals};
-    visit_float(call_.dtype,
-                [&]<class X>(X) { launch_(stream_entry<X>(first.format), first.grid, chain); });
-  }
-
- private:
   const Call& call_;
   KernelKind kind_;
   const Ledger& ledger_;
   Launcher launch_;
-  bool routing_ready_ = false;
+  bool is_first_ = true;
   int queues_ = 0;
 };
 
@@ -96,8 +109,9 @@ class GluCall {
         x_(callers_input(call, weights.gate.spec)),
         hidden_{.data = workspace_.hidden.data,
                 .pitch = Layout(weights.gate.spec).padded_rows(),
-                .sorted = kind_ == KernelKind::kPrefill,
-                .exponents = workspace_.hidden.exponents} {}
+                .is_hidden = true,
+                .exponents = workspace_.hidden.exponents,
+                .largest = workspace_.hidden.largest} {}
 
   void run_fused() {
     const auto gate_up = products_.plan({.x = x_,
@@ -106,13 +120,8 @@ class GluCall {
                                          .hidden = workspace_.hidden},
                                         weights_.gate, weights_.up);
     const auto down = plan_down();
-    if (kind_ == KernelKind::kStream && gate_up.format == down.format) {
-      products_.launch_chain(gate_up, &down);
-      return;
-    }
-    products_.launch(gate_up);
-    if (kind_ == KernelKind::kPrefill) align_exponents();
-    run_down(down);
+    products_.launch(gate_up, down);
+    sum(down.product);
   }
 
   void run_unfused() {
@@ -120,19 +129,21 @@ class GluCall {
         {.x = x_, .epilogue = Epilogue::kKeep, .floats = workspace_.gate}, weights_.gate));
     products_.launch(products_.plan({.x = x_, .epilogue = Epilogue::kKeep, .floats = workspace_.up},
                                     weights_.up));
-    const std::int64_t couples = std::int64_t{call_.routing.pairs()} * hidden_.pitch / 2;
-    launch_activate(
-        launch_, {weights_.activation, workspace_.gate, workspace_.up, workspace_.hidden, couples},
-        call_.dtype);
-    if (kind_ != KernelKind::kLatency) align_exponents();
-    run_down(plan_down());
+    launch_activate(launch_,
+                    {weights_.activation, workspace_.gate, workspace_.up, workspace_.hidden,
+                     call_.routing.pairs(), hidden_.pitch},
+                    call_.dtype);
+    const auto down = plan_down();
+    products_.launch(down);
+    sum(down.product);
   }
 
  private:
   [[nodiscard]] Epilogue down_epilogue() const {
     if (call_.routing.scores == nullptr) return Epilogue::kStore;
     if (kind_ == KernelKind::kPrefill) return Epilogue::kRound;
-    return call_.path == Path::kFused ? Epilogue::kSum : Epilogue::kKeep;
+    const bool sums = kind_ == KernelKind::kLatency && call_.path == Path::kFused;
+    return sums ? Epilogue::kSum : Epilogue::kWeigh;
   }
 
   Products::Planned plan_down() {
@@ -144,23 +155,15 @@ class GluCall {
                           weights_.down);
   }
 
-  void align_exponents() const {
-    if (call_.dtype != DType::kFloat16) return;
-    launch_align(launch_, {workspace_.hidden, call_.routing.pairs(), hidden_.pitch});
-  }
-
-  void run_down(const Products::Planned& down) {
-    products_.launch(down);
-    const Epilogue epilogue = down.product.epilogue;
-    if (epilogue == Epilogue::kStore || epilogue == Epilogue::kSum) return;
-    const Layout& layout = down.product.layout;
+  void sum(const Product& down) const {
+    if (down.epilogue == Epilogue::kStore || down.epilogue == Epilogue::kSum) return;
     launch_sum(launch_,
-               {.routing = call_.routing,
-                .rows = workspace_.results,
+               {.rows = workspace_.results,
                 .row_type = workspace_.result_type,
-                .places = hidden_.sorted ? workspace_.ledger.schedule.places : nullptr,
-                .columns = layout.rows,
-                .padded_columns = layout.padded_rows(),
+                .tokens = call_.routing.tokens,
+                .top_k = call_.routing.top_k,
+                .columns = down.layout.rows,
+                .pitch = down.layout.padded_rows(),
                 .y = call_.y},
                call_.dtype);
   }
@@ -194,7 +197,7 @@ void forward(const PackedGlu& weights, const Call& call, const Gpu& gpu) {
 
 void forward(const PackedMatrix& weights, const Call& call, const Gpu& gpu) {
   Arena arena(call.workspace);
-  const Ledger ledger(arena, call.routing.pairs(), 0);
+  const Ledger ledger(arena, call.routing.pairs());
   Products products(call, ledger, {gpu, call.stream});
   products.launch(products.plan(
       {.x = callers_input(call, weights.spec), .epilogue = Epilogue::kStore, .y = call.y},
@@ -207,8 +210,7 @@ void prepare_forward(const Format& format, const Gpu& gpu) {
       prepare(latency_entry<X>(format), gpu);
       prepare(stream_entry<X>(format), gpu);
       if constexpr (kBuiltWithWgmma && sizeof(X) == 2) {
-        const Entry<Product> prefill = prefill_entry<X>(format);
-        if (gpu.has_wgmma && prefill != nullptr) prepare(prefill, gpu);
+        if (gpu.has_wgmma) prepare(prefill_entry<X>(format), gpu);
       }
     });
   }

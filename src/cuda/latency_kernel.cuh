@@ -11,12 +11,14 @@
 //   slot 0   | warp 0 | warp 1 |  --+
 //   slot 1   | warp 2 | warp 3 |  --+->  shared memory  ->  activation or sum  ->  16 outputs
 //
-// The down product starts while gate and up still run, and has its weights by the time they finish.
+// Blocks of the same outputs start together, so tokens that share an expert share it in the L2
+// cache. The down product starts while gate and up still run, and has its first weights by the time
+// they finish.
 
 #include "cuda/epilogue.cuh"
 #include "cuda/ring.cuh"
-#include "cuda/slab_product.cuh"
-#include "cuda/variant.cuh"
+#include "cuda/token_product.cuh"
+#include "cuda/variant.h"
 
 namespace switchglu::cuda {
 
@@ -25,150 +27,216 @@ struct Share {
   int pair;
   int x_row;
   int matrix;
+  int strip;
   int first_slab;
   int end_slab;
 };
 
-/// The scaled sums of this lane's two rows over the warp's share.
+/// One warp's ring. A stage has some slabs of its strip, then the token's columns that go with
+/// them.
 template <class V>
-__device__ float2 multiply_share(const Product& product, const Share& share, Ring ring) {
+class ShareRing {
   using X = typename V::X;
-  const Layout& layout = product.layout;
-  const Tiling& tiling = product.tiling;
-  const Matrix& matrix = product.matrices[share.matrix];
-  const X* row =
-      static_cast<const X*>(product.x.data) + std::int64_t{share.x_row} * product.x.pitch;
-  const int turn = tiling.stages * tiling.stage_slabs;
-  const auto slabs_from = [&](int first) {
-    return min(tiling.stage_slabs, share.end_slab - first);
-  };
-  const auto fill_ring = [&](const auto& fetch) {
-    const int end = min(share.first_slab + turn, share.end_slab);
-#pragma unroll 1
-    for (int first = share.first_slab, index = 0; first < end; first += tiling.stage_slabs) {
-      fetch(ring.stage(index++), first);
-    }
-  };
+  using Loop = TokenProduct<V>;
 
-  const auto fetch_token = [&](const Stage& stage, int first) {
-    fetch_pieces<X>(stage, product.x, [&](const auto& copy) {
-      for_each_piece<V, kWarpSize>(stage.data + tiling.strip_pitch, row, first, slabs_from(first),
-                                   copy);
+ public:
+  __device__ ShareRing(const Product& product, const Share& share, const Ring& ring)
+      : product_(product), tiling_(product.tiling), share_(share), ring_(ring) {}
+
+  /// This lane's part of its two rows' results.
+  __device__ __forceinline__ float2 multiply() {
+    const Layout& layout = product_.layout;
+    const Matrix& matrix = product_.matrices[share_.matrix];
+    const bool is_first = product_.is_first;
+    if (is_first) ptx::wait_for_previous_kernel();
+    const int expert = product_.routing.expert(share_.pair);
+    // A multiprocessor's requests are served in order. So the token goes ahead of the weights
+    // unless it has to wait, and the next kernel starts once these weights are ahead of its own.
+    if (is_first) fetch_tokens();
+    if (expert == Routing::kNoExpert) {
+      ptx::await_previous_kernel();
+      ptx::wait_for_copies();
+      return {};
+    }
+    strip_ = matrix.strips + layout.strip_at(expert, share_.strip);
+    fill_ring([&](const Stage& stage, int first) { fetch_weights(stage, first); });
+    const float score =
+        product_.epilogue > Epilogue::kStore ? product_.routing.score(share_.pair) : 1;
+    RowTerms terms(matrix, layout, expert, share_.strip * kStripRows + lane_index() / 4 * 2);
+    if (!is_first) {
+      ptx::wait_for_previous_kernel();
+      fetch_tokens();
+      // The ring has long been full, so memory would stand idle until its first stage is free.
+      if (const int next = share_.first_slab + turn_; next < share_.end_slab) {
+        ptx::prefetch_bulk(strip_ + next * slab_.bytes, bytes_of(next, 1));
+      }
+    }
+    ptx::start_next_kernel();
+
+    const int exponent =
+        kHasExponents<X> && product_.x.is_hidden
+            ? largest_exponent(product_.x, share_.pair, share_.first_slab * V::kSlabColumns,
+                               share_.end_slab * V::kSlabColumns)
+            : 0;
+    const float2 sums = add_stages(exponent);
+    if (share_.first_slab != 0 || lane_index() % 4 != 0) terms.bias = {};
+    const float gain = exp2_of(exponent);
+    return times(terms.apply(sums, {gain, gain}), {score, score});
+  }
+
+ private:
+  __device__ __forceinline__ float2 add_stages(int exponent) {
+    Loop loop;
+#pragma unroll 1
+    for (int first = share_.first_slab; first < share_.end_slab; first += tiling_.stage_slabs) {
+      const Stage stage = ring_.next();
+      if (exponent != 0) {
+        stage_token_slowly(stage, first, exponent);
+        __syncwarp();
+      }
+      loop.add(slab_, stage.data, stage.data + tiling_.strip_pitch, slabs_from(first));
+      if (first + turn_ < share_.end_slab) {
+        __syncwarp();
+        fetch_token(stage, first + turn_);
+        fetch_weights(stage, first + turn_);
+      }
+    }
+    return loop.sums();
+  }
+
+  template <class Fetch>
+  __device__ __forceinline__ void fill_ring(const Fetch& fetch) const {
+    const int end = min(share_.first_slab + turn_, share_.end_slab);
+#pragma unroll 1
+    for (int first = share_.first_slab, index = 0; first < end; first += tiling_.stage_slabs) {
+      fetch(ring_.stage(index++), first);
+    }
+  }
+
+  __device__ __forceinline__ void fetch_tokens() const {
+    fill_ring([&](const Stage& stage, int first) { fetch_token(stage, first); });
+  }
+
+  __device__ int slabs_from(int first) const {
+    return min(tiling_.stage_slabs, share_.end_slab - first);
+  }
+  __device__ int bytes_of(int first, int count) const {
+    return min(count * slab_.bytes, product_.layout.strip_bytes - first * slab_.bytes);
+  }
+
+  __device__ void fetch_weights(const Stage& stage, int first) const {
+    fetch_strips(stage, 0, 0, {strip_}, first * slab_.bytes, bytes_of(first, slabs_from(first)),
+                 false);
+  }
+
+  /// Calls `copy(to, column)` for each of this lane's pieces of the token.
+  template <int kUnroll, class Copy>
+  __device__ __forceinline__ void for_each_piece(const Stage& stage, int first,
+                                                 const Copy& copy) const {
+    const int pieces = slabs_from(first) * (V::kSlabColumns / Loop::kPieceColumns);
+#pragma unroll kUnroll
+    for (int skipped = 0; skipped < Loop::kMostPieces; skipped += kWarpSize) {
+      const int piece = skipped + lane_index();
+      if (piece >= pieces) continue;
+      copy(stage.data + tiling_.strip_pitch + Loop::piece_at(piece),
+           first * V::kSlabColumns + piece * Loop::kPieceColumns);
+    }
+  }
+
+  __device__ __forceinline__ void fetch_token(const Stage& stage, int first) const {
+    if (!product_.x.vectorized) {
+      stage_token_slowly(stage, first, 0);
+      return ptx::barrier_arrive(stage.barrier);
+    }
+    for_each_piece<4>(stage, first, [&](std::uint32_t to, unsigned column) {
+      ptx::copy_16(to, row_ + column, column < product_.x.pitch);
     });
-  };
+    ptx::barrier_arrive_after_copies(stage.barrier);
+  }
 
-  if (!product.routing_ready) ptx::wait_for_previous_kernel();
-  const int expert = product.routing.expert(share.pair);
-  if (expert == Routing::kNoExpert) {
-    ptx::await_previous_kernel();
-    return {};
+  __device__ __forceinline__ void stage_token_slowly(const Stage& stage, int first,
+                                                     int exponent) const {
+    for_each_piece<1>(stage, first, [&](std::uint32_t to, int column) {
+      stage_slowly(to, product_.x, row_, column, exponent);
+    });
   }
-  const std::byte* const strip[] = {matrix.strips + layout.strip_at(expert, blockIdx.x)};
-  const auto fetch_weights = [&](const Stage& stage, int first) {
-    fetch_slabs<V>(stage, 0, product, strip, first, slabs_from(first));
-  };
-  // A multiprocessor's requests are served in order. So the token goes ahead of the weights unless
-  // it has to wait, and the next kernel starts once these weights are ahead of its own.
-  fill_ring([&](const Stage& stage, int first) {
-    if (!product.routing_ready) fetch_token(stage, first);
-    fetch_weights(stage, first);
-  });
-  const float score = product.epilogue == Epilogue::kSum ? product.routing.score(share.pair) : 1;
-  RowTerms terms(matrix, layout, expert, blockIdx.x * kStripRows + threadIdx.x % kWarpSize / 4 * 2);
-  if (product.routing_ready) {
-    ptx::wait_for_previous_kernel();
-    fill_ring(fetch_token);
-  }
-  ptx::start_next_kernel();
 
-  int exponent = 0;
-  if (kHasExponents<X> && product.x.exponents != nullptr) {
-    exponent = largest_exponent(product.x, share.pair);
+  const Product& product_;
+  const Tiling& tiling_;
+  const Share share_;
+  Ring ring_;
+  const Slab slab_ = V::slab(product_.layout);
+  const int turn_ = tiling_.stages * tiling_.stage_slabs;  ///< slabs in the ring
+  const X* row_ = row_of<X>(product_.x, share_.x_row);
+  const std::byte* strip_ = nullptr;
+};
+
+/// In a fixed order: over up to `kMost` warps, then over a couple's four lanes.
+template <int kMost>
+__device__ float2 add_parts(const float2 (*parts)[kWarpSize], int warps) {
+  float2 sum{};
+#pragma unroll
+  for (int warp = 0; warp < kMost; ++warp) {
+    const float2 term = warp < warps ? parts[warp][lane_index()] : float2{};
+    sum = {sum.x + term.x, sum.y + term.y};
   }
-  SlabProduct<V, 1, 1> slab_product;
-#pragma unroll 1
-  for (int first = share.first_slab; first < share.end_slab; first += tiling.stage_slabs) {
-    const Stage stage = ring.next();
-    const std::uint32_t token = stage.data + tiling.strip_pitch;
-    if (exponent != 0) {
-      align_exponents(product.x, share.pair, first * V::kSlabColumns,
-                      slabs_from(first) * V::kSlabColumns, exponent, ptx::shared<Float16>(token));
-      __syncwarp();
-    }
-    // With a pitch of 0, the one token takes all eight places.
-    slab_product.add(V::slab(layout), {stage.data, 0, token, 0, 1}, slabs_from(first));
-    if (first + turn < share.end_slab) {
-      __syncwarp();
-      fetch_token(stage, first + turn);
-      fetch_weights(stage, first + turn);
-    }
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    sum.x += __shfl_xor_sync(ptx::kWholeWarp, sum.x, distance);
+    sum.y += __shfl_xor_sync(ptx::kWholeWarp, sum.y, distance);
   }
-  if (share.first_slab != 0) terms.bias = {};
-  const float2 sums = terms.apply(slab_product.sums[0][0][0], slab_product.sums[0][0][2], exponent);
-  return {score * sums.x, score * sums.y};
+  return sum;
 }
 
 template <class V>
-__global__ void __launch_bounds__(kLatencyMaxWarps* kWarpSize, 2)
+__global__ void __launch_bounds__(kLatencyMaxWarps* kWarpSize, sizeof(typename V::X) == 2 ? 2 : 1)
     latency_kernel(const __grid_constant__ Product product) {
   using X = typename V::X;
   extern __shared__ __align__(128) std::byte rings[];
   __shared__ Ring::Barriers barriers[kLatencyMaxWarps];
-  __shared__ float2 shares[kLatencyMaxWarps][kStripRows / 2];
+  __shared__ float2 parts[kLatencyMaxWarps][kWarpSize];
+  static_assert(sizeof(barriers) + sizeof(parts) <= kLatencyOverheadBytes);
 
   const Layout& layout = product.layout;
   const Tiling& tiling = product.tiling;
-  const int lane = threadIdx.x % kWarpSize;
+  const int lane = lane_index();
   const int part = uniform(threadIdx.y);
   const int slot = uniform(threadIdx.z);
-  const int parts = blockDim.y;
-  const int warp = slot * parts + part;
-  const int warps = blockDim.z * parts;
-  const Ring ring(rings + warp * tiling.stages * tiling.stage_bytes, barriers[warp], tiling, lane,
-                  1);
+  const int slot_warps = blockDim.y;
+  const int warp = slot * slot_warps + part;
+  const int warps = blockDim.z * slot_warps;
+  const Ring ring(rings + warp * tiling.stages * tiling.stage_bytes, barriers[warp], tiling.stages,
+                  tiling.stage_bytes);
+  ring.init(lane, kFetchArrivals);
   __syncwarp();
 
   const bool sums_slots = product.epilogue == Epilogue::kSum;
-  const int token = blockIdx.z;
-  const int pair = token * product.routing.top_k + (sums_slots ? slot : blockIdx.y);
+  const int token = blockIdx.y;
+  const int pair = token * product.routing.top_k + (sums_slots ? slot : blockIdx.x);
   const int y_row = sums_slots ? token : pair;
   const Share share{.pair = pair,
                     .x_row = product.x.pairs_per_row == 1 ? pair : token,
                     .matrix = sums_slots ? 0 : slot,
+                    .strip = static_cast<int>(blockIdx.z),
                     .first_slab = part * tiling.share_slabs,
                     .end_slab = min((part + 1) * tiling.share_slabs, layout.slabs)};
-  const float2 mine = multiply_share<V>(product, share, ring);
-  if (lane % 4 == 0) shares[warp][lane / 4] = mine;
+  parts[warp][lane] = ShareRing<V>(product, share, ring).multiply();
   __syncthreads();
   if (warp != 0) return;
 
-  // A couple's four lanes each add every fourth share, in a fixed order.
-  const auto total = [&](int first_warp, int end_warp) {
-    float2 sum{};
-#pragma unroll
-    for (int i = 0; i < kLatencyMaxWarps; i += 4) {
-      const int from = first_warp + i + lane % 4;
-      const float2 term = from < end_warp ? shares[from][lane / 4] : float2{};
-      sum = {sum.x + term.x, sum.y + term.y};
-    }
-#pragma unroll
-    for (int distance = 1; distance < 4; distance *= 2) {
-      sum.x += __shfl_xor_sync(ptx::kWholeWarp, sum.x, distance);
-      sum.y += __shfl_xor_sync(ptx::kWholeWarp, sum.y, distance);
-    }
-    return sum;
-  };
-  const int row = blockIdx.x * kStripRows + lane / 4 * 2;
+  const int row = share.strip * kStripRows + lane / 4 * 2;
   const bool writes = lane % 4 == 0;
   if (product.epilogue == Epilogue::kActivate) {
-    const float2 values = activate(product.activation, total(0, parts), total(parts, warps));
-    store_hidden<X, 4>(product.hidden, couple_at(layout, y_row, row), values, writes);
+    const float2 values =
+        activate(product.activation, add_parts<kLatencyMaxWarps / 2>(parts, slot_warps),
+                 add_parts<kLatencyMaxWarps / 2>(parts + slot_warps, slot_warps));
+    store_hidden<X, 4>(product.hidden, layout.padded_rows(), writes ? y_row : -1, row, values);
     return;
   }
-  const float2 values = total(0, warps);
+  const float2 values = add_parts<kLatencyMaxWarps>(parts, warps);
   if (!writes) return;
-  if (product.epilogue == Epilogue::kKeep) {
-    reinterpret_cast<float2*>(product.floats)[couple_at(layout, y_row, row)] = values;
+  if (product.epilogue == Epilogue::kKeep || product.epilogue == Epilogue::kWeigh) {
+    *reinterpret_cast<float2*>(product.floats + y_row * layout.padded_rows() + row) = values;
   } else {
     store<X>(product.y, layout.rows, y_row, row, values);
   }

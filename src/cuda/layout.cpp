@@ -22,6 +22,7 @@ Matrix matrix_in(const std::byte* buffer, const MatrixSpec& spec) {
   Arena arena(const_cast<std::byte*>(buffer));
   Matrix matrix;
   matrix.strips = arena.take<std::byte>(layout.strip_at(static_cast<int>(spec.experts), 0));
+  matrix.ranges = arena.take<std::int8_t>(spec.experts * layout.padded_rows());
   if (spec.format.info().has_global_scale) matrix.global_scales = arena.take<float>(spec.experts);
   if (spec.has_bias) matrix.biases = arena.take<float>(spec.experts * layout.padded_rows());
   matrix.bytes = arena.used();

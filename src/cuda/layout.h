@@ -2,7 +2,7 @@
 
 // The one layout that every GPU kernel reads.
 //
-//   projection  [expert][strip], then float32 global scales and learned biases if it has them
+//   projection  [expert][strip], then each row's range, and any global scales and learned biases
 //   strip       16 rows: its slabs, left to right, so a warp reads one run of memory
 //   slab        16 x 128: [scales: group, row][offsets: group, row][tile][tile]
 //   tile        16 x 64 codes, already dealt to the 32 lanes of an MMA's weight operand
@@ -24,6 +24,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <type_traits>
 
 #include "backend/backend.h"
 #include "core/arithmetic.h"
@@ -38,6 +39,17 @@ constexpr int tiles_per_slab(int bits) { return bits <= 8 ? 2 : 1; }
 constexpr int slab_columns(int bits) { return tiles_per_slab(bits) * kTileColumns; }
 constexpr int tile_bytes(int bits) { return kStripRows * kTileColumns * bits / 8; }
 constexpr int words_per_vector(int bits) { return bits % 4 == 0 ? 4 : 2 - bits % 2; }
+
+/// The four couples in a word of 4-bit floats have their bits scattered, so that one rotation and
+/// one mask turn three of them into bfloat16, and two turn the last.
+template <class Code>
+inline constexpr bool kIsScattered = std::is_same_v<Code, E2M1Code>;
+
+/// Where a left code has that bit. The right code has it 16 places further round the word.
+constexpr int scattered_place(int couple, int bit) {
+  constexpr int kPlaces[4][4] = {{6, 7, 8, 15}, {2, 3, 4, 11}, {12, 13, 14, 21}, {0, 1, 10, 9}};
+  return kPlaces[couple][bit];
+}
 
 /// Where things lie in a slab.
 struct Slab {
@@ -85,9 +97,12 @@ struct Layout {
 /// The parts of a packed projection.
 struct Matrix {
   std::byte* strips = nullptr;
+  /// [experts, padded rows]. 2 to this power exceeds a row's scales and its offsets over 2^bits, or
+  /// its weights if it has no scales.
+  std::int8_t* ranges = nullptr;
   float* global_scales = nullptr;  ///< [experts], or null
   float* biases = nullptr;         ///< [experts, padded rows], or null
-  std::size_t bytes = 0;           ///< of all three
+  std::size_t bytes = 0;           ///< of all the parts
 };
 
 /// Finds the parts in `buffer`; with a null buffer, only their size.

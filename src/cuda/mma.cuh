@@ -47,6 +47,13 @@ __device__ Couple<T> couple_of(float left, float right) {
   }
 }
 
+/// float16 values are kept below 2 to this power, so that they cannot round up to infinity either.
+inline constexpr int kFloat16Exponent = 15;
+
+__device__ inline float exp2_of(int exponent) { return float_from_bits((127 + exponent) << 23); }
+
+__device__ inline float2 times(float2 a, float2 b) { return {a.x * b.x, a.y * b.y}; }
+
 /// The part of `value` that TF32 holds exactly, or else the rest.
 __device__ inline std::uint32_t tf32_part(float value, bool rest) {
   const std::uint32_t head = bits_of(value) & 0xFFFFE000;
@@ -81,6 +88,15 @@ __device__ void mma(float (&sums)[4], const Couple<W>* w, const Couple<X>* x) {
       add(false, false);
     }
   }
+}
+
+/// Adds each token's values, over `kMmas` times 16 columns, to both of its `sums`.
+template <class W, int kMmas, class X>
+__device__ void add_up(float (&sums)[4], const Couple<X>* x) {
+  const Couple<W> one = couple_of<W>(1, 1);
+  const Couple<W> ones[4] = {one, one, one, one};
+#pragma unroll
+  for (int i = 0; i < kMmas; ++i) mma(sums, ones, x + 2 * i);
 }
 
 }  // namespace switchglu::cuda

@@ -22,8 +22,18 @@ struct Piece {
   int first_row;
   int rows;
   int rows_per_scale;
+  bool is_scattered;
+  DType magnitude_type;  ///< of the scales, or of unscaled weights
   std::byte* out;
+  std::int8_t* ranges;
 };
+
+/// Where a row of the piece has its first group.
+__device__ int first_group(const Piece& piece, int row) {
+  const int before = piece.first_row / piece.rows_per_scale;
+  return ((piece.first_row + row) / piece.rows_per_scale - before) *
+         (piece.layout.columns >> piece.layout.slab.group_shift);
+}
 
 /// One of the two 16-bit halves of a lane's word.
 __device__ std::uint32_t gather_half(const Piece& piece, int strip, int tile, int lane, int word,
@@ -43,6 +53,16 @@ __device__ std::uint32_t gather_half(const Piece& piece, int strip, int tile, in
   return half & 0xFFFF;
 }
 
+__device__ std::uint32_t scatter(std::uint32_t word) {
+  std::uint32_t scattered = 0;
+#pragma unroll
+  for (int bit = 0; bit < 16; ++bit) {
+    const std::uint32_t both = word >> bit & 0x10001;
+    scattered |= __funnelshift_l(both, both, scattered_place(bit / 4, bit % 4));
+  }
+  return scattered;
+}
+
 __device__ void copy_groups(const Piece& piece, const std::byte* from, std::byte* to, int bytes,
                             int element_bytes) {
   const Layout& layout = piece.layout;
@@ -52,10 +72,8 @@ __device__ void copy_groups(const Piece& piece, const std::byte* from, std::byte
     const int row = blockIdx.y * kStripRows + element % kStripRows;
     const int group = (blockIdx.x * slab_columns(layout.slab.bits) >> layout.slab.group_shift) +
                       element / kStripRows;
-    const int scale_row =
-        (piece.first_row + row) / piece.rows_per_scale - piece.first_row / piece.rows_per_scale;
     const bool exists = row < piece.rows && group < groups;
-    to[at] = exists ? from[(scale_row * groups + group) * element_bytes + at % element_bytes]
+    to[at] = exists ? from[(first_group(piece, row) + group) * element_bytes + at % element_bytes]
                     : std::byte{};
   }
 }
@@ -77,16 +95,46 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
     const int tile = slab * tiles_per_slab(layout.slab.bits) + i / tile_words;
     const int lane = i / vector % kWarpSize;
     const int word = i % tile_words / (vector * kWarpSize) * vector + i % vector;
-    words[i] = gather_half(piece, strip, tile, lane, word, 0) |
-               gather_half(piece, strip, tile, lane, word, 1) << 16;
+    const std::uint32_t both = gather_half(piece, strip, tile, lane, word, 0) |
+                               gather_half(piece, strip, tile, lane, word, 1) << 16;
+    words[i] = piece.is_scattered ? scatter(both) : both;
   }
+}
+
+/// A warp owns a row.
+__global__ void __launch_bounds__(kThreads) range_kernel(const __grid_constant__ Piece piece) {
+  constexpr int kLeast = -100;  // so that a gain, and its inverse, are normal in float32
+  constexpr int kMost = 120;
+  const Layout& layout = piece.layout;
+  const Slab& slab = layout.slab;
+  const int row = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
+  const auto largest_of = [&](const std::byte* values, DType dtype, std::int64_t first, int count) {
+    float largest = 0;
+    for (int i = threadIdx.x % kWarpSize; i < count && row < piece.rows; i += kWarpSize) {
+      largest = fmaxf(largest, fabsf(read_float(values, dtype, first + i)));
+    }
+    return largest;
+  };
+  const int groups = layout.columns >> slab.group_shift;
+  float largest =
+      slab.tiles_at == 0
+          ? largest_of(piece.codes, piece.magnitude_type, std::int64_t{row} * layout.columns,
+                       layout.columns)
+          : largest_of(piece.scales, piece.magnitude_type, first_group(piece, row), groups);
+  if (slab.tiles_at > slab.offsets_at) {
+    const float offset =
+        largest_of(piece.offsets, slab.offset_type, first_group(piece, row), groups);
+    largest = fmaxf(largest, ldexpf(offset, -slab.bits));
+  }
+  const int range = static_cast<int>(__reduce_max_sync(0xFFFFFFFF, bits_of(largest)) >> 23) - 126;
+  if (threadIdx.x % kWarpSize == 0) piece.ranges[row] = min(max(range, kLeast), kMost);
 }
 
 void upload(void* to, const void* from, std::size_t bytes) {
   if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyHostToDevice), "uploading weights");
 }
 
-void pack_strips(const StoredProjection& projection, const Layout& layout, std::byte* out) {
+void pack_strips(const StoredProjection& projection, const Layout& layout, const Matrix& matrix) {
   const MatrixSpec& spec = projection.spec;
   const auto scale_bytes = static_cast<std::int64_t>(spec.format.scale_bytes());
   const auto offset_bytes = static_cast<std::int64_t>(spec.format.offset_bytes());
@@ -96,6 +144,10 @@ void pack_strips(const StoredProjection& projection, const Layout& layout, std::
   Piece piece{};
   piece.layout = layout;
   piece.rows_per_scale = static_cast<int>(projection.rows_per_scale);
+  piece.is_scattered = visit_codec(
+      spec.format, []<class Codec>(Codec) { return kIsScattered<typename Codec::Code>; });
+  const CodecInfo& codec = spec.format.info();
+  piece.magnitude_type = codec.is_scaled() ? spec.format.scale_type : codec.code_type.value();
   const auto stage_in = [&](void* buffer) {
     Arena arena(buffer);
     piece.codes = arena.take<std::byte>(most_rows * spec.row_bytes());
@@ -110,7 +162,8 @@ void pack_strips(const StoredProjection& projection, const Layout& layout, std::
     const StoredMatrix& stored = projection.experts[expert];
     for (piece.first_row = 0; piece.first_row < layout.rows; piece.first_row += most_rows) {
       piece.rows = std::min(most_rows, layout.rows - piece.first_row);
-      piece.out = out + layout.strip_at(expert, piece.first_row / kStripRows);
+      piece.out = matrix.strips + layout.strip_at(expert, piece.first_row / kStripRows);
+      piece.ranges = matrix.ranges + std::int64_t{expert} * layout.padded_rows() + piece.first_row;
       const std::int64_t first = projection.first_group(piece.first_row);
       const std::int64_t groups =
           projection.first_group(piece.first_row + piece.rows - 1) + spec.groups() - first;
@@ -119,6 +172,7 @@ void pack_strips(const StoredProjection& projection, const Layout& layout, std::
       upload(piece.scales, stored.scales + first * scale_bytes, groups * scale_bytes);
       upload(piece.offsets, stored.offsets + first * offset_bytes, groups * offset_bytes);
       pack_kernel<<<dim3(layout.slabs, ceil_div(piece.rows, kStripRows)), kThreads>>>(piece);
+      range_kernel<<<round_up(piece.rows, kStripRows) / (kThreads / kWarpSize), kThreads>>>(piece);
       check(cudaGetLastError(), "launching the repacking");
     }
   }
@@ -139,7 +193,7 @@ void pack(const StoredProjection& projection, const Matrix& matrix) {
   }
   upload(matrix.global_scales, global_scales.data(), global_scales.size() * sizeof(float));
   upload(matrix.biases, biases.data(), biases.size() * sizeof(float));
-  pack_strips(projection, layout, matrix.strips);
+  pack_strips(projection, layout, matrix);
 }
 
 int compiled_architecture() {

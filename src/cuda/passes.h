@@ -1,6 +1,6 @@
 #pragma once
 
-// The passes that are not products: the sort, and the unfused path's activation and sum.
+// The passes that are not products: the sort, the sum, and the unfused path's activation.
 
 #include "cuda/product.h"
 
@@ -10,8 +10,8 @@ struct Sort {
   Routing routing;
   Schedule schedule;
   int job_tokens = 0;
-  int* counters = nullptr;  ///< to clear
-  int counter_count = 0;
+  void* zeros = nullptr;  ///< to clear
+  int zero_bytes = 0;     ///< a multiple of 16
 };
 
 struct Activate {
@@ -19,30 +19,24 @@ struct Activate {
   const float* gate = nullptr;
   const float* up = nullptr;
   Hidden hidden;
-  std::int64_t couples = 0;
-};
-
-struct WeightedSum {
-  Routing routing;
-  Hidden rows;  ///< [pairs, padded_columns]
-  DType row_type = DType::kFloat32;
-  const int* places = nullptr;  ///< where the rows are sorted
-  int columns = 0;
-  int padded_columns = 0;
-  void* y = nullptr;
-};
-
-/// Gives each float16 row one exponent, its largest.
-struct AlignExponents {
-  Hidden hidden;
   int rows = 0;
   int pitch = 0;
 };
 
-void launch_align(const Launcher& launch, const AlignExponents& align);
+/// Adds each token's `top_k` rows.
+struct Sum {
+  Hidden rows;  ///< [pairs, pitch]
+  DType row_type = DType::kFloat32;
+  int tokens = 0;
+  int top_k = 0;
+  int columns = 0;
+  int pitch = 0;
+  void* y = nullptr;
+};
+
 void launch_sort(const Launcher& launch, const Sort& sort);
 void launch_activate(const Launcher& launch, const Activate& activate, DType dtype);
-void launch_sum(const Launcher& launch, const WeightedSum& sum, DType dtype);
+void launch_sum(const Launcher& launch, const Sum& sum, DType dtype);
 
 /// See `prepare`.
 void prepare_sort(const Gpu& gpu);

@@ -3,6 +3,8 @@
 // One wrapper for each instruction that CUDA C++ does not spell. Shared memory is named by its
 // 32-bit address.
 
+#include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <numbers>
 
@@ -11,6 +13,9 @@
 #else
 #define SWITCHGLU_HOPPER 0
 #endif
+
+/// For a lambda, as `__forceinline__` is for a function.
+#define SWITCHGLU_INLINED __attribute__((always_inline))
 
 namespace switchglu::cuda::ptx {
 
@@ -52,6 +57,24 @@ __device__ inline void await_previous_kernel() {
   start_next_kernel();
 }
 
+/// Holds a value in registers, where the compiler would rather load it again at each use.
+__device__ inline void keep(unsigned& value) { asm volatile("" : "+r"(value)); }
+__device__ inline void keep(std::byte*& value) { asm volatile("" : "+l"(value)); }
+
+/// Stores 4 or 8 bytes in global memory, without a branch.
+template <class T>
+__device__ void store_if(bool wanted, T* to, T value) {
+  if constexpr (sizeof(T) == 4) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(+wanted),
+        "l"(to), "r"(std::bit_cast<std::uint32_t>(value)));
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.b64 [%1], %2; }" ::"r"(+wanted),
+        "l"(to), "l"(std::bit_cast<std::uint64_t>(value)));
+  }
+}
+
 /// (value & mask) | ones, in one instruction.
 __device__ inline std::uint32_t and_or(std::uint32_t value, std::uint32_t mask,
                                        std::uint32_t ones) {
@@ -91,13 +114,27 @@ __device__ inline int load_acquire(const int* counter) {
   return count;
 }
 
+// A block's numbered barriers, for `threads` that either wait there or only pass.
+
+__device__ inline void meet(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+__device__ inline void pass(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Barriers that copies complete on.
 
-__device__ inline void barrier_init(std::uint32_t barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+/// Lets the copy engine and the tensor cores see what threads have put in shared memory.
+__device__ inline void publish_shared() {
 #if SWITCHGLU_HOPPER
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+}
+
+__device__ inline void barrier_init(std::uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  publish_shared();
 }
 
 __device__ inline void barrier_arrive(std::uint32_t barrier) {
@@ -160,11 +197,13 @@ __device__ inline void barrier_arrive_expecting(std::uint32_t barrier, int bytes
                : "memory");
 }
 
-/// For data that is read once: it is the first to leave the L2 cache.
+/// Data that no other block will read is the first to leave the L2 cache.
 __device__ inline void copy_bulk(std::uint32_t to, const void* from, int bytes,
-                                 std::uint32_t barrier) {
-  std::uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+                                 std::uint32_t barrier, bool is_shared) {
+  std::uint64_t once, shared;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(shared));
+  const std::uint64_t policy = is_shared ? shared : once;
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
@@ -173,21 +212,30 @@ __device__ inline void copy_bulk(std::uint32_t to, const void* from, int bytes,
 }
 #endif
 
+/// A whole warp asks for a multiple of 16 bytes to be brought to the L2 cache, on Hopper.
+__device__ inline void prefetch_bulk([[maybe_unused]] const void* from,
+                                     [[maybe_unused]] int bytes) {
+#if SWITCHGLU_HOPPER
+  if (elect_one())
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
 // Tensor cores.
 
 /// Loads `kCount` 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of matrix m's row
 /// r.
-template <int kCount>
-__device__ inline void load_matrices(std::uint32_t* to, std::uint32_t row) {
+template <int kCount, class Word>
+__device__ inline void load_matrices(Word* to, std::uint32_t row) {
   if constexpr (kCount == 2) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(to[0]), "=r"(to[1])
+                 : "=r"(to[0].bits), "=r"(to[1].bits)
                  : "r"(row)
                  : "memory");
   } else {
     static_assert(kCount == 4);
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "=r"(to[0].bits), "=r"(to[1].bits), "=r"(to[2].bits), "=r"(to[3].bits)
                  : "r"(row)
                  : "memory");
   }

@@ -32,6 +32,8 @@ std::shared_ptr<void> device_memory(std::size_t bytes);
 /// What the cost model knows of a card.
 struct Gpu {
   int multiprocessors = 0;
+  double bandwidth = 0;  ///< of its memory, in bytes a second
+  double clock = 0;      ///< cycles a second
   int shared_bytes = 0;  ///< the most that one block may have
   /// Whether this build's kernels run as Hopper code here: a kernel may then start before the one
   /// ahead of it has finished.

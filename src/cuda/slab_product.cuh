@@ -1,6 +1,6 @@
 #pragma once
 
-// The latency and stream kernels' inner loop: a warp multiplies staged slabs by staged tokens.
+// The stream kernel's inner loop: a warp multiplies staged slabs by staged tokens.
 //
 // Codes go through the MMA as they are, and scale and offset are applied to each group's sum in
 // float32, so no weight is ever rounded:
@@ -33,10 +33,9 @@ class SlabProduct {
   using X = typename V::X;
   using Decode = Decoder<typename Codec::Code, X>;
   using W = typename Decode::Operand;
-  static constexpr int kSteps = V::kSlabColumns / V::kStep;
-  static constexpr int kStepsPerTile = kTileColumns / V::kStep;
-  static constexpr int kMmas = V::kStep / 16;  // in a step
-  using SlabGroups = Groups<V, kStrips, kSteps>;
+  static constexpr int kSteps = kTileColumns / V::kStep;  // in a tile
+  static constexpr int kMmas = V::kStep / 16;             // in a step
+  using TileGroups = Groups<V, float2, kStrips, kSteps>;
 
  public:
   float sums[kStrips][kTokenTiles][4] = {};
@@ -51,7 +50,9 @@ class SlabProduct {
                                       : lane / 4 * operands.token_pitch + lane % 4 * 8;
 #pragma unroll 1
     do {
-      add_slab<kTiles>(slab, operands);
+#pragma unroll
+      for (int tile = 0; tile < tiles_per_slab(V::kBits); ++tile)
+        add_tile<kTiles>(slab, operands, tile);
       operands.slabs += slab.bytes;
       operands.tokens += V::kSlabColumns * sizeof(X);
     } while (--count > 0);
@@ -60,30 +61,30 @@ class SlabProduct {
  private:
   static constexpr int kMatrices = kMmas == 1 ? 2 : 4;  // of tokens, in one load
 
+  /// The slab's tile of columns number `index`.
   template <int kTiles>
-  __device__ void add_slab(const Slab& slab, const Operands& operands) {
-    const SlabGroups groups(slab, operands.slabs, operands.strip_pitch, 0);
+  __device__ void add_tile(const Slab& slab, const Operands& operands, int index) {
+    const TileGroups groups(slab, operands.slabs, operands.strip_pitch, index * kSteps);
     std::uint32_t words[kStrips][V::kBits];
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      load_words(words[strip], operands.slabs + strip * operands.strip_pitch + slab.tiles_at +
+                                   index * tile_bytes(V::kBits));
+    }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       Couple<W> weights[kStrips][4 * kMmas];
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        if (step % kStepsPerTile == 0) {
-          const int tile_at = slab.tiles_at + step / kStepsPerTile * tile_bytes(V::kBits);
-          load_words(words[strip], operands.slabs + strip * operands.strip_pitch + tile_at);
-        }
-#pragma unroll
-        for (int i = 0; i < 4 * kMmas; ++i) {
-          weights[strip][i] = Decode::couple(words[strip], step % kStepsPerTile * 4 * kMmas + i);
-        }
+      for (int i = 0; i < kStrips * 4 * kMmas; ++i) {
+        weights[i % kStrips][i / kStrips] =
+            Decode::couple(words[i % kStrips], step * 4 * kMmas + i / kStrips);
       }
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         if (tile > 0 && tile >= operands.token_tiles) break;
         Couple<X> x[2 * kMmas];
         load_tokens(x, operands.tokens + tile * kTokenTile * operands.token_pitch +
-                           step * V::kStep * sizeof(X));
+                           (index * kTileColumns + step * V::kStep) * sizeof(X));
         add_step(weights, x, groups, step, tile);
       }
     }
@@ -91,31 +92,20 @@ class SlabProduct {
 
   __device__ static void load_tokens(Couple<X> (&x)[2 * kMmas], std::uint32_t from) {
 #pragma unroll
-    for (int i = 0; i < 2 * kMmas; i += kMatrices) {
-      std::uint32_t loaded[kMatrices];
-      if constexpr (sizeof(X) == 2) ptx::load_matrices<kMatrices>(loaded, from + 16 * i);
-#pragma unroll
-      for (int j = 0; j < kMatrices; ++j) {
-        if constexpr (sizeof(X) == 2) {
-          x[i + j] = {loaded[j]};
-        } else {
-          x[i + j] = ptx::shared<Couple<X>>(from)[4 * (i + j)];
-        }
+    for (int i = 0; i < 2 * kMmas; i += sizeof(X) == 2 ? kMatrices : 1) {
+      if constexpr (sizeof(X) == 2) {
+        ptx::load_matrices<kMatrices>(x + i, from + 16 * i);
+      } else {
+        x[i] = ptx::shared<Couple<X>>(from)[4 * i];
       }
     }
   }
 
   __device__ void add_step(const Couple<W> (&weights)[kStrips][4 * kMmas],
-                           const Couple<X> (&x)[2 * kMmas], const SlabGroups& groups, int step,
+                           const Couple<X> (&x)[2 * kMmas], const TileGroups& groups, int step,
                            int tile) {
-    static_assert(Codec::kHasOffsets || Decode::kExcess == 0, "the offset takes the excess away");
     float x_sums[4] = {};
-    if constexpr (Codec::kHasOffsets) {
-      const Couple<W> one{Half<W>::power_of_two(0)};
-      const Couple<W> ones[4] = {one, one, one, one};
-#pragma unroll
-      for (int i = 0; i < kMmas; ++i) mma(x_sums, ones, x + 2 * i);
-    }
+    if constexpr (Codec::kHasOffsets) add_up<W, kMmas>(x_sums, x);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       float dots[4] = {};
@@ -123,14 +113,7 @@ class SlabProduct {
       for (int i = 0; i < kMmas; ++i) mma(dots, weights[strip] + 4 * i, x + 2 * i);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const auto of_row = [&](float2 both) { return i < 2 ? both.x : both.y; };
-        const float scale = kIsScaled<Codec> ? of_row(groups.scales[strip][step]) : 1;
-        float& sum = sums[strip][tile][i];
-        if constexpr (Codec::kHasOffsets) {
-          const float offset = fmaf(-Decode::kExcess, scale, of_row(groups.offsets[strip][step]));
-          sum = fmaf(offset, x_sums[i], sum);
-        }
-        sum = fmaf(scale, dots[i], sum);
+        groups.scale_into(sums[strip][tile][i], strip, step, i >= 2, dots[i], x_sums[i]);
       }
     }
   }

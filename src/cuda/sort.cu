@@ -1,8 +1,9 @@
-// A counting sort of pairs by expert, and the table of jobs. A block places one pair for each of
+// A counting sort of pairs by expert, and the table of bands. A block places one pair for each of
 // its threads, after counting all the pairs itself, which is quicker than hearing from the other
 // blocks. The order within an expert varies from run to run; no result depends on a pair's place in
 // its job.
 
+#include <algorithm>
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/passes.h"
@@ -11,7 +12,7 @@
 namespace switchglu::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kLoads = 8;  // of ids, in flight at once in a thread
 
 // Two counts share a word, so that one atomic addition or one scan serves both.
 static_assert(kMaxChunkPairs < 1 << 16);
@@ -20,42 +21,49 @@ __device__ int low_of(unsigned both) { return both & 0xFFFF; }
 __device__ int high_of(unsigned both) { return both >> 16; }
 
 /// Splits an expert's pairs into as few jobs as will hold them, of about equal size.
-__device__ void write_jobs(Job* jobs, int expert, int first, int count, int job_tokens) {
+__device__ void write_bands(const Sort& sort, int expert, int first, int count, int first_job) {
   if (count == 0) return;
-  const int even_share = ceil_div(count, ceil_div(count, job_tokens));
-  const int size = min(round_up(even_share, kPrefillGranule), job_tokens);
-  for (int done = 0; done < count; done += size) {
-    *jobs++ = {expert, first + done, min(count - done, size)};
+  const int jobs = ceil_div(count, sort.job_tokens);
+  const int size = min(round_up(ceil_div(count, jobs), kPrefillGranule), sort.job_tokens);
+#pragma unroll 1
+  for (int job = 0; job < jobs; ++job) {
+    const int before = job - job % kBandJobs;
+    sort.schedule.bands[first_job + job] = {
+        .expert = expert,
+        .first = first + before * size,
+        .count = min(count - before * size, kBandJobs * size),
+        .first_job = static_cast<std::uint16_t>(first_job + before),
+        .jobs = static_cast<std::uint8_t>(min(jobs - before, kBandJobs)),
+        .job_tokens = static_cast<std::uint8_t>(size)};
   }
 }
 
-/// Counts each expert's pairs, and those of them that earlier blocks place. With the ids' width
-/// known, several loads are in flight at once.
-template <bool kWideIds>
+/// Counts each expert's pairs, and those of them that earlier blocks place. Loads overlap only
+/// where the ids' width is known.
+template <int kThreads, bool kWideIds>
 __device__ void count_pairs(Routing routing, int mine, unsigned* bins) {
-  constexpr int kLoads = 8;
   routing.wide_ids = kWideIds;
-  int pair = threadIdx.x;
-  for (; pair + (kLoads - 1) * kThreads < routing.pairs(); pair += kLoads * kThreads) {
+  for (int first = threadIdx.x; first < routing.pairs(); first += kLoads * kThreads) {
     int experts[kLoads];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) experts[i] = routing.expert(pair + i * kThreads);
+    for (int i = 0; i < kLoads; ++i) {
+      experts[i] = routing.expert(min(first + i * kThreads, routing.pairs() - 1));
+    }
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i)
-      atomicAdd(&bins[experts[i] + 1], join(1, pair + i * kThreads < mine));
-  }
-  for (; pair < routing.pairs(); pair += kThreads) {
-    atomicAdd(&bins[routing.expert(pair) + 1], join(1, pair < mine));
+    for (int i = 0; i < kLoads; ++i) {
+      const int pair = first + i * kThreads;
+      if (pair < routing.pairs()) atomicAdd(&bins[experts[i] + 1], join(1, pair < mine));
+    }
   }
 }
 
+template <int kThreads>
 __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ Sort sort) {
   using Scan = cub::BlockScan<unsigned, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage scan_storage;
+  __shared__ typename Scan::TempStorage scan_storage;
   __shared__ unsigned bins[kMaxExperts + 1];  // expert + 1, so that pairs without one come first
 
   const Routing& routing = sort.routing;
-  const Schedule& schedule = sort.schedule;
   const int thread = threadIdx.x;
   const int bin_count = routing.experts + 1;
   for (int bin = thread; bin < bin_count; bin += kThreads) bins[bin] = 0;
@@ -63,13 +71,17 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
   ptx::await_previous_kernel();
 
   const int mine = blockIdx.x * kThreads + thread;
-  for (int i = mine; i < sort.counter_count; i += gridDim.x * kThreads) sort.counters[i] = 0;
-  if (routing.wide_ids) {
-    count_pairs<true>(routing, mine, bins);
-  } else {
-    count_pairs<false>(routing, mine, bins);
-  }
   const int my_expert = routing.expert(min(mine, routing.pairs() - 1));
+  const float my_score =
+      routing.scores == nullptr ? 0 : routing.score(min(mine, routing.pairs() - 1));
+  if (routing.wide_ids) {
+    count_pairs<kThreads, true>(routing, mine, bins);
+  } else {
+    count_pairs<kThreads, false>(routing, mine, bins);
+  }
+  for (int i = mine; i < sort.zero_bytes / 16; i += gridDim.x * kThreads) {
+    static_cast<uint4*>(sort.zeros)[i] = {};
+  }
   __syncthreads();
 
   // Turns each bin into the place of this block's first pair in it.
@@ -83,25 +95,36 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
     start += so_far;
     so_far += total;
     if (bin < bin_count) bins[bin] = low_of(start) + high_of(counts);
-    if (blockIdx.x == 0) {
-      write_jobs(schedule.jobs + high_of(start), bin - 1, low_of(start), count, sort.job_tokens);
-    }
+    if (blockIdx.x == 0) write_bands(sort, bin - 1, low_of(start), count, high_of(start));
     __syncthreads();
   }
 
-  if (mine == 0) *schedule.job_count = high_of(so_far);
-  if (mine >= routing.pairs()) return;
-  const int place = atomicAdd(&bins[my_expert + 1], 1);
-  schedule.pairs[place] = mine;
-  schedule.places[mine] = place;
+  if (mine == 0) *sort.schedule.job_count = high_of(so_far);
+  if (mine < routing.pairs()) {
+    const int place = atomicAdd(&bins[my_expert + 1], 1);
+    sort.schedule.pairs[place] = {mine, my_expert == Routing::kNoExpert ? 0 : my_score};
+  }
 }
+
+// Few threads start and meet sooner; many count a long routing sooner.
+constexpr int kFewThreads = 256;
+constexpr int kManyThreads = 1024;
 
 }  // namespace
 
 void launch_sort(const Launcher& launch, const Sort& sort) {
-  launch(sort_kernel, {ceil_div<unsigned>(sort.routing.pairs(), kThreads), kThreads}, sort);
+  constexpr int kZeroBytes = 32 << 10;  // that are worth a block
+  const int pairs = sort.routing.pairs();
+  const bool few = pairs <= kFewThreads * kLoads;
+  const int threads = few ? kFewThreads : kManyThreads;
+  const int clearers = std::min(sort.zero_bytes / kZeroBytes, launch.gpu.multiprocessors);
+  launch(few ? sort_kernel<kFewThreads> : sort_kernel<kManyThreads>,
+         {dim3(std::max(ceil_div(pairs, threads), clearers)), dim3(threads)}, sort);
 }
 
-void prepare_sort(const Gpu& gpu) { prepare(sort_kernel, gpu); }
+void prepare_sort(const Gpu& gpu) {
+  prepare(sort_kernel<kFewThreads>, gpu);
+  prepare(sort_kernel<kManyThreads>, gpu);
+}
 
 }  // namespace switchglu::cuda

@@ -13,6 +13,7 @@ target_sources(switchglu PRIVATE
   cuda/pack.cu
   cuda/runtime.cpp
   cuda/sort.cu
+  cuda/tiling.cpp
   cuda/workspace.cpp)
 
 # Warpgroup MMAs exist only in sm_90a, whose code runs on nothing else.

@@ -10,17 +10,11 @@
 
 namespace switchglu::cuda::ptx {
 
-/// Describes rows of 128 bytes, 1024-aligned, whose 16-byte pieces are swizzled by `row % 8`.
-/// Adding 2 to the result moves 16 columns on.
-__device__ inline std::uint64_t swizzled_rows(std::uint32_t address) {
+/// Describes rows of 128 bytes, eight at every `pitch` bytes and 1024-aligned, whose 16-byte pieces
+/// are swizzled by `row % 8`. Adding 2 to the result moves 16 columns on.
+__device__ inline std::uint64_t swizzled_rows(std::uint32_t address, std::uint64_t pitch) {
   constexpr std::uint64_t kSwizzle128 = 1ULL << 62;
-  constexpr std::uint64_t kEightRows = (1024ULL >> 4) << 32;
-  return kSwizzle128 | kEightRows | 1U << 16 | (address & 0x3FFFF) >> 4;
-}
-
-/// Lets the tensor cores read what ordinary stores and copies have put in shared memory.
-__device__ inline void publish_shared() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  return kSwizzle128 | pitch >> 4 << 32 | 1U << 16 | (address & 0x3FFFF) >> 4;
 }
 
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -9,15 +9,15 @@
 
 namespace switchglu::cuda {
 
-/// What the sort writes: the schedule, and the stream kernel's counters, cleared.
+/// What the sort writes: the schedule, and counters that it clears.
 struct Ledger {
-  Ledger(Arena& arena, int pairs, int arrival_count);
+  Ledger(Arena& arena, int pairs);
 
   Schedule schedule;
-  int counter_count;
-  int* counters;  ///< a queue's head for each launch, then these two
-  int* progress = nullptr;
-  int* arrivals = nullptr;
+  int* queues;  ///< the head of each launch's
+  int* progress;
+  /// From `queues` on. Whatever else should start at zero may follow, and add itself.
+  std::size_t zero_bytes;
 };
 
 struct GluWorkspace {

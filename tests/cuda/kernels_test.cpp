@@ -34,15 +34,16 @@ INSTANTIATE_TEST_SUITE_P(, Kernels,
 TEST_P(Kernels, TheKernelFollowsTheTokensForEachExpert) {
   const GluSpec spec = small_spec(32, 128, 64);
   EXPECT_EQ(plan(spec, 1, 2).kernel, "latency");
-  EXPECT_EQ(plan(spec, 4, 2).kernel, "latency");
-  EXPECT_EQ(plan(spec, 5, 2).kernel, "stream");
-  EXPECT_EQ(plan(spec, 2, 8).kernel, "stream");
-  EXPECT_EQ(plan(spec, 48, 8).kernel, "stream");
-  EXPECT_EQ(plan(spec, 49, 8).kernel, kernel_for_many());
+  EXPECT_EQ(plan(spec, 8, 2).kernel, "latency");
+  EXPECT_EQ(plan(spec, 9, 2).kernel, "stream");
+  EXPECT_EQ(plan(spec, 2, 8).kernel, "latency");
+  EXPECT_EQ(plan(spec, 3, 8).kernel, "stream");
+  EXPECT_EQ(plan(spec, 32, 8).kernel, "stream");
+  EXPECT_EQ(plan(spec, 33, 8).kernel, kernel_for_many());
 }
 
 TEST_P(Kernels, TheStreamKernelTakesWhatTheOthersCannot) {
-  GluSpec spec = small_spec(3, 128, 64);
+  const GluSpec spec = small_spec(3, 128, 64);
   EXPECT_EQ(plan(spec, 1, 16).kernel, "latency");
   EXPECT_EQ(plan(spec, 1, 17).kernel, "stream");
   EXPECT_EQ(plan(spec, 1, 2, DType::kBFloat16, true).kernel, "stream");
@@ -50,10 +51,6 @@ TEST_P(Kernels, TheStreamKernelTakesWhatTheOthersCannot) {
   EXPECT_EQ(plan(spec, 30, 2).kernel, kernel_for_many());
   EXPECT_EQ(plan(spec, 30, 2, DType::kBFloat16, true).kernel, "stream");
   EXPECT_EQ(plan(spec, 30, 2, DType::kFloat32).kernel, "stream");
-  // bfloat16 scales reach further than float16, even if only one projection has them.
-  spec.down.format = make_format("affine", 4, 64, DType::kFloat16);
-  EXPECT_EQ(plan(spec, 30, 2, DType::kFloat16).kernel, "stream");
-  spec.gate.format = spec.up.format = spec.down.format;
   EXPECT_EQ(plan(spec, 30, 2, DType::kFloat16).kernel, kernel_for_many());
 }
 

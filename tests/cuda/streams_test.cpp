@@ -54,7 +54,7 @@ TEST_P(Streams, TwoStreamsShareALayerThatFillsTheGpu) {
   const auto first_stream = make_stream();
   const auto second_stream = make_stream();
   for (const int tokens : {1, 16, 100}) {
-    const Batch first = random_batch(spec, 1, 8, DType::kBFloat16, 1);
+    const Batch first = random_batch(spec, std::min(tokens, 50), 8, DType::kBFloat16, 1);
     const Batch second = random_batch(spec, tokens, 8, DType::kBFloat16, 2);
     const StagedCall first_call(layer.packed, first, GetParam().options());
     const StagedCall second_call(layer.packed, second, GetParam().options());

@@ -1,6 +1,8 @@
 // Values at the edges of the activations and of the 16-bit types.
 
 #include <cmath>
+#include <string>
+#include <vector>
 
 #include "tests/support/target.h"
 
@@ -52,6 +54,71 @@ class FirstColumnGlu {
   std::int64_t experts_, width_;
   std::vector<float> gate_, up_, down_;
 };
+
+/// Synthetic weights whose rows are multiplied by powers of two.
+class RescaledGlu {
+ public:
+  explicit RescaledGlu(const GluSpec& spec) : synthetic_(spec), weights_(synthetic_.weights()) {}
+
+  /// Each row gets 2 to `power` and up to 5 more.
+  void rescale(const std::string& projection, int power) {
+    const std::string module = "switch_mlp." + projection;
+    for (const char* part : {".scales", ".biases", ".weight"}) {
+      const auto found = weights_.find(module + part);
+      if (found == weights_.end() || found->second.dtype == DType::kUInt32) continue;
+      TensorView& tensor = found->second;
+      std::byte* scaled = storage_.emplace_back(tensor.bytes()).data();
+      for (std::int64_t i = 0; i < tensor.shape.elements(); ++i) {
+        const int exponent = power + static_cast<int>(i / tensor.shape[-1] * 7 % 11 / 2);
+        if (is_float(tensor.dtype)) {
+          const float value = read_float(tensor.data, tensor.dtype, i);
+          write_float(scaled, tensor.dtype, i, std::ldexp(value, exponent));
+        } else {  // E8M0
+          const int biased = static_cast<const std::uint8_t*>(tensor.data)[i];
+          scaled[i] = static_cast<std::byte>(biased + exponent);
+        }
+      }
+      tensor.data = scaled;
+    }
+  }
+
+  [[nodiscard]] const Weights& weights() const { return weights_; }
+
+ private:
+  SyntheticGlu synthetic_;
+  Weights weights_;
+  std::vector<std::vector<std::byte>> storage_;
+};
+
+TEST_P(Extremes, WeightsOfAnyMagnitudeInRowsThatDiffer) {
+  struct Case {
+    DType weights, x;
+    int up, down;
+  };
+  constexpr DType kHalf = DType::kFloat16;
+  constexpr DType kBrain = DType::kBFloat16;
+  // With float16 input, one projection's weights are past its range and the other's below it.
+  const Case cases[] = {{kBrain, kBrain, 60, -60},
+                        {kBrain, kBrain, -60, 60},
+                        {kBrain, kHalf, 30, -36},
+                        {kHalf, kHalf, 12, -9},
+                        {kHalf, kHalf, -6, 4}};
+  for (const auto* mode : {"affine", "mxfp4", "mxfp8", "none"}) {
+    for (const auto& [weights, x, up, down] : cases) {
+      SCOPED_TRACE(testing::Message() << mode << ", " << up << ", " << down);
+      const GluSpec spec = make_glu_spec(make_format(mode, 0, 0, weights), 2, 320, 192);
+      RescaledGlu glu(spec);
+      glu.rescale("up_proj", up);
+      glu.rescale("down_proj", down);
+      const Layer layer = load(glu.weights(), {});
+      for (const int tokens : {1, 7, 20}) {
+        Batch batch = bench::random_batch(spec, tokens, 2, x);
+        for (float& score : batch.scores) score /= 16;
+        expect_right(layer, batch);
+      }
+    }
+  }
+}
 
 TEST_P(Extremes, Float16SurvivesAProductOf90000) {
   FirstColumnGlu glu(1, 200);

@@ -119,9 +119,12 @@ TEST_P(Routings, RepeatedIdsCountTwice) {
 TEST_P(Routings, EveryTokenToOneOfManyExperts) {
   const GluSpec spec = small_spec(64, 128, 64);
   const SyntheticGlu synthetic(spec);
-  Batch batch = random_batch(spec, 700, 1, DType::kFloat16);
-  std::ranges::fill(batch.ids, 37);
-  expect_right(load(synthetic), batch);
+  const Layer layer = load(synthetic);
+  for (const int tokens : {12, 400, 1300}) {
+    Batch batch = random_batch(spec, tokens, 1, DType::kFloat16);
+    std::ranges::fill(batch.ids, 37);
+    expect_right(layer, batch);
+  }
 }
 
 TEST_P(Routings, ANanRowStaysInItsRow) {

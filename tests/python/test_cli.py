@@ -102,6 +102,12 @@ def test_bench_of_the_default_shape():
     assert float(fused[-1]) < 3e-3
 
 
+def test_bench_of_another_width():
+    report = json.loads(output("bench", "--width", "128", "--tokens", "1", "--json"))
+    assert report["layer"]["width"] == 128
+    assert report["results"][0]["weight_bytes"] == 8 * 3 * 2048 * 128 * 4.5 / 8
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -113,6 +119,7 @@ def test_bench_of_the_default_shape():
         (["bench", "--tokens", "1,200000"], "expected counts from 1 to 131072"),
         (["bench", "--tokens", "0"], "--tokens is '0'"),
         (["bench", "--bits", "7"], "7-bit"),
+        (["bench", "--width", "100"], "a width of 100 cannot be stored in groups of 64"),
         (["bench", "--dtype", "int8"], "--dtype"),
         (["bench", "--device", "cuda:99"], "cuda"),
         (["bench", "--layer", "x"], "--layer needs --model"),

@@ -44,6 +44,9 @@ def bench(
     ] = None,
     bits: Annotated[int | None, typer.Option(min=1, max=32, help="For a shape.")] = None,
     group_size: Annotated[int | None, typer.Option(min=1, max=1024, help="For a shape.")] = None,
+    width: Annotated[
+        int | None, typer.Option(min=1, max=_core.MAX_WIDTH, help="Of a shape's experts.")
+    ] = None,
     skewed: Annotated[
         bool, typer.Option("--skewed", help="Send every token to the same experts.")
     ] = False,
@@ -59,11 +62,13 @@ def bench(
     if model is None:
         if layer is not None:
             raise ValueError("--layer needs --model")
-        subject = _of_shape(shape or DEFAULT_SHAPE, top_k, dtype, mode, bits, group_size)
-    elif (shape, mode, bits, group_size) == (None,) * 4:
+        subject = _of_shape(shape or DEFAULT_SHAPE, top_k, dtype, mode, bits, group_size, width)
+    elif (shape, mode, bits, group_size, width) == (None,) * 5:
         subject = _of_model(model, layer, top_k)
     else:
-        raise ValueError("--shape, --mode, --bits and --group-size do not apply to --model")
+        raise ValueError(
+            "--shape, --mode, --bits, --group-size and --width do not apply to --model"
+        )
     # A missing device or a wrong variable is refused now, before gigabytes of weights are made.
     subject.spec.plan(1, subject.top_k, dtype.value, device)
 
@@ -99,12 +104,13 @@ def _of_shape(
     mode: str | None,
     bits: int | None,
     group_size: int | None,
+    width: int | None,
 ) -> Subject:
     shape = find_shape(name)
     spec = _core.make_spec(
         experts=shape.experts,
         hidden=shape.hidden,
-        width=shape.width,
+        width=width or shape.width,
         bias=shape.bias,
         activation=shape.activation,
         mode=mode or shape.mode,

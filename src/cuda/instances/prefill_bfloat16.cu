@@ -2,6 +2,6 @@
 
 namespace switchglu::cuda {
 
-template Entry<Product> prefill_entry<BFloat16>(const Format&);
+template Entry<Chain> prefill_entry<BFloat16>(const Format&);
 
 }  // namespace switchglu::cuda

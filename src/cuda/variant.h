@@ -45,7 +45,7 @@ struct Variant {
     }
   }();
 
-  __device__ static Slab slab(const Layout& layout) {
+  SWITCHGLU_INLINE static Slab slab(const Layout& layout) {
     constexpr Slab kFixed(kBits, GroupSize, kMagnitudeType,
                           Codec::kHasOffsets ? std::optional(kMagnitudeType) : std::nullopt);
     return kIsFixed ? kFixed : layout.slab;
