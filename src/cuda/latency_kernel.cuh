@@ -60,8 +60,7 @@ class ShareRing {
     }
     strip_ = matrix.strips + layout.strip_at(expert, share_.strip);
     fill_ring([&](const Stage& stage, int first) { fetch_weights(stage, first); });
-    const float score =
-        product_.epilogue > Epilogue::kStore ? product_.routing.score(share_.pair) : 1;
+    const float score = applies_scores(product_.epilogue) ? product_.routing.score(share_.pair) : 1;
     RowTerms terms(matrix, layout, expert, share_.strip * kStripRows + lane_index() / 4 * 2);
     if (!is_first) {
       ptx::wait_for_previous_kernel();

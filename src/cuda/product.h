@@ -65,6 +65,14 @@ enum class Epilogue : std::uint8_t {
   kSum,       ///< the sum of those for each token, into `y`; latency only
 };
 
+/// Whether a product's rows are in the caller's order of pairs, even after a sort.
+constexpr bool is_last(Epilogue epilogue) {
+  return epilogue != Epilogue::kActivate && epilogue != Epilogue::kKeep;
+}
+constexpr bool applies_scores(Epilogue epilogue) {
+  return is_last(epilogue) && epilogue != Epilogue::kStore;
+}
+
 /// See tiling.h.
 struct Tiling {
   int stages = 0;       ///< of a ring in shared memory

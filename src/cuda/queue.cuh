@@ -101,7 +101,6 @@ class Dispatcher {
       tile.is_scaled = __any_sync(ptx::kWholeWarp, any != 0);
     }
 
-    const bool ends_layer = product.epilogue > Epilogue::kKeep;
     write(tile, [&](Notice& notice) {
       if (lane_ < Notice::kStrips) notice.ranges[lane_] = ranges;
 #pragma unroll
@@ -109,12 +108,13 @@ class Dispatcher {
         const int token = turn * kWarpSize + lane_;
         const auto [pair, score] = pairs[turn];
         const int callers_row = static_cast<unsigned>(pair) / product.x.pairs_per_row;
-        const int output = ends_layer ? pair : place_of(turn);
+        const int output = is_last(product.epilogue) ? pair : place_of(turn);
         if (token >= Notice::kTokens) break;
         if (kHasExponents<X>) notice.exponents[token] = exponents[turn];
         notice.tokens[token] = {
             row_of<X>(product.x, product.x.is_hidden ? place_of(turn) : callers_row),
-            ends_layer ? score : 1, token < tile.count ? output : Token::kAbsent};
+            applies_scores(product.epilogue) ? score : 1,
+            token < tile.count ? output : Token::kAbsent};
       }
     });
   }

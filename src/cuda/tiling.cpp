@@ -1,6 +1,7 @@
 #include "cuda/tiling.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "cuda/variant.h"
 
@@ -67,6 +68,21 @@ Launch tile_latency(const Product& product, const Format& format, DType dtype, c
            .shared_bytes = slots * parts * tiling.stages * tiling.stage_bytes}};
 }
 
+/// Of a job of the stream kernel, in either product of a chain: down has about as many as gate has
+/// slabs.
+std::pair<int, int> fewest_and_most_tiles(const Layout& layout) {
+  return std::minmax({ceil_div(layout.strips, kStreamWarps), layout.slabs});
+}
+
+/// A small layer leaves the rest of the GPU alone.
+int queue_blocks(const Product& product, int resident, const Gpu& gpu) {
+  const Routing& routing = product.routing;
+  const int jobs = std::min(routing.pairs(), routing.experts + routing.pairs() / kPrefillGranule);
+  const std::int64_t tiles = std::int64_t{jobs} * fewest_and_most_tiles(product.layout).second;
+  return static_cast<int>(
+      std::min<std::int64_t>(tiles, std::int64_t{resident} * gpu.multiprocessors));
+}
+
 /// What the kernels that take tiles from a queue have in common, where `warps` multiply.
 Tiling queue_tiling(const Product& product, int warps, int blocks, const Gpu& gpu) {
   constexpr double kIdleSeconds = 2.5e-6;  // see `warm_up`
@@ -83,13 +99,12 @@ Tiling queue_tiling(const Product& product, int warps, int blocks, const Gpu& gp
 Launch tile_stream(const Product& product, DType dtype, const Gpu& gpu) {
   const Layout& layout = product.layout;
   const Routing& routing = product.routing;
-  // With few tiles to go round, fewer blocks with longer rings keep more of them in flight. Down
-  // has about as many tiles for each job as gate has slabs.
+  // With few tiles to go round, fewer blocks with longer rings keep more of them in flight.
   const double tiles = touched_experts(routing.experts, routing.tokens, routing.top_k) *
-                       std::min(layout.strips / kStreamWarps, layout.slabs);
+                       fewest_and_most_tiles(layout).first;
   const int resident = tiles < 4 * gpu.multiprocessors ? kStreamBlocks - 1 : kStreamBlocks;
   const int budget = gpu.shared_bytes / resident - kStreamOverheadBytes - kReservedBytes;
-  const int blocks = resident * gpu.multiprocessors;
+  const int blocks = queue_blocks(product, resident, gpu);
 
   Tiling tiling = queue_tiling(product, kStreamWarps, blocks, gpu);
   // Stages of two slabs halve the fetcher's work, if two such stages fit.
@@ -111,14 +126,15 @@ Launch tile_stream(const Product& product, DType dtype, const Gpu& gpu) {
 Launch tile_prefill(const Product& product, DType dtype, const Gpu& gpu) {
   constexpr int kSwizzleSpan = 1024;
   const Slab& slab = product.layout.slab;
-  Tiling tiling = queue_tiling(product, kPrefillWarps, gpu.multiprocessors, gpu);
+  const int blocks = queue_blocks(product, 1, gpu);
+  Tiling tiling = queue_tiling(product, kPrefillWarps, blocks, gpu);
   tiling.strip_pitch = slab.bytes;
   tiling.slabs_at = kPrefillTokens * token_bytes(slab, dtype);
   tiling.stage_bytes =
       round_up(tiling.slabs_at + kPrefillWarps * kWarpStrips * slab.bytes, kSwizzleSpan);
   tiling.stages =
       std::min((gpu.shared_bytes - kPrefillOverheadBytes) / tiling.stage_bytes, kMaxStages);
-  return {tiling, {dim3(gpu.multiprocessors), kPrefillThreads, tiling.stages * tiling.stage_bytes}};
+  return {tiling, {dim3(blocks), kPrefillThreads, tiling.stages * tiling.stage_bytes}};
 }
 
 }  // namespace

@@ -65,6 +65,9 @@ auto select_variant(const Format& format, const EntryFor& entry_for) {
         constexpr DType kScales = usual_scale_type<X>(typename Codec::ScaleTypes{});
         const bool usual =
             format.scale_type == kScales && (!Codec::kHasOffsets || format.offset_type == kScales);
+        if constexpr (Codec::Code::kBits == 4) {
+          if (usual && format.group_size == 32) return entry_for(Variant<Codec, X, 32>{});
+        }
         if (usual && format.group_size == 64) return entry_for(Variant<Codec, X, 64>{});
         if (usual && format.group_size == 128) return entry_for(Variant<Codec, X, 128>{});
       }
