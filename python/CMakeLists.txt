@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/bench.cpp
+  bindings/gated.cpp
   bindings/inspect.cpp
   bindings/layer.cpp
   bindings/module.cpp)

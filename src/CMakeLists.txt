@@ -8,6 +8,8 @@ target_sources(switchglu PRIVATE
   layer/arguments.cpp
   layer/backends.cpp
   layer/execute.cpp
+  layer/gated.cpp
+  layer/operands.cpp
   layer/options.cpp
   layer/packing.cpp
   layer/planner.cpp

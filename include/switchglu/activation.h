@@ -11,13 +11,17 @@ struct Activation {
     kSwiGLU,         ///< silu(gate) * up
     kGeGLU,          ///< gelu(gate) * up, in the tanh approximation
     kClippedSwiGLU,  ///< g * sigmoid(alpha * g) * (clamp(up, ±limit) + 1), g = min(gate, limit)
+    kClampedSwiGLU,  ///< silu(min(gate, limit)) * clamp(up, ±limit)
   };
+
+  /// DeepSeek-V4's, which loading assumes for clamped SwiGLU.
+  static constexpr float kClampedLimit = 10;
 
   Kind kind = Kind::kSwiGLU;
   float alpha = 1.702F;  ///< clipped SwiGLU only
-  float limit = 7.0F;    ///< clipped SwiGLU only
+  float limit = 7.0F;    ///< clipped and clamped SwiGLU only
 
-  /// Reads "swiglu", "geglu" or "clipped_swiglu".
+  /// Reads "swiglu", "geglu", "clipped_swiglu" or "clamped_swiglu".
   static Kind parse(std::string_view name);
 };
 

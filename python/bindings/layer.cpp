@@ -21,20 +21,6 @@ namespace {
 
 using nb::literals::operator""_a;
 
-/// Reads a `View`: address, type, shape, GPU or -1, and the array that owns the memory. Unlike
-/// DLPack it costs almost nothing, never waits for a stream, and carries NumPy's bfloat16.
-template <class Void = const void>
-BasicTensorView<Void> to_tensor(std::string_view name, const nb::tuple& view) {
-  const int gpu = nb::cast<int>(view[3]);
-  BasicTensorView<Void> tensor{.data = std::bit_cast<Void*>(nb::cast<std::uintptr_t>(view[0])),
-                               .dtype = parse_dtype(name, nb::cast<std::string_view>(view[1])),
-                               .device = gpu < 0 ? Device::cpu() : Device::cuda(gpu)};
-  for (const nb::handle extent : nb::cast<nb::tuple>(view[2])) {
-    tensor.shape.push_back(nb::cast<std::int64_t>(extent));
-  }
-  return tensor;
-}
-
 void init_options(LoadOptions* self, std::string_view device, std::optional<std::string> mode,
                   std::optional<int> group_size, std::optional<int> bits,
                   const std::optional<std::string>& activation, std::optional<float> swiglu_alpha,

@@ -62,6 +62,7 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(python::translate);
   module.def("cuda_device_count", switchglu::cuda_device_count);
   python::bind_layer(module);
+  python::bind_gated(module);
   python::bind_inspect(module);
   python::bind_bench(module);
 }

@@ -2,7 +2,8 @@
 
 from importlib.metadata import version as _version
 
+from ._gated import clamped_swiglu, clipped_swiglu, geglu, swiglu
 from ._layer import Plan, SwitchGLU
 
-__all__ = ["Plan", "SwitchGLU"]
+__all__ = ["Plan", "SwitchGLU", "clamped_swiglu", "clipped_swiglu", "geglu", "swiglu"]
 __version__ = _version("switchglu")

@@ -10,6 +10,9 @@ from . import _numpy
 View: TypeAlias = tuple[int, str, tuple[int, ...], int, Any]
 """Contiguous, aligned, native-endian elements: address, type, shape, GPU or -1, and their owner."""
 
+AS_IT_IS: Mapping[str, str] = {}
+"""No conversions."""
+
 
 class Library(Protocol):
     """Met by the modules `_numpy` and `_torch`. `like` is a view that the module made."""

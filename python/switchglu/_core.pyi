@@ -9,6 +9,18 @@ def cuda_device_count() -> int: ...
 def layer_tensors(ranks: dict[str, int], prefix: str, /) -> list[str]:
     """The names of the tensors that make up the layer `prefix`."""
 
+def gate(
+    activation: str,
+    alpha: float,
+    limit: float,
+    interleaved: bool,
+    gate_up: View,
+    y_gradient: View | None,
+    out: View,
+    stream: int,
+) -> None:
+    """A gated activation, or with `y_gradient` its backward pass."""
+
 MAX_BENCH_TOKENS: int
 MAX_WIDTH: int
 

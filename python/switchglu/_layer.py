@@ -10,11 +10,10 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from . import _core, _numpy
-from ._arrays import Library, View, library_of
+from ._arrays import AS_IT_IS, Library, View, library_of
 
 Array = TypeVar("Array")
 
-_AS_IT_IS: Mapping[str, str] = {}
 _TO_INDEX = dict.fromkeys(["int8", "int16", "uint8", "uint16"], "int32")
 _TO_SCORE = dict.fromkeys(["float64", "int32", "int64"], "float32")
 
@@ -91,9 +90,9 @@ class SwitchGLU:
             group_size: Must agree with the shapes, which give it if it is None.
             bits: Must be valid for the mode, but the shapes have the last word.
             mode: "affine", "mxfp4", "mxfp8", "nvfp4" or "none"; inferred if None.
-            activation: "swiglu" (if None), "geglu" or "clipped_swiglu".
+            activation: "swiglu" (if None), "geglu", "clipped_swiglu" or "clamped_swiglu".
             swiglu_alpha: For clipped SwiGLU only; 1.702 if None.
-            swiglu_limit: For clipped SwiGLU only; 7 if None.
+            swiglu_limit: For clipped and clamped SwiGLU only; 7 and 10 if None.
             device: "cpu", "cuda", "cuda:N" or a `torch.device`.
             batch_invariant: Makes a token's bits independent of the other tokens and their number.
         """
@@ -119,7 +118,7 @@ class SwitchGLU:
             An array of `x`'s kind and type: [..., H] with scores, and [..., k, H] without.
         """
         library = library_of(x)
-        x_view = library.view("x", x, _AS_IT_IS)
+        x_view = library.view("x", x, AS_IT_IS)
         indices_view = _view_beside(library, x_view, "indices", indices, _TO_INDEX)
         scores_view = None
         if scores is not None:
@@ -157,7 +156,7 @@ class SwitchGLU:
 
     @property
     def activation(self) -> str:
-        """One of "swiglu", "geglu" and "clipped_swiglu"."""
+        """One of "swiglu", "geglu", "clipped_swiglu" and "clamped_swiglu"."""
         return self._layer.activation
 
     @property
@@ -167,8 +166,9 @@ class SwitchGLU:
 
     @property
     def swiglu_limit(self) -> float | None:
-        """None unless the activation is clipped SwiGLU."""
-        return self._layer.swiglu_limit if self.activation == "clipped_swiglu" else None
+        """None unless the activation is clipped or clamped SwiGLU."""
+        has_limit = self.activation in ("clipped_swiglu", "clamped_swiglu")
+        return self._layer.swiglu_limit if has_limit else None
 
     @property
     def device(self) -> str:
@@ -190,7 +190,7 @@ class SwitchGLU:
 
 def _host_view(name: str, value: object) -> View:
     library = library_of(value)
-    return library.view(name, library.to_host(value), _AS_IT_IS)
+    return library.view(name, library.to_host(value), AS_IT_IS)
 
 
 def _view_beside(

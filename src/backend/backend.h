@@ -9,6 +9,7 @@
 #include <optional>
 #include <string_view>
 
+#include "backend/gating.h"
 #include "backend/routing.h"
 #include "formats/stored.h"
 #include "switchglu/plan.h"
@@ -82,6 +83,7 @@ class Backend {
   /// Neither allocates nor waits for the device.
   virtual void run(const PackedGlu& weights, const Call& call) const = 0;
   virtual void run(const PackedMatrix& weights, const Call& call) const = 0;
+  virtual void run(const Gating& gating) const = 0;
 };
 
 }  // namespace switchglu

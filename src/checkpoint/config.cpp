@@ -5,6 +5,7 @@
 
 #include "core/parse.h"
 #include "core/refuse.h"
+#include "formats/activate.h"
 
 namespace switchglu {
 namespace {
@@ -105,13 +106,12 @@ Kind Config::stated_activation() const {
 
   const Json type = find({"model_type"});
   const std::string family = type ? type.string() : "";
-  // Its hidden_act says silu: the clamps are in the model's code.
+  // Their hidden_act says silu: the clamps are in the models' code.
   if (family == "gpt_oss") return Kind::kClippedSwiGLU;
-
-  constexpr std::string_view kNoSuchClamp =
-      "no clamp but gpt_oss's, which adds 1 to up, or an activation chosen by the caller";
-  if (const Json limit = find({"swiglu_limit", "swiglu_limits"})) limit.reject(kNoSuchClamp);
-  if (family == "deepseek_v4") type.reject(kNoSuchClamp);
+  if (family == "deepseek_v4") return Kind::kClampedSwiGLU;
+  if (const Json limit = find({"swiglu_limit", "swiglu_limits"})) {
+    limit.reject("no clamp but gpt_oss's or deepseek_v4's, or an activation chosen by the caller");
+  }
 
   if (const Json name = find({"hidden_activation", "hidden_act"})) return read_hidden_act(name);
   return family.starts_with("gemma") ? Kind::kGeGLU : Kind::kSwiGLU;
@@ -119,23 +119,22 @@ Kind Config::stated_activation() const {
 
 Activation Config::activation(const LoadOptions& options) const {
   Activation activation{.kind = options.activation ? *options.activation : stated_activation()};
-  if (activation.kind != Kind::kClippedSwiGLU) {
-    if (options.swiglu_alpha || options.swiglu_limit) {
-      refuse("swiglu_alpha and swiglu_limit belong to clipped_swiglu, but the activation is {}",
-             to_string(activation.kind));
-    }
-    return activation;
+  const std::string_view name = to_string(activation.kind);
+  if (has_alpha(activation.kind)) {
+    activation.alpha = read_parameter(options.swiglu_alpha, metadata_["alpha"],
+                                      find({"swiglu_alpha"}), activation.alpha);
+  } else if (options.swiglu_alpha) {
+    refuse("swiglu_alpha belongs to clipped_swiglu, but the activation is {}", name);
   }
-  activation.alpha = read_parameter(options.swiglu_alpha, metadata_["alpha"],
-                                    find({"swiglu_alpha"}), activation.alpha);
-  activation.limit = read_parameter(options.swiglu_limit, metadata_["limit"],
-                                    find({"swiglu_limit"}), activation.limit);
-  if (!std::isfinite(activation.alpha)) {
-    refuse("swiglu_alpha is {}: expected a finite number", activation.alpha);
+  if (has_limit(activation.kind)) {
+    const float usual = has_alpha(activation.kind) ? activation.limit : Activation::kClampedLimit;
+    activation.limit =
+        read_parameter(options.swiglu_limit, metadata_["limit"], find({"swiglu_limit"}), usual);
+  } else if (options.swiglu_limit) {
+    refuse("swiglu_limit belongs to clipped_swiglu and clamped_swiglu, but the activation is {}",
+           name);
   }
-  if (!std::isfinite(activation.limit) || activation.limit <= 0) {
-    refuse("swiglu_limit is {}: expected a finite number above 0", activation.limit);
-  }
+  check_activation(activation);
   return activation;
 }
 

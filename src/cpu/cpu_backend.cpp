@@ -39,18 +39,19 @@ bool suits_fixed_point(const MatrixSpec& spec, const Problem& problem) {
          problem.tokens <= std::max<std::int64_t>(spec.experts / problem.top_k, 1);
 }
 
+Isa widest_isa(std::optional<Isa> cap) { return std::min(best_isa(), cap.value_or(best_isa())); }
+
 /// `first` is the call's first product.
 Kernel choose_kernel(const MatrixSpec& first, const Problem& problem, std::size_t workspace_bytes) {
-  const Isa best = best_isa();
-  const Isa isa = std::min(best, problem.max_isa.value_or(best));
+  const Isa isa = widest_isa(problem.max_isa);
   if (isa == Isa::kAvx2 && suits_fixed_point(first, problem)) {
     return {kTargets.size() - 1, kTargets.back().name,
             "with so few tokens, AVX2 keeps up with memory only in integers", workspace_bytes};
   }
   const int id = static_cast<int>(isa);
   return {id, kTargets[id].name,
-          isa == best ? "this is the processor's widest instruction set"
-                      : "SWITCHGLU_ISA caps the instruction set",
+          isa == best_isa() ? "this is the processor's widest instruction set"
+                            : "SWITCHGLU_ISA caps the instruction set",
           workspace_bytes};
 }
 
@@ -94,6 +95,10 @@ class CpuBackend final : public Backend {
 
   void run(const PackedMatrix& weights, const Call& call) const override {
     linear::run(kernels_for(call), weights, call);
+  }
+
+  void run(const Gating& gating) const override {
+    run_gating(*kTargets[static_cast<int>(widest_isa(gating.max_isa))].kernels, gating);
   }
 };
 

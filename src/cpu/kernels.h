@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "backend/gating.h"
 #include "cpu/layout.h"
 #include "formats/codec_list.h"
 #include "switchglu/activation.h"
@@ -41,6 +42,8 @@ struct Kernels {
   std::array<CodecKernels, Codecs::kSize> codecs;
   /// gate[i] = activation(gate[i], up[i])
   void (*activate)(const Activation& activation, BlockRow* gate, const BlockRow* up, int count);
+  /// For `count` elements of one row of y, from `column` on.
+  void (*gate)(const Gating& gating, std::int64_t row, std::int64_t column, int count);
 };
 
 /// Whether a table of fixed-point kernels differs for this codec. See kernels/fixed_point.h.

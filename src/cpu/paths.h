@@ -29,4 +29,6 @@ void run(const Kernels& kernels, const PackedMatrix& weights, const Call& call);
 
 }  // namespace linear
 
+void run_gating(const Kernels& kernels, const Gating& gating);
+
 }  // namespace switchglu::cpu

@@ -3,6 +3,7 @@ target_sources(switchglu PRIVATE
   cpu/cpu_backend.cpp
   cpu/fused.cpp
   cpu/gather_qmm.cpp
+  cpu/gating.cpp
   cpu/layout.cpp
   cpu/linear.cpp
   cpu/memory.cpp

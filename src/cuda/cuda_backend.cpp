@@ -7,6 +7,7 @@
 #include "core/refuse.h"
 #include "cuda/cost_model.h"
 #include "cuda/forward.h"
+#include "cuda/gating.h"
 #include "cuda/pack.h"
 #include "cuda/workspace.h"
 
@@ -74,6 +75,10 @@ class CudaBackend final : public Backend {
   void run(const PackedMatrix& weights, const Call& call) const override {
     const DeviceScope scope(device_);
     forward(weights, call, gpu_);
+  }
+  void run(const Gating& gating) const override {
+    const DeviceScope scope(device_);
+    launch_gating(gating, gpu_);
   }
 
  private:

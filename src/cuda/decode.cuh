@@ -4,10 +4,9 @@
 //
 // A decoder for activations of type X has
 //   Operand              the type that it decodes to
-//   excess(odd)          what each decoded value in an even or odd row has beyond the code's own
-//   kShortfall           by which power of two a code's bare bits, read as an operand, are too
-//   small couple(words, c)     couple `c`, a constant once the loops are unrolled, of a lane's
-//   words
+//   excess(odd)          what a decoded value in an even or odd row has beyond the code's own
+//   kShortfall           the power of two that a code's bare bits lack, read as an operand
+//   couple(words, c)     couple `c` of a lane's words: a constant once the loops are unrolled
 
 #include <cstdint>
 #include <type_traits>

@@ -7,8 +7,8 @@
 // A masked code is already a 16-bit number, though a tiny one: an integer q reads as the subnormal
 // q / 2^133 in bfloat16, and as q / 2^24 in float16. So one multiply-add makes a weight of it, if
 // the scale is as much larger. Where a row's scales could not be, its weights stay too small by a
-// power of two, its *gain*, which the epilogue makes up. The same gain brings weights of any
-// magnitude into float16's range.
+// power of two, its *gain*, which the epilogue makes up. The same gain brings weights of a
+// wider type into float16's range.
 
 #include <cstdint>
 #include <type_traits>
@@ -32,8 +32,12 @@ class Dequantizer {
       V::kIsFixed && (V::kMagnitudeType == kDTypeOf<X> || V::kMagnitudeType == DType::kE4M3 ||
                       (V::kMagnitudeType == DType::kE8M0 && Bits::kIsBFloat));
   static constexpr bool kIsTiny = kWorksInX && kIsScaled<Codec>;
-  /// Narrow integers stay where they lie in a byte, so that two rows share a shift.
+  /// An odd row's narrow integer stays this far above the even row's, so that they share a shift.
   static constexpr int kOddPlace = kIsUnsigned && Code::kBits <= 4 ? Code::kBits : 0;
+  /// float16 has few exponents to lose to the gain, so there both go as high as a subnormal
+  /// reaches.
+  static constexpr int kEvenPlace =
+      kIsUnsigned && !Bits::kIsBFloat ? Bits::kMantissa + 1 - Code::kBits - kOddPlace : 0;
   /// float16 cannot hold all that a scale is multiplied by, so this power is a second factor.
   static constexpr int kSecondPower = Bits::kIsBFloat ? 0 : 12;
 
@@ -51,7 +55,7 @@ class Dequantizer {
     const int odd = gain_power(ranges.y);
     gains_ = {exp2_of(even), exp2_of(odd)};
     if constexpr (kIsTiny) {
-      constexpr int kUp = Decode::kShortfall - kSecondPower;
+      constexpr int kUp = Decode::kShortfall - kEvenPlace - kSecondPower;
       scale_factors_ = couple_of<X>(exp2_of(kUp - even), exp2_of(kUp - odd - kOddPlace));
       offset_factors_ = couple_of<X>(exp2_of(-even), exp2_of(-odd));
     } else if constexpr (!kWorksInX) {
@@ -87,7 +91,7 @@ class Dequantizer {
   __device__ static int gain_power(int range) {
     if constexpr (kIsTiny) {
       // The least that keeps both the row's largest scale and its factor finite.
-      constexpr int kFits = Decode::kShortfall - Bits::kExponentBias;
+      constexpr int kFits = Decode::kShortfall - kEvenPlace - Bits::kExponentBias;
       return max(range + kFits - 1, std::max(kFits - kSecondPower, 0));
     } else {
       // No weight is more than 2^9 times the largest scale.
@@ -106,7 +110,7 @@ class Dequantizer {
     } else if constexpr (!kIsTiny) {
       return Decode::couple(words, index).bits;
     } else if constexpr (kIsUnsigned) {
-      const int place = odd * kOddPlace;
+      const int place = kEvenPlace + odd * kOddPlace;
       const std::uint32_t code = extract(words, index * Code::kBits, Code::kBits, place) &
                                  in_both_halves(low_bits(Code::kBits) << place);
       return Bits::multiply_add(code, Bits::twice(group.scales, odd),

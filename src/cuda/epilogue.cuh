@@ -11,8 +11,8 @@ namespace switchglu::cuda {
 
 __device__ inline float2 activate(const Activation& activation, float2 gate, float2 up) {
   const auto sigmoid = [](float z) { return ptx::sigmoid(z); };
-  return {switchglu::activate(activation, gate.x, up.x, sigmoid),
-          switchglu::activate(activation, gate.y, up.y, sigmoid)};
+  const GateForm<float> form(activation);
+  return {form(gate.x, up.x, sigmoid), form(gate.y, up.y, sigmoid)};
 }
 
 /// A matrix's global scale and two rows' learned biases.

@@ -64,6 +64,7 @@ class Fetcher {
             const X* piece = row + column;
             ptx::copy_16(to, piece + run * kRunColumns, column + run * kRunColumns < pitch_);
           });
+      // Unlike the stores below, copies reach the tensor cores through the barrier alone.
       return ptx::barrier_arrive_after_copies(stage.barrier);
     }
     for_each_piece<kTokensAtOnce>(

@@ -22,8 +22,8 @@
 
 namespace switchglu::cuda {
 
-/// One warp's share of a strip.
-struct Share {
+/// One warp's segment of a strip.
+struct Segment {
   int pair;
   int x_row;
   int matrix;
@@ -35,21 +35,21 @@ struct Share {
 /// One warp's ring. A stage has some slabs of its strip, then the token's columns that go with
 /// them.
 template <class V>
-class ShareRing {
+class SegmentRing {
   using X = typename V::X;
   using Loop = TokenProduct<V>;
 
  public:
-  __device__ ShareRing(const Product& product, const Share& share, const Ring& ring)
-      : product_(product), tiling_(product.tiling), share_(share), ring_(ring) {}
+  __device__ SegmentRing(const Product& product, const Segment& segment, const Ring& ring)
+      : product_(product), tiling_(product.tiling), segment_(segment), ring_(ring) {}
 
   /// This lane's part of its two rows' results.
   __device__ __forceinline__ float2 multiply() {
     const Layout& layout = product_.layout;
-    const Matrix& matrix = product_.matrices[share_.matrix];
+    const Matrix& matrix = product_.matrices[segment_.matrix];
     const bool is_first = product_.is_first;
     if (is_first) ptx::wait_for_previous_kernel();
-    const int expert = product_.routing.expert(share_.pair);
+    const int expert = product_.routing.expert(segment_.pair);
     // A multiprocessor's requests are served in order. So the token goes ahead of the weights
     // unless it has to wait, and the next kernel starts once these weights are ahead of its own.
     if (is_first) fetch_tokens();
@@ -58,15 +58,16 @@ class ShareRing {
       ptx::wait_for_copies();
       return {};
     }
-    strip_ = matrix.strips + layout.strip_at(expert, share_.strip);
+    strip_ = matrix.strips + layout.strip_at(expert, segment_.strip);
     fill_ring([&](const Stage& stage, int first) { fetch_weights(stage, first); });
-    const float score = applies_scores(product_.epilogue) ? product_.routing.score(share_.pair) : 1;
-    RowTerms terms(matrix, layout, expert, share_.strip * kStripRows + lane_index() / 4 * 2);
+    const float score =
+        applies_scores(product_.epilogue) ? product_.routing.score(segment_.pair) : 1;
+    RowTerms terms(matrix, layout, expert, segment_.strip * kStripRows + lane_index() / 4 * 2);
     if (!is_first) {
       ptx::wait_for_previous_kernel();
       fetch_tokens();
       // The ring has long been full, so memory would stand idle until its first stage is free.
-      if (const int next = share_.first_slab + turn_; next < share_.end_slab) {
+      if (const int next = segment_.first_slab + turn_; next < segment_.end_slab) {
         ptx::prefetch_bulk(strip_ + next * slab_.bytes, bytes_of(next, 1));
       }
     }
@@ -74,11 +75,11 @@ class ShareRing {
 
     const int exponent =
         kHasExponents<X> && product_.x.is_hidden
-            ? largest_exponent(product_.x, share_.pair, share_.first_slab * V::kSlabColumns,
-                               share_.end_slab * V::kSlabColumns)
+            ? largest_exponent(product_.x, segment_.pair, segment_.first_slab * V::kSlabColumns,
+                               segment_.end_slab * V::kSlabColumns)
             : 0;
     const float2 sums = add_stages(exponent);
-    if (share_.first_slab != 0 || lane_index() % 4 != 0) terms.bias = {};
+    if (segment_.first_slab != 0 || lane_index() % 4 != 0) terms.bias = {};
     const float gain = exp2_of(exponent);
     return times(terms.apply(sums, {gain, gain}), {score, score});
   }
@@ -87,14 +88,14 @@ class ShareRing {
   __device__ __forceinline__ float2 add_stages(int exponent) {
     Loop loop;
 #pragma unroll 1
-    for (int first = share_.first_slab; first < share_.end_slab; first += tiling_.stage_slabs) {
+    for (int first = segment_.first_slab; first < segment_.end_slab; first += tiling_.stage_slabs) {
       const Stage stage = ring_.next();
       if (exponent != 0) {
         stage_token_slowly(stage, first, exponent);
         __syncwarp();
       }
       loop.add(slab_, stage.data, stage.data + tiling_.strip_pitch, slabs_from(first));
-      if (first + turn_ < share_.end_slab) {
+      if (first + turn_ < segment_.end_slab) {
         __syncwarp();
         fetch_token(stage, first + turn_);
         fetch_weights(stage, first + turn_);
@@ -105,9 +106,9 @@ class ShareRing {
 
   template <class Fetch>
   __device__ __forceinline__ void fill_ring(const Fetch& fetch) const {
-    const int end = min(share_.first_slab + turn_, share_.end_slab);
+    const int end = min(segment_.first_slab + turn_, segment_.end_slab);
 #pragma unroll 1
-    for (int first = share_.first_slab, index = 0; first < end; first += tiling_.stage_slabs) {
+    for (int first = segment_.first_slab, index = 0; first < end; first += tiling_.stage_slabs) {
       fetch(ring_.stage(index++), first);
     }
   }
@@ -117,7 +118,7 @@ class ShareRing {
   }
 
   __device__ int slabs_from(int first) const {
-    return min(tiling_.stage_slabs, share_.end_slab - first);
+    return min(tiling_.stage_slabs, segment_.end_slab - first);
   }
   __device__ int bytes_of(int first, int count) const {
     return min(count * slab_.bytes, product_.layout.strip_bytes - first * slab_.bytes);
@@ -162,11 +163,11 @@ class ShareRing {
 
   const Product& product_;
   const Tiling& tiling_;
-  const Share share_;
+  const Segment segment_;
   Ring ring_;
   const Slab slab_ = V::slab(product_.layout);
   const int turn_ = tiling_.stages * tiling_.stage_slabs;  ///< slabs in the ring
-  const X* row_ = row_of<X>(product_.x, share_.x_row);
+  const X* row_ = row_of<X>(product_.x, segment_.x_row);
   const std::byte* strip_ = nullptr;
 };
 
@@ -213,17 +214,17 @@ __global__ void __launch_bounds__(kLatencyMaxWarps* kWarpSize, sizeof(typename V
   const int token = blockIdx.y;
   const int pair = token * product.routing.top_k + (sums_slots ? slot : blockIdx.x);
   const int y_row = sums_slots ? token : pair;
-  const Share share{.pair = pair,
-                    .x_row = product.x.pairs_per_row == 1 ? pair : token,
-                    .matrix = sums_slots ? 0 : slot,
-                    .strip = static_cast<int>(blockIdx.z),
-                    .first_slab = part * tiling.share_slabs,
-                    .end_slab = min((part + 1) * tiling.share_slabs, layout.slabs)};
-  parts[warp][lane] = ShareRing<V>(product, share, ring).multiply();
+  const Segment segment{.pair = pair,
+                        .x_row = product.x.pairs_per_row == 1 ? pair : token,
+                        .matrix = sums_slots ? 0 : slot,
+                        .strip = static_cast<int>(blockIdx.z),
+                        .first_slab = part * tiling.segment_slabs,
+                        .end_slab = min((part + 1) * tiling.segment_slabs, layout.slabs)};
+  parts[warp][lane] = SegmentRing<V>(product, segment, ring).multiply();
   __syncthreads();
   if (warp != 0) return;
 
-  const int row = share.strip * kStripRows + lane / 4 * 2;
+  const int row = segment.strip * kStripRows + lane / 4 * 2;
   const bool writes = lane % 4 == 0;
   if (product.epilogue == Epilogue::kActivate) {
     const float2 values =

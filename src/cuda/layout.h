@@ -98,7 +98,7 @@ struct Layout {
 struct Matrix {
   std::byte* strips = nullptr;
   /// [experts, padded rows]. 2 to this power exceeds a row's scales and its offsets over 2^bits, or
-  /// its weights if it has no scales.
+  /// its weights if it has no scales. It is held between -100 and 120.
   std::int8_t* ranges = nullptr;
   float* global_scales = nullptr;  ///< [experts], or null
   float* biases = nullptr;         ///< [experts, padded rows], or null

@@ -18,7 +18,7 @@ struct Tile {
   int expert;
   int count;       ///< of tokens; 0 once the queue is empty
   bool is_shared;  ///< whether other jobs read the same weights
-  bool is_scaled;  ///< whether any has an exponent
+  bool is_scaled;  ///< whether any token's float16 input has an exponent
 };
 
 struct alignas(16) Token {

@@ -27,16 +27,16 @@ class PrefillBlock {
  public:
   struct Shared {
     TileNotice notices[kNotices];
-    Ring::Barriers barriers[4];
+    Ring::Barriers stage_barriers, notice_barriers;
     std::uint64_t hunger;  ///< a barrier that completes when it is time for another tile
   };
   static_assert(sizeof(Shared) <= kPrefillOverheadBytes);
 
   __device__ __forceinline__ PrefillBlock(const Chain& chain, std::byte* stages, Shared& shared)
       : chain_(chain),
-        ring_(stages, shared.barriers[0], chain.products[0].tiling.stages,
+        ring_(stages, shared.stage_barriers, chain.products[0].tiling.stages,
               chain.products[0].tiling.stage_bytes),
-        notices_(shared.notices, shared.barriers[2], kNotices, sizeof(TileNotice)),
+        notices_(shared.notices, shared.notice_barriers, kNotices, sizeof(TileNotice)),
         hunger_(ptx::shared_address(&shared.hunger)) {
     ring_.init(threadIdx.x, kFetchers * kFetchArrivals, kPrefillWarps * kWarpSize);
     notices_.init(threadIdx.x, kWarpSize, kPrefillThreads - kWarpSize);

@@ -19,7 +19,7 @@ inline constexpr int kGroupWarps = 4;  ///< in a warpgroup
 inline constexpr int kWarpStrips = 2;  ///< that a warp multiplies, but for the latency kernel's
 
 inline constexpr int kLatencyMaxWarps = 16;
-inline constexpr int kLatencyOverheadBytes = 5 << 10;  ///< of shared memory, besides its stages
+inline constexpr int kLatencyOverheadBytes = 6 << 10;  ///< of shared memory, besides its stages
 
 inline constexpr int kStreamWarps = kGroupWarps;  ///< that multiply; one more fetches
 inline constexpr int kStreamTokens = 32;          ///< the most in one job
@@ -78,13 +78,13 @@ struct Tiling {
   int stages = 0;       ///< of a ring in shared memory
   int stage_slabs = 1;  ///< of each strip
   int stage_bytes = 0;
-  int slabs_at = 0;     ///< in a stage
-  int strip_pitch = 0;  ///< in a stage
-  int token_pitch = 0;  ///< in a stage
-  int share_slabs = 0;  ///< latency kernel: of a strip, for each warp
-  int columns = 0;      ///< other kernels: tiles for each job
-  int warm_bytes = 0;   ///< that each block of those sends for before the sort has finished
-  int warm_blocks = 0;  ///< that do so for one pair
+  int slabs_at = 0;       ///< in a stage
+  int strip_pitch = 0;    ///< in a stage
+  int token_pitch = 0;    ///< in a stage
+  int segment_slabs = 0;  ///< latency kernel: of a strip, for each warp
+  int columns = 0;        ///< other kernels: tiles for each job
+  int warm_bytes = 0;     ///< that each block of those sends for before the sort has finished
+  int warm_blocks = 0;    ///< that do so for one pair
 };
 
 struct Product {

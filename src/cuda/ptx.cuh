@@ -94,16 +94,6 @@ __device__ inline float sigmoid(float z) {
 
 // Counters between blocks. Whoever sees a count also sees what was written before it was raised.
 
-/// Returns the new count.
-__device__ inline int add_in_order(int* counter, int amount) {
-  int before;
-  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
-               : "=r"(before)
-               : "l"(counter), "r"(amount)
-               : "memory");
-  return before + amount;
-}
-
 __device__ inline void add_release(int* counter, int amount) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
 }

@@ -31,17 +31,20 @@ struct Stage {
 
 class Ring {
  public:
-  using Barriers = std::uint64_t[kMaxStages];
+  struct Barriers {
+    std::uint64_t full[kMaxStages];
+    std::uint64_t released[kMaxStages];
+  };
 
   /// Each of its users has a copy, and with it a turn of its own.
   __device__ Ring(void* memory, Barriers& barriers, int stages, int stage_bytes)
       : first_{ptx::uniform(ptx::shared_address(memory)),
-               ptx::uniform(ptx::shared_address(barriers))},
+               ptx::uniform(ptx::shared_address(barriers.full))},
         stages_(stages),
         stage_bytes_(stage_bytes) {}
 
-  /// Its users all call this, `rank` being a thread's number among them, and then synchronise. A
-  /// ring that has `releases` needs a second row of barriers after the first.
+  /// Its users all call this, `rank` being a thread's number among them, and then synchronise.
+  /// There are no `releases` where the team reads the stages itself.
   __device__ void init(int rank, int arrivals, int releases = 0) const {
     if (rank >= stages_) return;
     ptx::barrier_init(stage(rank).barrier, arrivals);
@@ -72,7 +75,7 @@ class Ring {
 
  private:
   __device__ static std::uint32_t release_barrier(const Stage& stage) {
-    return stage.barrier + sizeof(Barriers);
+    return stage.barrier + offsetof(Barriers, released);
   }
 
   __device__ Stage advance() {

@@ -19,10 +19,8 @@ namespace switchglu::cuda {
 ///   kTiles                         of 8 tokens, in a batch
 ///   kRounds                        whether the kernel serves `Epilogue::kRound`
 ///   gains(strip)                   the factors by which the sums of a lane's rows are too small
-///   for_each_batch<kHot>(finish)   calls `finish(first token, sum)`; `sum(strip, i)` has four for
-///   each
-///                                  tile, as `mma` lays them out. Only a hot loop is worth
-///                                  unrolling.
+///   for_each_batch<kHot>(finish)   calls `finish(first token, sum)`, unrolled only if it is hot
+/// and `sum(strip, i)` has four for each tile, as `mma` lays them out.
 template <class X, class Sums>
 class ShareEpilogue {
  public:

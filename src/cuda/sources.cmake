@@ -1,17 +1,30 @@
-target_sources(switchglu PRIVATE cuda / cost_model.cpp cuda / cuda_backend.cpp cuda /
-               elementwise.cu cuda / forward.cpp cuda / instances / latency_bfloat16.cu cuda /
-               instances / latency_float16.cu cuda / instances / latency_float32.cu cuda /
-               instances / stream_bfloat16.cu cuda / instances / stream_float16.cu cuda /
-               instances / stream_float32.cu cuda / layout.cpp cuda / pack.cu cuda /
-               runtime.cpp cuda / sort.cu cuda / tiling.cpp cuda / workspace.cpp)
+target_sources(switchglu PRIVATE
+  cuda/cost_model.cpp
+  cuda/cuda_backend.cpp
+  cuda/elementwise.cu
+  cuda/forward.cpp
+  cuda/gating.cu
+  cuda/instances/latency_bfloat16.cu
+  cuda/instances/latency_float16.cu
+  cuda/instances/latency_float32.cu
+  cuda/instances/stream_bfloat16.cu
+  cuda/instances/stream_float16.cu
+  cuda/instances/stream_float32.cu
+  cuda/layout.cpp
+  cuda/pack.cu
+  cuda/runtime.cpp
+  cuda/sort.cu
+  cuda/tiling.cpp
+  cuda/workspace.cpp)
 
-#Warpgroup MMAs exist only in sm_90a, whose code runs on nothing else.
-    if (CMAKE_CUDA_ARCHITECTURES MATCHES "90|native|all")
-        add_library(switchglu_wgmma OBJECT cuda / instances / prefill_bfloat16.cu cuda / instances /
-                    prefill_float16.cu)
-            set_target_properties(switchglu_wgmma PROPERTIES CUDA_ARCHITECTURES 90a - real)
-                target_include_directories(switchglu_wgmma PRIVATE ${PROJECT_SOURCE_DIR} / include)
-                    target_link_libraries(switchglu_wgmma PRIVATE switchglu_internal)
-                        target_sources(switchglu PRIVATE $<TARGET_OBJECTS : switchglu_wgmma>)
-                            target_compile_definitions(switchglu PRIVATE SWITCHGLU_WITH_WGMMA)
-                                endif()
+# Warpgroup MMAs exist only in sm_90a, whose code runs on nothing else.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "90|native|all")
+  add_library(switchglu_wgmma OBJECT
+    cuda/instances/prefill_bfloat16.cu
+    cuda/instances/prefill_float16.cu)
+  set_target_properties(switchglu_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(switchglu_wgmma PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(switchglu_wgmma PRIVATE switchglu_internal)
+  target_sources(switchglu PRIVATE $<TARGET_OBJECTS:switchglu_wgmma>)
+  target_compile_definitions(switchglu PRIVATE SWITCHGLU_WITH_WGMMA)
+endif()

@@ -91,12 +91,12 @@ __global__ void __launch_bounds__(kStreamThreads, kStreamBlocks)
     stream_kernel(const __grid_constant__ Chain chain) {
   extern __shared__ __align__(128) std::byte stages[];
   __shared__ StreamNotice board[kNotices];
-  __shared__ Ring::Barriers barriers[4];
-  static_assert(sizeof(board) + sizeof(barriers) <= kStreamOverheadBytes);
+  __shared__ Ring::Barriers stage_barriers, notice_barriers;
+  static_assert(sizeof(board) + 2 * sizeof(Ring::Barriers) <= kStreamOverheadBytes);
 
   const Tiling& tiling = chain.products[0].tiling;
-  Ring ring(stages, barriers[0], tiling.stages, tiling.stage_bytes);
-  Ring notices(board, barriers[2], kNotices, sizeof(board[0]));
+  Ring ring(stages, stage_barriers, tiling.stages, tiling.stage_bytes);
+  Ring notices(board, notice_barriers, kNotices, sizeof(board[0]));
   ring.init(threadIdx.x, kFetchArrivals, kStreamWarps * kWarpSize);
   notices.init(threadIdx.x, kWarpSize, kStreamThreads);
   __syncthreads();

@@ -43,25 +43,25 @@ Launch tile_latency(const Product& product, const Format& format, DType dtype, c
   const int slab_bytes = layout.slab.bytes + token_bytes(layout.slab, dtype);
   const Footprint footprint = footprint_of(product, slots * layout.slabs * slab_bytes, gpu);
   const int room = gpu.shared_bytes * footprint.percent / 100 / slab_bytes;
-  const int share = ceil_div(layout.slabs, std::max(std::min(footprint.warps, room) / slots, 1));
-  const int parts = ceil_div(layout.slabs, share);
-  const int ring_slabs = std::clamp(room / (slots * parts), 1, share);
+  const int segment = ceil_div(layout.slabs, std::max(std::min(footprint.warps, room) / slots, 1));
+  const int parts = ceil_div(layout.slabs, segment);
+  const int ring_slabs = std::clamp(room / (slots * parts), 1, segment);
 
   // A stage has a cost of its own, but a ring that is refilled should have two.
   const int most_slabs = visit_float(dtype, [&]<class X>(X) {
     return select_variant<X>(format,
                              []<class V>(V) { return kTokenTile * V::kStep / V::kSlabColumns; });
   });
-  const bool is_whole = ring_slabs == share;
+  const bool is_whole = ring_slabs == segment;
   const int stage_slabs = is_whole
-                              ? ceil_div(share, ceil_div(share, most_slabs))
+                              ? ceil_div(segment, ceil_div(segment, most_slabs))
                               : std::min({std::max(ring_slabs / 2, 2), ring_slabs, most_slabs});
-  const int stages = is_whole ? ceil_div(share, stage_slabs) : ring_slabs / stage_slabs;
+  const int stages = is_whole ? ceil_div(segment, stage_slabs) : ring_slabs / stage_slabs;
   const Tiling tiling{.stages = std::min(stages, kMaxStages),
                       .stage_slabs = stage_slabs,
                       .stage_bytes = stage_slabs * slab_bytes,
                       .strip_pitch = stage_slabs * layout.slab.bytes,
-                      .share_slabs = share};
+                      .segment_slabs = segment};
   return {tiling,
           {.blocks = dim3(sums ? 1 : routing.top_k, routing.tokens, layout.strips),
            .threads = dim3(kWarpSize, parts, slots),
@@ -89,8 +89,8 @@ Tiling queue_tiling(const Product& product, int warps, int blocks, const Gpu& gp
   const Layout& layout = product.layout;
   const int warp_strips = product.epilogue == Epilogue::kActivate ? 1 : kWarpStrips;
   const auto matrix_bytes = static_cast<double>(layout.strip_at(1, 0));
-  const double share = std::min(kIdleSeconds * gpu.bandwidth / blocks, matrix_bytes);
-  const int warm_bytes = std::max(static_cast<int>(share) / 16, 1) * 16;
+  const double wanted = std::min(kIdleSeconds * gpu.bandwidth / blocks, matrix_bytes);
+  const int warm_bytes = std::max(static_cast<int>(wanted) / 16, 1) * 16;
   return {.columns = ceil_div(layout.strips, warps * warp_strips),
           .warm_bytes = warm_bytes,
           .warm_blocks = static_cast<int>(std::min<double>(matrix_bytes / warm_bytes, blocks))};

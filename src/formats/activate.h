@@ -1,5 +1,11 @@
 #pragma once
 
+// The one definition of the activations, for any `Value` with arithmetic, comparison and `?:`:
+// float, double, or a compiler vector of floats. All have one form, so that a kernel has no branch:
+//
+//     g * sigmoid(g * (linear + cubic * g^2)) * (u + shift),   g = min(gate, limit),
+//                                                              u = clamp(up, -limit, limit)
+
 #include <cmath>
 
 #include "core/portability.h"
@@ -7,24 +13,65 @@
 
 namespace switchglu {
 
-/// The one definition of the activations, for any `Value` with arithmetic, comparison and `?:`:
-/// float, double, or a compiler vector of floats. All have one form, so that a kernel's epilogue
-/// has no branch. The clamps let NaN through.
-template <class Value, class Sigmoid>
-SWITCHGLU_INLINE Value activate(const Activation& activation, Value gate, Value up,
-                                const Sigmoid& sigmoid) {
-  const bool clips = activation.kind == Activation::Kind::kClippedSwiGLU;
-  // GELU's (1 + tanh(t)) / 2 is sigmoid(2t), where t is sqrt(2 / pi) * (g + 0.044715 g^3).
-  const bool is_gelu = activation.kind == Activation::Kind::kGeGLU;
-  const float alpha = clips ? activation.alpha : 1.0F;
-  const float linear = is_gelu ? 1.5957691216F : alpha;
-  const float cubic = is_gelu ? 0.0713548163F : 0.0F;
-  const Value limit = Value{} + (clips ? activation.limit : INFINITY);
-
-  gate = gate > limit ? limit : gate;
-  up = up > limit ? limit : up;
-  up = up < -limit ? -limit : up;
-  return gate * sigmoid(gate * (linear + cubic * gate * gate)) * (up + (clips ? 1.0F : 0.0F));
+constexpr bool has_alpha(Activation::Kind kind) { return kind == Activation::Kind::kClippedSwiGLU; }
+constexpr bool has_limit(Activation::Kind kind) {
+  return has_alpha(kind) || kind == Activation::Kind::kClampedSwiGLU;
 }
+
+/// Refuses a parameter that the activation uses and cannot have.
+void check_activation(const Activation& activation);
+
+template <class Value>
+struct GateAndUp {
+  Value gate, up;
+};
+
+template <class Value>
+class GateForm {
+ public:
+  SWITCHGLU_INLINE explicit GateForm(const Activation& activation)
+      : is_gelu_(activation.kind == Activation::Kind::kGeGLU),
+        linear_(is_gelu_ ? kGeluLinear : (has_alpha(activation.kind) ? activation.alpha : 1.0F)),
+        shift_(has_alpha(activation.kind) ? 1.0F : 0.0F),
+        limit_(Value{} + (has_limit(activation.kind) ? activation.limit : INFINITY)) {}
+
+  template <class Sigmoid>
+  SWITCHGLU_INLINE Value operator()(Value gate, Value up, const Sigmoid& sigmoid) const {
+    const auto [g, u] = clamp(gate, up);
+    return g * sigmoid(g * factor(g, kGeluCubic)) * (u + shift_);
+  }
+
+  /// By gate and by up. A clamp passes the derivative at its limit, as PyTorch's does.
+  template <class Sigmoid>
+  [[nodiscard]] SWITCHGLU_INLINE GateAndUp<Value> derivatives(Value gate, Value up,
+                                                              const Sigmoid& sigmoid) const {
+    const auto [g, u] = clamp(gate, up);
+    const Value s = sigmoid(g * factor(g, kGeluCubic));
+    const Value by_gate = (s + g * s * (1.0F - s) * factor(g, 3 * kGeluCubic)) * (u + shift_);
+    const Value by_up = up < -limit_ ? Value{} : g * s;
+    return {gate > limit_ ? Value{} : by_gate, up > limit_ ? Value{} : by_up};
+  }
+
+ private:
+  // GELU's (1 + tanh(t)) / 2 is sigmoid(2t), where t is sqrt(2 / pi) * (g + 0.044715 g^3).
+  static constexpr float kGeluLinear = 1.5957691216F;
+  static constexpr float kGeluCubic = 0.0713548163F;
+
+  /// Lets NaN through.
+  [[nodiscard]] SWITCHGLU_INLINE GateAndUp<Value> clamp(Value gate, Value up) const {
+    up = up > limit_ ? limit_ : up;
+    return {gate > limit_ ? limit_ : gate, up < -limit_ ? -limit_ : up};
+  }
+
+  /// Without a cubic term, an infinite gate must not meet a coefficient of zero.
+  [[nodiscard]] SWITCHGLU_INLINE Value factor(Value g, float cubic) const {
+    return is_gelu_ ? linear_ + cubic * g * g : Value{} + linear_;
+  }
+
+  bool is_gelu_;
+  float linear_;
+  float shift_;
+  Value limit_;
+};
 
 }  // namespace switchglu

@@ -16,9 +16,9 @@ std::vector<double> expert_row(const StoredGlu& layer, std::int64_t expert,
                                std::span<const double> x) {
   std::vector<double> hidden = linear(layer.gate, expert, x);
   const std::vector<double> up = linear(layer.up, expert, x);
+  const GateForm<double> form(layer.activation);
   for (std::size_t i = 0; i < hidden.size(); ++i) {
-    hidden[i] = activate(layer.activation, hidden[i], up[i],
-                         [](double z) { return 1 / (1 + std::exp(-z)); });
+    hidden[i] = form(hidden[i], up[i], [](double z) { return 1 / (1 + std::exp(-z)); });
   }
   return linear(layer.down, expert, hidden);
 }

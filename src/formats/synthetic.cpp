@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "core/random.h"
 #include "core/refuse.h"
+#include "formats/activate.h"
 
 namespace switchglu {
 namespace {
@@ -152,10 +153,8 @@ SyntheticGlu::SyntheticGlu(const GluSpec& spec, std::uint64_t seed) : activation
 
 LoadOptions SyntheticGlu::options(Device device) const {
   LoadOptions options{.device = device, .activation = activation_.kind};
-  if (activation_.kind == Activation::Kind::kClippedSwiGLU) {
-    options.swiglu_alpha = activation_.alpha;
-    options.swiglu_limit = activation_.limit;
-  }
+  if (has_alpha(activation_.kind)) options.swiglu_alpha = activation_.alpha;
+  if (has_limit(activation_.kind)) options.swiglu_limit = activation_.limit;
   return options;
 }
 

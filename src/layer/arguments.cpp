@@ -1,53 +1,11 @@
 #include "layer/arguments.h"
 
-#include <cstdint>
-#include <string_view>
-
-#include "core/arithmetic.h"
 #include "core/floats.h"
 #include "core/refuse.h"
+#include "layer/operands.h"
 
 namespace switchglu {
 namespace {
-
-Shape without_last(const Shape& shape) {
-  Shape leading;
-  for (int axis = 0; axis + 1 < shape.rank(); ++axis) leading.push_back(shape[axis]);
-  return leading;
-}
-
-Shape with_last(Shape shape, std::int64_t extent) {
-  shape.push_back(extent);
-  return shape;
-}
-
-template <class Void>
-void check_tensor(std::string_view name, const BasicTensorView<Void>& tensor, const Shape& shape,
-                  Device device) {
-  if (tensor.shape != shape) {
-    refuse("{} has shape {}: expected {}", name, to_string(tensor.shape), to_string(shape));
-  }
-  if (tensor.device != device) {
-    refuse("{} is on {}, but the layer is on {}", name, to_string(tensor.device),
-           to_string(device));
-  }
-  if (tensor.bytes() == 0) return;
-  if (tensor.data == nullptr) refuse("{} has elements, but its data is null", name);
-  if (!is_aligned(tensor.data, size_of(tensor.dtype))) {
-    refuse("{} is not aligned to its {}-byte elements", name, size_of(tensor.dtype));
-  }
-}
-
-/// Kernels write parts of the result while others still read the inputs.
-void check_input(std::string_view name, const TensorView& input, const Shape& shape,
-                 const MutableTensorView& y, Device device) {
-  check_tensor(name, input, shape, device);
-  const auto input_start = reinterpret_cast<std::uintptr_t>(input.data);
-  const auto y_start = reinterpret_cast<std::uintptr_t>(y.data);
-  if (input_start < y_start + y.bytes() && y_start < input_start + input.bytes()) {
-    refuse("y overlaps {}: the result needs memory of its own", name);
-  }
-}
 
 bool is_index(DType dtype) {
   return dtype == DType::kInt32 || dtype == DType::kUInt32 || dtype == DType::kInt64 ||
@@ -79,11 +37,11 @@ void check_arguments(const Arguments& arguments, const Signature& signature) {
     refuse("x has shape {}: expected {} for indices of shape {} and a layer of {} inputs",
            to_string(x.shape), to_string(x_shape), to_string(pairs), signature.in_features);
   }
-  check_input("x", x, x_shape, y, signature.device);
-  check_input("indices", indices, pairs, y, signature.device);
-  if (scores) check_input("scores", *scores, pairs, y, signature.device);
-  check_tensor("y", y, with_last(scores ? tokens : pairs, signature.out_features),
-               signature.device);
+  const Operands operands{"y", y, "the layer", signature.device};
+  operands.check_input("x", x, x_shape);
+  operands.check_input("indices", indices, pairs);
+  if (scores) operands.check_input("scores", *scores, pairs);
+  operands.check_result(with_last(scores ? tokens : pairs, signature.out_features));
 }
 
 }  // namespace switchglu

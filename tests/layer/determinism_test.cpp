@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <numeric>
 #include <thread>
 
@@ -76,6 +77,22 @@ TEST_P(Determinism, ReorderingTokensReordersResults) {
                   rows_of(run(layer.packed, batch), tokens, order))
           << tokens << " tokens of " << to_string(dtype);
     }
+  }
+}
+
+// A GPU takes more care over a job in which any token overflows.
+TEST_P(Determinism, Float16OverflowInOtherTokensChangesNoBits) {
+  GluSpec spec = small_spec(2, 256, 192, DType::kFloat16);
+  spec.activation.kind = Activation::Kind::kGeGLU;
+  const SyntheticGlu synthetic(spec);
+  const Layer layer = load(synthetic);
+  for (const int tokens : {12, 100}) {
+    Batch batch = random_batch(spec, tokens, 2, DType::kFloat16);
+    const std::vector<double> calm = run(layer.packed, batch);
+    for (std::int64_t i = 0; i < spec.hidden(); ++i) batch.x[i] *= 1024;
+    const std::vector<double> y = run(layer.packed, batch);
+    EXPECT_FALSE(std::equal(y.begin(), y.begin() + spec.hidden(), calm.begin()));
+    EXPECT_TRUE(std::equal(y.begin() + spec.hidden(), y.end(), calm.begin() + spec.hidden()));
   }
 }
 

@@ -55,13 +55,14 @@ class FirstColumnGlu {
   std::vector<float> gate_, up_, down_;
 };
 
-/// Synthetic weights whose rows are multiplied by powers of two.
+/// Synthetic weights that are multiplied by powers of two.
 class RescaledGlu {
  public:
   explicit RescaledGlu(const GluSpec& spec) : synthetic_(spec), weights_(synthetic_.weights()) {}
 
-  /// Each row gets 2 to `power` and up to 5 more.
-  void rescale(const std::string& projection, int power) {
+  /// `power(row, column)` is for a weight, or for a group if there are scales.
+  template <class Power>
+  void rescale(const std::string& projection, const Power& power) {
     const std::string module = "switch_mlp." + projection;
     for (const char* part : {".scales", ".biases", ".weight"}) {
       const auto found = weights_.find(module + part);
@@ -69,7 +70,7 @@ class RescaledGlu {
       TensorView& tensor = found->second;
       std::byte* scaled = storage_.emplace_back(tensor.bytes()).data();
       for (std::int64_t i = 0; i < tensor.shape.elements(); ++i) {
-        const int exponent = power + static_cast<int>(i / tensor.shape[-1] * 7 % 11 / 2);
+        const int exponent = power(i / tensor.shape[-1], i % tensor.shape[-1]);
         if (is_float(tensor.dtype)) {
           const float value = read_float(tensor.data, tensor.dtype, i);
           write_float(scaled, tensor.dtype, i, std::ldexp(value, exponent));
@@ -103,19 +104,46 @@ TEST_P(Extremes, WeightsOfAnyMagnitudeInRowsThatDiffer) {
                         {kBrain, kHalf, 30, -36},
                         {kHalf, kHalf, 12, -9},
                         {kHalf, kHalf, -6, 4}};
+  const auto by_row = [](int least) {
+    return [least](std::int64_t row, std::int64_t /*column*/) {
+      return least + static_cast<int>(row * 7 % 11 / 2);
+    };
+  };
   for (const auto* mode : {"affine", "mxfp4", "mxfp8", "none"}) {
     for (const auto& [weights, x, up, down] : cases) {
       SCOPED_TRACE(testing::Message() << mode << ", " << up << ", " << down);
       const GluSpec spec = make_glu_spec(make_format(mode, 0, 0, weights), 2, 320, 192);
       RescaledGlu glu(spec);
-      glu.rescale("up_proj", up);
-      glu.rescale("down_proj", down);
+      glu.rescale("up_proj", by_row(up));
+      glu.rescale("down_proj", by_row(down));
       const Layer layer = load(glu.weights(), {});
       for (const int tokens : {1, 7, 20}) {
         Batch batch = bench::random_batch(spec, tokens, 2, x);
         for (float& score : batch.scores) score /= 16;
         expect_right(layer, batch);
       }
+    }
+  }
+}
+
+// The result is all the small groups', so it shows any digits that the large one costs them.
+TEST_P(Extremes, ALargeScaleThatMeetsZerosLeavesItsRowAlone) {
+  for (const int bits : {2, 3, 4, 8}) {
+    SCOPED_TRACE(bits);
+    const GluSpec spec =
+        make_glu_spec(make_format("affine", bits, 64, DType::kFloat16), 2, 512, 64);
+    RescaledGlu glu(spec);
+    for (const char* projection : {"gate_proj", "up_proj"}) {
+      glu.rescale(projection,
+                  [](std::int64_t /*row*/, std::int64_t group) { return group == 0 ? 10 : 0; });
+    }
+    const Layer layer = load(glu.weights(), {});
+    for (const int tokens : {1, 7, 20}) {
+      Batch batch = bench::random_batch(spec, tokens, 2, DType::kFloat16);
+      for (std::size_t i = 0; i < batch.x.size(); ++i) {
+        if (i % spec.hidden() < 64) batch.x[i] = 0;
+      }
+      expect_right(layer, batch);
     }
   }
 }

@@ -72,7 +72,8 @@ TEST_P(Formats, DownMayDifferFromGateAndUp) {
 TEST_P(Formats, EveryActivationWithLearnedBiases) {
   using Kind = Activation::Kind;
   for (const Activation activation : {Activation{Kind::kSwiGLU}, Activation{Kind::kGeGLU},
-                                      Activation{Kind::kClippedSwiGLU, 1.3F, 0.75F}}) {
+                                      Activation{Kind::kClippedSwiGLU, 1.3F, 0.75F},
+                                      Activation{.kind = Kind::kClampedSwiGLU, .limit = 0.75F}}) {
     SCOPED_TRACE(to_string(activation.kind));
     GluSpec spec = small_spec();
     spec.activation = activation;

@@ -30,11 +30,13 @@ def dequantize(weights, module, columns):
     return values.reshape(*weight.shape[:-1], columns) * global_scale
 
 
-def activate(gate, up, activation="swiglu", swiglu_alpha=1.702, swiglu_limit=7.0):
+def activate(gate, up, activation="swiglu", swiglu_alpha=1.702, swiglu_limit=None):
     if activation == "geglu":
         return gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+    if activation != "swiglu":
+        limit = swiglu_limit or {"clipped_swiglu": 7, "clamped_swiglu": 10}[activation]
+        gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
     if activation == "clipped_swiglu":
-        gate, up = np.minimum(gate, swiglu_limit), np.clip(up, -swiglu_limit, swiglu_limit)
         return gate * (1 + np.tanh(swiglu_alpha * gate / 2)) / 2 * (up + 1)
     return gate * (1 + np.tanh(gate / 2)) / 2 * up
 

@@ -84,6 +84,11 @@ def test_other_methods_are_refused_by_name(load, method):
         ({"hidden_act": "gelu", "hidden_activation": "gelu_new"}, {"activation": "geglu"}),
         ({"model_type": "gemma4"}, {"activation": "geglu"}),
         ({"model_type": "gpt_oss", "hidden_act": "silu"}, {"activation": "clipped_swiglu"}),
+        ({"model_type": "deepseek_v4"}, {"activation": "clamped_swiglu"}),
+        (
+            {"model_type": "deepseek_v4", "hidden_act": "silu", "swiglu_limit": 0.5},
+            {"activation": "clamped_swiglu", "swiglu_limit": 0.5},
+        ),
         (
             {"model_type": "gpt_oss", "swiglu_limit": 0.5, "swiglu_alpha": 1},
             {"activation": "clipped_swiglu", "swiglu_limit": 0.5, "swiglu_alpha": 1},
@@ -100,7 +105,7 @@ def test_activation(load, weights, config, expected):
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"text_config": {"hidden_act": "relu2"}}, 'text_config.hidden_act is "relu2"'),
         ({"hidden_act": "silu", "swiglu_limit": 10}, "swiglu_limit is 10"),
-        ({"model_type": "deepseek_v4"}, 'model_type is "deepseek_v4"'),
+        ({"model_type": "deepseek_v4", "swiglu_limit": 0}, "swiglu_limit is 0"),
         ({"model_type": "gpt_oss", "swiglu_limit": np.nan}, 'swiglu_limit is "NaN"'),
         ({"model_type": "gpt_oss", "swiglu_limit": -7}, "swiglu_limit is -7"),
     ],

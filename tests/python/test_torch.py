@@ -1,26 +1,16 @@
 """Calls on PyTorch tensors, on the CPU and on a GPU."""
 
-import os
-
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
 import oracle
 from samples import PREFIX, assert_computes, inputs
-from switchglu import SwitchGLU, _core
+from switchglu import SwitchGLU
 
 torch = pytest.importorskip("torch")
 
-HAS_GPU = _core.cuda_device_count() > 0 and torch.cuda.is_available()
-needs_gpu = pytest.mark.skipif(
-    not HAS_GPU and "cuda" not in os.environ.get("SWITCHGLU_REQUIRE", ""), reason="needs a GPU"
-)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
-    return torch.device(request.param)
+needs_gpu = pytest.mark.usefixtures("gpu")
 
 
 @pytest.fixture
@@ -29,8 +19,8 @@ def placed(weights, device):
 
 
 @pytest.fixture
-def on_gpu(weights):
-    return SwitchGLU.from_weights(weights, PREFIX, device="cuda")
+def on_gpu(weights, gpu):
+    return SwitchGLU.from_weights(weights, PREFIX, device=gpu)
 
 
 def to_tensor(array, device):

@@ -49,6 +49,10 @@ struct Avx2 {
     return _mm256_cvtph_ps(load_unaligned<__m128i>(from));
   }
 
+  static __m128i narrow(Floats values) {
+    return _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+  }
+
   /// Moves the fields to their places in a float16, whose conversion knows about subnormals.
   static Floats widen(const E4M3* from) {
     const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);

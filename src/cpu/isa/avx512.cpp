@@ -33,6 +33,10 @@ struct Avx512 {
     return _mm512_maskz_cvtph_ps(kAll, load_unaligned<__m256i>(from));
   }
 
+  static __m256i narrow(Floats values) {
+    return _mm512_maskz_cvtps_ph(kAll, values, _MM_FROUND_TO_NEAREST_INT);
+  }
+
   /// Moves the fields to their places in a float16, whose conversion knows about subnormals.
   static Floats widen(const E4M3* from) {
     const __m256i shifted =

@@ -29,6 +29,12 @@ struct Portable {
 
   static Floats widen(const E4M3* from) { return finite<4, 3>(extend(&from->bits)); }
 
+  static Vector<std::uint16_t, kLanes> narrow(Floats values) {
+    Vector<std::uint16_t, kLanes> halves{};
+    for (int lane = 0; lane < kLanes; ++lane) halves[lane] = from_float<Float16>(values[lane]).bits;
+    return halves;
+  }
+
   static Floats e2m1(Words words, int i) { return finite<2, 1>(words >> (4 * i)); }
 
   /// `finite_minifloat` of each word's low bits.

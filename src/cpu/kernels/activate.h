@@ -31,14 +31,21 @@ SWITCHGLU_INLINE Floats<Simd> exponential(Floats<Simd> x) {
   return series * from_bits<Simd>(reinterpret_cast<Words<Simd>>(rounded) << 23);
 }
 
+template <class Simd>
+struct Sigmoid {
+  SWITCHGLU_INLINE Floats<Simd> operator()(Floats<Simd> z) const {
+    return 1.0F / (1.0F + exponential<Simd>(-z));
+  }
+};
+
 /// See `Kernels::activate`.
 template <class Simd>
 void activate_rows(const Activation& activation, BlockRow* gate, const BlockRow* up, int count) {
-  const auto sigmoid = [](Floats<Simd> z) { return 1.0F / (1.0F + exponential<Simd>(-z)); };
+  const GateForm<Floats<Simd>> form(activation);
   for (int token = 0; token < count; ++token) {
     for (int i = 0; i < kBlockRows; i += Simd::kLanes) {
-      store<Simd>(&gate[token][i], activate(activation, load<Simd>(&gate[token][i]),
-                                            load<Simd>(&up[token][i]), sigmoid));
+      store<Simd>(&gate[token][i],
+                  form(load<Simd>(&gate[token][i]), load<Simd>(&up[token][i]), Sigmoid<Simd>{}));
     }
   }
 }

@@ -4,6 +4,7 @@
 #include "cpu/kernels.h"
 #include "cpu/kernels/activate.h"
 #include "cpu/kernels/fixed_point.h"
+#include "cpu/kernels/gating.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/stage.h"
 
@@ -13,7 +14,8 @@ namespace switchglu::cpu {
 template <class Simd, class... Codec>
 consteval Kernels make_kernels(TypeList<Codec...> /*codecs*/) {
   return {.codecs = {CodecKernels{stage<Simd, Codec>, multiply<Simd, Codec>}...},
-          .activate = activate_rows<Simd>};
+          .activate = activate_rows<Simd>,
+          .gate = gate<Simd>};
 }
 
 /// The same, but in fixed point for the codecs that can be.

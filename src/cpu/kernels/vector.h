@@ -7,6 +7,7 @@
 // fma(a, b, c)          a * b + c
 // extend(p)             kLanes 8- or 16-bit integers, each in a word
 // widen(p)              kLanes Float16, or finite E4M3 times kE4M3Factor, as floats
+// narrow(floats)        the bits of their nearest Float16
 // e2m1(words, i)        the value of each word's E2M1 code number i, times kE2M1Factor
 //
 // Each instruction set defines its `Simd` in an unnamed namespace, and every kernel is a template
@@ -88,6 +89,24 @@ SWITCHGLU_INLINE Floats<Simd> load_as_floats(const void* from) {
     // The first mantissa bit turns exponent 0 into 2^-127, and infinity into NaN.
     const Words<Simd> bits = Simd::extend(static_cast<const std::uint8_t*>(from));
     return from_bits<Simd>(((bits + 1) & 0xFE) == 0 ? (bits << 23) | (1U << 22) : bits << 23);
+  }
+}
+
+/// `from_float` of a vector, stored at any alignment.
+template <class Simd, class T>
+SWITCHGLU_INLINE void store_as(T* to, Floats<Simd> values) {
+  if constexpr (kDTypeOf<T> == DType::kFloat32) {
+    store<Simd>(to, values);
+  } else if constexpr (kDTypeOf<T> == DType::kFloat16) {
+    const auto halves = Simd::narrow(values);
+    memcpy(to, &halves, sizeof halves);
+  } else {
+    const auto bits = reinterpret_cast<Words<Simd>>(values);
+    const Words<Simd> rounded = bits + 0x7FFF + ((bits >> 16) & 1);
+    // NOLINTNEXTLINE(misc-redundant-expression): it finds NaN
+    const Words<Simd> kept = (values == values ? rounded : Words<Simd>{} + kNanBits) >> 16;
+    const auto halves = __builtin_convertvector(kept, Vector<std::uint16_t, Simd::kLanes>);
+    memcpy(to, &halves, sizeof halves);
   }
 }
 

@@ -1,0 +1,1 @@
+"""The benchmarks that run other libraries. They are not installed."""

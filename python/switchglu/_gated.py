@@ -1,0 +1,85 @@
+"""The gated activations as operators of their own."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, TypeVar
+
+from . import _core
+from ._arrays import AS_IT_IS, library_of
+
+Array = TypeVar("Array")
+
+
+def swiglu(gate_up: Array, *, interleaved: bool = False) -> Array:
+    """silu(gate) * up, computed in float32.
+
+    Args:
+        gate_up: [..., 2K] of float32, float16 or bfloat16: gate, then up.
+        interleaved: Whether gate and up alternate instead.
+
+    Returns:
+        [..., K], of `gate_up`'s kind and type. A tensor that requires grad gets a fused backward.
+    """
+    return _apply(gate_up, "swiglu", 1.0, 1.0, interleaved)
+
+
+def geglu(gate_up: Array, *, interleaved: bool = False) -> Array:
+    """gelu(gate) * up, in the tanh approximation. See `swiglu`."""
+    return _apply(gate_up, "geglu", 1.0, 1.0, interleaved)
+
+
+def clipped_swiglu(
+    gate_up: Array,
+    swiglu_alpha: float = 1.702,
+    swiglu_limit: float = 7.0,
+    *,
+    interleaved: bool = False,
+) -> Array:
+    """gpt-oss's g * sigmoid(alpha * g) * (clamp(up, ±limit) + 1), where g = min(gate, limit).
+
+    See `swiglu`.
+    """
+    return _apply(gate_up, "clipped_swiglu", swiglu_alpha, swiglu_limit, interleaved)
+
+
+def clamped_swiglu(
+    gate_up: Array, swiglu_limit: float = 10.0, *, interleaved: bool = False
+) -> Array:
+    """DeepSeek-V4's silu(min(gate, limit)) * clamp(up, ±limit). See `swiglu`."""
+    return _apply(gate_up, "clamped_swiglu", 1.0, swiglu_limit, interleaved)
+
+
+def _apply(gate_up: Array, activation: str, alpha: float, limit: float, interleaved: bool) -> Array:
+    settings = activation, float(alpha), float(limit), bool(interleaved)
+    torch = sys.modules.get("torch")
+    y: Array
+    # The dispatcher costs microseconds, so only what needs it goes that way.
+    if (
+        torch is not None
+        and isinstance(gate_up, torch.Tensor)
+        and (torch.compiler.is_compiling() or (gate_up.requires_grad and torch.is_grad_enabled()))
+    ):
+        from .torch import gated_activation
+
+        y = gated_activation(gate_up, *settings)
+    else:
+        y = compute(gate_up, None, *settings)
+    return y
+
+
+def y_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The library refuses a shape that has no halves."""
+    return (*shape[:-1], shape[-1] // 2) if shape else ()
+
+
+def compute(
+    gate_up: Any, y_gradient: Any, activation: str, alpha: float, limit: float, interleaved: bool
+) -> Any:
+    """y, or with `y_gradient` the gradient of `gate_up`."""
+    library = library_of(gate_up)
+    view = library.view("gate_up", gate_up, AS_IT_IS)
+    gradient = None if y_gradient is None else library.view("y_gradient", y_gradient, AS_IT_IS)
+    out = library.empty(view, y_shape(view[2]) if gradient is None else view[2])
+    _core.gate(activation, alpha, limit, interleaved, view, gradient, out, library.stream(view))
+    return out[-1]
