@@ -59,7 +59,7 @@ def _draw_frame(axes: Axes, report: Report) -> None:
         ratio = speedup(row)
         ticks.append(
             f"{row['tokens']:,} token{'s' if row['tokens'] > 1 else ''}"
-            + (f"\n{ratio:.2f}\N{MULTIPLICATION SIGN} best peer" if ratio else "")
+            + (f"\n{ratio:.2f}\N{MULTIPLICATION SIGN} next best" if ratio else "")
         )
     axes.set_xticks(range(len(ticks)), ticks)
     axes.set_yticks(range(0, 101, 25), [f"{percent}%" for percent in range(0, 101, 25)])

@@ -31,6 +31,7 @@ class GateForm {
  public:
   SWITCHGLU_INLINE explicit GateForm(const Activation& activation)
       : is_gelu_(activation.kind == Activation::Kind::kGeGLU),
+        // NOLINTNEXTLINE(*nested-conditional*)
         linear_(is_gelu_ ? kGeluLinear : (has_alpha(activation.kind) ? activation.alpha : 1.0F)),
         shift_(has_alpha(activation.kind) ? 1.0F : 0.0F),
         limit_(Value{} + (has_limit(activation.kind) ? activation.limit : INFINITY)) {}

@@ -8,8 +8,11 @@
 namespace switchglu {
 namespace {
 
-/// A call that would need more runs in chunks.
-constexpr std::size_t kMaxWorkspaceBytes = std::size_t{240} << 20;
+/// A call that would need a larger workspace runs in chunks. Each of them reads the weights again,
+/// so a very large layer is allowed more.
+std::size_t most_workspace_bytes(std::int64_t weight_bytes) {
+  return std::clamp<std::size_t>(weight_bytes / 8, std::size_t{240} << 20, std::size_t{1} << 30);
+}
 
 /// Why the fused path is declined.
 enum class Guard : std::uint8_t { kNone, kSwitchedOff, kTooWide, kMixedFormats };
@@ -46,8 +49,9 @@ void check_limits(const Request& request) {
 }
 
 template <class Spec>
-Choice choose_kernel(const Spec& spec, const Request& request, Path path) {
+Choice choose_kernel(const Spec& spec, std::int64_t experts, const Request& request, Path path) {
   check_limits(request);
+  const std::size_t most = most_workspace_bytes(experts * spec.expert_bytes());
   const Backend& backend = backend_for(request.device);
   Problem problem{
       .tokens = static_cast<int>(std::min(request.tokens, kMaxChunkPairs / request.top_k)),
@@ -57,14 +61,14 @@ Choice choose_kernel(const Spec& spec, const Request& request, Path path) {
       .batch_invariant = request.batch_invariant,
       .max_isa = request.options.max_isa};
   Kernel kernel = backend.select(spec, problem);
-  if (kernel.workspace_bytes <= kMaxWorkspaceBytes) return {path, kernel, problem.tokens};
-  while (kernel.workspace_bytes > kMaxWorkspaceBytes && problem.tokens > 1) {
-    const std::size_t fitting = problem.tokens * kMaxWorkspaceBytes / kernel.workspace_bytes;
+  if (kernel.workspace_bytes <= most) return {path, kernel, problem.tokens};
+  while (kernel.workspace_bytes > most && problem.tokens > 1) {
+    const std::size_t fitting = problem.tokens * most / kernel.workspace_bytes;
     problem.tokens = std::max(static_cast<int>(fitting), 1);
     kernel = backend.select(spec, problem);
   }
   // All of it, since a call of fewer tokens or of a narrower type may come closer to the bound.
-  kernel.workspace_bytes = std::max(kernel.workspace_bytes, kMaxWorkspaceBytes);
+  kernel.workspace_bytes = std::max(kernel.workspace_bytes, most);
   return {path, kernel, problem.tokens};
 }
 
@@ -80,11 +84,11 @@ Plan with_reasons(const Choice& choice, const Request& request, std::string_view
 
 Choice choose(const GluSpec& spec, const Request& request) {
   const bool fused = first_guard(spec, request.options) == Guard::kNone;
-  return choose_kernel(spec, request, fused ? Path::kFused : Path::kGatherQmm);
+  return choose_kernel(spec, spec.experts(), request, fused ? Path::kFused : Path::kGatherQmm);
 }
 
 Choice choose(const MatrixSpec& spec, const Request& request) {
-  return choose_kernel(spec, request, Path::kGatherQmm);
+  return choose_kernel(spec, spec.experts, request, Path::kGatherQmm);
 }
 
 Plan plan(const GluSpec& spec, const Request& request) {

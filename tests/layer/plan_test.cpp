@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "layer/planner.h"
 #include "tests/support/target.h"
 
 namespace switchglu::test {
@@ -93,6 +94,21 @@ TEST_P(Planning, TheLargestCallsWorkspaceServesEveryOther) {
     EXPECT_LT(before, 256'000'000);
   }
   EXPECT_THAT(layer.plan(100'000, 8).reason, HasSubstr("chunks of"));
+}
+
+TEST_P(Planning, OnlyAVeryLargeLayerHasALargerWorkspace) {
+  const auto bytes = [](const GluSpec& spec) {
+    return switchglu::plan(spec, {.tokens = 1'000'000,
+                                  .top_k = 8,
+                                  .dtype = DType::kFloat32,
+                                  .device = GetParam().device,
+                                  .options = GetParam().options()})
+        .workspace_bytes;
+  };
+  EXPECT_EQ(bytes(small_spec(8, 7168, 8192)), std::size_t{240} << 20);
+  const GluSpec large = small_spec(64, 7168, 8192);
+  EXPECT_EQ(bytes(large), large.experts() * large.expert_bytes() / 8);
+  EXPECT_EQ(bytes(small_spec(256, 7168, 8192)), std::size_t{1} << 30);
 }
 
 TEST_P(Planning, RequestsPastTheLimitsAreRefused) {

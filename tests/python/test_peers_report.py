@@ -98,7 +98,7 @@ def test_rendering_needs_only_the_json(results, tmp_path):
     assert charts[0] == charts[1]
     assert ElementTree.fromstring(charts[0]).tag.endswith("svg")
     # Text is drawn as outlines, each after a comment that holds it.
-    for text in ("Humming", "25.0", "900", "2.50\N{MULTIPLICATION SIGN} best peer"):
+    for text in ("Humming", "25.0", "900", "2.50\N{MULTIPLICATION SIGN} next best"):
         assert f"<!-- {text} -->" in charts[0]
     for text in ("grouped_mm", "30.0"):
         assert f"<!-- {text} -->" not in charts[0]
