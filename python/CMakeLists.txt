@@ -8,7 +8,8 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/gated.cpp
   bindings/inspect.cpp
   bindings/layer.cpp
-  bindings/module.cpp)
+  bindings/module.cpp
+  bindings/quantize.cpp)
 target_link_libraries(_core PRIVATE switchglu_bench)
 # PyTorch brings its own CUDA runtime and fmt, so the static copies in here must stay hidden.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

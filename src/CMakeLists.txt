@@ -3,6 +3,8 @@ target_sources(switchglu PRIVATE
   core/tensor.cpp
   formats/activation.cpp
   formats/format.cpp
+  formats/make_format.cpp
+  formats/quantizer.cpp
   formats/reference.cpp
   formats/synthetic.cpp
   layer/arguments.cpp
@@ -13,6 +15,7 @@ target_sources(switchglu PRIVATE
   layer/options.cpp
   layer/packing.cpp
   layer/planner.cpp
+  layer/quantize.cpp
   layer/switch_glu.cpp
   layer/switch_linear.cpp)
 

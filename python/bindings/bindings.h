@@ -19,6 +19,7 @@ namespace nb = nanobind;
 
 void bind_layer(nb::module_& module);
 void bind_gated(nb::module_& module);
+void bind_quantize(nb::module_& module);
 void bind_inspect(nb::module_& module);
 void bind_bench(nb::module_& module);
 

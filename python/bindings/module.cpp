@@ -63,6 +63,7 @@ NB_MODULE(_core, module) {
   module.def("cuda_device_count", switchglu::cuda_device_count);
   python::bind_layer(module);
   python::bind_gated(module);
+  python::bind_quantize(module);
   python::bind_inspect(module);
   python::bind_bench(module);
 }

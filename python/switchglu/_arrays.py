@@ -26,8 +26,8 @@ class Library(Protocol):
     def beside(self, like: View, view: View) -> View:
         """A view of a NumPy array, moved to `like`'s device."""
 
-    def empty(self, like: View, shape: tuple[int, ...]) -> View:
-        """A new array with `like`'s type and device."""
+    def empty(self, like: View, shape: tuple[int, ...], dtype: str | None = None) -> View:
+        """A new array on `like`'s device, and of its type unless `dtype` names another."""
 
     def scratch(self, like: View, size: int) -> View:
         """`size` bytes on `like`'s device."""

@@ -39,6 +39,19 @@ class LoadOptions:
     ) -> None: ...
 
 @final
+class Quantization:
+    """The parts of quantized weights are codes, scales and any biases."""
+
+    def __init__(
+        self, mode: str, group_size: int | None, bits: int | None, global_scale: float | None
+    ) -> None: ...
+    def layout(self, w: View, /) -> list[tuple[tuple[int, ...], str]]:
+        """Each part's shape and type."""
+    def quantize(self, w: View, parts: list[View], /) -> None: ...
+    def dequantized_shape(self, parts: list[View], /) -> tuple[int, ...]: ...
+    def dequantize(self, parts: list[View], w: View, /) -> None: ...
+
+@final
 class Layer:
     @staticmethod
     def load(path: bytes, prefix: str, options: LoadOptions, /) -> Layer: ...

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from . import _core
-from ._arrays import AS_IT_IS, library_of
+from ._gating import compute
 
 Array = TypeVar("Array")
 
@@ -66,20 +65,3 @@ def _apply(gate_up: Array, activation: str, alpha: float, limit: float, interlea
     else:
         y = compute(gate_up, None, *settings)
     return y
-
-
-def y_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The library refuses a shape that has no halves."""
-    return (*shape[:-1], shape[-1] // 2) if shape else ()
-
-
-def compute(
-    gate_up: Any, y_gradient: Any, activation: str, alpha: float, limit: float, interleaved: bool
-) -> Any:
-    """y, or with `y_gradient` the gradient of `gate_up`."""
-    library = library_of(gate_up)
-    view = library.view("gate_up", gate_up, AS_IT_IS)
-    gradient = None if y_gradient is None else library.view("y_gradient", y_gradient, AS_IT_IS)
-    out = library.empty(view, y_shape(view[2]) if gradient is None else view[2])
-    _core.gate(activation, alpha, limit, interleaved, view, gradient, out, library.stream(view))
-    return out[-1]

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-import numpy as np
-
 from . import _core, _numpy
+from ._arguments import dtype_name, whole
 from ._arrays import AS_IT_IS, Library, View, library_of
 
 Array = TypeVar("Array")
@@ -135,9 +134,8 @@ class SwitchGLU:
 
     def plan(self, tokens: int, top_k: int, dtype: Any = "float32") -> Plan:
         """What a call would do now. `dtype` is `x`'s: a name, or a NumPy or PyTorch type."""
-        name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype)
-        tokens, top_k = _whole("tokens", tokens, width=64), _whole("top_k", top_k)
-        return Plan(**self._layer.plan(tokens, top_k, name.removeprefix("torch.")))
+        tokens, top_k = whole("tokens", tokens, width=64), whole("top_k", top_k)
+        return Plan(**self._layer.plan(tokens, top_k, dtype_name(dtype)))
 
     @property
     def num_experts(self) -> int:
@@ -208,14 +206,6 @@ def _text(name: str, value: object) -> str:
     return value
 
 
-def _whole(name: str, value: object, width: int = 32) -> int:
-    if isinstance(value, int | float | np.integer) and value % 1 == 0:
-        whole = int(value)
-        if abs(whole) < 2 ** (width - 1):
-            return whole
-    raise ValueError(f"{name} is {value!r}: expected a whole number below 2**{width - 1}")
-
-
 def _load_options(
     group_size: int | None,
     bits: int | None,
@@ -229,8 +219,8 @@ def _load_options(
     return _core.LoadOptions(
         device=str(device),
         mode=None if mode is None else str(mode),
-        group_size=None if group_size is None else _whole("group_size", group_size),
-        bits=None if bits is None else _whole("bits", bits),
+        group_size=None if group_size is None else whole("group_size", group_size),
+        bits=None if bits is None else whole("bits", bits),
         activation=None if activation is None else str(activation),
         swiglu_alpha=None if swiglu_alpha is None else float(swiglu_alpha),
         swiglu_limit=None if swiglu_limit is None else float(swiglu_limit),

@@ -39,10 +39,13 @@ def beside(like: View, view: View) -> View:
     return view
 
 
-def empty(like: View, shape: tuple[int, ...]) -> View:
-    _, dtype, _, gpu, model = like
-    array = np.empty(shape, model.dtype)
-    return array.ctypes.data, dtype, shape, gpu, array
+def empty(like: View, shape: tuple[int, ...], dtype: str | None = None) -> View:
+    _, own, _, gpu, model = like
+    try:
+        array = np.empty(shape, dtype or model.dtype)
+    except TypeError as error:
+        raise ValueError(f"NumPy has no {dtype} until ml_dtypes is imported") from error
+    return array.ctypes.data, dtype or own, shape, gpu, array
 
 
 def scratch(like: View, size: int) -> View:

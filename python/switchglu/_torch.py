@@ -34,7 +34,7 @@ def view(name: str, value: torch.Tensor, conversions: Mapping[str, str]) -> View
         raise ValueError(f"{name} is sparse or nested: expected a dense tensor")
     if value.requires_grad and torch.is_grad_enabled():
         raise ValueError(
-            f"{name} requires grad, but the layer has no backward pass: "
+            f"{name} requires grad, but this has no backward pass: "
             "call it under torch.no_grad(), or detach the tensor"
         )
     if converted := conversions.get(_name_of(value.dtype)):
@@ -59,10 +59,12 @@ def beside(like: View, view: View) -> View:
     return copy.data_ptr(), dtype, shape, gpu, copy
 
 
-def empty(like: View, shape: tuple[int, ...]) -> View:
-    _, dtype, _, gpu, model = like
-    tensor = model.new_empty(shape)
-    return tensor.data_ptr(), dtype, shape, gpu, tensor
+def empty(like: View, shape: tuple[int, ...], dtype: str | None = None) -> View:
+    _, own, _, gpu, model = like
+    tensor = (
+        model.new_empty(shape, dtype=getattr(torch, dtype)) if dtype else model.new_empty(shape)
+    )
+    return tensor.data_ptr(), dtype or own, shape, gpu, tensor
 
 
 def scratch(like: View, size: int) -> View:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import _gated
+from . import _gating
 
 __all__ = ["gated_activation", "gated_activation_backward"]
 
@@ -22,15 +22,15 @@ gated_activation_backward = torch.ops.switchglu.gated_activation_backward.defaul
 
 
 def _forward(gate_up: torch.Tensor, *settings: Any) -> torch.Tensor:
-    return _gated.compute(gate_up.detach(), None, *settings)
+    return _gating.compute(gate_up.detach(), None, *settings)
 
 
 def _backward(gate_up: torch.Tensor, y_gradient: torch.Tensor, *settings: Any) -> torch.Tensor:
-    return _gated.compute(gate_up.detach(), y_gradient.detach(), *settings)
+    return _gating.compute(gate_up.detach(), y_gradient.detach(), *settings)
 
 
 def _fake_forward(gate_up: torch.Tensor, *_settings: Any) -> torch.Tensor:
-    return gate_up.new_empty(_gated.y_shape(gate_up.shape))
+    return gate_up.new_empty(_gating.y_shape(gate_up.shape))
 
 
 def _fake_backward(gate_up: torch.Tensor, *_rest: Any) -> torch.Tensor:

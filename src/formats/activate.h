@@ -42,7 +42,7 @@ class GateForm {
     return g * sigmoid(g * factor(g, kGeluCubic)) * (u + shift_);
   }
 
-  /// By gate and by up. A clamp passes the derivative at its limit, as PyTorch's does.
+  /// By gate and by up. A clamp passes the derivative at the limit itself.
   template <class Sigmoid>
   [[nodiscard]] SWITCHGLU_INLINE GateAndUp<Value> derivatives(Value gate, Value up,
                                                               const Sigmoid& sigmoid) const {

@@ -13,11 +13,6 @@
 namespace switchglu {
 namespace {
 
-template <class T>
-bool contains(const std::vector<T>& values, T value) {
-  return std::ranges::find(values, value) != values.end();
-}
-
 /// Calls `fill(random, index)` for every index, with the same numbers on any count of threads.
 template <class Fill>
 void fill_in_parallel(std::int64_t count, std::uint64_t seed, const Fill& fill) {
@@ -106,32 +101,6 @@ void fill_groups(std::byte* scales, std::byte* offsets, std::int64_t count, cons
 }
 
 }  // namespace
-
-Format make_format(std::string_view mode, int bits, int group_size, DType dtype) {
-  const auto all = codecs();
-  const auto count = std::ranges::count(all, mode, &CodecInfo::mode);
-  if (count == 0) refuse("unknown mode '{}'", mode);
-  const auto codec = std::ranges::find_if(all, [&](const CodecInfo& candidate) {
-    if (candidate.mode != mode) return false;
-    if (!candidate.is_scaled()) return bits == 0 && candidate.code_type == dtype;
-    return bits == 0 ? count == 1 || candidate.bits == 4 : candidate.bits == bits;
-  });
-  if (codec == all.end()) refuse("mode {} has no {}-bit form", mode, bits);
-
-  Format format{.codec = codec->index};
-  if (codec->is_scaled()) {
-    format.group_size = contains(codec->group_sizes, 64) ? 64 : codec->group_sizes.front();
-    format.scale_type = contains(codec->scale_types, dtype) ? dtype : codec->scale_types.front();
-    if (codec->has_offsets) format.offset_type = format.scale_type;
-  }
-  if (group_size != 0) {
-    if (!contains(codec->group_sizes, group_size)) {
-      refuse("mode {} has no groups of {}", mode, group_size);
-    }
-    format.group_size = group_size;
-  }
-  return format;
-}
 
 GluSpec make_glu_spec(const Format& format, std::int64_t experts, std::int64_t hidden,
                       std::int64_t width, bool has_bias, Activation activation) {

@@ -8,14 +8,11 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/make_format.h"
 #include "formats/stored.h"
 #include "switchglu/load_options.h"
 
 namespace switchglu {
-
-/// The format that `mode` names. A zero `bits` or `group_size` means the usual one (4 and 64 where
-/// there is a choice). Scales or unquantized weights are of `dtype` if the mode allows it.
-Format make_format(std::string_view mode, int bits, int group_size, DType dtype);
 
 /// A layer whose three projections share a format. Refuses widths that it cannot store.
 GluSpec make_glu_spec(const Format& format, std::int64_t experts, std::int64_t hidden,

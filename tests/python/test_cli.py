@@ -104,7 +104,7 @@ def test_bench_of_the_default_shape():
 
 def test_bench_of_another_width():
     report = json.loads(output("bench", "--width", "128", "--tokens", "1", "--json"))
-    assert report["layer"]["width"] == 128
+    assert report["layer"]["intermediate_size"] == 128
     assert report["results"][0]["weight_bytes"] == 8 * 3 * 2048 * 128 * 4.5 / 8
 
 

@@ -18,11 +18,19 @@ def torch():
 def eager(torch, name, gate_up, interleaved=False):
     gate, up = (gate_up[..., ::2], gate_up[..., 1::2]) if interleaved else gate_up.chunk(2, -1)
     functional = torch.nn.functional
+
+    # `clamp` passes the gradient at the limit itself in some releases, and not in others.
+    def cap(values, limit):
+        return torch.where(values > limit, limit, values)
+
+    def clamp(values, limit):
+        return -cap(-cap(values, limit), limit)
+
     if name == "clipped_swiglu":
-        gate = gate.clamp(max=7)
-        return (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
+        gate = cap(gate, 7)
+        return (clamp(up, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
     if name == "clamped_swiglu":
-        return functional.silu(gate.clamp(max=10)) * up.clamp(-10, 10)
+        return functional.silu(cap(gate, 10)) * clamp(up, 10)
     if name == "geglu":
         return functional.gelu(gate, approximate="tanh") * up
     return functional.silu(gate) * up

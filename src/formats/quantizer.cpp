@@ -1,0 +1,167 @@
+#include "formats/quantizer.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <span>
+
+namespace switchglu {
+namespace {
+
+constexpr int kMaxGroupSize = 128;
+
+/// Rounds a value below 2^51 to the nearest integer, ties to even, without a call.
+double nearest(double value) { return value + 0x1.8p52 - 0x1.8p52; }
+
+template <int kBits>
+std::uint32_t encode(UnsignedCode<kBits> /*code*/, double value) {
+  return static_cast<std::uint32_t>(nearest(std::clamp(value, 0.0, (1 << kBits) - 1.0)));
+}
+
+/// E4M3's very largest magnitude is NaN.
+template <class Code>
+constexpr std::uint32_t kLargestCode =
+    (1U << (Code::kBits - 1)) - (std::is_same_v<Code, E4M3Code> ? 2 : 1);
+
+template <int kExponent, int kMantissa>
+std::uint32_t encode(MiniFloatCode<kExponent, kMantissa> /*code*/, double value) {
+  using Code = MiniFloatCode<kExponent, kMantissa>;
+  const double magnitude = std::min<double>(std::abs(value), Code::value(kLargestCode<Code>));
+  // Subnormals are as far apart as the lowest normal numbers.
+  const int exponent =
+      std::max(static_cast<int>(bits_of(static_cast<float>(magnitude)) >> 23) - 127,
+               1 - Code::kExponentBias);
+  const double steps = nearest(magnitude * float_from_bits((127 + kMantissa - exponent) << 23));
+  const auto code = ((exponent + Code::kExponentBias - 1) << kMantissa) + static_cast<int>(steps);
+  return code | (value < 0 ? 1U << (Code::kBits - 1) : 0);
+}
+
+/// One group's search, for scales of type `Scale`.
+template <class Codec, class Scale>
+class GroupQuantizer {
+  using Code = typename Codec::Code;
+
+ public:
+  explicit GroupQuantizer(std::span<const double> weights) : weights_(weights) {
+    const auto [least, most] = std::ranges::minmax(weights);
+    if constexpr (Codec::kHasOffsets) {
+      search_affine(least, most);
+    } else {
+      search_scales(std::max(-least, most) / Code::value(kLargestCode<Code>));
+    }
+  }
+
+  void write(const GroupsToQuantize& groups, std::int64_t group) const {
+    std::memcpy(groups.scales + group * sizeof(Scale), &best_.scale, sizeof(Scale));
+    if constexpr (Codec::kHasOffsets) {
+      std::memcpy(groups.offsets + group * sizeof(Scale), &best_.offset, sizeof(Scale));
+    }
+    std::byte* out = groups.codes + group * weights_.size() * Code::kBits / 8;
+    std::uint32_t pending = 0;
+    int count = 0;
+    for (std::size_t i = 0; i < weights_.size(); ++i) {
+      pending |= best_.codes[i] << count;
+      for (count += Code::kBits; count >= 8; count -= 8, pending >>= 8) {
+        *out++ = static_cast<std::byte>(pending);
+      }
+    }
+  }
+
+ private:
+  struct Candidate {
+    Scale scale{}, offset{};
+    std::array<std::uint32_t, kMaxGroupSize> codes{};
+    double error = INFINITY;
+  };
+
+  /// Codes are chosen for the scale and offset as they will be stored.
+  void consider(Scale scale, Scale offset = {}) {
+    const double step = to_float(scale);
+    const double start = Codec::kHasOffsets ? to_float(offset) : 0;
+    if (!std::isfinite(step + start)) return;
+    const double inverse = step == 0 ? 0 : 1 / step;
+    Candidate candidate{scale, offset, {}, 0};
+    for (std::size_t i = 0; i < weights_.size(); ++i) {
+      candidate.codes[i] = encode(Code{}, (weights_[i] - start) * inverse);
+      const double miss = step * Code::value(candidate.codes[i]) + start - weights_[i];
+      candidate.error += miss * miss;
+    }
+    if (candidate.error < best_.error) best_ = candidate;
+  }
+
+  void consider_rounded(double scale, double offset) {
+    consider(from_float<Scale>(static_cast<float>(scale)),
+             from_float<Scale>(static_cast<float>(offset)));
+  }
+
+  void search_affine(double least, double most) {
+    const double step = (most - least) / ((1 << Code::kBits) - 1);
+    consider_rounded(step, least);
+    if (step == 0) return;
+
+    // MLX starts from the end of larger magnitude, and stretches the step until zero has a code.
+    const double edge = -least > most ? least : most;
+    const double steps_to_zero = std::round(std::abs(edge) / step);
+    consider_rounded(-edge / steps_to_zero, edge);
+
+    // The line that fits the best codes so far.
+    double codes = 0, squares = 0, weights = 0, products = 0;
+    for (std::size_t i = 0; i < weights_.size(); ++i) {
+      const double code = best_.codes[i];
+      codes += code;
+      squares += code * code;
+      weights += weights_[i];
+      products += code * weights_[i];
+    }
+    const auto count = static_cast<double>(weights_.size());
+    const double spread = count * squares - codes * codes;
+    if (spread == 0) return;
+    const double slope = (count * products - codes * weights) / spread;
+    consider_rounded(slope, (weights - slope * codes) / count);
+  }
+
+  /// Tries the neighbours of the scale that would give the largest weight the largest code.
+  void search_scales(double ideal) {
+    constexpr bool kIsPower = std::is_same_v<Scale, E8M0>;
+    constexpr int kLargest = kIsPower ? 254 : static_cast<int>(kLargestCode<E4M3Code>);
+    const int middle = static_cast<int>(kIsPower ? bits_of(static_cast<float>(ideal)) >> 23
+                                                 : encode(E4M3Code{}, ideal));
+    for (int bits = std::max(middle - (kIsPower ? 0 : 1), 0);
+         bits <= std::min(middle + 1, kLargest); ++bits) {
+      consider({static_cast<std::uint8_t>(bits)});
+    }
+  }
+
+  std::span<const double> weights_;
+  Candidate best_;
+};
+
+template <class Codec, class Scale>
+void quantize_as(const GroupsToQuantize& groups) {
+  static_assert(Codec::kGroupSizes.back() <= kMaxGroupSize);
+  constexpr std::int64_t kWorthThreads = 256;
+  const int size = groups.format.group_size;
+#pragma omp parallel for if (groups.count > kWorthThreads)
+  for (std::int64_t group = 0; group < groups.count; ++group) {
+    std::array<double, kMaxGroupSize> weights{};
+    for (int i = 0; i < size; ++i) {
+      weights[i] =
+          read_float(groups.weights, groups.dtype, group * size + i) / double{groups.global_scale};
+    }
+    GroupQuantizer<Codec, Scale>(std::span(weights).first(size)).write(groups, group);
+  }
+}
+
+}  // namespace
+
+void quantize_groups(const GroupsToQuantize& groups) {
+  visit_codec(groups.format, [&]<class Codec>(Codec) {
+    if constexpr (kIsScaled<Codec>) {
+      visit_scale_type(typename Codec::ScaleTypes{}, groups.format.scale_type,
+                       [&]<class Scale>(Scale) { quantize_as<Codec, Scale>(groups); });
+    }
+  });
+}
+
+}  // namespace switchglu
