@@ -39,7 +39,7 @@ void quantize(const TensorView& w, const MutableQuantized& out, const Quantizati
 /// The shape that `dequantize` needs.
 Shape dequantized_shape(const Quantized& quantized, const Quantization& how);
 
-/// `w` is float32, float16 or bfloat16.
+/// `w` is float32, float16 or bfloat16. Refuses parts that are not finite, as loading does.
 void dequantize(const Quantized& quantized, const MutableTensorView& w, const Quantization& how);
 
 }  // namespace switchglu

@@ -40,7 +40,7 @@ std::uint32_t encode(MiniFloatCode<kExponent, kMantissa> /*code*/, double value)
 /// One group's search, for scales of type `Scale`.
 template <class Codec, class Scale>
 class GroupQuantizer {
-  using Code = typename Codec::Code;
+  using Code = Codec::Code;
 
  public:
   explicit GroupQuantizer(std::span<const double> weights) : weights_(weights) {
@@ -106,7 +106,10 @@ class GroupQuantizer {
     consider_rounded(-edge / steps_to_zero, edge);
 
     // The line that fits the best codes so far.
-    double codes = 0, squares = 0, weights = 0, products = 0;
+    double codes = 0;
+    double squares = 0;
+    double weights = 0;
+    double products = 0;
     for (std::size_t i = 0; i < weights_.size(); ++i) {
       const double code = best_.codes[i];
       codes += code;

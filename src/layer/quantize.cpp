@@ -22,8 +22,8 @@ void check_float(std::string_view name, DType dtype) {
 /// Affine scales are of `dtype`.
 Format format_of(const Quantization& how, DType dtype) {
   if (how.mode == "none") refuse("mode none is not a quantization");
-  if (how.bits.value_or(1) < 1) refuse("bits is {}: expected a number above 0", *how.bits);
-  if (how.group_size.value_or(1) < 1) {
+  if (how.bits && *how.bits < 1) refuse("bits is {}: expected a number above 0", *how.bits);
+  if (how.group_size && *how.group_size < 1) {
     refuse("group_size is {}: expected a number above 0", *how.group_size);
   }
   const Format format =
@@ -133,6 +133,9 @@ void dequantize(const Quantized& quantized, const MutableTensorView& w, const Qu
   if (shape.elements() == 0) return;
 
   const Format format = format_of(how, source);
+  if (const auto type = format.info().code_type) check_finite("w_q", quantized.codes, *type);
+  check_finite("scales", quantized.scales, format.scale_type);
+  if (quantized.biases) check_finite("biases", *quantized.biases, format.offset_type);
   const auto bytes = [](const TensorView& part) {
     return static_cast<const std::byte*>(part.data);
   };

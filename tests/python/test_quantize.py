@@ -138,6 +138,7 @@ def test_dequantize_refuses_parts_that_do_not_fit_the_settings():
         ((codes, scales), {"mode": "mxfp4"}, "scales is float32: expected uint8"),
         ((codes, scales, biases), {"bits": 8}, r"w_q has shape \[2, 8\]: expected \[2, 16\]"),
         ((codes, scales, biases[:1]), {}, "biases has shape"),
+        ((codes, scales * np.nan, biases), {}, "scales holds"),
         ((codes, scales, biases), {"dtype": "int8"}, "dtype is int8"),
     ]:
         with pytest.raises(ValueError, match=message):
