@@ -4,18 +4,25 @@ target_sources(switchglu PRIVATE
   formats/activation.cpp
   formats/format.cpp
   formats/make_format.cpp
-  formats/quantizer.cpp
   formats/reference.cpp
+  formats/scoring.cpp
   formats/synthetic.cpp
   layer/arguments.cpp
   layer/backends.cpp
+  layer/block_weights.cpp
   layer/execute.cpp
+  layer/experts.cpp
   layer/gated.cpp
+  layer/gather_qmm.cpp
+  layer/gather_sort.cpp
+  layer/moe_block.cpp
   layer/operands.cpp
   layer/options.cpp
   layer/packing.cpp
   layer/planner.cpp
   layer/quantize.cpp
+  layer/quantized.cpp
+  layer/route.cpp
   layer/switch_glu.cpp
   layer/switch_linear.cpp)
 

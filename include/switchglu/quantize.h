@@ -1,6 +1,8 @@
 #pragma once
 
-// Between floating-point weights and MLX's quantized layout, in host memory.
+// Between floating-point weights and MLX's quantized layout. Both directions give the same bits
+// on every device. A GPU only launches a kernel on `stream`, so where the CPU refuses a value it
+// gives NaN: for the group's scale, or for the weights.
 
 #include <optional>
 #include <string>
@@ -34,12 +36,14 @@ using MutableQuantized = BasicQuantized<void>;
 MutableQuantized quantized_layout(const Shape& shape, DType dtype, const Quantization& how);
 
 /// Refuses weights that are not finite, or that the format cannot reach.
-void quantize(const TensorView& w, const MutableQuantized& out, const Quantization& how);
+void quantize(const TensorView& w, const MutableQuantized& out, const Quantization& how,
+              void* stream = nullptr);
 
 /// The shape that `dequantize` needs.
 Shape dequantized_shape(const Quantized& quantized, const Quantization& how);
 
 /// `w` is float32, float16 or bfloat16. Refuses parts that are not finite, as loading does.
-void dequantize(const Quantized& quantized, const MutableTensorView& w, const Quantization& how);
+void dequantize(const Quantized& quantized, const MutableTensorView& w, const Quantization& how,
+                void* stream = nullptr);
 
 }  // namespace switchglu

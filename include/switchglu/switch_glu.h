@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "switchglu/activation.h"
@@ -43,6 +44,10 @@ class SwitchGLU {
                const std::optional<TensorView>& scores, const MutableTensorView& y,
                const Context& context, const Options& options = Options::from_environment()) const;
 
+  /// The same layer over a copy of its repacked weights: the buffer from `LoadOptions::allocate`.
+  /// The copy is on the same device and as aligned, and the caller keeps it alive.
+  [[nodiscard]] SwitchGLU relocated(const void* weights) const;
+
   [[nodiscard]] std::int64_t num_experts() const;
   [[nodiscard]] std::int64_t hidden_size() const;
   [[nodiscard]] std::int64_t intermediate_size() const;
@@ -50,6 +55,9 @@ class SwitchGLU {
   [[nodiscard]] Device device() const;
   /// The size of the repacked weights.
   [[nodiscard]] std::size_t weight_bytes() const;
+
+  /// All but the weights' values: layers with the same text can run each other's weights.
+  friend std::string to_string(const SwitchGLU& layer);
 
  private:
   struct State;

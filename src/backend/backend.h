@@ -9,15 +9,25 @@
 #include <optional>
 #include <string_view>
 
-#include "backend/gating.h"
 #include "backend/routing.h"
 #include "formats/stored.h"
 #include "switchglu/plan.h"
 
 namespace switchglu {
 
+// The operators' arguments, each in a header of its own.
+struct Adding;
+struct Gather;
+struct Gating;
+struct GroupsToDequantize;
+struct GroupsToQuantize;
+struct Ordering;
+struct Selection;
+struct Taking;
+
 /// A chunk has at most this many pairs. Offsets into its rows still need 64 bits.
 inline constexpr int kMaxChunkPairs = 1 << 15;
+inline constexpr int kLogitGranule = 16;
 
 /// A projection in its device's own layout.
 struct PackedMatrix {
@@ -40,6 +50,7 @@ struct Problem {
   Path path = Path::kFused;  ///< fused only where gate and up have the same format
   bool batch_invariant = false;
   std::optional<Isa> max_isa = {};
+  bool gives_logits = false;  ///< see `Call`
 };
 
 struct Kernel {
@@ -61,6 +72,9 @@ struct Call {
   void* y = nullptr;  ///< a row for each token with scores, and for each pair without
   void* workspace = nullptr;
   void* stream = nullptr;
+  /// A router's product: it has no ids, its rows are a multiple of `kLogitGranule`, and y is
+  /// float32 and aligned to `kAlignment`.
+  bool gives_logits = false;
 };
 
 class Backend {
@@ -71,6 +85,8 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes) const = 0;
+  /// From host memory. It has finished when it returns.
+  virtual void upload(void* to, const void* from, std::size_t bytes) const = 0;
 
   [[nodiscard]] virtual std::size_t packed_bytes(const MatrixSpec& spec) const = 0;
   /// Repacks losslessly into `packed_bytes` bytes at `out`, with little memory besides.
@@ -80,10 +96,20 @@ class Backend {
   [[nodiscard]] virtual Kernel select(const GluSpec& spec, const Problem& problem) const = 0;
   [[nodiscard]] virtual Kernel select(const MatrixSpec& spec, const Problem& problem) const = 0;
 
-  /// Neither allocates nor waits for the device.
+  [[nodiscard]] virtual std::size_t workspace_bytes(const Gather& gather) const = 0;
+  [[nodiscard]] virtual std::size_t workspace_bytes(const Ordering& ordering) const = 0;
+
+  // None of these allocates or waits for the device.
   virtual void run(const PackedGlu& weights, const Call& call) const = 0;
   virtual void run(const PackedMatrix& weights, const Call& call) const = 0;
   virtual void run(const Gating& gating) const = 0;
+  virtual void run(const Gather& gather) const = 0;
+  virtual void run(const Selection& selection) const = 0;
+  virtual void run(const Ordering& ordering) const = 0;
+  virtual void run(const Taking& taking) const = 0;
+  virtual void run(const Adding& adding) const = 0;
+  virtual void run(const GroupsToQuantize& groups) const = 0;
+  virtual void run(const GroupsToDequantize& groups) const = 0;
 };
 
 }  // namespace switchglu

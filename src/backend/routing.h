@@ -1,7 +1,6 @@
 #pragma once
 
-#include <cstdint>
-
+#include "backend/ids.h"
 #include "core/floats.h"
 
 namespace switchglu {
@@ -9,11 +8,10 @@ namespace switchglu {
 /// Which experts each token goes to. A *pair* is one token with one of its `top_k` slots, numbered
 /// token * top_k + slot.
 struct Routing {
-  static constexpr int kNoExpert = -1;
+  static constexpr int kNoExpert = kNowhere;
 
-  const void* ids = nullptr;
+  Ids ids = {};                  ///< null where there is one matrix, for every token
   const void* scores = nullptr;  ///< null where each pair's own row is wanted
-  bool wide_ids = false;         ///< 64-bit rather than 32-bit
   DType score_type = DType::kFloat32;
   int tokens = 0;
   int top_k = 0;
@@ -22,14 +20,12 @@ struct Routing {
   [[nodiscard]] SWITCHGLU_INLINE int pairs() const { return tokens * top_k; }
 
   [[nodiscard]] SWITCHGLU_INLINE int expert(int pair) const {
-    // Read as unsigned, a negative id is out of range too.
-    const std::uint64_t id = wide_ids ? static_cast<const std::uint64_t*>(ids)[pair]
-                                      : static_cast<const std::uint32_t*>(ids)[pair];
-    return id < static_cast<std::uint64_t>(experts) ? static_cast<int>(id) : kNoExpert;
+    return ids.data == nullptr ? 0 : ids.below(experts, pair);
   }
 
   /// May be anything, NaN included, where the pair has no expert.
   [[nodiscard]] SWITCHGLU_INLINE float score(int pair) const {
+    if (scores == nullptr) return 1;
     return visit_float(score_type,
                        [&]<class T>(T) { return to_float(static_cast<const T*>(scores)[pair]); });
   }

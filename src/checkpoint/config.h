@@ -7,6 +7,7 @@
 
 #include "checkpoint/json.h"
 #include "switchglu/load_options.h"
+#include "switchglu/routing_rule.h"
 
 namespace switchglu {
 
@@ -38,6 +39,8 @@ class Config {
 
   [[nodiscard]] std::optional<int> experts() const;
   [[nodiscard]] std::optional<int> top_k() const;
+  /// Refuses a family whose router is not exactly one of ours.
+  [[nodiscard]] RoutingRule routing_rule() const;
 
  private:
   /// The first of `keys` that the text model, or else the whole model, has.

@@ -49,15 +49,6 @@ class Layer {
   GluSpec spec_;
 };
 
-void check_none_foreign(const Checkpoint& checkpoint, const ProjectionNames& names) {
-  for (const std::string& module : names.modules) {
-    for (const auto& [name, tensor] : entries_under(checkpoint.foreign_tensors(), module)) {
-      refuse("{} is {} with {} dimensions, which no supported format has", name, tensor.dtype,
-             tensor.rank);
-    }
-  }
-}
-
 /// Without this a layer that lost its last experts would load, and give zeros for their ids.
 void check_none_lost(const Config& config, const ProjectionNames& names) {
   if (names.is_stacked) return;
@@ -71,12 +62,21 @@ void check_none_lost(const Config& config, const ProjectionNames& names) {
 Layer find_in(const Checkpoint& checkpoint, std::string_view prefix, const LoadOptions& options) {
   checkpoint.config().check_method();
   const LayerNames names = find_layer(checkpoint.catalog(), prefix);
-  for (const ProjectionNames& projection : names) check_none_foreign(checkpoint, projection);
+  for (const ProjectionNames& projection : names) {
+    for (const std::string& module : projection.modules) check_none_foreign(checkpoint, module);
+  }
   check_none_lost(checkpoint.config(), names.front());
   return {checkpoint.tensors(), names, checkpoint.config(), options};
 }
 
 }  // namespace
+
+void check_none_foreign(const Checkpoint& checkpoint, std::string_view prefix) {
+  for (const auto& [name, tensor] : entries_under(checkpoint.foreign_tensors(), prefix)) {
+    refuse("{} is {} with {} dimensions, which no supported format has", name, tensor.dtype,
+           tensor.rank);
+  }
+}
 
 std::vector<std::string> list_layers(const Checkpoint& checkpoint) {
   checkpoint.config().check_method();
@@ -84,7 +84,12 @@ std::vector<std::string> list_layers(const Checkpoint& checkpoint) {
 }
 
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options) {
-  return Layer(weights, find_layer(catalog_of(weights), prefix), Config(), options).read();
+  return import_glu(weights, find_layer(catalog_of(weights), prefix), Config(), options);
+}
+
+StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Config& config,
+                     const LoadOptions& options) {
+  return Layer(weights, names, config, options).read();
 }
 
 StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,

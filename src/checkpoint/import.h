@@ -10,6 +10,9 @@
 
 namespace switchglu {
 
+/// Refuses a tensor under `prefix` of a type or rank that the library does not have.
+void check_none_foreign(const Checkpoint& checkpoint, std::string_view prefix);
+
 /// The prefixes of a checkpoint's layers of experts, in order. Refuses a checkpoint with none.
 std::vector<std::string> list_layers(const Checkpoint& checkpoint);
 
@@ -22,6 +25,10 @@ StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
 
 /// The same without reading any tensor's data, so values go unchecked.
 GluSpec describe_glu(const Checkpoint& checkpoint, std::string_view prefix,
+                     const LoadOptions& options);
+
+/// Validates the modules `names`, which are one expert or a layer of them.
+StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Config& config,
                      const LoadOptions& options);
 
 /// Finds and validates the one stacked projection `name`.

@@ -7,20 +7,16 @@
 #include <vector>
 
 #include "core/refuse.h"
+#include "formats/stored.h"
 
 namespace switchglu::mlx {
 namespace {
-
-constexpr std::int64_t kWordBits = 32;
 
 using Formats = std::vector<Format>;
 
 int bits_of(const Format& format) { return format.info().bits; }
 int group_size_of(const Format& format) { return format.group_size; }
 std::string_view mode_of(const Format& format) { return format.info().mode; }
-
-/// MLX keeps 8-bit floats as plain bytes.
-DType storage_of(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 : dtype; }
 
 /// Every choice that the codecs allow, but for the offsets' type.
 Formats all_formats() {

@@ -123,6 +123,13 @@ LayerNames find_layer(const Catalog& catalog, std::string_view prefix) {
   refuse_prefix(catalog, prefix);
 }
 
+LayerNames find_expert(const Catalog& catalog, std::string_view prefix) {
+  std::optional<LayerNames> expert = find_stacked(catalog, prefix);
+  if (!expert) refuse("{} is missing", join_name(prefix, "gate_proj.weight"));
+  for (ProjectionNames& projection : *expert) projection.is_stacked = false;
+  return *expert;
+}
+
 std::vector<std::string> layer_prefixes(const Catalog& catalog) {
   // Names that differ only in a number fall into its order when the shorter come first.
   std::set<std::pair<std::size_t, std::string_view>> ordered;

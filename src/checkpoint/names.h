@@ -32,6 +32,9 @@ using LayerNames = std::array<ProjectionNames, 3>;
 /// Refuses an unknown prefix, listing those that there are, and a gap in the experts' numbers.
 LayerNames find_layer(const Catalog& catalog, std::string_view prefix);
 
+/// The one expert `prefix`, whose matrices are not stacked.
+LayerNames find_expert(const Catalog& catalog, std::string_view prefix);
+
 /// The prefix of every layer of experts, with layer 2 before layer 10. Refuses to find none.
 std::vector<std::string> layer_prefixes(const Catalog& catalog);
 

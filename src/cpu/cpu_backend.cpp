@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <string_view>
 
+#include "backend/gather.h"
 #include "cpu/kernels.h"
 #include "cpu/layout.h"
 #include "cpu/memory.h"
@@ -41,6 +43,10 @@ bool suits_fixed_point(const MatrixSpec& spec, const Problem& problem) {
 
 Isa widest_isa(std::optional<Isa> cap) { return std::min(best_isa(), cap.value_or(best_isa())); }
 
+const Kernels& widest_kernels(std::optional<Isa> cap) {
+  return *kTargets[static_cast<int>(widest_isa(cap))].kernels;
+}
+
 /// `first` is the call's first product.
 Kernel choose_kernel(const MatrixSpec& first, const Problem& problem, std::size_t workspace_bytes) {
   const Isa isa = widest_isa(problem.max_isa);
@@ -69,6 +75,10 @@ class CpuBackend final : public Backend {
     return cpu::allocate(bytes);
   }
 
+  void upload(void* to, const void* from, std::size_t bytes) const override {
+    std::memcpy(to, from, bytes);
+  }
+
   [[nodiscard]] std::size_t packed_bytes(const MatrixSpec& spec) const override {
     return static_cast<std::size_t>(spec.experts * Layout(spec).expert_bytes);
   }
@@ -88,6 +98,14 @@ class CpuBackend final : public Backend {
                          linear::workspace_bytes(spec, problem.tokens, problem.top_k));
   }
 
+  [[nodiscard]] std::size_t workspace_bytes(const Gather& gather) const override {
+    return in_place::workspace_bytes(gather);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const Ordering& /*ordering*/) const override {
+    return ordering_workspace_bytes();
+  }
+
   void run(const PackedGlu& weights, const Call& call) const override {
     const auto path = call.path == Path::kFused ? fused::run : gather_qmm::run;
     path(kernels_for(call), weights, call);
@@ -98,8 +116,19 @@ class CpuBackend final : public Backend {
   }
 
   void run(const Gating& gating) const override {
-    run_gating(*kTargets[static_cast<int>(widest_isa(gating.max_isa))].kernels, gating);
+    run_gating(widest_kernels(gating.max_isa), gating);
   }
+
+  void run(const Gather& gather) const override {
+    in_place::run(widest_kernels(gather.max_isa), gather);
+  }
+
+  void run(const Selection& selection) const override { run_selection(selection); }
+  void run(const Ordering& ordering) const override { run_ordering(ordering); }
+  void run(const Taking& taking) const override { run_taking(taking); }
+  void run(const Adding& adding) const override { run_adding(adding); }
+  void run(const GroupsToQuantize& groups) const override { run_quantizing(groups); }
+  void run(const GroupsToDequantize& groups) const override { run_dequantizing(groups); }
 };
 
 }  // namespace

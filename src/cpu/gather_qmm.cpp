@@ -75,7 +75,7 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
   const Product up(weights.up, kernels, workspace.up_x, RowOf::kToken, top_k);
   const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
 
-#pragma omp parallel if (is_worth_threads(call, weights.gate.spec))
+#pragma omp parallel if (is_worth_threads(call.routing.pairs(), weights.gate.spec))
   {
     prepare(call, workspace.batches, gate);
     if (weights.up.spec.format != weights.gate.spec.format) stage_x(call, up);

@@ -1,61 +1,104 @@
 #include "cpu/pack.h"
 
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include "core/floats.h"
-#include "cpu/layout.h"
 
 namespace switchglu::cpu {
 namespace {
 
-template <std::int64_t kBytes>
-void scatter(const std::byte* from, std::int64_t count, std::byte* to, std::int64_t stride) {
-  for (std::int64_t i = 0; i < count; ++i) std::memcpy(to + i * stride, from + i * kBytes, kBytes);
-}
-
-/// Copies `count` consecutive elements to the same `lane` of vectors that are `stride` bytes apart.
-void fill_lane(const std::byte* from, std::int64_t element_bytes, std::int64_t count, int lane,
-               std::byte* vectors, std::int64_t stride) {
-  std::byte* to = vectors + lane * element_bytes;
-  if (element_bytes == 1) scatter<1>(from, count, to, stride);
-  if (element_bytes == 2) scatter<2>(from, count, to, stride);
-  if (element_bytes == 4) scatter<4>(from, count, to, stride);
-}
-
-void pack_tile(const StoredProjection& projection, const StoredMatrix& matrix, const Layout& layout,
-               int first_row, std::byte* tile) {
-  const std::int64_t groups = layout.columns / layout.group_columns;
-  const std::int64_t scale_bytes = layout.offsets_at / kTileRows;
-  const std::int64_t offset_bytes = (layout.codes_at - layout.offsets_at) / kTileRows;
-  const std::int64_t code_bytes = (layout.group_bytes - layout.codes_at) / kTileRows;
-  const std::int64_t word_bytes = layout.word_bytes;
-  const std::int64_t words = code_bytes / word_bytes;
-
-  const int rows = std::min(kTileRows, layout.rows - first_row);
-  if (rows < kTileRows) std::memset(tile, 0, layout.tile_bytes);
-  for (int lane = 0; lane < rows; ++lane) {
-    const std::int64_t row = first_row + lane;
-    const std::int64_t first_group = projection.first_group(row);
-    fill_lane(matrix.scales + first_group * scale_bytes, scale_bytes, groups, lane, tile,
-              layout.group_bytes);
-    fill_lane(matrix.offsets + first_group * offset_bytes, offset_bytes, groups, lane,
-              tile + layout.offsets_at, layout.group_bytes);
-    for (std::int64_t group = 0; group < groups; ++group) {
-      fill_lane(matrix.codes + (row * groups + group) * code_bytes, word_bytes, words, lane,
-                tile + group * layout.group_bytes + layout.codes_at, kTileRows * word_bytes);
+/// Copies `count` elements of 1, 2 or 4 bytes, or of none. Strides are in bytes.
+void copy_strided(const std::byte* from, std::int64_t from_stride, std::byte* to,
+                  std::int64_t to_stride, std::int64_t element_bytes, std::int64_t count) {
+  const auto copy = [&]<class T>(T) {
+    if (element_bytes != sizeof(T)) return;
+    for (std::int64_t i = 0; i < count; ++i) {
+      std::memcpy(to + i * to_stride, from + i * from_stride, sizeof(T));
     }
+  };
+  copy(std::uint8_t{});
+  copy(std::uint16_t{});
+  copy(std::uint32_t{});
+}
+
+/// Copies four words of each of four rows to four lanes of the vectors `to`.
+void transpose(const std::byte* from, std::int64_t row_bytes, int lane,
+               const std::array<std::byte*, 4>& to) {
+  using Four [[gnu::vector_size(16)]] = std::uint32_t;
+  const auto low = [](Four a, Four b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); };
+  const auto high = [](Four a, Four b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); };
+  const auto row = [&](int i) { return load_unaligned<Four>(from + (lane + i) * row_bytes); };
+  const auto store = [&](int i, Four lanes) { std::memcpy(to[i] + lane * 4L, &lanes, 16); };
+  const Four a = low(row(0), row(2));
+  const Four b = low(row(1), row(3));
+  const Four c = high(row(0), row(2));
+  const Four d = high(row(1), row(3));
+  store(0, low(a, b));
+  store(1, high(a, b));
+  store(2, low(c, d));
+  store(3, high(c, d));
+}
+
+void pack_codes(const std::byte* codes, int rows, const Layout& layout, std::byte* tile) {
+  const std::int64_t word_bytes = layout.word_bytes;
+  const std::int64_t vector_bytes = kTileRows * word_bytes;
+  const std::int64_t words = (layout.group_bytes - layout.codes_at) / vector_bytes;  // in a group
+  const std::int64_t row_words = words * (layout.columns / layout.group_columns);
+  const std::int64_t row_bytes = row_words * word_bytes;
+
+  std::byte* vector = tile + layout.codes_at;
+  std::int64_t in_group = 0;
+  const auto next_vector = [&] {
+    const bool ends_group = ++in_group == words;
+    if (ends_group) in_group = 0;
+    return std::exchange(vector, vector + vector_bytes + (ends_group ? layout.codes_at : 0));
+  };
+  std::int64_t word = 0;
+  for (; word_bytes == 4 && rows == kTileRows && word + 4 <= row_words; word += 4) {
+    const std::array to{next_vector(), next_vector(), next_vector(), next_vector()};
+    // The next tile's rows follow these, and are fetched in their own order meanwhile.
+    for (int line = 0; line < 4; ++line) {
+      __builtin_prefetch(codes + kTileRows * row_bytes + (word + line) * kCacheLine);
+    }
+    for (int lane = 0; lane < kTileRows; lane += 4)
+      transpose(codes + 4 * word, row_bytes, lane, to);
+  }
+  for (; word < row_words; ++word) {
+    copy_strided(codes + word * word_bytes, row_bytes, next_vector(), word_bytes, word_bytes, rows);
   }
 }
 
+/// The tile from `first_row` on of a matrix that has so many `rows`.
+void pack_tile(const StoredMatrix& matrix, std::int64_t rows_per_scale, const Layout& layout,
+               int first_row, int rows, std::byte* tile) {
+  const std::int64_t groups = layout.columns / layout.group_columns;
+  const std::int64_t scale_bytes = layout.offsets_at / kTileRows;
+  const std::int64_t offset_bytes = (layout.codes_at - layout.offsets_at) / kTileRows;
+  const std::int64_t row_bytes = groups * (layout.group_bytes - layout.codes_at) / kTileRows;
+
+  const int lanes = std::min(kTileRows, rows - first_row);
+  if (lanes < kTileRows) std::memset(tile, 0, layout.tile_bytes);
+  if (lanes <= 0) return;
+  for (int lane = 0; lane < lanes; ++lane) {
+    const std::int64_t first_group = (first_row + lane) / rows_per_scale * groups;
+    copy_strided(matrix.scales + first_group * scale_bytes, scale_bytes, tile + lane * scale_bytes,
+                 layout.group_bytes, scale_bytes, groups);
+    copy_strided(matrix.offsets + first_group * offset_bytes, offset_bytes,
+                 tile + layout.offsets_at + lane * offset_bytes, layout.group_bytes, offset_bytes,
+                 groups);
+  }
+  pack_codes(matrix.codes + first_row * row_bytes, lanes, layout, tile);
+}
+
 /// What follows an expert's tiles.
-void pack_trailer(const StoredProjection& projection, const StoredMatrix& matrix,
-                  const Layout& layout, std::byte* expert) {
+void pack_trailer(const StoredMatrix& matrix, DType bias_type, const Layout& layout,
+                  std::byte* expert) {
   std::fill(expert + layout.tiles * layout.tile_bytes, expert + layout.expert_bytes, std::byte{});
-  if (projection.spec.has_bias) {
-    for (int row = 0; row < layout.rows; ++row) {
-      write_float(expert + layout.bias_at, DType::kFloat32, row,
-                  read_float(matrix.bias, projection.bias_type, row));
-    }
+  for (int row = 0; matrix.bias != nullptr && row < layout.rows; ++row) {
+    write_float(expert + layout.bias_at, DType::kFloat32, row,
+                read_float(matrix.bias, bias_type, row));
   }
   write_float(expert + layout.global_scale_at, DType::kFloat32, 0, matrix.global_scale);
 }
@@ -69,10 +112,18 @@ void pack(const StoredProjection& projection, std::byte* out) {
     for (int tile = 0; tile < layout.tiles; ++tile) {
       const StoredMatrix& matrix = projection.experts[expert];
       std::byte* packed = out + expert * layout.expert_bytes;
-      pack_tile(projection, matrix, layout, tile * kTileRows, packed + tile * layout.tile_bytes);
-      if (tile == layout.tiles - 1) pack_trailer(projection, matrix, layout, packed);
+      pack_tile(matrix, projection.rows_per_scale, layout, tile * kTileRows, layout.rows,
+                packed + tile * layout.tile_bytes);
+      if (tile == layout.tiles - 1) pack_trailer(matrix, projection.bias_type, layout, packed);
     }
   }
+}
+
+void pack_rows(const StoredMatrix& matrix, int rows, const Layout& layout, std::byte* out) {
+  for (int tile = 0; tile < layout.tiles; ++tile) {
+    pack_tile(matrix, 1, layout, tile * kTileRows, rows, out + tile * layout.tile_bytes);
+  }
+  pack_trailer(matrix, DType::kFloat32, layout, out);
 }
 
 }  // namespace switchglu::cpu

@@ -4,9 +4,9 @@
 
 namespace switchglu::cpu {
 
-bool is_worth_threads(const Call& call, const MatrixSpec& spec) {
+bool is_worth_threads(int pairs, const MatrixSpec& spec) {
   constexpr std::int64_t kLeastWeights = std::int64_t{1} << 16;
-  return call.routing.pairs() * spec.rows * spec.columns >= kLeastWeights;
+  return pairs * spec.rows * spec.columns >= kLeastWeights;
 }
 
 void prepare(const Call& call, Batches& batches, const Product& product) {
@@ -18,12 +18,12 @@ void prepare(const Call& call, Batches& batches, const Product& product) {
 void stage_x(const Call& call, const Product& product) {
   const int rows = call.x_per_pair ? call.routing.pairs() : call.routing.tokens;
 #pragma omp for schedule(guided)
-  for (int row = 0; row < rows; ++row) product.stage(call, row);
+  for (int row = 0; row < rows; ++row) product.stage(call.x, call.dtype, row, row);
 }
 
 void write_y(const Call& call, const Layout& layout, int row, int block, const BlockRow& values) {
   const int count = layout.rows_in(block);
-  visit_float(call.dtype, [&]<class T>(T) {
+  visit_float(call.gives_logits ? DType::kFloat32 : call.dtype, [&]<class T>(T) {
     T* y = static_cast<T*>(call.y) + std::int64_t{row} * layout.rows +
            std::int64_t{block} * kBlockRows;
     for (int i = 0; i < count; ++i) y[i] = from_float<T>(values[i]);

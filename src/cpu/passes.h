@@ -12,8 +12,8 @@
 
 namespace switchglu::cpu {
 
-/// Whether a call is long enough to repay waking the other threads.
-bool is_worth_threads(const Call& call, const MatrixSpec& spec);
+/// Whether a product is long enough to repay waking the other threads.
+bool is_worth_threads(int pairs, const MatrixSpec& spec);
 
 /// A pass that sorts the pairs and stages the rows of x.
 void prepare(const Call& call, Batches& batches, const Product& product);

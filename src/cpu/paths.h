@@ -29,6 +29,23 @@ void run(const Kernels& kernels, const PackedMatrix& weights, const Call& call);
 
 }  // namespace linear
 
+/// A product on weights in MLX's layout.
+namespace in_place {
+
+std::size_t workspace_bytes(const Gather& gather);
+void run(const Kernels& kernels, const Gather& gather);
+
+}  // namespace in_place
+
 void run_gating(const Kernels& kernels, const Gating& gating);
+void run_selection(const Selection& selection);
+
+std::size_t ordering_workspace_bytes();
+void run_ordering(const Ordering& ordering);
+void run_taking(const Taking& taking);
+void run_adding(const Adding& adding);
+
+void run_quantizing(const GroupsToQuantize& groups);
+void run_dequantizing(const GroupsToDequantize& groups);
 
 }  // namespace switchglu::cpu

@@ -28,10 +28,10 @@ Product::Product(const PackedMatrix& matrix, const Kernels& kernels, const Stage
       row_of_(row_of),
       top_k_(top_k) {}
 
-void Product::stage(const Call& call, int row) const {
-  const std::size_t row_bytes = layout_.columns * size_of(call.dtype);
-  const std::byte* x = static_cast<const std::byte*>(call.x) + row * row_bytes;
-  kernels_.stage(layout_, x, call.dtype, 0, layout_.columns, inputs_[row]);
+void Product::stage(const void* x, DType dtype, int from, int row) const {
+  const std::size_t row_bytes = layout_.columns * size_of(dtype);
+  kernels_.stage(layout_, static_cast<const std::byte*>(x) + from * row_bytes, dtype, 0,
+                 layout_.columns, inputs_[row]);
 }
 
 void Product::stage(const BlockRow& values, int block, int row) const {

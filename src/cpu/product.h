@@ -38,8 +38,8 @@ class Product {
 
   [[nodiscard]] const Layout& layout() const { return layout_; }
 
-  /// Stages a row of the call's x.
-  void stage(const Call& call, int row) const;
+  /// Stages row `from` of the caller's x.
+  void stage(const void* x, DType dtype, int from, int row) const;
   /// Stages, as part of a row, a block of the previous product's outputs.
   void stage(const BlockRow& values, int block, int row) const;
 

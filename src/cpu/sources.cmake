@@ -4,12 +4,18 @@ target_sources(switchglu PRIVATE
   cpu/fused.cpp
   cpu/gather_qmm.cpp
   cpu/gating.cpp
+  cpu/in_place.cpp
   cpu/layout.cpp
   cpu/linear.cpp
   cpu/memory.cpp
   cpu/pack.cpp
   cpu/passes.cpp
-  cpu/product.cpp)
+  cpu/product.cpp
+  cpu/quantizing.cpp
+  cpu/rows.cpp
+  cpu/selection.cpp)
+set_source_files_properties(cpu/quantizing.cpp TARGET_DIRECTORY switchglu
+  PROPERTIES COMPILE_OPTIONS -ffp-contract=off)  # see formats/quantizer.h
 
 # Kernels are optimised in every kind of build: inlining is what keeps the standard library's
 # functions, compiled with wide instructions, from reaching the linker. They fuse a product with a

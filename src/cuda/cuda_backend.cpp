@@ -7,7 +7,7 @@
 #include "core/refuse.h"
 #include "cuda/cost_model.h"
 #include "cuda/forward.h"
-#include "cuda/gating.h"
+#include "cuda/operators.h"
 #include "cuda/pack.h"
 #include "cuda/workspace.h"
 
@@ -47,6 +47,12 @@ class CudaBackend final : public Backend {
     return device_memory(bytes);
   }
 
+  void upload(void* to, const void* from, std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    cuda::upload(to, from, bytes);
+    check(cudaStreamSynchronize(nullptr), "uploading weights");
+  }
+
   [[nodiscard]] std::size_t packed_bytes(const MatrixSpec& spec) const override {
     return matrix_in(nullptr, spec).bytes;
   }
@@ -59,13 +65,22 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] Kernel select(const GluSpec& spec, const Problem& problem) const override {
     Kernel kernel = choose_kernel(problem, std::array{spec.gate, spec.up, spec.down}, gpu_);
-    kernel.workspace_bytes = workspace_bytes(spec, problem, static_cast<KernelKind>(kernel.id));
+    kernel.workspace_bytes =
+        cuda::workspace_bytes(spec, problem, static_cast<KernelKind>(kernel.id));
     return kernel;
   }
   [[nodiscard]] Kernel select(const MatrixSpec& spec, const Problem& problem) const override {
     Kernel kernel = choose_kernel(problem, {&spec, 1}, gpu_);
-    kernel.workspace_bytes = workspace_bytes(spec, problem);
+    kernel.workspace_bytes = cuda::workspace_bytes(spec, problem);
     return kernel;
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const Gather& gather) const override {
+    return cuda::workspace_bytes(gather);
+  }
+  [[nodiscard]] std::size_t workspace_bytes(const Ordering& ordering) const override {
+    const DeviceScope scope(device_);
+    return cuda::workspace_bytes(ordering);
   }
 
   void run(const PackedGlu& weights, const Call& call) const override {
@@ -76,12 +91,22 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(device_);
     forward(weights, call, gpu_);
   }
-  void run(const Gating& gating) const override {
-    const DeviceScope scope(device_);
-    launch_gating(gating, gpu_);
-  }
+  void run(const Gating& gating) const override { launch_here(gating); }
+  void run(const Gather& gather) const override { launch_here(gather); }
+  void run(const Selection& selection) const override { launch_here(selection); }
+  void run(const Ordering& ordering) const override { launch_here(ordering); }
+  void run(const Taking& taking) const override { launch_here(taking); }
+  void run(const Adding& adding) const override { launch_here(adding); }
+  void run(const GroupsToQuantize& groups) const override { launch_here(groups); }
+  void run(const GroupsToDequantize& groups) const override { launch_here(groups); }
 
  private:
+  template <class Operator>
+  void launch_here(const Operator& arguments) const {
+    const DeviceScope scope(device_);
+    launch(arguments, gpu_);
+  }
+
   int device_;
   Gpu gpu_;
 };

@@ -69,12 +69,12 @@ __device__ inline std::uint32_t extract(const std::uint32_t* words, int position
   return (head & head_mask) | (shifted(words[word + 1], to + 16 - first) & ~head_mask);
 }
 
-template <class Code, class X, CodeFamily = Code::kFamily>
+template <class Code, class X, bool kScattered = kIsScattered<Code>, CodeFamily = Code::kFamily>
 struct Decoder;
 
 /// Writes the code into the mantissa of a power of two, at the place that is worth 1.
 template <class Code, class X>
-struct Decoder<Code, X, CodeFamily::kUnsigned> {
+struct Decoder<Code, X, false, CodeFamily::kUnsigned> {
   using Operand = std::conditional_t<sizeof(X) == 2, X, Float16>;
   using Bits = Half<Operand>;
   static constexpr bool kOverflowsMantissa = Code::kBits > Bits::kMantissa;
@@ -111,8 +111,8 @@ struct Decoder<Code, X, CodeFamily::kUnsigned> {
 };
 
 /// Moves the sign and the magnitude to where the wider type has them, and corrects the exponent.
-template <class Code, class X>
-struct Decoder<Code, X, CodeFamily::kMiniFloat> {
+template <class Code, class X, bool kScattered>
+struct Decoder<Code, X, kScattered, CodeFamily::kMiniFloat> {
   using Operand = std::conditional_t<sizeof(X) == 2, X, Float16>;
   using Bits = Half<Operand>;
   static constexpr float excess(bool /*odd*/) { return 0; }
@@ -125,7 +125,7 @@ struct Decoder<Code, X, CodeFamily::kMiniFloat> {
   __device__ static std::uint32_t tiny_couple(const std::uint32_t* words, int index) {
     constexpr int kMagnitude = Code::kBits - 1;
     constexpr int kTo = Bits::kMantissa - Code::kMantissa;
-    if constexpr (kIsScattered<Code>) {
+    if constexpr (kScattered) {
       const std::uint32_t word = words[index / 4];
       const auto place = [](int bit) { return bit == kMagnitude ? 15 : kTo + bit; };
       const auto turn = [&](int bit) { return place(bit) - scattered_place(index % 4, bit); };
@@ -154,7 +154,7 @@ struct Decoder<Code, X, CodeFamily::kMiniFloat> {
 };
 
 template <class Code, class X>
-struct Decoder<Code, X, CodeFamily::kFloat> {
+struct Decoder<Code, X, false, CodeFamily::kFloat> {
   using Operand = typename Code::Type;
   static constexpr float excess(bool /*odd*/) { return 0; }
 
@@ -173,7 +173,7 @@ struct Decoder<Code, X, CodeFamily::kFloat> {
 /// Loads this lane's words of a tile in shared memory.
 template <int kBits>
 __device__ void load_words(std::uint32_t (&words)[kBits], std::uint32_t tile) {
-  const unsigned lane = threadIdx.x % kWarpSize;
+  const unsigned lane = lane_index();
   constexpr int kWords = words_per_vector(kBits);
   struct alignas(4 * kWords) Vector {
     std::uint32_t words[kWords];

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ S
   const int column = 2 * kCouples * (blockIdx.x * kThreads + threadIdx.x);
   ptx::await_previous_kernel();
   int largest = 0;  // of one row's exponents
-  if (const int slot = threadIdx.x % kWarpSize; kHasExponents<Row> && slot < pass.top_k) {
+  if (const int slot = lane_index(); kHasExponents<Row> && slot < pass.top_k) {
     largest = pass.rows.largest[token * pass.top_k + slot];
   }
 

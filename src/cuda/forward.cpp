@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cuda/operators.h"
 #include "cuda/passes.h"
 #include "cuda/tiling.h"
 #include "cuda/workspace.h"
@@ -31,7 +32,7 @@ class Products {
     product.matrices[0] = matrix_in(first.data, first.spec);
     product.matrices[1] = matrix_in(second.data, second.spec);
     product.routing = call_.routing;
-    product.is_first = std::exchange(is_first_, false);
+    product.is_first = std::exchange(is_first_, false) && call_.routing.ids.data != nullptr;
     const auto [tiling, grid] = tile(kind_, product, first.spec.format, call_.dtype, launch_.gpu);
     product.tiling = tiling;
     return {product, first.spec.format, grid};
@@ -199,9 +200,13 @@ void forward(const PackedMatrix& weights, const Call& call, const Gpu& gpu) {
   Arena arena(call.workspace);
   const Ledger ledger(arena, call.routing.pairs());
   Products products(call, ledger, {gpu, call.stream});
-  products.launch(products.plan(
-      {.x = callers_input(call, weights.spec), .epilogue = Epilogue::kStore, .y = call.y},
-      weights));
+  static_assert(kLogitGranule % kStripRows == 0, "logits have no padding");
+  products.launch(
+      products.plan({.x = callers_input(call, weights.spec),
+                     .epilogue = call.gives_logits ? Epilogue::kWeigh : Epilogue::kStore,
+                     .floats = static_cast<float*>(call.y),
+                     .y = call.y},
+                    weights));
 }
 
 void prepare_forward(const Format& format, const Gpu& gpu) {
@@ -216,6 +221,8 @@ void prepare_forward(const Format& format, const Gpu& gpu) {
   }
   prepare_sort(gpu);
   prepare_elementwise(gpu);
+  prepare_selection(gpu);
+  prepare_adding(gpu);
 }
 
 }  // namespace switchglu::cuda

@@ -1,9 +1,10 @@
 // A gated activation by itself. A thread owns 16 bytes of y, or one element where rows or pointers
 // are not aligned to that.
 
+#include "backend/gating.h"
 #include "core/arithmetic.h"
 #include "core/floats.h"
-#include "cuda/gating.h"
+#include "cuda/operators.h"
 #include "cuda/ptx.cuh"
 #include "formats/activate.h"
 
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) gating_kernel(const __grid_constant_
 }
 
 template <class X, int kCount>
-void launch(const Gating& gating, const Gpu& gpu) {
+void launch_as(const Gating& gating, const Gpu& gpu) {
   constexpr Entry<Gating> kEntries[2][2] = {
       {gating_kernel<X, kCount, false, false>, gating_kernel<X, kCount, false, true>},
       {gating_kernel<X, kCount, true, false>, gating_kernel<X, kCount, true, true>}};
@@ -75,13 +76,13 @@ void launch(const Gating& gating, const Gpu& gpu) {
 
 }  // namespace
 
-void launch_gating(const Gating& gating, const Gpu& gpu) {
+void launch(const Gating& gating, const Gpu& gpu) {
   visit_float(gating.dtype, [&]<class X>(X) {
     constexpr int kCount = kPieceBytes / sizeof(X);
     const bool in_pieces = gating.width % kCount == 0 && is_aligned(gating.gate_up, kPieceBytes) &&
                            is_aligned(gating.y_gradient, kPieceBytes) &&
                            is_aligned(gating.out, kPieceBytes);
-    in_pieces ? launch<X, kCount>(gating, gpu) : launch<X, 1>(gating, gpu);
+    in_pieces ? launch_as<X, kCount>(gating, gpu) : launch_as<X, 1>(gating, gpu);
   });
 }
 

@@ -41,7 +41,7 @@ struct Groups {
   __device__ Groups(const Slab& slab, std::uint32_t slabs, int strip_pitch, int first_step) {
     const auto load = [&](auto types, Values& values, int at, DType dtype) {
       const int shift = slab.group_shift - std::countr_zero(unsigned{V::kStep});
-      const int first_row = threadIdx.x % kWarpSize / 4 * 2;
+      const int first_row = lane_index() / 4 * 2;
       visit_scale_type(types, dtype, [&]<class T>(T) {
 #pragma unroll
         for (int i = 0; i < kStrips * kSteps; ++i) {

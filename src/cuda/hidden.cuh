@@ -83,8 +83,7 @@ __device__ inline int largest_exponent(const Input& x, int row, unsigned first, 
   for (unsigned at = first / kStripRows; at <= last; at += kLoads * kWarpSize) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      largest = max(largest,
-                    unsigned{exponents[min(at + i * kWarpSize + threadIdx.x % kWarpSize, last)]});
+      largest = max(largest, unsigned{exponents[min(at + i * kWarpSize + lane_index(), last)]});
     }
   }
   return __reduce_max_sync(ptx::kWholeWarp, largest);

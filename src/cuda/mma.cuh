@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include "core/floats.h"
-#include "cuda/ptx.cuh"
+#include "cuda/warp.cuh"
 
 namespace switchglu::cuda {
 

@@ -6,6 +6,7 @@
 #include "core/arena.h"
 #include "cuda/pack.h"
 #include "cuda/runtime.h"
+#include "cuda/warp.cuh"
 
 namespace switchglu::cuda {
 namespace {
@@ -110,7 +111,7 @@ __global__ void __launch_bounds__(kThreads) range_kernel(const __grid_constant__
   const int row = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
   const auto largest_of = [&](const std::byte* values, DType dtype, std::int64_t first, int count) {
     float largest = 0;
-    for (int i = threadIdx.x % kWarpSize; i < count && row < piece.rows; i += kWarpSize) {
+    for (int i = lane_index(); i < count && row < piece.rows; i += kWarpSize) {
       largest = fmaxf(largest, fabsf(read_float(values, dtype, first + i)));
     }
     return largest;
@@ -126,12 +127,9 @@ __global__ void __launch_bounds__(kThreads) range_kernel(const __grid_constant__
         largest_of(piece.offsets, slab.offset_type, first_group(piece, row), groups);
     largest = fmaxf(largest, ldexpf(offset, -slab.bits));
   }
-  const int range = static_cast<int>(__reduce_max_sync(0xFFFFFFFF, bits_of(largest)) >> 23) - 126;
-  if (threadIdx.x % kWarpSize == 0) piece.ranges[row] = min(max(range, kLeast), kMost);
-}
-
-void upload(void* to, const void* from, std::size_t bytes) {
-  if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyHostToDevice), "uploading weights");
+  const int range =
+      static_cast<int>(__reduce_max_sync(ptx::kWholeWarp, bits_of(largest)) >> 23) - 126;
+  if (lane_index() == 0) piece.ranges[row] = min(max(range, kLeast), kMost);
 }
 
 void pack_strips(const StoredProjection& projection, const Layout& layout, const Matrix& matrix) {

@@ -170,6 +170,10 @@ __device__ inline void copy_16(std::uint32_t to, const void* from, bool exist = 
       : "memory");
 }
 
+__device__ inline void copy_4(std::uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #if SWITCHGLU_HOPPER

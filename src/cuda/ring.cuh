@@ -10,18 +10,9 @@
 
 #include "cuda/layout.h"
 #include "cuda/product.h"
-#include "cuda/ptx.cuh"
+#include "cuda/warp.cuh"
 
 namespace switchglu::cuda {
-
-__device__ inline int uniform(int value) { return static_cast<int>(ptx::uniform(value)); }
-template <class T>
-__device__ T* uniform(T* pointer) {
-  const auto address = reinterpret_cast<std::uintptr_t>(pointer);
-  return reinterpret_cast<T*>(__shfl_sync(ptx::kWholeWarp, address, 0));
-}
-__device__ inline int warp_index() { return ptx::uniform(threadIdx.x / kWarpSize); }
-__device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
 
 /// Addresses in shared memory.
 struct Stage {

@@ -31,6 +31,10 @@ std::shared_ptr<void> device_memory(std::size_t bytes) {
   return {memory, cudaFree};
 }
 
+void upload(void* to, const void* from, std::size_t bytes) {
+  if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyHostToDevice), "uploading weights");
+}
+
 void Launcher::launch(const void* kernel, const Grid& grid, const void* arguments) const {
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -29,6 +29,9 @@ class DeviceScope {
 /// On the current device.
 std::shared_ptr<void> device_memory(std::size_t bytes);
 
+/// From host memory, in the order of the default stream.
+void upload(void* to, const void* from, std::size_t bytes);
+
 /// What the cost model knows of a card.
 struct Gpu {
   int multiprocessors = 0;

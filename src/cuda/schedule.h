@@ -21,7 +21,7 @@ struct alignas(16) Band {
 
 struct alignas(8) ScoredPair {
   int pair;
-  float score;  ///< 0 where the pair has no expert, or the call no scores
+  float score;  ///< 0 where the pair has no expert
 };
 
 struct Schedule {

@@ -27,7 +27,7 @@ class ShareEpilogue {
   __device__ ShareEpilogue(const Product& product, const Assignment& tile, int share)
       : product_(product),
         tile_(tile),
-        column_(warp_strip(product, share, 0) * kStripRows + threadIdx.x % kWarpSize / 4 * 2) {
+        column_(warp_strip(product, share, 0) * kStripRows + lane_index() / 4 * 2) {
 #pragma unroll
     for (int which = 0; which < kWarpStrips; ++which) {
       const int strip = warp_strip(product, share, which);

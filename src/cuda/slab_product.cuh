@@ -45,7 +45,7 @@ class SlabProduct {
   template <int kTiles = kTokenTiles>
   __device__ void add(const Slab& slab, Operands operands, int count) {
     // Each lane names one row to `load_matrices`, or reads its own couples of one.
-    const unsigned lane = threadIdx.x % kWarpSize;
+    const unsigned lane = lane_index();
     operands.tokens += sizeof(X) == 2 ? lane % 8 * operands.token_pitch + lane / 8 % kMatrices * 16
                                       : lane / 4 * operands.token_pitch + lane % 4 * 8;
 #pragma unroll 1

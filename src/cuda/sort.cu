@@ -42,7 +42,7 @@ __device__ void write_bands(const Sort& sort, int expert, int first, int count, 
 /// where the ids' width is known.
 template <int kThreads, bool kWideIds>
 __device__ void count_pairs(Routing routing, int mine, unsigned* bins) {
-  routing.wide_ids = kWideIds;
+  routing.ids.wide = kWideIds;
   for (int first = threadIdx.x; first < routing.pairs(); first += kLoads * kThreads) {
     int experts[kLoads];
 #pragma unroll
@@ -72,9 +72,8 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
 
   const int mine = blockIdx.x * kThreads + thread;
   const int my_expert = routing.expert(min(mine, routing.pairs() - 1));
-  const float my_score =
-      routing.scores == nullptr ? 0 : routing.score(min(mine, routing.pairs() - 1));
-  if (routing.wide_ids) {
+  const float my_score = routing.score(min(mine, routing.pairs() - 1));
+  if (routing.ids.wide) {
     count_pairs<kThreads, true>(routing, mine, bins);
   } else {
     count_pairs<kThreads, false>(routing, mine, bins);

@@ -4,6 +4,10 @@ target_sources(switchglu PRIVATE
   cuda/elementwise.cu
   cuda/forward.cpp
   cuda/gating.cu
+  cuda/in_place.cpp
+  cuda/instances/in_place_bfloat16.cu
+  cuda/instances/in_place_float16.cu
+  cuda/instances/in_place_float32.cu
   cuda/instances/latency_bfloat16.cu
   cuda/instances/latency_float16.cu
   cuda/instances/latency_float32.cu
@@ -11,11 +15,17 @@ target_sources(switchglu PRIVATE
   cuda/instances/stream_float16.cu
   cuda/instances/stream_float32.cu
   cuda/layout.cpp
+  cuda/ordering.cu
   cuda/pack.cu
+  cuda/quantizing.cu
+  cuda/rows.cu
   cuda/runtime.cpp
+  cuda/selection.cu
   cuda/sort.cu
   cuda/tiling.cpp
   cuda/workspace.cpp)
+set_source_files_properties(cuda/quantizing.cu TARGET_DIRECTORY switchglu
+  PROPERTIES COMPILE_OPTIONS --fmad=false)  # see formats/quantizer.h
 
 # Warpgroup MMAs exist only in sm_90a, whose code runs on nothing else.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90|native|all")

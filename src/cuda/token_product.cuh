@@ -84,7 +84,7 @@ class TokenProduct {
   /// The last of the `count` steps stands in for any past it.
   __device__ static Steps load_steps(std::uint32_t token, int count) {
     constexpr int kStepPieces = V::kStep / kPieceColumns;
-    const int lane = threadIdx.x % kWarpSize;
+    const int lane = lane_index();
     Steps steps;
     if constexpr (sizeof(X) == 2) {
       constexpr int kMatrices = std::min(kStepPieces, 4);

@@ -11,6 +11,12 @@
 
 namespace switchglu {
 
+/// MLX stores a row's bit stream in words of so many bits.
+inline constexpr int kWordBits = 32;
+
+/// MLX keeps 8-bit floats as plain bytes.
+constexpr DType storage_of(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 : dtype; }
+
 /// One projection of every expert, without its data.
 struct MatrixSpec {
   Format format;
@@ -45,13 +51,22 @@ struct GluSpec {
   }
 };
 
-/// One expert's matrix in MLX's layout, in host memory at any alignment.
+/// One expert's matrix in MLX's layout. An importer's is in host memory, at any alignment.
 struct StoredMatrix {
   const std::byte* codes = nullptr;    ///< [rows] little-endian bit streams
   const std::byte* scales = nullptr;   ///< [rows / rows_per_scale, groups]
   const std::byte* offsets = nullptr;  ///< like the scales
   const std::byte* bias = nullptr;     ///< [rows]
   float global_scale = 1;              ///< multiplies every weight
+
+  /// The matrix from `row` on, without any bias, where each row has scales of its own.
+  [[nodiscard]] StoredMatrix from_row(const MatrixSpec& spec, std::int64_t row) const {
+    const std::int64_t group = row * spec.groups();
+    return {.codes = codes + row * spec.row_bytes(),
+            .scales = scales + group * spec.format.scale_bytes(),
+            .offsets = offsets + group * spec.format.offset_bytes(),
+            .global_scale = global_scale};
+  }
 };
 
 struct StoredProjection {

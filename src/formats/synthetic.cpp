@@ -147,8 +147,7 @@ void SyntheticGlu::add_projection(std::string_view name, const MatrixSpec& spec,
   const Shape words{spec.experts, spec.rows, spec.row_bytes() / 4};
   fill_codes(add_tensor(path + "weight", DType::kUInt32, words), words.elements(), codec, seed);
   const Shape groups{spec.experts, spec.rows, spec.groups()};
-  const DType stored_type = is_float(format.scale_type) ? format.scale_type : DType::kUInt8;
-  std::byte* scales = add_tensor(path + "scales", stored_type, groups);
+  std::byte* scales = add_tensor(path + "scales", storage_of(format.scale_type), groups);
   std::byte* offsets =
       codec.has_offsets ? add_tensor(path + "biases", format.offset_type, groups) : nullptr;
   fill_groups(scales, offsets, groups.elements(), format, deviation, seed + 2);

@@ -1,33 +1,18 @@
 #include "layer/arguments.h"
 
-#include "core/floats.h"
 #include "core/refuse.h"
 #include "layer/operands.h"
 
 namespace switchglu {
-namespace {
-
-bool is_index(DType dtype) {
-  return dtype == DType::kInt32 || dtype == DType::kUInt32 || dtype == DType::kInt64 ||
-         dtype == DType::kUInt64;
-}
-
-}  // namespace
 
 std::int64_t Arguments::tokens() const { return without_last(indices.shape).elements(); }
 
 void check_arguments(const Arguments& arguments, const Signature& signature) {
   const auto& [x, indices, scores, y] = arguments;
   if (indices.shape.rank() == 0) refuse("indices has shape []: expected [..., top_k]");
-  if (!is_index(indices.dtype)) {
-    refuse("indices is {}: expected 32- or 64-bit integers", to_string(indices.dtype));
-  }
-  if (scores && !is_float(scores->dtype)) {
-    refuse("scores is {}: expected float32, float16 or bfloat16", to_string(scores->dtype));
-  }
-  if (y.dtype != x.dtype) {
-    refuse("y is {}: expected {}, like x", to_string(y.dtype), to_string(x.dtype));
-  }
+  ids_of("indices", indices);
+  if (scores) check_float("scores", scores->dtype);
+  check_like("y", y.dtype, "x", x.dtype);
 
   const Shape& pairs = indices.shape;
   const Shape tokens = without_last(pairs);

@@ -6,11 +6,10 @@
 
 #include "layer/arguments.h"
 #include "layer/backends.h"
+#include "layer/operands.h"
 #include "layer/planner.h"
 
 namespace switchglu {
-
-void check_workspace(const Context& context, const Choice& choice);
 
 /// Prints SWITCHGLU_TRACE's line.
 void trace(const Request& request, const Plan& plan);
@@ -27,7 +26,7 @@ void execute(const Packed& weights, const Spec& spec, const Signature& signature
   const Request request{arguments.tokens(), arguments.top_k(), arguments.x.dtype,
                         signature.device,   batch_invariant,   options};
   const Choice choice = choose(spec, request);
-  if (request.tokens > 0) check_workspace(context, choice);
+  if (request.tokens > 0) check_workspace(context, choice.kernel.workspace_bytes);
   if (options.trace) trace(request, plan(spec, request));
   const Backend& backend = backend_for(signature.device);
   for (std::int64_t first = 0; first < request.tokens; first += choice.chunk_tokens) {

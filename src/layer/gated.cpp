@@ -1,6 +1,6 @@
 #include "switchglu/gated.h"
 
-#include "core/floats.h"
+#include "backend/gating.h"
 #include "core/refuse.h"
 #include "formats/activate.h"
 #include "layer/backends.h"
@@ -16,27 +16,19 @@ Shape halved(const Shape& gate_up) {
   return with_last(without_last(gate_up), gate_up[-1] / 2);
 }
 
-template <class Void>
-void check_type(std::string_view name, const BasicTensorView<Void>& tensor, DType dtype) {
-  if (tensor.dtype == dtype) return;
-  refuse("{} is {}: expected {}, like gate_up", name, to_string(tensor.dtype), to_string(dtype));
-}
-
 /// `y_gradient` is null in the forward pass.
 void run(const Activation& activation, const TensorView& gate_up, const TensorView* y_gradient,
          const MutableTensorView& out, const GateOptions& options) {
   check_activation(activation);
-  if (!is_float(gate_up.dtype)) {
-    refuse("gate_up is {}: expected float32, float16 or bfloat16", to_string(gate_up.dtype));
-  }
+  check_float("gate_up", gate_up.dtype);
   const Shape y_shape = halved(gate_up.shape);
   const Operands operands{y_gradient == nullptr ? "y" : "gradient", out, "gate_up", gate_up.device};
-  operands.check_input("gate_up", gate_up, gate_up.shape);
+  operands.check_input("gate_up", gate_up);
   if (y_gradient != nullptr) {
-    check_type("y_gradient", *y_gradient, gate_up.dtype);
+    check_like("y_gradient", y_gradient->dtype, "gate_up", gate_up.dtype);
     operands.check_input("y_gradient", *y_gradient, y_shape);
   }
-  check_type(operands.result_name, out, gate_up.dtype);
+  check_like(operands.result_name, out.dtype, "gate_up", gate_up.dtype);
   operands.check_result(y_gradient == nullptr ? y_shape : gate_up.shape);
 
   const Backend& backend = backend_for(gate_up.device);

@@ -1,6 +1,9 @@
 #include "layer/operands.h"
 
+#include <climits>
+
 #include "core/arithmetic.h"
+#include "core/floats.h"
 #include "core/refuse.h"
 
 namespace switchglu {
@@ -9,9 +12,7 @@ namespace {
 template <class Void>
 void check_tensor(const Operands& operands, std::string_view name,
                   const BasicTensorView<Void>& tensor, const Shape& shape) {
-  if (tensor.shape != shape) {
-    refuse("{} has shape {}: expected {}", name, to_string(tensor.shape), to_string(shape));
-  }
+  check_shape(name, tensor.shape, shape);
   if (tensor.device != operands.device) {
     refuse("{} is on {}, but {} is on {}", name, to_string(tensor.device), operands.owner,
            to_string(operands.device));
@@ -34,6 +35,42 @@ Shape without_last(const Shape& shape) {
 Shape with_last(Shape shape, std::int64_t extent) {
   shape.push_back(extent);
   return shape;
+}
+
+void check_float(std::string_view name, DType dtype) {
+  if (is_float(dtype)) return;
+  refuse("{} is {}: expected float32, float16 or bfloat16", name, to_string(dtype));
+}
+
+void check_like(std::string_view name, DType dtype, std::string_view model, DType expected) {
+  if (dtype == expected) return;
+  refuse("{} is {}: expected {}, like {}", name, to_string(dtype), to_string(expected), model);
+}
+
+void check_shape(std::string_view name, const Shape& shape, const Shape& expected) {
+  if (shape == expected) return;
+  refuse("{} has shape {}: expected {}", name, to_string(shape), to_string(expected));
+}
+
+void check_workspace(const Context& context, std::size_t needed) {
+  const std::size_t given = context.workspace == nullptr ? 0 : context.workspace_bytes;
+  if (given < needed) refuse("the workspace has {} bytes: the plan needs {}", given, needed);
+  if (!is_aligned(context.workspace, kAlignment)) {
+    refuse("the workspace is not aligned to {} bytes", kAlignment);
+  }
+}
+
+Ids ids_of(std::string_view name, const TensorView& tensor) {
+  const bool wide = tensor.dtype == DType::kInt64 || tensor.dtype == DType::kUInt64;
+  if (!wide && tensor.dtype != DType::kInt32 && tensor.dtype != DType::kUInt32) {
+    refuse("{} is {}: expected 32- or 64-bit integers", name, to_string(tensor.dtype));
+  }
+  return {tensor.data, wide};
+}
+
+int count_of(std::string_view name, std::int64_t count, std::string_view things) {
+  if (count > INT_MAX) refuse("{} has {} {}: expected at most {}", name, count, things, INT_MAX);
+  return static_cast<int>(count);
 }
 
 void Operands::check_input(std::string_view name, const TensorView& input,

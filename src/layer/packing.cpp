@@ -8,8 +8,8 @@
 
 namespace switchglu {
 
-PackedBuffer pack(std::initializer_list<const StoredProjection*> projections,
-                  const LoadOptions& options) {
+PackedBuffer pack(const std::vector<const StoredProjection*>& projections,
+                  const LoadOptions& options, std::span<const float> floats) {
   const Backend& backend = backend_for(options.device);
   const auto place = [&](Arena& arena, const StoredProjection& projection) {
     return arena.take<std::byte>(static_cast<std::int64_t>(backend.packed_bytes(projection.spec)));
@@ -17,6 +17,7 @@ PackedBuffer pack(std::initializer_list<const StoredProjection*> projections,
 
   Arena sizes;
   for (const StoredProjection* projection : projections) place(sizes, *projection);
+  sizes.take<float>(std::ssize(floats));
   PackedBuffer packed;
   packed.bytes = sizes.used();
   packed.memory =
@@ -32,7 +33,26 @@ PackedBuffer pack(std::initializer_list<const StoredProjection*> projections,
     backend.pack(*projection, data);
     packed.matrices.push_back({projection->spec, data});
   }
+  if (!floats.empty()) {
+    auto* data = arena.take<float>(std::ssize(floats));
+    backend.upload(data, floats.data(), floats.size_bytes());
+    packed.floats = data;
+  }
   return packed;
+}
+
+PackedBuffer PackedBuffer::relocated(const void* copy) const {
+  if (copy == nullptr || !is_aligned(copy, kAlignment)) {
+    refuse("the weights are at {}: expected memory aligned to {} bytes", copy, kAlignment);
+  }
+  const auto move = [&](const void* part) {
+    return static_cast<const std::byte*>(copy) +
+           (static_cast<const std::byte*>(part) - matrices.front().data);
+  };
+  PackedBuffer moved{.memory = nullptr, .bytes = bytes, .matrices = matrices};
+  for (PackedMatrix& matrix : moved.matrices) matrix.data = move(matrix.data);
+  if (floats != nullptr) moved.floats = reinterpret_cast<const float*>(move(floats));
+  return moved;
 }
 
 }  // namespace switchglu

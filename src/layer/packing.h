@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstddef>
-#include <initializer_list>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "backend/backend.h"
@@ -15,9 +15,13 @@ struct PackedBuffer {
   std::shared_ptr<void> memory;
   std::size_t bytes = 0;
   std::vector<PackedMatrix> matrices;
+  const float* floats = nullptr;  ///< that follow them, if any
+
+  /// The same in a copy of the memory, which the caller keeps.
+  [[nodiscard]] PackedBuffer relocated(const void* copy) const;
 };
 
-PackedBuffer pack(std::initializer_list<const StoredProjection*> projections,
-                  const LoadOptions& options);
+PackedBuffer pack(const std::vector<const StoredProjection*>& projections,
+                  const LoadOptions& options, std::span<const float> floats = {});
 
 }  // namespace switchglu

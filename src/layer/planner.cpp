@@ -4,6 +4,7 @@
 
 #include "core/refuse.h"
 #include "layer/backends.h"
+#include "layer/operands.h"
 
 namespace switchglu {
 namespace {
@@ -43,9 +44,7 @@ void check_limits(const Request& request) {
   if (request.top_k < 1 || request.top_k > kMaxTopK) {
     refuse("top_k is {}: a token may go to between 1 and {} experts", request.top_k, kMaxTopK);
   }
-  if (!is_float(request.dtype)) {
-    refuse("x is {}: expected float32, float16 or bfloat16", to_string(request.dtype));
-  }
+  check_float("x", request.dtype);
 }
 
 template <class Spec>
@@ -59,7 +58,8 @@ Choice choose_kernel(const Spec& spec, std::int64_t experts, const Request& requ
       .dtype = request.dtype,
       .path = path,
       .batch_invariant = request.batch_invariant,
-      .max_isa = request.options.max_isa};
+      .max_isa = request.options.max_isa,
+      .gives_logits = request.gives_logits};
   Kernel kernel = backend.select(spec, problem);
   if (kernel.workspace_bytes <= most) return {path, kernel, problem.tokens};
   while (kernel.workspace_bytes > most && problem.tokens > 1) {

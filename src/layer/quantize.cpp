@@ -1,117 +1,78 @@
 #include "switchglu/quantize.h"
 
+#include <cfloat>
 #include <cmath>
 
 #include "checkpoint/finite.h"
 #include "core/refuse.h"
-#include "formats/make_format.h"
+#include "formats/dequantizer.h"
 #include "formats/quantizer.h"
-#include "formats/reference.h"
+#include "layer/backends.h"
 #include "layer/operands.h"
+#include "layer/quantized.h"
 
 namespace switchglu {
 namespace {
 
-constexpr int kWordBits = 32;
+constexpr PartNames kNames{"w_q"};
 
-void check_float(std::string_view name, DType dtype) {
-  if (is_float(dtype)) return;
-  refuse("{} is {}: expected float32, float16 or bfloat16", name, to_string(dtype));
+/// The largest magnitude that a weight may have.
+float reach_of(const Quantization& how, const Format& format) {
+  const CodecInfo& codec = format.info();
+  return codec.has_global_scale ? how.global_scale.value_or(codec.global_scale_divisor) : FLT_MAX;
 }
 
-/// Affine scales are of `dtype`.
-Format format_of(const Quantization& how, DType dtype) {
-  if (how.mode == "none") refuse("mode none is not a quantization");
-  if (how.bits && *how.bits < 1) refuse("bits is {}: expected a number above 0", *how.bits);
-  if (how.group_size && *how.group_size < 1) {
-    refuse("group_size is {}: expected a number above 0", *how.group_size);
-  }
-  const Format format =
-      make_format(how.mode, how.bits.value_or(0), how.group_size.value_or(0), dtype);
-  if (const std::optional<float> scale = how.global_scale) {
-    if (!format.info().has_global_scale) refuse("mode {} has no global_scale", how.mode);
-    if (!std::isnormal(*scale / format.info().global_scale_divisor) || *scale < 0) {
-      refuse("global_scale is {}: expected a finite number well above 0", *scale);
-    }
-  }
-  return format;
-}
-
-/// What multiplies every weight.
-float multiplier_of(const Quantization& how, const Format& format) {
-  return how.global_scale ? *how.global_scale / format.info().global_scale_divisor : 1;
-}
-
-/// Checks each part against its `layout`, and then calls `check(name, part, shape)`.
-template <class Void, class Check>
-void check_parts(const BasicQuantized<Void>& parts, const MutableQuantized& layout,
-                 const Quantization& how, const Check& check) {
-  if (parts.biases.has_value() != layout.biases.has_value()) {
-    refuse("mode {} {} biases", how.mode, layout.biases ? "needs" : "has no");
-  }
-  const auto one = [&](std::string_view name, const BasicTensorView<Void>& part,
-                       const MutableTensorView& model) {
-    if (part.dtype != model.dtype) {
-      refuse("{} is {}: expected {} in mode {}", name, to_string(part.dtype),
-             to_string(model.dtype), how.mode);
-    }
-    check(name, part, model.shape);
-  };
-  one("scales", parts.scales, layout.scales);
-  one("w_q", parts.codes, layout.codes);
-  if (parts.biases) one("biases", *parts.biases, layout.scales);
-}
-
-void check_reach(const TensorView& w, float most) {
-  for (std::int64_t i = 0, count = w.shape.elements(); i < count; ++i) {
-    if (const float value = read_float(w.data, w.dtype, i); std::abs(value) > most) {
+void check_weights(const TensorView& w, float reach) {
+  check_finite("w", w, w.dtype);
+  for (std::int64_t i = 0, count = w.shape.elements(); reach < FLT_MAX && i < count; ++i) {
+    if (const float value = read_float(w.data, w.dtype, i); std::abs(value) > reach) {
       refuse("w holds {} at element {}: expected at most {}, or a larger global_scale", value, i,
-             most);
+             reach);
     }
   }
 }
 
-constexpr std::string_view kOwner = "the quantizer";
+void check_values(const Quantized& parts, const Format& format) {
+  if (const auto type = format.info().code_type) check_finite(kNames.codes, parts.codes, *type);
+  check_finite(kNames.scales, parts.scales, format.scale_type);
+  if (parts.biases) check_finite(kNames.biases, *parts.biases, format.offset_type);
+}
 
 }  // namespace
 
 MutableQuantized quantized_layout(const Shape& shape, DType dtype, const Quantization& how) {
   check_float("w", dtype);
-  const Format format = format_of(how, dtype);
-  if (shape.rank() == 0 || shape[-1] % format.group_size != 0) {
-    refuse("w has shape {}: expected a last dimension that divides into groups of {}",
-           to_string(shape), format.group_size);
-  }
-  const Shape rows = without_last(shape);
-  const MutableTensorView scales{
-      .dtype = is_float(format.scale_type) ? format.scale_type : DType::kUInt8,
-      .shape = with_last(rows, shape[-1] / format.group_size)};
-  return {{.dtype = DType::kUInt32,
-           .shape = with_last(rows, shape[-1] * format.info().bits / kWordBits)},
-          scales,
-          format.info().has_offsets ? std::optional(scales) : std::nullopt};
+  return layout_of(shape, format_of(how, dtype));
 }
 
-void quantize(const TensorView& w, const MutableQuantized& out, const Quantization& how) {
-  check_parts(out, quantized_layout(w.shape, w.dtype, how), how,
-              [&](std::string_view name, const MutableTensorView& part, const Shape& shape) {
-                const Operands operands{name, part, kOwner, Device::cpu()};
-                operands.check_input("w", w, w.shape);
-                operands.check_result(shape);
-              });
-  check_finite("w", w, w.dtype);
+void quantize(const TensorView& w, const MutableQuantized& out, const Quantization& how,
+              void* stream) {
+  check_float("w", w.dtype);
   const Format format = format_of(how, w.dtype);
-  if (format.info().has_global_scale) {
-    check_reach(w, how.global_scale.value_or(format.info().global_scale_divisor));
-  }
-  quantize_groups({.format = format,
-                   .global_scale = multiplier_of(how, format),
-                   .count = out.scales.shape.elements(),
-                   .weights = w.data,
-                   .dtype = w.dtype,
-                   .codes = static_cast<std::byte*>(out.codes.data),
-                   .scales = static_cast<std::byte*>(out.scales.data),
-                   .offsets = out.biases ? static_cast<std::byte*>(out.biases->data) : nullptr});
+  check_parts({as_input(out.codes), as_input(out.scales),
+               out.biases ? std::optional(as_input(*out.biases)) : std::nullopt},
+              kNames, w.shape, format);
+  for_each_part(out, kNames, [&](std::string_view name, const MutableTensorView& part) {
+    const Operands operands{name, part, "w", w.device};
+    operands.check_input("w", w);
+    operands.check_result(part.shape);
+  });
+  const Backend& backend = backend_for(w.device);
+  if (w.shape.elements() == 0) return;
+
+  const float reach = reach_of(how, format);
+  if (w.device.kind == Device::Kind::kCpu) check_weights(w, reach);
+  backend.run(
+      GroupsToQuantize{.format = format,
+                       .global_scale = multiplier_of(how, format),
+                       .reach = reach,
+                       .count = out.scales.shape.elements(),
+                       .weights = w.data,
+                       .dtype = w.dtype,
+                       .codes = static_cast<std::byte*>(out.codes.data),
+                       .scales = static_cast<std::byte*>(out.scales.data),
+                       .offsets = out.biases ? static_cast<std::byte*>(out.biases->data) : nullptr,
+                       .stream = stream});
 }
 
 Shape dequantized_shape(const Quantized& quantized, const Quantization& how) {
@@ -120,39 +81,27 @@ Shape dequantized_shape(const Quantized& quantized, const Quantization& how) {
   return with_last(without_last(groups), groups[-1] * format_of(how, DType::kFloat32).group_size);
 }
 
-void dequantize(const Quantized& quantized, const MutableTensorView& w, const Quantization& how) {
+void dequantize(const Quantized& quantized, const MutableTensorView& w, const Quantization& how,
+                void* stream) {
   check_float("the result", w.dtype);
   const Shape shape = dequantized_shape(quantized, how);
-  const DType source = is_float(quantized.scales.dtype) ? quantized.scales.dtype : w.dtype;
-  const Operands operands{"w", w, kOwner, Device::cpu()};
-  check_parts(quantized, quantized_layout(shape, source, how), how,
-              [&](std::string_view name, const TensorView& part, const Shape& expected) {
-                operands.check_input(name, part, expected);
-              });
+  const Format format = format_of(how, quantized.scales.dtype);
+  check_parts(quantized, kNames, shape, format);
+  const Operands operands{"w", w, kNames.codes, quantized.codes.device};
+  for_each_part(quantized, kNames, [&](std::string_view name, const TensorView& part) {
+    operands.check_input(name, part);
+  });
   operands.check_result(shape);
+  const Backend& backend = backend_for(w.device);
   if (shape.elements() == 0) return;
 
-  const Format format = format_of(how, source);
-  if (const auto type = format.info().code_type) check_finite("w_q", quantized.codes, *type);
-  check_finite("scales", quantized.scales, format.scale_type);
-  if (quantized.biases) check_finite("biases", *quantized.biases, format.offset_type);
-  const auto bytes = [](const TensorView& part) {
-    return static_cast<const std::byte*>(part.data);
-  };
-  const StoredProjection stored{
-      .spec = {format, 1, shape.elements() / shape[-1], shape[-1]},
-      .experts = {{.codes = bytes(quantized.codes),
-                   .scales = bytes(quantized.scales),
-                   .offsets = quantized.biases ? bytes(*quantized.biases) : nullptr,
-                   .global_scale = multiplier_of(how, format)}}};
-  constexpr std::int64_t kWorthThreads = 1 << 15;
-#pragma omp parallel for if (shape.elements() > kWorthThreads)
-  for (std::int64_t row = 0; row < stored.spec.rows; ++row) {
-    std::int64_t at = row * stored.spec.columns;
-    for (const double value : reference::dequantize_row(stored, 0, row)) {
-      write_float(w.data, w.dtype, at++, static_cast<float>(value));
-    }
-  }
+  if (w.device.kind == Device::Kind::kCpu) check_values(quantized, format);
+  backend.run(GroupsToDequantize{.format = format,
+                                 .stored = stored_matrix(quantized, how, format),
+                                 .runs = shape.elements() / GroupsToDequantize::kRun,
+                                 .weights = w.data,
+                                 .dtype = w.dtype,
+                                 .stream = stream});
 }
 
 }  // namespace switchglu

@@ -74,7 +74,7 @@ TEST_P(Packing, ScalesMayCoverBlocksOfRows) {
               {.path = Path::kGatherQmm,
                .kernel = kernel,
                .x = x.view().data,
-               .routing = {.ids = ids.view().data, .tokens = 1, .top_k = 1, .experts = 2},
+               .routing = {.ids = {ids.view().data}, .tokens = 1, .top_k = 1, .experts = 2},
                .y = y.mutable_view().data,
                .workspace = workspace.get()});
   const std::vector<double> row(batch.x.begin(), batch.x.end());

@@ -1,0 +1,163 @@
+#include "checkpoint/import_block.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "checkpoint/finite.h"
+#include "checkpoint/import.h"
+#include "checkpoint/mlx.h"
+#include "core/refuse.h"
+#include "formats/scoring.h"
+
+namespace switchglu {
+namespace {
+
+constexpr std::array kExperts{"switch_mlp", "experts"};
+constexpr std::array kRouters{"gate", "router.layer", "router"};
+constexpr std::array kShared{"shared_expert", "shared_experts"};
+constexpr std::array kSharedGates{"shared_expert_gate"};
+constexpr std::string_view kSelectionBias = "e_score_correction_bias";
+
+/// The modules of a block. Those that it lacks are empty.
+struct BlockNames {
+  std::string experts, router, shared, shared_gate;
+};
+
+std::string first_of(const Catalog& catalog, std::string_view prefix,
+                     std::span<const char* const> children) {
+  for (const char* child : children) {
+    std::string name = join_name(prefix, child);
+    if (!entries_under(catalog, name).empty()) return name;
+  }
+  return {};
+}
+
+BlockNames find_block(const Catalog& catalog, std::string_view prefix) {
+  BlockNames names{first_of(catalog, prefix, kExperts), first_of(catalog, prefix, kRouters),
+                   first_of(catalog, prefix, kShared), first_of(catalog, prefix, kSharedGates)};
+  if (names.experts.empty()) {
+    const std::string layer = layer_prefixes(catalog).front();
+    const std::size_t dot = layer.rfind('.');
+    refuse("there is no {} under '{}': expected a prefix such as '{}'", fmt::join(kExperts, " or "),
+           prefix, layer.substr(0, dot == std::string::npos ? 0 : dot));
+  }
+  if (names.router.empty()) {
+    refuse("there is no router under '{}': expected {}", prefix, fmt::join(kRouters, ", "));
+  }
+  if (names.shared.empty() && !names.shared_gate.empty()) {
+    refuse("there is {}, but no shared expert", names.shared_gate);
+  }
+  const std::array parts{names.experts, names.router, names.shared, names.shared_gate};
+  for (const auto& entry : entries_under(catalog, prefix)) {
+    const auto holds = [&](const std::string& part) { return entry.first.starts_with(part + '.'); };
+    if (std::ranges::none_of(parts, holds)) {
+      refuse("{} is not part of a router, its experts or a shared expert", entry.first);
+    }
+  }
+  return names;
+}
+
+/// Reads what goes with experts that have been imported.
+class BlockReader {
+ public:
+  BlockReader(const Weights& weights, const Catalog& catalog, const Config& config,
+              const LoadOptions& options, const GluSpec& experts)
+      : weights_(weights),
+        catalog_(catalog),
+        config_(config),
+        options_(options),
+        experts_(experts) {}
+
+  /// The keywords describe the experts. A router often has a format of its own.
+  [[nodiscard]] StoredProjection matrix(const std::string& name, std::int64_t rows) const {
+    const auto entries = entries_under(weights_, name);
+    Weights tensors(entries.begin(), entries.end());
+    tensors.erase(join_name(name, kSelectionBias));
+    const mlx::Projection projection(tensors, {.modules = {name}, .is_stacked = false});
+    if (projection.rows() != rows) {
+      refuse("{} has {} rows: expected {}", projection.module().weight.name, projection.rows(),
+             rows);
+    }
+    return projection.read(projection.describe(config_.format({&name, 1}, {}),
+                                               {experts_.hidden(), "the experts' inputs"}));
+  }
+
+  [[nodiscard]] std::vector<float> selection_bias(const std::string& router) const {
+    const auto found = weights_.find(join_name(router, kSelectionBias));
+    if (found == weights_.end()) return {};
+    const auto& [name, bias] = *found;
+    if (!is_float(bias.dtype) || bias.shape != Shape{experts_.experts()} ||
+        bias.device != Device::cpu() || bias.data == nullptr) {
+      refuse("{} is {} of shape {} on {}: expected {} floats in host memory", name,
+             to_string(bias.dtype), to_string(bias.shape), to_string(bias.device),
+             experts_.experts());
+    }
+    check_finite(name, bias, bias.dtype);
+    std::vector<float> values(experts_.experts());
+    for (int i = 0; i < std::ssize(values); ++i) values[i] = read_float(bias.data, bias.dtype, i);
+    return values;
+  }
+
+  [[nodiscard]] StoredGlu shared(const std::string& name) const {
+    const LoadOptions activation{.activation = options_.activation,
+                                 .swiglu_alpha = options_.swiglu_alpha,
+                                 .swiglu_limit = options_.swiglu_limit};
+    StoredGlu expert = import_glu(weights_, find_expert(catalog_, name), config_, activation);
+    if (expert.spec().hidden() != experts_.hidden()) {
+      refuse("{} has {} inputs: expected {}, like the experts", name, expert.spec().hidden(),
+             experts_.hidden());
+    }
+    return expert;
+  }
+
+ private:
+  const Weights& weights_;
+  const Catalog& catalog_;
+  const Config& config_;
+  const LoadOptions& options_;
+  GluSpec experts_;
+};
+
+StoredBlock read_block(const BlockReader& reader, const BlockNames& names, const StoredGlu& experts,
+                       const RoutingRule& rule) {
+  const std::int64_t count = experts.spec().experts();
+  StoredBlock block{
+      .rule = rule,
+      .experts = experts,
+      .router = reader.matrix(names.router, count),
+      .selection_bias = reader.selection_bias(names.router),
+      .shared = names.shared.empty() ? std::nullopt : std::optional(reader.shared(names.shared)),
+      .shared_gate = names.shared_gate.empty()
+                         ? std::nullopt
+                         : std::optional(reader.matrix(names.shared_gate, 1))};
+  check_rule(rule, count, !block.selection_bias.empty());
+  return block;
+}
+
+}  // namespace
+
+StoredBlock import_block(const Weights& weights, std::string_view prefix, const RoutingRule& rule,
+                         const LoadOptions& options) {
+  const Catalog catalog = catalog_of(weights);
+  const BlockNames names = find_block(catalog, prefix);
+  const StoredGlu experts = import_glu(weights, names.experts, options);
+  const Config silent;
+  return read_block({weights, catalog, silent, options, experts.spec()}, names, experts, rule);
+}
+
+StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
+                         const std::optional<RoutingRule>& rule, const LoadOptions& options) {
+  const Config& config = checkpoint.config();
+  config.check_method();
+  const BlockNames names = find_block(checkpoint.catalog(), prefix);
+  check_none_foreign(checkpoint, prefix);
+  const RoutingRule chosen = rule ? *rule : config.routing_rule();
+  const StoredGlu experts = import_glu(checkpoint, names.experts, options);
+  return read_block({checkpoint.tensors(), checkpoint.catalog(), config, options, experts.spec()},
+                    names, experts, chosen);
+}
+
+}  // namespace switchglu

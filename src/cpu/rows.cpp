@@ -1,0 +1,47 @@
+#include "backend/rows.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "cpu/paths.h"
+
+namespace switchglu::cpu {
+namespace {
+
+constexpr std::int64_t kWorthThreads = 1 << 17;  // bytes
+
+}  // namespace
+
+std::size_t ordering_workspace_bytes() { return Ordering::kKeys * sizeof(int); }
+
+void run_ordering(const Ordering& ordering) {
+  int* next_place = static_cast<int*>(ordering.workspace);
+  std::fill_n(next_place, Ordering::kKeys, 0);
+  for (int i = 0; i < ordering.count; ++i) ++next_place[ordering.key(i)];
+  std::exclusive_scan(next_place, next_place + Ordering::kKeys, next_place, 0);
+  for (int i = 0; i < ordering.count; ++i) {
+    ordering.places[i] = next_place[ordering.key(i)]++;
+    ordering.order[ordering.places[i]] = i;
+  }
+}
+
+void run_taking(const Taking& taking) {
+  const std::int64_t bytes = taking.row_bytes;
+#pragma omp parallel for if (taking.rows * bytes > kWorthThreads)
+  for (int row = 0; row < taking.rows; ++row) {
+    std::byte* to = static_cast<std::byte*>(taking.to) + row * bytes;
+    if (const int source = taking.source(row); source != kNowhere) {
+      std::memcpy(to, static_cast<const std::byte*>(taking.from) + source * bytes, bytes);
+    } else {
+      std::memset(to, 0, bytes);
+    }
+  }
+}
+
+void run_adding(const Adding& adding) {
+#pragma omp parallel for if (adding.count > kWorthThreads / 4)
+  for (std::int64_t i = 0; i < adding.count; ++i) adding.add(i);
+}
+
+}  // namespace switchglu::cpu

@@ -1,0 +1,28 @@
+#pragma once
+
+// The launches of the operators that stand alone.
+
+#include <cstddef>
+
+#include "backend/backend.h"
+#include "cuda/runtime.h"
+
+namespace switchglu::cuda {
+
+void launch(const Gating& gating, const Gpu& gpu);
+void launch(const Gather& gather, const Gpu& gpu);
+void launch(const Selection& selection, const Gpu& gpu);
+void launch(const Ordering& ordering, const Gpu& gpu);
+void launch(const Taking& taking, const Gpu& gpu);
+void launch(const Adding& adding, const Gpu& gpu);
+void launch(const GroupsToQuantize& groups, const Gpu& gpu);
+void launch(const GroupsToDequantize& groups, const Gpu& gpu);
+
+std::size_t workspace_bytes(const Gather& gather);
+std::size_t workspace_bytes(const Ordering& ordering);
+
+/// Those that are part of a block's call. See `prepare`.
+void prepare_selection(const Gpu& gpu);
+void prepare_adding(const Gpu& gpu);
+
+}  // namespace switchglu::cuda
