@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 import switchglu
+from switchglu import _core
 from switchglu.cli.options import choose_device
 
 from .peers.timing import Run, time_in_turns
@@ -21,7 +22,6 @@ SHAPES = [
     (1, 8192, 24576),
     (4, 4096, 24576),
 ]
-BOUNDS = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 8e-3}
 COLD_BYTES = 1 << 28
 """A sample's calls each have their own input, until those hold this much."""
 MAX_CALLS = 64
@@ -58,7 +58,7 @@ def measure(shape: tuple[int, ...], dtype: str, device: str, seconds: float) -> 
     expected = eager(inputs[-1].flatten(0, -2)[-64:].double())
     for name in ("switchglu", "torch.compile", "Eager"):
         error = (runs[name].output.flatten(0, -2)[-64:] - expected).norm() / expected.norm()
-        if not error < BOUNDS[dtype]:
+        if not error < _core.error_bound(dtype):
             raise RuntimeError(f"{name} is off by {error:.1e} for {shape} in {dtype}")
     return {name: time.median / calls * 1e6 for name, time in zip(arms, times, strict=True)}
 
@@ -71,7 +71,7 @@ def main() -> None:
     device = choose_device(arguments.device)
     print("| Input, in µs | Type | switchglu | torch.compile | Eager | Copy |")
     print("| --- | --- | ---: | ---: | ---: | ---: |")
-    for dtype in BOUNDS:
+    for dtype in ("float32", "float16", "bfloat16"):
         for shape in SHAPES:
             times = measure(shape, dtype, device, arguments.seconds).values()
             cells = " | ".join(f"{time:,.2f}" for time in times)

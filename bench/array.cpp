@@ -28,14 +28,24 @@ void Array::write(std::span<const float> values) {
   for (std::int64_t i = 0; i < std::ssize(values); ++i) {
     write_float(bytes.data(), view_.dtype, i, values[i]);
   }
-  machine_for(view_.device).copy(data(), bytes.data(), bytes.size());
+  write_bytes(bytes.data());
 }
 
 void Array::write(std::span<const std::int64_t> values) {
   const std::size_t size = size_of(view_.dtype);
   std::vector<std::byte> bytes(view_.bytes());
   for (std::size_t i = 0; i < values.size(); ++i) std::memcpy(&bytes[i * size], &values[i], size);
-  machine_for(view_.device).copy(data(), bytes.data(), bytes.size());
+  write_bytes(bytes.data());
+}
+
+void Array::write_bytes(const void* bytes) {
+  machine_for(view_.device).copy(data(), bytes, view_.bytes());
+}
+
+std::vector<std::int64_t> Array::read_ints() const {
+  std::vector<std::int32_t> values(view_.shape.elements());
+  machine_for(view_.device).copy(values.data(), data(), view_.bytes());
+  return {values.begin(), values.end()};
 }
 
 std::vector<double> Array::read(std::int64_t first, std::int64_t count) const {

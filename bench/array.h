@@ -20,6 +20,9 @@ class Array {
   /// Converts to the array's type. Both wait for the device.
   void write(std::span<const float> values);
   void write(std::span<const std::int64_t> values);
+  /// Elements of the array's type, from host memory.
+  void write_bytes(const void* bytes);
+  [[nodiscard]] std::vector<std::int64_t> read_ints() const;  ///< of an int32 array
   /// Floating-point elements from `first` on.
   [[nodiscard]] std::vector<double> read(std::int64_t first, std::int64_t count) const;
   [[nodiscard]] std::vector<double> read() const { return read(0, view_.shape.elements()); }

@@ -4,8 +4,11 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+  bindings/arrays.cpp
   bindings/bench.cpp
+  bindings/block.cpp
   bindings/gated.cpp
+  bindings/gather.cpp
   bindings/inspect.cpp
   bindings/layer.cpp
   bindings/module.cpp

@@ -72,8 +72,9 @@ struct Sorted {
 Needs needs(const GatherSort& pairs);
 void gather_sort(const GatherSort& pairs, const Sorted& sorted, const Context& context);
 
-/// y[i] = x[inv_order[i]], or zeros if that is out of range. `y` has the shape of `inv_order`, and
-/// then x's dimensions after its first.
+/// The dimensions of `inv_order`, and then those of x after its first.
+Shape unsorted_shape(const Shape& x, const Shape& inv_order);
+/// y[i] = x[inv_order[i]], or zeros if that is out of range.
 void scatter_unsort(const TensorView& x, const TensorView& inv_order, const MutableTensorView& y,
                     void* stream = nullptr);
 

@@ -13,6 +13,7 @@
 #include "bench/floor.h"
 #include "bindings.h"
 #include "checkpoint/import.h"
+#include "formats/reference.h"
 #include "formats/synthetic.h"
 
 namespace switchglu::python {
@@ -91,6 +92,9 @@ std::optional<double> flop_rate(std::string_view device, std::string_view dtype)
 }  // namespace
 
 void bind_bench(nb::module_& module) {
+  module.def("error_bound", [](std::string_view dtype) {
+    return reference::error_bound(parse_dtype("dtype", dtype));
+  });
   module.attr("MAX_BENCH_TOKENS") = bench::kMaxTokens;
   module.attr("MAX_WIDTH") = kMaxWidth;
   module.def("make_spec", make_spec, "experts"_a, "hidden"_a, "width"_a, "bias"_a, "activation"_a,

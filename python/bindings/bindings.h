@@ -5,10 +5,10 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 
-#include <bit>
-#include <cstdint>
 #include <filesystem>
 #include <string_view>
+#include <type_traits>
+#include <utility>
 
 #include "switchglu/plan.h"
 #include "switchglu/tensor.h"
@@ -17,7 +17,10 @@ namespace switchglu::python {
 
 namespace nb = nanobind;
 
+void bind_arrays(nb::module_& module);
 void bind_layer(nb::module_& module);
+void bind_block(nb::module_& module);
+void bind_gather(nb::module_& module);
 void bind_gated(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_inspect(nb::module_& module);
@@ -26,18 +29,14 @@ void bind_bench(nb::module_& module);
 /// Reads a type's name in NumPy and PyTorch. A refusal blames `owner`.
 DType parse_dtype(std::string_view owner, std::string_view name);
 
-/// Reads a `View`: address, type, shape, GPU or -1, and the array that owns the memory. Unlike
-/// DLPack it costs almost nothing, never waits for a stream, and carries NumPy's bfloat16.
-template <class Void = const void>
-BasicTensorView<Void> to_tensor(std::string_view name, const nb::tuple& view) {
-  const int gpu = nb::cast<int>(view[3]);
-  BasicTensorView<Void> tensor{.data = std::bit_cast<Void*>(nb::cast<std::uintptr_t>(view[0])),
-                               .dtype = parse_dtype(name, nb::cast<std::string_view>(view[1])),
-                               .device = gpu < 0 ? Device::cpu() : Device::cuda(gpu)};
-  for (const nb::handle extent : nb::cast<nb::tuple>(view[2])) {
-    tensor.shape.push_back(nb::cast<std::int64_t>(extent));
-  }
-  return tensor;
+/// Binds a function that checks its own arguments, so that any of them may be None.
+template <class Scope, class Result, class... Arguments>
+void define(Scope& scope, const char* name, Result (*function)(Arguments...)) {
+  const auto bind = [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+    scope.def(name, function, (static_cast<void>(kIndex), nb::arg().none())...);
+  };
+  constexpr std::size_t kSelf = std::is_same_v<Scope, nb::module_> ? 0 : 1;
+  bind(std::make_index_sequence<sizeof...(Arguments) - kSelf>());
 }
 
 /// Paths arrive as bytes, since a file's name need not be UTF-8.

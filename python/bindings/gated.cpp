@@ -1,39 +1,45 @@
 #include "switchglu/gated.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string_view.h>
-
-#include <bit>
-
-#include "bindings.h"
+#include "arrays.h"
+#include "layer/operands.h"
 
 namespace switchglu::python {
 namespace {
 
-using nb::literals::operator""_a;
+nb::object forward(nb::handle gate_up, std::string_view activation, float alpha, float limit,
+                   bool interleaved) {
+  Arrays arrays;
+  const TensorView input = arrays.view("gate_up", gate_up);
+  // The library refuses a shape that has no halves.
+  const Shape& shape = input.shape;
+  const Arrays::Result y = arrays.result(
+      shape.rank() == 0 ? shape : with_last(without_last(shape), shape[-1] / 2), input.dtype);
+  const GateOptions options{interleaved, arrays.stream()};
+  unlocked([&] {
+    gated_activation({Activation::parse(activation), alpha, limit}, input, y.view, options);
+  });
+  return y.array;
+}
 
-void gate(std::string_view activation, float alpha, float limit, bool interleaved,
-          const nb::tuple& gate_up, const std::optional<nb::tuple>& y_gradient,
-          const nb::tuple& out, std::uintptr_t stream) {
-  const Activation parsed{Activation::parse(activation), alpha, limit};
-  const TensorView input = to_tensor("gate_up", gate_up);
-  const MutableTensorView result = to_tensor<void>("gate_up", out);
-  const GateOptions options{interleaved, std::bit_cast<void*>(stream)};
-  const auto gradient =
-      y_gradient ? std::optional(to_tensor("y_gradient", *y_gradient)) : std::nullopt;
-  const nb::gil_scoped_release unlocked;
-  if (gradient) {
-    gated_activation_backward(parsed, input, *gradient, result, options);
-  } else {
-    gated_activation(parsed, input, result, options);
-  }
+nb::object backward(nb::handle gate_up, nb::handle y_gradient, std::string_view activation,
+                    float alpha, float limit, bool interleaved) {
+  Arrays arrays;
+  const TensorView input = arrays.view("gate_up", gate_up);
+  const TensorView given = arrays.view("y_gradient", y_gradient);
+  const Arrays::Result gradient = arrays.result(input.shape, input.dtype);
+  const GateOptions options{interleaved, arrays.stream()};
+  unlocked([&] {
+    gated_activation_backward({Activation::parse(activation), alpha, limit}, input, given,
+                              gradient.view, options);
+  });
+  return gradient.array;
 }
 
 }  // namespace
 
 void bind_gated(nb::module_& module) {
-  module.def("gate", gate, "activation"_a, "alpha"_a, "limit"_a, "interleaved"_a, "gate_up"_a,
-             "y_gradient"_a.none(), "out"_a, "stream"_a);
+  define(module, "gated_activation", forward);
+  define(module, "gated_activation_backward", backward);
 }
 
 }  // namespace switchglu::python

@@ -1,4 +1,3 @@
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -11,15 +10,25 @@
 #include <memory>
 #include <utility>
 
-#include "bindings.h"
 #include "checkpoint/names.h"
 #include "core/refuse.h"
+#include "layer/operands.h"
+#include "loaded.h"
 #include "switchglu/switch_glu.h"
 
 namespace switchglu::python {
 namespace {
 
 using nb::literals::operator""_a;
+
+/// `allocate` returns the address of memory that its caller keeps alive.
+void set_allocator(LoadOptions& options, const nb::callable& allocate) {
+  options.allocate = [allocate](std::size_t bytes) {
+    const nb::gil_scoped_acquire locked;
+    void* memory = std::bit_cast<void*>(nb::cast<std::uintptr_t>(allocate(bytes)));
+    return std::shared_ptr<void>(memory, [](void* /*memory*/) {});
+  };
+}
 
 void init_options(LoadOptions* self, std::string_view device, std::optional<std::string> mode,
                   std::optional<int> group_size, std::optional<int> bits,
@@ -50,52 +59,44 @@ std::vector<std::string> layer_tensors(const std::map<std::string, int>& ranks,
 
 SwitchGLU load(const nb::bytes& path, std::string_view prefix, const LoadOptions& options) {
   const std::filesystem::path file = to_path(path);
-  const nb::gil_scoped_release unlocked;
+  const nb::gil_scoped_release released;
   return SwitchGLU::load(file, prefix, options);
 }
 
-SwitchGLU from_weights(const std::map<std::string, nb::tuple>& views, std::string_view prefix,
+SwitchGLU from_weights(const NamedArrays& named, std::string_view prefix,
                        const LoadOptions& options) {
-  Weights weights;
-  for (const auto& [name, view] : views) weights.emplace(name, to_tensor(name, view));
-  const nb::gil_scoped_release unlocked;
+  Arrays arrays;
+  const Weights weights = view_all(arrays, named);
+  const nb::gil_scoped_release released;
   return SwitchGLU::from_weights(weights, prefix, options);
 }
 
-/// What the caller must allocate for `forward`, which makes the rest of the checks.
-nb::tuple sizes(const SwitchGLU& layer, const nb::tuple& x, const nb::tuple& indices,
-                bool has_scores) {
-  const Shape pairs = to_tensor("indices", indices).shape;
-  if (pairs.rank() == 0) refuse("indices has shape []: expected [..., top_k]");
-  std::int64_t tokens = 1;
-  nb::list shape;
-  for (int axis = 0; axis + 1 < pairs.rank(); ++axis) {
-    tokens *= pairs[axis];
-    shape.append(pairs[axis]);
-  }
-  if (!has_scores) shape.append(pairs[-1]);
-  shape.append(layer.hidden_size());
-
-  const auto top_k = static_cast<int>(std::min<std::int64_t>(pairs[-1], INT_MAX));
-  const Plan plan = layer.plan(tokens, top_k, to_tensor("x", x).dtype);
-  // With room to align the workspace, which NumPy's allocator does not do.
-  return nb::make_tuple(nb::tuple(shape), plan.workspace_bytes + kAlignment);
+nb::object run(const SwitchGLU& layer, Arrays& arrays, const TensorView& x, nb::handle indices,
+               nb::handle scores) {
+  const TensorView ids = arrays.view("indices", indices, Arrays::Role::kIndices);
+  const auto factors = arrays.optional_view("scores", scores, Arrays::Role::kScores);
+  if (ids.shape.rank() == 0) refuse("indices has shape []: expected [..., top_k]");
+  const Shape tokens = without_last(ids.shape);
+  const auto top_k = static_cast<int>(std::min<std::int64_t>(ids.shape[-1], INT_MAX));
+  const Options options = Options::from_environment();
+  const Plan plan = layer.plan(tokens.elements(), top_k, x.dtype, options);
+  const Arrays::Result y =
+      arrays.result(with_last(factors ? tokens : ids.shape, layer.hidden_size()), x.dtype);
+  const Context context = arrays.context(plan.workspace_bytes);
+  unlocked([&] { layer.forward(x, ids, factors, y.view, context, options); });
+  return y.array;
 }
 
-void forward(const SwitchGLU& layer, const nb::tuple& x, const nb::tuple& indices,
-             const std::optional<nb::tuple>& scores, const nb::tuple& y, const nb::tuple& scratch,
-             std::uintptr_t stream) {
-  const TensorView x_tensor = to_tensor("x", x);
-  const TensorView indices_tensor = to_tensor("indices", indices);
-  const auto scores_tensor = scores ? std::optional(to_tensor("scores", *scores)) : std::nullopt;
-  const MutableTensorView y_tensor = to_tensor<void>("y", y);
-  const MutableTensorView room = to_tensor<void>("scratch", scratch);
-  Context context{room.data, room.bytes(), std::bit_cast<void*>(stream)};
-  std::align(kAlignment, 0, context.workspace, context.workspace_bytes);
-  // Read while the interpreter's lock keeps other threads from changing the environment.
-  const Options options = Options::from_environment();
-  const nb::gil_scoped_release unlocked;
-  layer.forward(x_tensor, indices_tensor, scores_tensor, y_tensor, context, options);
+nb::object forward(const SwitchGLU& layer, nb::handle x, nb::handle indices, nb::handle scores) {
+  Arrays arrays;
+  return run(layer, arrays, arrays.view("x", x), indices, scores);
+}
+
+nb::object forward_packed(nb::handle x, nb::handle indices, nb::handle scores, nb::handle packed,
+                          std::string_view layout) {
+  Arrays arrays;
+  const TensorView input = arrays.view("x", x);
+  return run(Layouts<SwitchGLU>::over(arrays, packed, layout), arrays, input, indices, scores);
 }
 
 }  // namespace
@@ -104,25 +105,22 @@ void bind_layer(nb::module_& module) {
   nb::class_<LoadOptions>(module, "LoadOptions")
       .def("__init__", init_options, "device"_a, "mode"_a.none(), "group_size"_a.none(),
            "bits"_a.none(), "activation"_a.none(), "swiglu_alpha"_a.none(), "swiglu_limit"_a.none(),
-           "batch_invariant"_a);
+           "batch_invariant"_a)
+      .def_prop_ro("device", [](const LoadOptions& options) { return to_string(options.device); })
+      .def("set_allocator", set_allocator);
 
   module.def("layer_tensors", layer_tensors);
+  define(module, "switch_glu", forward_packed);
 
-  nb::class_<SwitchGLU>(module, "Layer")
-      .def_static("load", load)
+  auto type = bind_loaded<SwitchGLU>(module, "Layer");
+  define(type, "forward", forward);
+  type.def_static("load", load)
       .def_static("from_weights", from_weights)
       .def("plan",
            [](const SwitchGLU& layer, std::int64_t tokens, int top_k, std::string_view dtype) {
              return to_dict(layer.plan(tokens, top_k, parse_dtype("dtype", dtype)));
            })
-      .def("sizes", sizes)
-      .def("forward", forward, "x"_a, "indices"_a, "scores"_a.none(), "y"_a, "scratch"_a,
-           "stream"_a)
-      .def_prop_ro("num_experts", &SwitchGLU::num_experts)
-      .def_prop_ro("hidden_size", &SwitchGLU::hidden_size)
       .def_prop_ro("intermediate_size", &SwitchGLU::intermediate_size)
-      .def_prop_ro("weight_bytes", &SwitchGLU::weight_bytes)
-      .def_prop_ro("device", [](const SwitchGLU& layer) { return to_string(layer.device()); })
       .def_prop_ro("activation",
                    [](const SwitchGLU& layer) { return to_string(layer.activation().kind); })
       .def_prop_ro("swiglu_alpha", [](const SwitchGLU& layer) { return layer.activation().alpha; })

@@ -59,9 +59,14 @@ nb::dict to_dict(const Plan& plan) {
 
 NB_MODULE(_core, module) {
   namespace python = switchglu::python;
+  // PyTorch's dispatcher keeps the operators past the interpreter's end.
+  nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(python::translate);
   module.def("cuda_device_count", switchglu::cuda_device_count);
+  python::bind_arrays(module);
   python::bind_layer(module);
+  python::bind_block(module);
+  python::bind_gather(module);
   python::bind_gated(module);
   python::bind_quantize(module);
   python::bind_inspect(module);

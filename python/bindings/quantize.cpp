@@ -3,76 +3,59 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
-#include <utility>
-
-#include "bindings.h"
+#include "arrays.h"
+#include "layer/quantized.h"
 
 namespace switchglu::python {
 namespace {
 
-using nb::literals::operator""_a;
-
-nb::tuple to_tuple(const Shape& shape) {
-  nb::list extents;
-  for (const std::int64_t extent : shape) extents.append(extent);
-  return nb::tuple(extents);
-}
-
-/// Two views, or three with biases.
-template <class Void>
-BasicQuantized<Void> to_parts(const nb::list& views) {
-  const auto part = [&](std::string_view name, std::size_t index) {
-    return to_tensor<Void>(name, nb::cast<nb::tuple>(views[index]));
+nb::list quantize_array(nb::handle w, std::optional<int> group_size, std::optional<int> bits,
+                        const std::string& mode, std::optional<float> global_scale) {
+  const Quantization how{mode, group_size, bits, global_scale};
+  Arrays arrays;
+  const TensorView weights = arrays.view("w", w);
+  MutableQuantized parts = quantized_layout(weights.shape, weights.dtype, how);
+  nb::list results;
+  const auto allocate = [&](MutableTensorView& part) {
+    const Arrays::Result result = arrays.result(part.shape, part.dtype);
+    part = result.view;
+    results.append(result.array);
   };
-  return {part("w_q", 0), part("scales", 1),
-          views.size() > 2 ? std::optional(part("biases", 2)) : std::nullopt};
+  allocate(parts.codes);
+  allocate(parts.scales);
+  if (parts.biases) allocate(*parts.biases);
+  void* stream = arrays.stream();
+  unlocked([&] { quantize(weights, parts, how, stream); });
+  return results;
 }
 
-nb::list layout(const Quantization& how, const nb::tuple& w) {
-  const TensorView weights = to_tensor("w", w);
-  const MutableQuantized parts = quantized_layout(weights.shape, weights.dtype, how);
-  nb::list list;
-  const auto add = [&](const MutableTensorView& part) {
-    list.append(nb::make_tuple(to_tuple(part.shape), to_string(part.dtype)));
-  };
-  add(parts.codes);
-  add(parts.scales);
-  if (parts.biases) add(*parts.biases);
-  return list;
+nb::object dequantize_array(nb::handle w_q, nb::handle scales, nb::handle biases,
+                            std::optional<int> group_size, std::optional<int> bits,
+                            const std::string& mode, std::optional<float> global_scale,
+                            std::string_view dtype) {
+  const Quantization how{mode, group_size, bits, global_scale};
+  Arrays arrays;
+  const Quantized parts{arrays.view("w_q", w_q), arrays.view("scales", scales),
+                        arrays.optional_view("biases", biases)};
+  const Arrays::Result w =
+      arrays.result(dequantized_shape(parts, how), parse_dtype("dtype", dtype));
+  void* stream = arrays.stream();
+  unlocked([&] { dequantize(parts, w.view, how, stream); });
+  return w.array;
 }
 
-void quantize_into(const Quantization& how, const nb::tuple& w, const nb::list& out) {
-  const TensorView weights = to_tensor("w", w);
-  const MutableQuantized parts = to_parts<void>(out);
-  const nb::gil_scoped_release unlocked;
-  quantize(weights, parts, how);
-}
-
-void dequantize_into(const Quantization& how, const nb::list& quantized, const nb::tuple& w) {
-  const Quantized parts = to_parts<const void>(quantized);
-  const MutableTensorView weights = to_tensor<void>("the result", w);
-  const nb::gil_scoped_release unlocked;
-  dequantize(parts, weights, how);
+nb::tuple settle_format(std::optional<int> group_size, std::optional<int> bits,
+                        const std::string& mode) {
+  const Format format = format_of({mode, group_size, bits}, DType::kFloat32);
+  return nb::make_tuple(format.group_size, format.info().bits, format.info().has_offsets);
 }
 
 }  // namespace
 
 void bind_quantize(nb::module_& module) {
-  nb::class_<Quantization>(module, "Quantization")
-      .def(
-          "__init__",
-          [](Quantization* self, std::string mode, std::optional<int> group_size,
-             std::optional<int> bits, std::optional<float> global_scale) {
-            new (self) Quantization{std::move(mode), group_size, bits, global_scale};
-          },
-          "mode"_a, "group_size"_a.none(), "bits"_a.none(), "global_scale"_a.none())
-      .def("layout", layout)
-      .def("quantize", quantize_into)
-      .def("dequantized_shape",
-           [](const Quantization& how, const nb::list& quantized) {
-             return to_tuple(dequantized_shape(to_parts<const void>(quantized), how));
-           })
-      .def("dequantize", dequantize_into);
+  define(module, "quantize", quantize_array);
+  define(module, "dequantize", dequantize_array);
+  define(module, "settle_format", settle_format);
 }
 
 }  // namespace switchglu::python

@@ -2,18 +2,29 @@
 
 from importlib.metadata import version as _version
 
+from ._block import MoeBlock
 from ._gated import clamped_swiglu, clipped_swiglu, geglu, swiglu
-from ._layer import Plan, SwitchGLU
+from ._gather import fused_gate_qmv_silu_mul, gather_qmm, gather_sort, scatter_unsort
+from ._layer import SwitchGLU
+from ._loaded import Plan
 from ._quantize import dequantize, quantize
+from ._router import RoutingRule, route
 
 __all__ = [
+    "MoeBlock",
     "Plan",
+    "RoutingRule",
     "SwitchGLU",
     "clamped_swiglu",
     "clipped_swiglu",
     "dequantize",
+    "fused_gate_qmv_silu_mul",
+    "gather_qmm",
+    "gather_sort",
     "geglu",
     "quantize",
+    "route",
+    "scatter_unsort",
     "swiglu",
 ]
 __version__ = _version("switchglu")

@@ -1,4 +1,4 @@
-"""What the layer needs from an array library, and how it tells which one an array is from."""
+"""Arrays of NumPy and PyTorch, for the extension: it calls `view`, `empty` and `stream`."""
 
 import functools
 import sys
@@ -10,12 +10,16 @@ from . import _numpy
 View: TypeAlias = tuple[int, str, tuple[int, ...], int, Any]
 """Contiguous, aligned, native-endian elements: address, type, shape, GPU or -1, and their owner."""
 
-AS_IT_IS: Mapping[str, str] = {}
-"""No conversions."""
+# By the extension's `Arrays::Role`: values, indices and scores.
+_CONVERSIONS: tuple[Mapping[str, str], ...] = (
+    {},
+    dict.fromkeys(["int8", "int16", "uint8", "uint16"], "int32"),
+    dict.fromkeys(["float64", "int32", "int64"], "float32"),
+)
 
 
 class Library(Protocol):
-    """Met by the modules `_numpy` and `_torch`. `like` is a view that the module made."""
+    """Met by the modules `_numpy` and `_torch`."""
 
     def view(self, name: str, value: Any, conversions: Mapping[str, str]) -> View:
         """Copies only if the layout, or an entry of `conversions` for its type, demands it."""
@@ -23,17 +27,31 @@ class Library(Protocol):
     def to_host(self, value: Any) -> Any:
         """The value in host memory, without any gradient."""
 
-    def beside(self, like: View, view: View) -> View:
+    def beside(self, like: Any, view: View) -> View:
         """A view of a NumPy array, moved to `like`'s device."""
 
-    def empty(self, like: View, shape: tuple[int, ...], dtype: str | None = None) -> View:
-        """A new array on `like`'s device, and of its type unless `dtype` names another."""
+    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
+        """A new array on `like`'s device."""
 
-    def scratch(self, like: View, size: int) -> View:
-        """`size` bytes on `like`'s device."""
 
-    def stream(self, like: View) -> int:
-        """The `cudaStream_t` that work on `like`'s device goes to, or 0 on the CPU."""
+def view(name: str, value: object, role: int, leader: object) -> View:
+    """Indices and scores in a list or NumPy array follow `leader` to its device.
+
+    A tensor stays, lest a copy go unnoticed.
+    """
+    own = library_of(value)
+    viewed = own.view(name, value, _CONVERSIONS[role])
+    return library_of(leader).beside(leader, viewed) if role and own is _numpy else viewed
+
+
+def empty(like: object, shape: list[int], dtype: str) -> Any:
+    return library_of(like).empty(like, shape, dtype)
+
+
+def stream(like: Any) -> int:
+    """The `cudaStream_t` that work on a CUDA tensor goes to."""
+    handle: int = sys.modules["torch"].cuda.current_stream(like.device).cuda_stream
+    return handle
 
 
 def library_of(value: object) -> Library:

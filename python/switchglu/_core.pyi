@@ -1,25 +1,23 @@
-"""The C++ library, as python/bindings presents it. It trusts the addresses that it is given."""
+"""The C++ library, as python/bindings presents it."""
 
 from collections.abc import Callable
 from typing import Any, final
 
-from ._arrays import View
+from typing_extensions import Self
+
+from ._router import RuleFields
 
 def cuda_device_count() -> int: ...
+def exchange_with(tensor: type, parameter: type, /) -> None:
+    """Reads arrays of exactly these types through their DLPack table, if they have one."""
+
 def layer_tensors(ranks: dict[str, int], prefix: str, /) -> list[str]:
     """The names of the tensors that make up the layer `prefix`."""
 
-def gate(
-    activation: str,
-    alpha: float,
-    limit: float,
-    interleaved: bool,
-    gate_up: View,
-    y_gradient: View | None,
-    out: View,
-    stream: int,
-) -> None:
-    """A gated activation, or with `y_gradient` its backward pass."""
+def settle_format(group_size: int | None, bits: int | None, mode: str, /) -> tuple[int, int, bool]:
+    """The group size, the bits, and whether there are biases."""
+
+# Each schema in torch/_operators.py also has a function here, which `_dispatch.call` finds by name.
 
 MAX_BENCH_TOKENS: int
 MAX_WIDTH: int
@@ -37,48 +35,57 @@ class LoadOptions:
         swiglu_limit: float | None,
         batch_invariant: bool,
     ) -> None: ...
+    @property
+    def device(self) -> str: ...
+    def set_allocator(self, allocate: Callable[[int], int], /) -> None:
+        """It returns the address of so many bytes, and its caller keeps them alive."""
 
-@final
-class Quantization:
-    """The parts of quantized weights are codes, scales and any biases."""
-
-    def __init__(
-        self, mode: str, group_size: int | None, bits: int | None, global_scale: float | None
-    ) -> None: ...
-    def layout(self, w: View, /) -> list[tuple[tuple[int, ...], str]]:
-        """Each part's shape and type."""
-    def quantize(self, w: View, parts: list[View], /) -> None: ...
-    def dequantized_shape(self, parts: list[View], /) -> tuple[int, ...]: ...
-    def dequantize(self, parts: list[View], w: View, /) -> None: ...
-
-@final
-class Layer:
-    @staticmethod
-    def load(path: bytes, prefix: str, options: LoadOptions, /) -> Layer: ...
-    @staticmethod
-    def from_weights(views: dict[str, View], prefix: str, options: LoadOptions, /) -> Layer: ...
-    def plan(self, tokens: int, top_k: int, dtype: str, /) -> dict[str, Any]: ...
-    def sizes(self, x: View, indices: View, has_scores: bool, /) -> tuple[tuple[int, ...], int]:
-        """The result's shape, and the bytes of scratch memory that the call needs."""
-    def forward(
-        self, x: View, indices: View, scores: View | None, y: View, scratch: View, stream: int
-    ) -> None: ...
+class _Loaded:
+    def add_layout(self) -> str:
+        """Lets operators run packed weights like this object's, given the text that it returns."""
+    @classmethod
+    def of_layout(cls, layout: str, /) -> Self: ...
     @property
     def num_experts(self) -> int: ...
     @property
     def hidden_size(self) -> int: ...
     @property
-    def intermediate_size(self) -> int: ...
-    @property
     def weight_bytes(self) -> int: ...
     @property
     def device(self) -> str: ...
+
+@final
+class Layer(_Loaded):
+    @staticmethod
+    def load(path: bytes, prefix: str, options: LoadOptions, /) -> Layer: ...
+    @staticmethod
+    def from_weights(arrays: dict[str, Any], prefix: str, options: LoadOptions, /) -> Layer: ...
+    def plan(self, tokens: int, top_k: int, dtype: str, /) -> dict[str, Any]: ...
+    def forward(self, x: Any, indices: Any, scores: Any, /) -> Any: ...
+    @property
+    def intermediate_size(self) -> int: ...
     @property
     def activation(self) -> str: ...
     @property
     def swiglu_alpha(self) -> float: ...
     @property
     def swiglu_limit(self) -> float: ...
+
+@final
+class Block(_Loaded):
+    @staticmethod
+    def load(
+        path: bytes, prefix: str, rule: RuleFields | None, options: LoadOptions, /
+    ) -> Block: ...
+    @staticmethod
+    def from_weights(
+        arrays: dict[str, Any], prefix: str, rule: RuleFields, options: LoadOptions, /
+    ) -> Block: ...
+    def plan(self, tokens: int, dtype: str, /) -> dict[str, Any]: ...
+    def forward(self, x: Any, /) -> Any: ...
+    def route(self, x: Any, /) -> tuple[Any, Any]: ...
+    @property
+    def rule(self) -> tuple[int, Any, bool, int, int, float]: ...
 
 @final
 class LayerSpec:
@@ -131,6 +138,9 @@ def read_timers(
     device: str, copies: list[int], copy_bytes: int, call_bytes: list[int], /
 ) -> list[Callable[[], float]]:
     """For each way to read, a timer of a run of calls that rotate over the addresses `copies`."""
+
+def error_bound(dtype: str, /) -> float:
+    """The numerical contract's."""
 
 def flop_rate(device: str, dtype: str, /) -> float | None:
     """Operations a second in dense products. None on a GPU without cuBLAS."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TypeVar
 
-from ._gating import compute
+from ._dispatch import call
 
 Array = TypeVar("Array")
 
@@ -50,18 +49,7 @@ def clamped_swiglu(
 
 
 def _apply(gate_up: Array, activation: str, alpha: float, limit: float, interleaved: bool) -> Array:
-    settings = activation, float(alpha), float(limit), bool(interleaved)
-    torch = sys.modules.get("torch")
-    y: Array
-    # The dispatcher costs microseconds, so only what needs it goes that way.
-    if (
-        torch is not None
-        and isinstance(gate_up, torch.Tensor)
-        and (torch.compiler.is_compiling() or (gate_up.requires_grad and torch.is_grad_enabled()))
-    ):
-        from .torch import gated_activation
-
-        y = gated_activation(gate_up, *settings)
-    else:
-        y = compute(gate_up, None, *settings)
+    y: Array = call(
+        "gated_activation", gate_up, activation, float(alpha), float(limit), bool(interleaved)
+    )
     return y

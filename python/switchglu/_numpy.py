@@ -35,23 +35,12 @@ def to_host(value: ArrayLike) -> ArrayLike:
     return value
 
 
-def beside(like: View, view: View) -> View:
+def beside(like: object, view: View) -> View:
     return view
 
 
-def empty(like: View, shape: tuple[int, ...], dtype: str | None = None) -> View:
-    _, own, _, gpu, model = like
+def empty(like: object, shape: list[int], dtype: str) -> Any:
     try:
-        array = np.empty(shape, dtype or model.dtype)
+        return np.empty(shape, dtype)
     except TypeError as error:
         raise ValueError(f"NumPy has no {dtype} until ml_dtypes is imported") from error
-    return array.ctypes.data, dtype or own, shape, gpu, array
-
-
-def scratch(like: View, size: int) -> View:
-    array = np.empty(size, np.uint8)
-    return array.ctypes.data, "uint8", (size,), -1, array
-
-
-def stream(like: View) -> int:
-    return 0

@@ -8,18 +8,17 @@ launched.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
+from . import _core
+
 if TYPE_CHECKING:
     from ._arrays import View
 
-# The public way builds a Stream object on each call, which takes longer than launching a kernel.
-_current_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
-)
+_core.exchange_with(torch.Tensor, torch.nn.Parameter)
 
 
 @functools.cache
@@ -32,11 +31,6 @@ def view(name: str, value: torch.Tensor, conversions: Mapping[str, str]) -> View
         raise ValueError(f"{name} is on {value.device}: expected cpu or cuda")
     if value.layout is not torch.strided or value.is_nested:
         raise ValueError(f"{name} is sparse or nested: expected a dense tensor")
-    if value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{name} requires grad, but this has no backward pass: "
-            "call it under torch.no_grad(), or detach the tensor"
-        )
     if converted := conversions.get(_name_of(value.dtype)):
         value = value.to(getattr(torch, converted))
     if not value.is_contiguous() or value.data_ptr() % value.itemsize:
@@ -49,30 +43,14 @@ def to_host(value: torch.Tensor) -> torch.Tensor:
     return value if value.is_meta else value.detach().cpu()
 
 
-def beside(like: View, view: View) -> View:
-    _, _, _, gpu, model = like
-    if gpu < 0:
+def beside(like: torch.Tensor, view: View) -> View:
+    if not like.is_cuda:
         return view
     _, dtype, shape, _, array = view
     # As bytes, since PyTorch cannot read NumPy's bfloat16.
-    copy = torch.tensor(array.reshape(-1).view("uint8"), device=model.device)
-    return copy.data_ptr(), dtype, shape, gpu, copy
+    copy = torch.tensor(array.reshape(-1).view("uint8"), device=like.device)
+    return copy.data_ptr(), dtype, shape, like.get_device(), copy
 
 
-def empty(like: View, shape: tuple[int, ...], dtype: str | None = None) -> View:
-    _, own, _, gpu, model = like
-    tensor = (
-        model.new_empty(shape, dtype=getattr(torch, dtype)) if dtype else model.new_empty(shape)
-    )
-    return tensor.data_ptr(), dtype or own, shape, gpu, tensor
-
-
-def scratch(like: View, size: int) -> View:
-    _, _, _, gpu, model = like
-    tensor = model.new_empty(size, dtype=torch.uint8)
-    return tensor.data_ptr(), "uint8", (size,), gpu, tensor
-
-
-def stream(like: View) -> int:
-    _, _, _, gpu, _ = like
-    return 0 if gpu < 0 else _current_stream(gpu)
+def empty(like: torch.Tensor, shape: list[int], dtype: str) -> torch.Tensor:
+    return like.new_empty(shape, dtype=getattr(torch, dtype))

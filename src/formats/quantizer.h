@@ -77,7 +77,7 @@ class GroupQuantizer {
     if constexpr (Codec::kHasOffsets) {
       search_affine(least, most);
     } else {
-      search_scales(std::max(-least, most) / Code::value(kLargestCode<Code>));
+      search_scales(std::max(std::abs(least), std::abs(most)) / Code::value(kLargestCode<Code>));
     }
   }
 

@@ -79,17 +79,21 @@ void gather_sort(const GatherSort& pairs, const Sorted& sorted, const Context& c
   take(backend, taking, pairs.x, sorted.x);
 }
 
+Shape unsorted_shape(const Shape& x, const Shape& inv_order) {
+  if (x.rank() == 0) refuse("x has shape []: expected [pairs, ...]");
+  Shape shape = inv_order;
+  for (int axis = 1; axis < x.rank(); ++axis) shape.push_back(x[axis]);
+  return shape;
+}
+
 void scatter_unsort(const TensorView& x, const TensorView& inv_order, const MutableTensorView& y,
                     void* stream) {
   const Ids ids = ids_of("inv_order", inv_order);
-  if (x.shape.rank() == 0) refuse("x has shape []: expected [pairs, ...]");
   check_like("y", y.dtype, "x", x.dtype);
-  Shape shape = inv_order.shape;
-  for (int axis = 1; axis < x.shape.rank(); ++axis) shape.push_back(x.shape[axis]);
   const Operands operands{"y", y, "x", x.device};
   operands.check_input("x", x);
   operands.check_input("inv_order", inv_order);
-  operands.check_result(shape);
+  operands.check_result(unsorted_shape(x.shape, inv_order.shape));
   take(backend_for(x.device),
        {.ids = ids,
         .id_count = count_of("x", x.shape[0], "rows"),

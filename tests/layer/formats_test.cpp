@@ -9,23 +9,6 @@ using bench::random_batch;
 
 SWITCHGLU_ON_EVERY_TARGET(Formats);
 
-/// Every codec with every group size. Scale and offset types take turns.
-std::vector<Format> all_formats() {
-  std::vector<Format> formats;
-  for (const CodecInfo& codec : codecs()) {
-    if (!codec.is_scaled()) formats.push_back({.codec = codec.index});
-    for (const int group_size : codec.group_sizes) {
-      const auto type = [&](std::size_t turn) {
-        return codec.scale_types[turn % codec.scale_types.size()];
-      };
-      const std::size_t turn = formats.size();
-      formats.push_back({codec.index, group_size, type(turn + turn / 3),
-                         codec.has_offsets ? type(turn) : DType::kFloat32});
-    }
-  }
-  return formats;
-}
-
 TEST_P(Formats, EveryFormatInEveryType) {
   for (const Format& format : all_formats()) {
     SCOPED_TRACE(to_string(format));

@@ -2,11 +2,8 @@
 
 #include "switchglu/gated.h"
 
-#include <gmock/gmock.h>
-
 #include <cmath>
 
-#include "core/random.h"
 #include "formats/activate.h"
 #include "tests/support/target.h"
 
@@ -18,15 +15,6 @@ using Kind = Activation::Kind;
 
 class Gated : public OnEveryTarget {
  protected:
-  static Array random_array(DType dtype, const Shape& shape, std::size_t skew) {
-    Random random(shape.elements());
-    std::vector<float> values(shape.elements());
-    for (float& value : values) value = random.uniform(-4, 4);
-    Array array(GetParam().device, dtype, shape, skew);
-    array.write(values);
-    return array;
-  }
-
   static void expect_both_passes(const Activation& activation, DType dtype, std::int64_t rows,
                                  std::int64_t width, bool interleaved, std::size_t skew) {
     SCOPED_TRACE(testing::Message()
@@ -60,14 +48,7 @@ class Gated : public OnEveryTarget {
   }
 };
 
-/// The operators have no unfused path.
-std::vector<Target> hardware() {
-  std::vector<Target> targets = all_targets();
-  std::erase_if(targets, [](const Target& target) { return target.path != Path::kFused; });
-  return targets;
-}
-
-INSTANTIATE_TEST_SUITE_P(, Gated, testing::ValuesIn(hardware()), testing::PrintToStringParamName());
+SWITCHGLU_ON_ALL_HARDWARE(Gated);
 
 TEST_P(Gated, EveryActivationInEveryType) {
   for (const Kind kind :
@@ -101,9 +82,6 @@ TEST_P(Gated, NoElementsWithNullData) {
 TEST_P(Gated, WrongArgumentsAreRefused) {
   const Array gate_up = random_array(DType::kFloat32, {2, 8}, 0);
   const Array y(GetParam().device, DType::kFloat32, {2, 4});
-  const auto refusal = [](const char* text) {
-    return testing::ThrowsMessage<InvalidInput>(testing::HasSubstr(text));
-  };
   const auto with = [&](const auto& change) {
     return [&, change] {
       TensorView in = gate_up.view();

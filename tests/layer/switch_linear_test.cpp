@@ -43,13 +43,7 @@ class Linear : public OnEveryTarget {
   }
 };
 
-std::vector<Target> unfused_targets() {
-  std::vector<Target> targets = all_targets();
-  std::erase_if(targets, [](const Target& target) { return target.path == Path::kFused; });
-  return targets;
-}
-
-INSTANTIATE_TEST_SUITE_P(, Linear, testing::ValuesIn(unfused_targets()),
+INSTANTIATE_TEST_SUITE_P(, Linear, testing::ValuesIn(targets_on(Path::kGatherQmm)),
                          testing::PrintToStringParamName());
 
 TEST_P(Linear, SharedAndOwnRowsOfX) {

@@ -14,7 +14,8 @@ REFERENCE = Path(os.environ.get("SWITCHGLU_REFERENCE") or Path(__file__).parents
 LAYERS = sorted((REFERENCE / "layers").glob("*.safetensors"))
 MODELS = sorted((REFERENCE / "models").iterdir())
 
-PREFIX = "model.layers.0.mlp.switch_mlp"
+BLOCK = "model.layers.0.mlp"
+PREFIX = f"{BLOCK}.switch_mlp"
 EXPERTS, HIDDEN, WIDTH = 4, 128, 64
 GATE, UP, DOWN = (f"{PREFIX}.{name}_proj" for name in ("gate", "up", "down"))
 
@@ -57,6 +58,22 @@ def layer(**form):
         | projection(UP, WIDTH, HIDDEN, **form)
         | projection(DOWN, HIDDEN, WIDTH, **form)
     )
+
+
+def block(shared_width=0):
+    """A layer with a router and perhaps a gated shared expert, under `BLOCK`."""
+
+    def first(module, rows, columns, **form):
+        stacked = projection(f"{BLOCK}.{module}", rows, columns, **form)
+        return {name: tensor[0] for name, tensor in stacked.items()}
+
+    weights = layer() | first("gate", EXPERTS, HIDDEN, bits=8)
+    if shared_width:
+        weights |= first("shared_expert.gate_proj", shared_width, HIDDEN)
+        weights |= first("shared_expert.up_proj", shared_width, HIDDEN)
+        weights |= first("shared_expert.down_proj", HIDDEN, shared_width)
+        weights |= first("shared_expert_gate", 1, HIDDEN)
+    return weights
 
 
 def unstacked(weights, spelling=("gate_proj", "up_proj", "down_proj")):

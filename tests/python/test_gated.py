@@ -110,13 +110,17 @@ def test_nan_and_infinity_pass_as_in_pytorch(torch, device, name, dtype):
 
 
 def test_the_operators_pass_opcheck(torch, device):
-    from switchglu.torch import gated_activation, gated_activation_backward
+    import switchglu.torch  # noqa: F401
 
+    operators = torch.ops.switchglu
     gate_up = torch.randn(4, 32, device=device)
     settings = "clipped_swiglu", 1.5, 2.0, True
     for operator, arguments in [
-        (gated_activation, (gate_up.clone().requires_grad_(), *settings)),
-        (gated_activation_backward, (gate_up, torch.randn(4, 16, device=device), *settings)),
+        (operators.gated_activation, (gate_up.clone().requires_grad_(), *settings)),
+        (
+            operators.gated_activation_backward,
+            (gate_up, torch.randn(4, 16, device=device), *settings),
+        ),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 

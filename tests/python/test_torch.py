@@ -7,8 +7,7 @@ from ml_dtypes import bfloat16
 import oracle
 from samples import PREFIX, assert_computes, inputs
 from switchglu import SwitchGLU
-
-torch = pytest.importorskip("torch")
+from with_torch import to_array, to_tensor, torch
 
 needs_gpu = pytest.mark.usefixtures("gpu")
 
@@ -21,18 +20,6 @@ def placed(weights, device):
 @pytest.fixture
 def on_gpu(weights, gpu):
     return SwitchGLU.from_weights(weights, PREFIX, device=gpu)
-
-
-def to_tensor(array, device):
-    if array.dtype == bfloat16:
-        return to_tensor(array.view(np.int16), device).view(torch.bfloat16)
-    return torch.tensor(array, device=device)
-
-
-def to_array(tensor):
-    if tensor.dtype == torch.bfloat16:
-        return to_array(tensor.view(torch.int16)).view(bfloat16)
-    return tensor.cpu().numpy()
 
 
 def tensors(device, *shape, **options):

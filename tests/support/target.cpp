@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "checkpoint/import.h"
+#include "core/random.h"
 #include "cpu/cpu_backend.h"
 #include "formats/reference.h"
 
@@ -26,14 +27,18 @@ std::ostream& operator<<(std::ostream& out, const Target& target) {
   return out << hardware_of(target) << '_' << to_string(target.path);
 }
 
-std::vector<Target> all_targets() {
+std::vector<Target> targets_on(Path path) {
   std::vector<Target> targets;
-  for (const Path path : {Path::kFused, Path::kGatherQmm}) {
-    for (const Isa isa : {Isa::kPortable, Isa::kAvx2, Isa::kAvx512}) {
-      targets.push_back({Device::cpu(), isa, path});
-    }
-    targets.push_back({.device = Device::cuda(), .path = path});
+  for (const Isa isa : {Isa::kPortable, Isa::kAvx2, Isa::kAvx512}) {
+    targets.push_back({Device::cpu(), isa, path});
   }
+  targets.push_back({.device = Device::cuda(), .path = path});
+  return targets;
+}
+
+std::vector<Target> all_targets() {
+  std::vector<Target> targets = targets_on(Path::kFused);
+  for (const Target& target : targets_on(Path::kGatherQmm)) targets.push_back(target);
   return targets;
 }
 
@@ -51,6 +56,25 @@ Layer OnEveryTarget::load(const Weights& weights, LoadOptions options) {
   options.device = GetParam().device;
   return {SwitchGLU::from_weights(weights, SyntheticGlu::kPrefix, options),
           import_glu(weights, SyntheticGlu::kPrefix, options)};
+}
+
+bench::Array OnEveryTarget::random_array(DType dtype, const Shape& shape, std::size_t skew) {
+  Random random(shape.elements());
+  std::vector<float> values(shape.elements());
+  for (float& value : values) value = random.uniform(-4, 4);
+  bench::Array array(GetParam().device, dtype, shape, skew);
+  array.write(values);
+  return array;
+}
+
+bench::Array OnEveryTarget::copy_of(const TensorView& tensor, std::size_t skew) {
+  bench::Array array(GetParam().device, tensor.dtype, tensor.shape, skew);
+  array.write_bytes(tensor.data);
+  return array;
+}
+
+bench::Array OnEveryTarget::workspace_of(std::size_t bytes) {
+  return {GetParam().device, DType::kUInt8, {static_cast<std::int64_t>(bytes)}};
 }
 
 void OnEveryTarget::expect_on_target(const Plan& plan) {
@@ -84,6 +108,22 @@ void OnEveryTarget::expect_right(const Layer& layer, const Batch& batch,
 void expect_close(std::span<const double> actual, std::span<const double> expected, DType dtype) {
   EXPECT_LE(reference::relative_error(actual, expected), reference::error_bound(dtype))
       << "in " << to_string(dtype);
+}
+
+std::vector<Format> all_formats() {
+  std::vector<Format> formats;
+  for (const CodecInfo& codec : codecs()) {
+    if (!codec.is_scaled()) formats.push_back({.codec = codec.index});
+    for (const int group_size : codec.group_sizes) {
+      const auto type = [&](std::size_t turn) {
+        return codec.scale_types[turn % codec.scale_types.size()];
+      };
+      const std::size_t turn = formats.size();
+      formats.push_back({codec.index, group_size, type(turn + turn / 3),
+                         codec.has_offsets ? type(turn) : DType::kFloat32});
+    }
+  }
+  return formats;
 }
 
 GluSpec small_spec(std::int64_t experts, std::int64_t hidden, std::int64_t width, DType scales) {

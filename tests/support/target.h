@@ -2,6 +2,7 @@
 
 // Runs one test on every device, instruction set and path.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <ostream>
@@ -29,6 +30,8 @@ struct Target {
 std::ostream& operator<<(std::ostream& out, const Target& target);
 
 std::vector<Target> all_targets();
+/// One for each device and instruction set.
+std::vector<Target> targets_on(Path path);
 
 /// A layer on a target, beside the stored weights that the float64 reference reads.
 struct Layer {
@@ -46,6 +49,12 @@ class OnEveryTarget : public testing::TestWithParam<Target> {
     return load(synthetic.weights(), synthetic.options());
   }
 
+  /// Values in [-4, 4), on the target's device.
+  static bench::Array random_array(DType dtype, const Shape& shape, std::size_t skew = 0);
+  /// A copy, on the target's device, of a tensor in host memory.
+  static bench::Array copy_of(const TensorView& tensor, std::size_t skew = 0);
+  static bench::Array workspace_of(std::size_t bytes);
+
   /// Checks that the plan has the target's path and instruction set.
   static void expect_on_target(const Plan& plan);
 
@@ -61,6 +70,18 @@ class OnEveryTarget : public testing::TestWithParam<Target> {
 /// Fails unless `actual` is within the contract's bound for `dtype`.
 void expect_close(std::span<const double> actual, std::span<const double> expected, DType dtype);
 
+inline Context context_of(const bench::Array& workspace) {
+  return {workspace.mutable_view().data, workspace.view().bytes()};
+}
+
+/// Matches a function that throws `InvalidInput` with `text` in its message.
+inline auto refusal(const char* text) {
+  return testing::ThrowsMessage<InvalidInput>(testing::HasSubstr(text));
+}
+
+/// Every codec with every group size. Scale and offset types take turns.
+std::vector<Format> all_formats();
+
 /// Affine, 4 bits.
 GluSpec small_spec(std::int64_t experts = 8, std::int64_t hidden = 192, std::int64_t width = 128,
                    DType scales = DType::kBFloat16);
@@ -71,5 +92,9 @@ GluSpec small_spec(std::int64_t experts = 8, std::int64_t hidden = 192, std::int
 #define SWITCHGLU_ON_EVERY_TARGET(Suite)                                               \
   using Suite = OnEveryTarget;                                                         \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(switchglu::test::all_targets()), \
+                           testing::PrintToStringParamName())
+/// For what has only one path.
+#define SWITCHGLU_ON_ALL_HARDWARE(Suite)                                                          \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(switchglu::test::targets_on(Path::kFused)), \
                            testing::PrintToStringParamName())
 // NOLINTEND(bugprone-macro-parentheses)

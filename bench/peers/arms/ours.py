@@ -6,25 +6,25 @@ from contextlib import contextmanager
 
 import torch
 
-from switchglu import SwitchGLU
+from switchglu import SwitchGLU, _core
 
 from ..report import FUSED, FUSED_AGAIN, UNFUSED
 from ..weights import Format, Projection, Weights, random_weights
 from ..workload import DTYPE, Inputs, Workload
 from .arm import Arm, Call, Stage, Tensors
 
-_MAX_ERROR = 8e-3  # the numerical contract's, for bfloat16
+PREFIX = "mlp.switch_mlp"
 
 
 def load(workload: Workload) -> dict[str, Arm]:
     shape = workload.shape
     format = Format.MXFP4 if shape.mode == "mxfp4" else Format.AFFINE
     weights = random_weights(shape, format, workload.device)
-    checkpoint = _checkpoint(weights)
+    checkpoint = as_checkpoint(weights)
 
     def copy() -> SwitchGLU:
         return SwitchGLU.from_weights(
-            checkpoint, "mlp", mode=shape.mode, activation=shape.activation, device=workload.device
+            checkpoint, PREFIX, mode=shape.mode, activation=shape.activation, device=workload.device
         )
 
     layers = [copy()]
@@ -36,23 +36,23 @@ def load(workload: Workload) -> dict[str, Arm]:
 def _arm(weights: Weights, layers: list[SwitchGLU], path: str) -> Arm:
     def stage(inputs: Inputs, copy: int) -> Call:
         def call() -> torch.Tensor:
-            with _asking_for(path):
+            with asking_for(path):
                 return layers[copy](inputs.x, inputs.ids, inputs.scores)
 
         return call
 
     def variants(tokens: int) -> dict[str, Stage]:
-        with _asking_for(path):
+        with asking_for(path):
             plan = layers[0].plan(tokens, weights.shape.top_k, DTYPE)
         if plan.path != path:
             raise RuntimeError(f"the path is {plan.path}, not {path}: {plan.reason}")
         return {plan.kernel: stage}
 
-    return Arm(weights, len(layers), variants, _MAX_ERROR)
+    return Arm(weights, len(layers), variants, _core.error_bound("bfloat16"))
 
 
 @contextmanager
-def _asking_for(path: str) -> Iterator[None]:
+def asking_for(path: str) -> Iterator[None]:
     before = os.environ.get("SWITCHGLU_FUSED", "")  # Empty counts as unset.
     os.environ["SWITCHGLU_FUSED"] = "1" if path == "fused" else "0"
     try:
@@ -61,8 +61,8 @@ def _asking_for(path: str) -> Iterator[None]:
         os.environ["SWITCHGLU_FUSED"] = before
 
 
-def _checkpoint(weights: Weights) -> Tensors:
-    """On the host, under MLX's names."""
+def as_checkpoint(weights: Weights) -> Tensors:
+    """On the host, under MLX's names for the layer `PREFIX`."""
     width = weights.shape.width
     return (
         _module("gate", weights.gate_up, slice(width))
@@ -79,4 +79,4 @@ def _module(name: str, projection: Projection, rows: slice) -> Tensors:
         tensors["bias"] = projection.bias
     tensors = {part: tensor[:, rows].contiguous().cpu() for part, tensor in tensors.items()}
     tensors["weight"] = tensors["weight"].view(torch.uint32)
-    return {f"mlp.{name}_proj.{part}": tensor for part, tensor in tensors.items()}
+    return {f"{PREFIX}.{name}_proj.{part}": tensor for part, tensor in tensors.items()}

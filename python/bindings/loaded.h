@@ -1,0 +1,73 @@
+#pragma once
+
+// What the bindings of `SwitchGLU` and `MoeBlock` share.
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "arrays.h"
+#include "core/refuse.h"
+#include "switchglu/load_options.h"
+
+namespace switchglu::python {
+
+using NamedArrays = std::map<std::string, nb::handle>;
+
+inline Weights view_all(Arrays& arrays, const NamedArrays& named) {
+  Weights weights;
+  for (const auto& [name, array] : named) weights.emplace(name, arrays.view(name, array));
+  return weights;
+}
+
+/// A PyTorch operator takes only tensors and plain values. So it is given the packed weights and
+/// their *layout*: a text under which this keeps a model of the object, for the rest of the
+/// process.
+template <class Loaded>
+class Layouts {
+ public:
+  /// `model` must not own its weights.
+  static std::string add(const Loaded& model) {
+    return models().try_emplace(to_string(model), model).first->first;
+  }
+
+  static const Loaded& model(std::string_view layout) {
+    const auto found = models().find(layout);
+    if (found == models().end()) refuse("no module of this process has the layout '{}'", layout);
+    return found->second;
+  }
+
+  static Loaded over(Arrays& arrays, nb::handle packed, std::string_view layout) {
+    const Loaded& like = model(layout);
+    const TensorView weights = arrays.view("packed", packed);
+    if (weights.bytes() != like.weight_bytes() || weights.device != like.device()) {
+      refuse("packed has {} bytes on {}: expected {} on {}", weights.bytes(),
+             to_string(weights.device), like.weight_bytes(), to_string(like.device()));
+    }
+    return like.relocated(weights.data);
+  }
+
+ private:
+  static auto& models() {
+    static std::map<std::string, Loaded, std::less<>> all;
+    return all;
+  }
+};
+
+template <class Loaded>
+nb::class_<Loaded> bind_loaded(nb::module_& module, const char* name) {
+  nb::class_<Loaded> type(module, name);
+  type.def("add_layout", Layouts<Loaded>::add)
+      .def_static("of_layout", Layouts<Loaded>::model, nb::rv_policy::copy)
+      .def("__deepcopy__", [](const Loaded& loaded, nb::handle /*memo*/) { return loaded; })
+      .def_prop_ro("num_experts", &Loaded::num_experts)
+      .def_prop_ro("hidden_size", &Loaded::hidden_size)
+      .def_prop_ro("weight_bytes", &Loaded::weight_bytes)
+      .def_prop_ro("device", [](const Loaded& loaded) { return to_string(loaded.device()); });
+  return type;
+}
+
+}  // namespace switchglu::python

@@ -1,0 +1,57 @@
+"""Sends a call straight to the extension, or through PyTorch's dispatcher.
+
+The dispatcher costs microseconds, so only what needs it goes that way.
+"""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from . import _core
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Runs the operator `name`, which takes the same arguments in `_core` and `torch.ops`."""
+    torch = sys.modules.get("torch")
+    if torch is None or not _needs_dispatcher(torch, arguments):
+        return getattr(_core, name)(*arguments)
+    from .torch import _operators  # noqa: F401
+
+    device = arguments[0].device
+    tensors = [
+        torch.as_tensor(value, device=device)
+        if isinstance(value, (list, tuple, np.ndarray))
+        else value
+        for value in arguments
+    ]
+    return getattr(torch.ops.switchglu, name).default(*tensors)
+
+
+def refuse_gradient(name: str, value: object) -> None:
+    """For what never goes through the dispatcher."""
+    if getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+        raise ValueError(
+            f"{name} requires grad, but this has no backward pass: "
+            "call it under torch.no_grad(), or detach the tensor"
+        )
+
+
+def _needs_dispatcher(torch: Any, arguments: tuple[Any, ...]) -> bool:
+    tensor = torch.Tensor
+    if not isinstance(arguments[0], tensor):
+        return False
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return True
+    for value in arguments:
+        if isinstance(value, tensor):
+            if value.requires_grad and torch.is_grad_enabled():
+                return True
+            if type(value) is not tensor and type(value) is not torch.nn.Parameter:
+                return True
+    return False

@@ -1,0 +1,73 @@
+"""The layer and the block as `nn.Module`s."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import _block, _core, _layer
+from .._dispatch import call
+from .._loaded import Keywords, Loaded, load_options
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class _Packed(torch.nn.Module):  # type: ignore[misc]
+    """Keeps the repacked weights in a buffer from PyTorch's allocator.
+
+    Their layout belongs to one device and one release, so they are not part of a `state_dict`.
+    """
+
+    def __init__(self, inner: _core.Layer | _core.Block, packed: torch.Tensor = None) -> None:
+        torch.nn.Module.__init__(self)
+        Loaded.__init__(self, inner)  # type: ignore[type-var]
+        self.register_buffer("packed", packed, persistent=False)
+        self.layout = inner.add_layout()
+
+    @classmethod
+    def _make(cls, build: Callable[[_core.LoadOptions], Any], keywords: Keywords) -> Self:
+        options = load_options(**keywords)
+        device, buffers = options.device, []
+
+        def allocate(size: int) -> int:
+            buffers.append(torch.empty(size, dtype=torch.uint8, device=device))
+            if buffers[0].is_cuda:
+                # Work on this stream may still use the memory, and packing has a stream of its own.
+                torch.cuda.current_stream(device).synchronize()
+            return int(buffers[0].data_ptr())
+
+        options.set_allocator(allocate)
+        inner = build(options)
+        return cls(inner, *buffers)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        sample = fn(self.packed[:0])
+        if sample.device != self.packed.device or sample.dtype != torch.uint8:
+            raise ValueError(
+                f"the weights are packed for {self.packed.device}, and cannot become "
+                f"{sample.dtype} on {sample.device}: load them with device='{sample.device}'"
+            )
+        return super()._apply(fn, recurse)
+
+    __repr__ = Loaded.__repr__
+
+
+class SwitchGLU(_Packed, _layer.SwitchGLU):
+    """`switchglu.SwitchGLU` as a module, which torch.compile takes as one operator."""
+
+    def forward(self, x: torch.Tensor, indices: Any, scores: Any = None) -> torch.Tensor:
+        return call("switch_glu", x, indices, scores, self.packed, self.layout)
+
+
+class MoeBlock(_Packed, _block.MoeBlock):
+    """`switchglu.MoeBlock` as a module, which torch.compile takes as one operator."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return call("moe_block", x, self.packed, self.layout)
+
+    def route(self, x: Any) -> tuple[Any, Any]:
+        indices, scores = call("moe_block_route", x, self.packed, self.layout)
+        return indices, scores
