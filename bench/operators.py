@@ -45,10 +45,13 @@ class Copy:
 
     def __init__(self, checkpoint: dict[str, torch.Tensor], device: str) -> None:
         parts = ("weight", "scales", "biases")
-        self.gate, self.up, self.down = (
-            [checkpoint[f"{PREFIX}.{name}_proj.{part}"].to(device, copy=True) for part in parts]
-            for name in ("gate", "up", "down")
-        )
+
+        def projection(name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+            module = f"{PREFIX}.{name}_proj"
+            w, scales, biases = (checkpoint[f"{module}.{p}"].to(device, copy=True) for p in parts)
+            return w, scales, biases
+
+        self.gate, self.up, self.down = map(projection, ("gate", "up", "down"))
         router = (torch.randn(SHAPE.experts, SHAPE.hidden) / SHAPE.hidden**0.5).to(DTYPE)
         names = (f"mlp.gate.{part}" for part in parts)
         weights = checkpoint | dict(zip(names, switchglu.quantize(router, bits=8), strict=True))
@@ -59,8 +62,7 @@ class Copy:
         x, ids = inputs.x[:, None, None], inputs.ids
         up = switchglu.gather_qmm(x, *self.up, rhs_indices=ids)
         if fuses_gate:
-            w, scales, biases = self.gate
-            hidden = switchglu.fused_gate_qmv_silu_mul(x, w, scales, biases, ids, up)
+            hidden = switchglu.fused_gate_qmv_silu_mul(x, *self.gate, ids, up)
         else:
             hidden = activate(switchglu.gather_qmm(x, *self.gate, rhs_indices=ids), up)
         return weigh(switchglu.gather_qmm(hidden, *self.down, rhs_indices=ids), inputs.scores)

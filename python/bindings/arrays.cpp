@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.h"
 #include "dlpack.h"
+#include "layer/operands.h"
 
 namespace switchglu::python {
 namespace {
@@ -15,18 +16,20 @@ namespace {
 struct {
   const dlpack::Exchange* table = nullptr;
   std::array<const void*, 2> types{};
+  nb::handle empty_like;
 
   [[nodiscard]] bool serves(nb::handle value) const {
     return std::ranges::find(types, Py_TYPE(value.ptr())) != types.end();
   }
 } pytorch;
 
-void exchange_with(nb::handle tensor_type, nb::handle parameter_type) {
+void exchange_with(nb::handle tensor_type, nb::handle parameter_type, nb::object empty_like) {
   const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
   if (!nb::isinstance<nb::capsule>(capsule)) return;
   const auto* table = static_cast<const dlpack::Exchange*>(nb::cast<nb::capsule>(capsule).data());
   if (table->version.major != dlpack::kMajorVersion || table->borrow == nullptr) return;
   pytorch.table = table;
+  pytorch.empty_like = empty_like.release();
   pytorch.types = {tensor_type.ptr(), parameter_type.ptr()};
 }
 
@@ -84,10 +87,14 @@ std::optional<MutableTensorView> borrow(nb::handle value, Arrays::Role role) {
 }  // namespace
 
 TensorView Arrays::view(std::string_view name, nb::handle value, Role role) {
-  if (!leader_) leader_ = value;
-  const auto [data, dtype, shape, device] = prepare(name, value, role);
-  if (leader_.is(value)) device_ = device;
-  return {data, dtype, shape, device};
+  const bool leads = !leader_;
+  if (leads) leader_ = value;
+  const TensorView view = as_input(prepare(name, value, role));
+  if (leads) {
+    first_ = view;
+    is_direct_ = copies_.empty();
+  }
+  return view;
 }
 
 std::optional<TensorView> Arrays::optional_view(std::string_view name, nb::handle value,
@@ -110,11 +117,18 @@ MutableTensorView Arrays::prepare(std::string_view name, nb::handle value, Role 
   return view;
 }
 
-Arrays::Result Arrays::result(const Shape& shape, DType dtype) {
+nb::object Arrays::empty(const Shape& shape, DType dtype) const {
+  if (is_direct_ && dtype == first_.dtype && shape == first_.shape) {
+    return pytorch.empty_like(leader_);  // the quickest of PyTorch's ways
+  }
   static const nb::handle kEmpty = helper("empty");
   nb::list extents;
   for (const std::int64_t extent : shape) extents.append(extent);
-  const nb::object array = kEmpty(leader_, extents, to_string(dtype));
+  return kEmpty(leader_, extents, to_string(dtype));
+}
+
+Arrays::Result Arrays::result(const Shape& shape, DType dtype) {
+  const nb::object array = empty(shape, dtype);
   return {prepare("the result", array, Role::kValues), array};
 }
 
@@ -122,7 +136,8 @@ void* Arrays::borrow_memory(std::size_t bytes) {
   auto extent = static_cast<std::int64_t>(bytes);
   if (pytorch.serves(leader_)) {
     dlpack::Tensor prototype{
-        .device = {device_ == Device::cpu() ? dlpack::kCpu : dlpack::kCuda, device_.index},
+        .device = {first_.device == Device::cpu() ? dlpack::kCpu : dlpack::kCuda,
+                   first_.device.index},
         .ndim = 1,
         .dtype = {dlpack::kUInt, 8, 1},
         .shape = &extent};
@@ -150,9 +165,9 @@ Context Arrays::context(std::size_t workspace_bytes) {
 
 void* Arrays::stream() const {
   void* stream = nullptr;
-  if (device_ == Device::cpu()) return stream;
+  if (first_.device == Device::cpu()) return stream;
   if (pytorch.serves(leader_)) {
-    if (pytorch.table->current_stream(dlpack::kCuda, device_.index, &stream) != 0) {
+    if (pytorch.table->current_stream(dlpack::kCuda, first_.device.index, &stream) != 0) {
       throw nb::python_error();
     }
     return stream;

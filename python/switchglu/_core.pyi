@@ -8,7 +8,7 @@ from typing_extensions import Self
 from ._router import RuleFields
 
 def cuda_device_count() -> int: ...
-def exchange_with(tensor: type, parameter: type, /) -> None:
+def exchange_with(tensor: type, parameter: type, empty_like: Callable[[Any], Any], /) -> None:
     """Reads arrays of exactly these types through their DLPack table, if they have one."""
 
 def layer_tensors(ranks: dict[str, int], prefix: str, /) -> list[str]:

@@ -18,7 +18,7 @@ from . import _core
 if TYPE_CHECKING:
     from ._arrays import View
 
-_core.exchange_with(torch.Tensor, torch.nn.Parameter)
+_core.exchange_with(torch.Tensor, torch.nn.Parameter, torch.empty_like)
 
 
 @functools.cache

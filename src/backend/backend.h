@@ -50,7 +50,6 @@ struct Problem {
   Path path = Path::kFused;  ///< fused only where gate and up have the same format
   bool batch_invariant = false;
   std::optional<Isa> max_isa = {};
-  bool gives_logits = false;  ///< see `Call`
 };
 
 struct Kernel {

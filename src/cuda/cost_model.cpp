@@ -20,8 +20,6 @@ constexpr double kSortingSeconds = 5e-6;
 constexpr double kLatencyPairsPerExpert = 1.25;
 /// Past this many tokens for the average expert, the stream kernel's arithmetic outlasts its reads.
 constexpr int kStreamTokensPerExpert = 8;
-/// The L2 cache delivers so much in the time that the stream kernel takes for one job of a router.
-constexpr std::int64_t kRereadBytes = 32 << 20;
 
 Kernel kernel(KernelKind kind, std::string_view reason) {
   constexpr std::string_view kNames[] = {"latency", "stream", "prefill"};
@@ -48,11 +46,6 @@ bool sorting_pays(const Problem& problem, std::span<const MatrixSpec> matrices, 
 Kernel choose_kernel(const Problem& problem, std::span<const MatrixSpec> matrices, const Gpu& gpu) {
   if (problem.batch_invariant) {
     return kernel(KernelKind::kStream, "batch invariance keeps one kernel for every batch size");
-  }
-  if (problem.gives_logits) {
-    return problem.tokens * matrices.front().expert_bytes() <= kRereadBytes
-               ? kernel(KernelKind::kLatency, "each token finds the router in the cache")
-               : kernel(KernelKind::kStream, "the router streams past many tokens, unrounded");
   }
   if (problem.tokens > most_stream_tokens(matrices.front().experts, problem.top_k)) {
     if (!gpu.has_wgmma) return kernel(KernelKind::kStream, "the prefill kernel needs Hopper");

@@ -4,6 +4,7 @@
 
 #include "cuda/operators.h"
 #include "cuda/passes.h"
+#include "cuda/router.h"
 #include "cuda/tiling.h"
 #include "cuda/workspace.h"
 
@@ -32,7 +33,7 @@ class Products {
     product.matrices[0] = matrix_in(first.data, first.spec);
     product.matrices[1] = matrix_in(second.data, second.spec);
     product.routing = call_.routing;
-    product.is_first = std::exchange(is_first_, false) && call_.routing.ids.data != nullptr;
+    product.is_first = std::exchange(is_first_, false);
     const auto [tiling, grid] = tile(kind_, product, first.spec.format, call_.dtype, launch_.gpu);
     product.tiling = tiling;
     return {product, first.spec.format, grid};
@@ -197,22 +198,22 @@ void forward(const PackedGlu& weights, const Call& call, const Gpu& gpu) {
 }
 
 void forward(const PackedMatrix& weights, const Call& call, const Gpu& gpu) {
+  const Input x = callers_input(call, weights.spec);
+  if (call.gives_logits) {
+    launch_router(weights, x, call, gpu);
+    return;
+  }
   Arena arena(call.workspace);
   const Ledger ledger(arena, call.routing.pairs());
   Products products(call, ledger, {gpu, call.stream});
-  static_assert(kLogitGranule % kStripRows == 0, "logits have no padding");
-  products.launch(
-      products.plan({.x = callers_input(call, weights.spec),
-                     .epilogue = call.gives_logits ? Epilogue::kWeigh : Epilogue::kStore,
-                     .floats = static_cast<float*>(call.y),
-                     .y = call.y},
-                    weights));
+  products.launch(products.plan({.x = x, .epilogue = Epilogue::kStore, .y = call.y}, weights));
 }
 
 void prepare_forward(const Format& format, const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
     visit_float(dtype, [&]<class X>(X) {
       prepare(latency_entry<X>(format), gpu);
+      prepare(router_entry<X>(format), gpu);
       prepare(stream_entry<X>(format), gpu);
       if constexpr (kBuiltWithWgmma && sizeof(X) == 2) {
         if (gpu.has_wgmma) prepare(prefill_entry<X>(format), gpu);

@@ -92,8 +92,8 @@ struct Product {
   Matrix matrices[2] = {};  ///< the second is up's, or the first again
   Input x = {};
   Routing routing = {};
-  /// A later product of the call, or one without ids, may read the routing and fetch weights while
-  /// the previous kernel still runs.
+  /// A later product of the call may read the routing and fetch weights while the previous kernel
+  /// still runs.
   bool is_first = true;
   Tiling tiling = {};
 

@@ -16,9 +16,7 @@ struct Warp {
   __device__ static unsigned max(unsigned value) {
     return __reduce_max_sync(ptx::kWholeWarp, value);
   }
-  __device__ static unsigned min(unsigned value) {
-    return __reduce_min_sync(ptx::kWholeWarp, value);
-  }
+  __device__ static int min(int value) { return __reduce_min_sync(ptx::kWholeWarp, value); }
   __device__ static float sum(float value) {
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2) {
@@ -26,28 +24,35 @@ struct Warp {
     }
     return value;
   }
-  __device__ static void sync() { __syncwarp(); }
 };
 
+template <int kMost>
 __global__ void __launch_bounds__(kWarpSize)
     selection_kernel(const __grid_constant__ Selection selection) {
-  extern __shared__ std::uint32_t scratch[];
-  ptx::await_previous_kernel();
+  // The next kernel takes longer to start than this one to run.
+  ptx::start_next_kernel();
+  ptx::wait_for_previous_kernel();
   for (std::int64_t token = blockIdx.x; token < selection.tokens; token += gridDim.x) {
-    Selector<Warp>(selection, token, scratch).run();
-    __syncwarp();
+    Selector<Warp, kMost>(selection, token).run();
   }
 }
+
+template <int kMost>
+constexpr std::pair<int, Entry<Selection>> kFor{kMost, selection_kernel<kMost>};
+constexpr std::array kKernels{kFor<128>, kFor<256>, kFor<512>, kFor<kMaxExperts>};
 
 }  // namespace
 
 void launch(const Selection& selection, const Gpu& gpu) {
   constexpr std::int64_t kMostBlocks = 1 << 16;
   const auto blocks = static_cast<unsigned>(std::min(selection.tokens, kMostBlocks));
-  Launcher{gpu, selection.stream}(selection_kernel,
-                                  {blocks, kWarpSize, 4 * selection.scratch_words()}, selection);
+  const auto fitting = std::ranges::find_if(
+      kKernels, [&](const auto& kernel) { return selection.experts <= kernel.first; });
+  Launcher{gpu, selection.stream}(fitting->second, {blocks, kWarpSize}, selection);
 }
 
-void prepare_selection(const Gpu& gpu) { prepare(selection_kernel, gpu); }
+void prepare_selection(const Gpu& gpu) {
+  for (const auto& [most, kernel] : kKernels) prepare(kernel, gpu);
+}
 
 }  // namespace switchglu::cuda

@@ -82,10 +82,9 @@ class MoeBlock::State::Run {
     const std::int64_t apart_columns = block.apart ? block.experts.spec().hidden() : 0;
     chunk_ =
         std::min({tokens, kMostBytes / 4 / (logits + apart_columns), std::int64_t{kMaxChunkPairs}});
-    Request request = block.experts.request(chunk_, 1, dtype, options);
+    const Request request = block.experts.request(chunk_, 1, dtype, options);
     const std::size_t apart_bytes =
         block.apart ? choose(block.apart->spec(), request).kernel.workspace_bytes : 0;
-    request.gives_logits = true;
     product_ = choose(block.router().spec, request);
     const Choice experts =
         choose(block.experts.spec(), block.experts.request(chunk_, block.slots(), dtype, options));

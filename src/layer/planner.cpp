@@ -58,8 +58,7 @@ Choice choose_kernel(const Spec& spec, std::int64_t experts, const Request& requ
       .dtype = request.dtype,
       .path = path,
       .batch_invariant = request.batch_invariant,
-      .max_isa = request.options.max_isa,
-      .gives_logits = request.gives_logits};
+      .max_isa = request.options.max_isa};
   Kernel kernel = backend.select(spec, problem);
   if (kernel.workspace_bytes <= most) return {path, kernel, problem.tokens};
   while (kernel.workspace_bytes > most && problem.tokens > 1) {

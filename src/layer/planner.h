@@ -16,7 +16,6 @@ struct Request {
   Device device;
   bool batch_invariant = false;
   Options options;
-  bool gives_logits = false;  ///< see `Call`
 };
 
 /// A plan without its prose, so that a call can make one without allocating.
