@@ -12,6 +12,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/inspect.cpp
   bindings/layer.cpp
   bindings/module.cpp
+  bindings/pytorch.cpp
   bindings/quantize.cpp)
 target_link_libraries(_core PRIVATE switchglu_bench)
 # PyTorch brings its own CUDA runtime and fmt, so the static copies in here must stay hidden.

@@ -6,32 +6,10 @@
 #include <memory>
 
 #include "core/arithmetic.h"
-#include "dlpack.h"
 #include "layer/operands.h"
 
 namespace switchglu::python {
 namespace {
-
-/// PyTorch's table, and the types that it serves, once the module `_torch` has been imported.
-struct {
-  const dlpack::Exchange* table = nullptr;
-  std::array<const void*, 2> types{};
-  nb::handle empty_like;
-
-  [[nodiscard]] bool serves(nb::handle value) const {
-    return std::ranges::find(types, Py_TYPE(value.ptr())) != types.end();
-  }
-} pytorch;
-
-void exchange_with(nb::handle tensor_type, nb::handle parameter_type, nb::object empty_like) {
-  const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
-  if (!nb::isinstance<nb::capsule>(capsule)) return;
-  const auto* table = static_cast<const dlpack::Exchange*>(nb::cast<nb::capsule>(capsule).data());
-  if (table->version.major != dlpack::kMajorVersion || table->borrow == nullptr) return;
-  pytorch.table = table;
-  pytorch.empty_like = empty_like.release();
-  pytorch.types = {tensor_type.ptr(), parameter_type.ptr()};
-}
 
 nb::handle helper(const char* name) {
   return nb::object(nb::module_::import_("switchglu._arrays").attr(name)).release();
@@ -65,10 +43,11 @@ bool suits(DType dtype, Arrays::Role role) {
 }
 
 /// A tensor that the kernels can read as it is.
-std::optional<MutableTensorView> borrow(nb::handle value, Arrays::Role role) {
-  if (!pytorch.serves(value)) return {};
+std::optional<MutableTensorView> borrow(const PyTorch* pytorch, nb::handle value,
+                                        Arrays::Role role) {
+  if (pytorch == nullptr || !pytorch->serves(value)) return {};
   dlpack::Tensor tensor;
-  if (pytorch.table->borrow(value.ptr(), &tensor) != 0) {
+  if (pytorch->table->borrow(value.ptr(), &tensor) != 0) {
     PyErr_Clear();
     return {};
   }
@@ -103,7 +82,7 @@ std::optional<TensorView> Arrays::optional_view(std::string_view name, nb::handl
 }
 
 MutableTensorView Arrays::prepare(std::string_view name, nb::handle value, Role role) {
-  if (const auto direct = borrow(value, role)) return *direct;
+  if (const auto direct = borrow(pytorch_, value, role)) return *direct;
   static const nb::handle kView = helper("view");
   const nb::object fields = kView(name, value, static_cast<int>(role), leader_);
   copies_.push_back(fields);
@@ -119,7 +98,7 @@ MutableTensorView Arrays::prepare(std::string_view name, nb::handle value, Role 
 
 nb::object Arrays::empty(const Shape& shape, DType dtype) const {
   if (is_direct_ && dtype == first_.dtype && shape == first_.shape) {
-    return pytorch.empty_like(leader_);  // the quickest of PyTorch's ways
+    return pytorch_->empty_like(leader_);  // the quickest of PyTorch's ways
   }
   static const nb::handle kEmpty = helper("empty");
   nb::list extents;
@@ -134,7 +113,7 @@ Arrays::Result Arrays::result(const Shape& shape, DType dtype) {
 
 void* Arrays::borrow_memory(std::size_t bytes) {
   auto extent = static_cast<std::int64_t>(bytes);
-  if (pytorch.serves(leader_)) {
+  if (is_direct_) {
     dlpack::Tensor prototype{
         .device = {first_.device == Device::cpu() ? dlpack::kCpu : dlpack::kCuda,
                    first_.device.index},
@@ -144,7 +123,7 @@ void* Arrays::borrow_memory(std::size_t bytes) {
     dlpack::OwnedTensor* owned = nullptr;
     // On failure the slower way below raises PyTorch's own exception.
     const auto ignore = [](void*, const char*, const char*) {};
-    if (pytorch.table->allocate(&prototype, &owned, nullptr, ignore) == 0) {
+    if (pytorch_->table->allocate(&prototype, &owned, nullptr, ignore) == 0) {
       workspace_ = std::shared_ptr<dlpack::OwnedTensor>(owned, owned->release);
       return owned->tensor.data;
     }
@@ -166,8 +145,8 @@ Context Arrays::context(std::size_t workspace_bytes) {
 void* Arrays::stream() const {
   void* stream = nullptr;
   if (first_.device == Device::cpu()) return stream;
-  if (pytorch.serves(leader_)) {
-    if (pytorch.table->current_stream(dlpack::kCuda, first_.device.index, &stream) != 0) {
+  if (is_direct_) {
+    if (pytorch_->table->current_stream(dlpack::kCuda, first_.device.index, &stream) != 0) {
       throw nb::python_error();
     }
     return stream;
@@ -175,7 +154,5 @@ void* Arrays::stream() const {
   static const nb::handle kStream = helper("stream");
   return std::bit_cast<void*>(nb::cast<std::uintptr_t>(kStream(leader_)));
 }
-
-void bind_arrays(nb::module_& module) { module.def("exchange_with", exchange_with); }
 
 }  // namespace switchglu::python

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bindings.h"
+#include "pytorch.h"
 
 namespace switchglu::python {
 
@@ -39,6 +40,7 @@ class Arrays {
   [[nodiscard]] nb::object empty(const Shape& shape, DType dtype) const;
   [[nodiscard]] void* borrow_memory(std::size_t bytes);
 
+  const PyTorch* pytorch_ = PyTorch::find();
   nb::handle leader_;
   TensorView first_;
   bool is_direct_ = false;  ///< whether the leader is a tensor that was read as it is

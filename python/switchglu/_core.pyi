@@ -8,8 +8,8 @@ from typing_extensions import Self
 from ._router import RuleFields
 
 def cuda_device_count() -> int: ...
-def exchange_with(tensor: type, parameter: type, empty_like: Callable[[Any], Any], /) -> None:
-    """Reads arrays of exactly these types through their DLPack table, if they have one."""
+def is_watched(arguments: tuple[object, ...], /) -> bool:
+    """Whether PyTorch's autograd, a tracer or a subclass has to hear of a call."""
 
 def layer_tensors(ranks: dict[str, int], prefix: str, /) -> list[str]:
     """The names of the tensors that make up the layer `prefix`."""

@@ -13,8 +13,12 @@ from . import _core
 
 def call(name: str, *arguments: Any) -> Any:
     """Runs the operator `name`, which takes the same arguments in `_core` and `torch.ops`."""
-    torch = sys.modules.get("torch")
-    if torch is None or not _needs_dispatcher(torch, arguments):
+    torch: Any = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_compiling():
+        is_watched = isinstance(arguments[0], torch.Tensor)
+    else:
+        is_watched = _core.is_watched(arguments)
+    if not is_watched:
         return getattr(_core, name)(*arguments)
     from .torch import _operators  # noqa: F401
 
@@ -35,23 +39,3 @@ def refuse_gradient(name: str, value: object) -> None:
             f"{name} requires grad, but this has no backward pass: "
             "call it under torch.no_grad(), or detach the tensor"
         )
-
-
-def _needs_dispatcher(torch: Any, arguments: tuple[Any, ...]) -> bool:
-    tensor = torch.Tensor
-    if not isinstance(arguments[0], tensor):
-        return False
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
-        return True
-    for value in arguments:
-        if isinstance(value, tensor):
-            if value.requires_grad and torch.is_grad_enabled():
-                return True
-            if type(value) is not tensor and type(value) is not torch.nn.Parameter:
-                return True
-    return False

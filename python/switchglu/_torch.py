@@ -13,12 +13,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from . import _core
-
 if TYPE_CHECKING:
     from ._arrays import View
-
-_core.exchange_with(torch.Tensor, torch.nn.Parameter, torch.empty_like)
 
 
 @functools.cache

@@ -71,9 +71,9 @@ struct Call {
   void* y = nullptr;  ///< a row for each token with scores, and for each pair without
   void* workspace = nullptr;
   void* stream = nullptr;
-  /// A router's product: it has no ids, its rows are a multiple of `kLogitGranule`, and y is
-  /// float32 and aligned to `kAlignment`.
-  bool gives_logits = false;
+  /// Makes this a router's product, which has no ids and a multiple of `kLogitGranule` rows. It is
+  /// followed by that selection, for whose float32 logits y has room, aligned to `kAlignment`.
+  const Selection* selection = nullptr;
 };
 
 class Backend {

@@ -36,22 +36,30 @@ struct Broadcast {
     int x_row;
   };
 
-  [[nodiscard]] SWITCHGLU_INLINE Source source(unsigned row) const {
+  /// Where a row's two indices lie. Finding it reads no memory.
+  struct Place {
+    unsigned x_at, w_at, in_matrix;
+  };
+
+  [[nodiscard]] SWITCHGLU_INLINE Place place(unsigned row) const {
     unsigned rest = row / matrix_rows;
-    const unsigned in_matrix = row - rest * matrix_rows;
-    unsigned x_at = 0;
-    unsigned w_at = 0;
+    Place found{0, 0, row - rest * matrix_rows};
     for (int axis = 0; axis < axes; ++axis) {
       const unsigned outer = rest / extents[axis];
-      const unsigned place = rest - outer * extents[axis];
-      x_at += place * x.strides[axis];
-      w_at += place * w.strides[axis];
+      const unsigned along = rest - outer * extents[axis];
+      found.x_at += along * x.strides[axis];
+      found.w_at += along * w.strides[axis];
       rest = outer;
     }
-    const int x_matrix = x.matrix(x_at);
-    if (x_matrix == kNowhere) return {kNowhere, 0};
-    return {w.matrix(w_at), static_cast<int>(x_matrix * matrix_rows + in_matrix)};
+    return found;
   }
+
+  [[nodiscard]] SWITCHGLU_INLINE Source source(const Place& place) const {
+    const int x_matrix = x.matrix(place.x_at);
+    if (x_matrix == kNowhere) return {kNowhere, 0};
+    return {w.matrix(place.w_at), static_cast<int>(x_matrix * matrix_rows + place.in_matrix)};
+  }
+  [[nodiscard]] SWITCHGLU_INLINE Source source(unsigned row) const { return source(place(row)); }
 };
 
 /// A gathered product on quantized weights in MLX's layout. No operand is empty, and pointers are

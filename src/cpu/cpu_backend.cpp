@@ -113,6 +113,7 @@ class CpuBackend final : public Backend {
 
   void run(const PackedMatrix& weights, const Call& call) const override {
     linear::run(kernels_for(call), weights, call);
+    if (call.selection != nullptr) run_selection(*call.selection);
   }
 
   void run(const Gating& gating) const override {

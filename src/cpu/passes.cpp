@@ -23,7 +23,7 @@ void stage_x(const Call& call, const Product& product) {
 
 void write_y(const Call& call, const Layout& layout, int row, int block, const BlockRow& values) {
   const int count = layout.rows_in(block);
-  visit_float(call.gives_logits ? DType::kFloat32 : call.dtype, [&]<class T>(T) {
+  visit_float(call.selection != nullptr ? DType::kFloat32 : call.dtype, [&]<class T>(T) {
     T* y = static_cast<T*>(call.y) + std::int64_t{row} * layout.rows +
            std::int64_t{block} * kBlockRows;
     for (int i = 0; i < count; ++i) y[i] = from_float<T>(values[i]);

@@ -1,4 +1,4 @@
-#include "backend/selection.h"
+#include "backend/selector.h"
 
 #include "cpu/paths.h"
 

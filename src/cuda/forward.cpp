@@ -199,8 +199,9 @@ void forward(const PackedGlu& weights, const Call& call, const Gpu& gpu) {
 
 void forward(const PackedMatrix& weights, const Call& call, const Gpu& gpu) {
   const Input x = callers_input(call, weights.spec);
-  if (call.gives_logits) {
+  if (call.selection != nullptr) {
     launch_router(weights, x, call, gpu);
+    launch(*call.selection, gpu);
     return;
   }
   Arena arena(call.workspace);

@@ -30,9 +30,9 @@ struct Workspace {
   Ledger ledger;
 };
 
-/// Whether reading each expert once saves more time than the sort takes.
+/// Whether reading each expert once saves more time than the sort and the staging take.
 bool sorting_pays(const Gather& gather, int rows, const Gpu& gpu) {
-  constexpr double kSortingSeconds = 5e-6;
+  constexpr double kSortingSeconds = 15e-6;
   const double repeats = rows - touched_experts(gather.spec.experts, rows, 1);
   return repeats * static_cast<double>(gather.spec.expert_bytes()) >
          kSortingSeconds * gpu.bandwidth;
@@ -68,29 +68,44 @@ std::pair<InPlaceStage, int> stage_and_bytes(const Gather& gather, int strips, i
   }
 }
 
-void launch_chunk(InPlaceProduct product, int rows, const Workspace& workspace,
-                  const Launcher& launch) {
+void launch_product(const InPlaceProduct& product, const Grid& grid, const Launcher& launch) {
+  const bool is_sorted = product.schedule.pairs != nullptr;
+  visit_float(product.gather.dtype, [&]<class X>(X) {
+    launch(in_place_entry<X>(product.gather.spec.format, is_sorted), grid, product);
+  });
+}
+
+void launch_rows(const InPlaceProduct& product, int rows, const Launcher& launch) {
+  constexpr int kTurnColumns = 8 * kInPlaceStep;  // that a warp loads at once, at most
+  constexpr int kWantedWarps = 24;                // for each multiprocessor
+  const MatrixSpec& spec = product.gather.spec;
+  const int strips = ceil_div(static_cast<int>(spec.rows), kStripRows);
+  const int turns = ceil_div(static_cast<int>(spec.columns), kTurnColumns);
+  const int wanted = kWantedWarps * launch.gpu.multiprocessors / (strips * rows);
+  const int parts = ceil_div(turns, ceil_div(turns, std::clamp(wanted, 1, kInPlaceWarps)));
+  const int block_strips = std::max(kInPlaceWarps / 2 / parts, 1);
+  launch_product(product,
+                 {dim3(ceil_div(strips, block_strips), rows), dim3(kWarpSize, parts, block_strips)},
+                 launch);
+}
+
+void launch_sorted(InPlaceProduct product, int rows, const Workspace& workspace,
+                   const Launcher& launch) {
   const Gather& gather = product.gather;
   const int experts = static_cast<int>(gather.spec.experts);
-  int tokens = 1;  // in a job, at most
-  int most_jobs = rows;
-  double jobs = rows;
-  if (sorting_pays(gather, rows, launch.gpu)) {
-    const Routing routing{.ids = {workspace.ids}, .tokens = rows, .top_k = 1, .experts = experts};
-    tokens = job_tokens(KernelKind::kStream, routing);
-    most_jobs = std::min(rows, rows / tokens + experts + 1);
-    jobs = std::max<double>(touched_experts(experts, rows, 1), 1.0 * rows / tokens);
-    product.schedule = workspace.ledger.schedule;
-    launch_listing(launch, {gather.broadcast, product.first_row, rows, workspace.ids});
-    launch_sort(launch, {.routing = routing, .schedule = product.schedule, .job_tokens = tokens});
-  }
+  const Routing routing{.ids = {workspace.ids}, .tokens = rows, .top_k = 1, .experts = experts};
+  const int tokens = job_tokens(KernelKind::kStream, routing);  // in a job, at most
+  product.schedule = workspace.ledger.schedule;
+  launch_listing(launch, {gather.broadcast, product.first_row, rows, workspace.ids});
+  launch_sort(launch, {.routing = routing, .schedule = product.schedule, .job_tokens = tokens});
+
+  const double jobs = std::max<double>(touched_experts(experts, rows, 1), 1.0 * rows / tokens);
   const int strips = strips_for(gather, jobs, launch.gpu);
   const auto [stage, bytes] = stage_and_bytes(gather, strips, tokens);
   product.stage = stage;
   const int columns = ceil_div(static_cast<int>(gather.spec.rows), strips * kStripRows);
-  const Grid grid{dim3(columns, most_jobs), kInPlaceWarps * kWarpSize, bytes};
-  visit_float(gather.dtype,
-              [&]<class X>(X) { launch(in_place_entry<X>(gather.spec.format), grid, product); });
+  const int most_jobs = std::min(rows, rows / tokens + experts + 1);
+  launch_product(product, {dim3(columns, most_jobs), kInPlaceWarps * kWarpSize, bytes}, launch);
 }
 
 }  // namespace
@@ -109,7 +124,12 @@ void launch(const Gather& gather, const Gpu& gpu) {
       .wide_codes = is_aligned(gather.weights.codes, 16) && spec.row_bytes() % 16 == 0};
   for (int left = gather.rows; left > 0; left -= workspace.chunk_rows) {
     product.first_row = gather.rows - left;
-    launch_chunk(product, std::min(left, workspace.chunk_rows), workspace, {gpu, gather.stream});
+    const int rows = std::min(left, workspace.chunk_rows);
+    if (sorting_pays(gather, rows, gpu)) {
+      launch_sorted(product, rows, workspace, {gpu, gather.stream});
+    } else {
+      launch_rows(product, rows, {gpu, gather.stream});
+    }
   }
 }
 

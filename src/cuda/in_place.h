@@ -8,6 +8,7 @@
 namespace switchglu::cuda {
 
 inline constexpr int kInPlaceWarps = 8;
+inline constexpr int kInPlaceStep = 32;    ///< the most columns that share a scale in a kernel
 inline constexpr int kInPlaceTokens = 32;  ///< the most in one job
 /// Floats for each token, where the warps leave their sums.
 inline constexpr int kInPlaceSumPitch = kInPlaceWarps * kStripRows + 4;
@@ -28,7 +29,7 @@ struct InPlaceStage {
 struct InPlaceProduct {
   Gather gather;
   int first_row = 0;
-  Schedule schedule = {};  ///< null where each row is a job of its own
+  Schedule schedule = {};  ///< this and `stage` only after a sort
   Input x = {};
   int group_shift = 0;      ///< log2 of the group size
   bool wide_codes = false;  ///< whether every row of codes starts on a multiple of 16 bytes
@@ -47,6 +48,6 @@ void launch_listing(const Launcher& launch, const Listing& listing);
 
 /// Compiled in a file for each X.
 template <class X>
-Entry<InPlaceProduct> in_place_entry(const Format& format);
+Entry<InPlaceProduct> in_place_entry(const Format& format, bool is_sorted);
 
 }  // namespace switchglu::cuda

@@ -1,23 +1,13 @@
 #pragma once
 
-// The product on weights that lie in MLX's layout.
+// The product on weights in MLX's layout, after a sort.
 //
-// A block owns one job, which is a row of the result or up to 32 that share an expert, and from one
-// to eight strips. It stages as many columns as fit, and its warps share out strips and *steps*: 32
-// columns, or a group if that is shorter. Other blocks on the multiprocessor cover its waits.
-//
-// An MMA does not care in which order it meets the columns. So a lane takes a *run* of neighbouring
-// codes as they lie, pairs its first half with its second as a decoder wants them, and pairs the
-// token's values likewise:
-//
-//   step   | lane 0: c0 c1 c2 c3 c4 c5 c6 c7 | lane 1 | lane 2 | lane 3 |
-//   couples          (c0 c4) (c1 c5) (c2 c6) (c3 c7)
-//
-// The arithmetic is that of slab_product.cuh, so no weight is rounded.
+// A block owns one job, which is up to 32 rows of the result that share an expert, and from one to
+// eight strips. It stages as many columns as fit, and its warps share out strips and steps. Lane
+// 4g + t takes run t of a step. Other blocks on the multiprocessor cover its waits.
 
-#include "cuda/decode.cuh"
-#include "cuda/epilogue.cuh"
-#include "cuda/in_place.h"
+#include "cuda/in_place_row_kernel.cuh"
+#include "cuda/in_place_run.cuh"
 
 namespace switchglu::cuda {
 
@@ -34,7 +24,6 @@ struct InPlaceJob {
 /// Fills a block's stage.
 template <class Codec, class X>
 class InPlaceFetcher {
-  using Decode = Decoder<typename Codec::Code, X, false>;
   static constexpr int kBits = Codec::Code::kBits;
 
  public:
@@ -95,13 +84,8 @@ class InPlaceFetcher {
     visit_scale_type(
         typename Codec::ScaleTypes{}, product_.gather.spec.format.scale_type, [&]<class T>(T) {
           for_each_piece<2>(rows_, count >> shift, [&](int row, int group) {
-            const auto load = [&](const std::byte* values) {
-              return to_float(reinterpret_cast<const T*>(values)[start + row * row_groups + group]);
-            };
-            const float scale = load(weights_.scales);
-            const float offset = Codec::kHasOffsets ? load(weights_.offsets) : 0;
-            ptx::shared<float2>(memory_ + stage_.groups_at + row * stage_.group_pitch)[group] = {
-                scale, fmaf(-Decode::excess(false), scale, offset)};
+            ptx::shared<float2>(memory_ + stage_.groups_at + row * stage_.group_pitch)[group] =
+                Run<Codec, X>::template load_group<T>(weights_, start + row * row_groups + group);
           });
         });
   }
@@ -120,12 +104,10 @@ class InPlaceFetcher {
 /// each tile. Rows and tokens that the job lacks get sums that mean nothing.
 template <class Codec, class X>
 class InPlaceSums {
-  using Decode = Decoder<typename Codec::Code, X, false>;
-  using W = typename Decode::Operand;
-  static constexpr int kBits = Codec::Code::kBits;
+  using R = Run<Codec, X>;
+  static constexpr int kStep = R::kStep;
 
  public:
-  static constexpr int kStep = std::min(Codec::kGroupSizes.front(), 32);
   static constexpr int kTiles = kInPlaceTokens / kTokenTile;
 
   float sums[kTiles][4] = {};
@@ -138,13 +120,13 @@ class InPlaceSums {
     const int row = strip * kStripRows + lane_index() / 4;
 #pragma unroll(kUsedTiles == 1 ? 2 : 1)
     for (int step = part * kStep; step < columns; step += parts * kStep) {
-      const int column = step + lane_index() % 4 * kRun;
-      Couple<W> weights[2 * kCouples];
+      const int column = step + lane_index() % 4 * R::kColumns;
+      typename R::Weights weights;
       float2 groups[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int mine = row + 8 * half;
-        decode(weights + half, memory + mine * stage.code_pitch, column * kBits / 8);
+        R::decode(weights, half, load_run(memory + mine * stage.code_pitch, column * R::kBits / 8));
         groups[half] = ptx::shared<float2>(memory + stage.groups_at +
                                            mine * stage.group_pitch)[step >> product.group_shift];
       }
@@ -152,68 +134,29 @@ class InPlaceSums {
       for (int tile = 0; tile < kUsedTiles; ++tile) {
         if (tile > 0 && tile * kTokenTile >= tokens) break;
         const int token = min(tile * kTokenTile + lane_index() / 4, tokens - 1);
-        add_step(sums[tile], weights, groups,
-                 memory + stage.tokens_at + token * stage.token_pitch + column * sizeof(X));
+        const auto values = *ptx::shared<typename R::Values>(
+            memory + stage.tokens_at + token * stage.token_pitch + column * sizeof(X));
+        float dots[4] = {};
+        float x_sums[4] = {};
+        R::multiply(dots, x_sums, weights, values);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) R::scale_into(sums[tile][i], groups[i / 2], dots[i], x_sums[i]);
       }
     }
   }
 
  private:
-  static constexpr int kRun = kStep / 4;
-  static constexpr int kCouples = kRun / 2;  // in a run
-  static constexpr int kRunBytes = kRun * kBits / 8;
-
-  /// The run `at` so many bytes into a row of codes, to every other one of `couples`.
-  __device__ static void decode(Couple<W>* couples, std::uint32_t row, unsigned at) {
-    std::uint64_t run = 0;
-    if constexpr (kRunBytes == 8) {
-      run = *ptx::shared<std::uint64_t>(row + at);
-    } else if constexpr (kRunBytes == 4) {
-      run = *ptx::shared<std::uint32_t>(row + at);
-    } else if constexpr (kRunBytes == 2) {
-      run = *ptx::shared<std::uint16_t>(row + at);
+  /// The run `at` so many bytes into a row of codes.
+  __device__ static std::uint64_t load_run(std::uint32_t row, unsigned at) {
+    if constexpr (R::kBytes == 8) {
+      return *ptx::shared<std::uint64_t>(row + at);
+    } else if constexpr (R::kBytes == 4) {
+      return *ptx::shared<std::uint32_t>(row + at);
+    } else if constexpr (R::kBytes == 2) {
+      return *ptx::shared<std::uint16_t>(row + at);
     } else {
       const auto* words = ptx::shared<std::uint32_t>(row + at / 4 * 4);
-      run = (words[0] | std::uint64_t{words[1]} << 32) >> at % 4 * 8;
-    }
-    const auto left = static_cast<std::uint32_t>(run);
-    const auto right = static_cast<std::uint32_t>(run >> kCouples * kBits);
-    const std::uint32_t streams[] = {kRunBytes == 4 ? left : __byte_perm(left, right, 0x5410),
-                                     __byte_perm(left, right, 0x7632)};
-#pragma unroll
-    for (int i = 0; i < kCouples; ++i) {
-      // Each goes through as a first couple, so that all have the same excess.
-      const std::uint32_t codes = extract(streams, i * kBits, kBits, 0);
-      couples[2 * i] = Decode::couple(&codes, 0);
-    }
-  }
-
-  __device__ static void add_step(float (&totals)[4], const Couple<W>* weights,
-                                  const float2 (&groups)[2], std::uint32_t token) {
-    struct alignas(std::min<int>(kRun * sizeof(X), 16)) Run {
-      Couple<X> neighbours[kCouples];
-    };
-    const Run run = *ptx::shared<Run>(token);
-    Couple<X> x[kCouples];
-#pragma unroll
-    for (int i = 0; i < kCouples; ++i) {
-      const Couple<X> a = run.neighbours[i / 2];
-      const Couple<X> b = run.neighbours[(kCouples + i) / 2];
-      if constexpr (sizeof(X) == 2) {
-        x[i] = {__byte_perm(a.bits, b.bits, i % 2 == 0 ? 0x5410 : 0x7632)};
-      } else {
-        x[i] = i % 2 == 0 ? Couple<X>{a.left, b.left} : Couple<X>{a.right, b.right};
-      }
-    }
-    float dots[4] = {};
-    float x_sums[4] = {};
-#pragma unroll
-    for (int i = 0; i < kCouples / 2; ++i) mma(dots, weights + 4 * i, x + 2 * i);
-    if constexpr (Codec::kHasOffsets) add_up<W, kCouples / 2>(x_sums, x);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (Codec::kHasOffsets) totals[i] = fmaf(groups[i / 2].y, x_sums[i], totals[i]);
-      totals[i] = fmaf(groups[i / 2].x, dots[i], totals[i]);
+      return (words[0] | std::uint64_t{words[1]} << 32) >> at % 4 * 8;
     }
   }
 };
@@ -222,19 +165,12 @@ class InPlaceSums {
 __device__ inline void find_job(const InPlaceProduct& product, InPlaceJob& job) {
   const Schedule& schedule = product.schedule;
   const int lane = lane_index();
-  int count = 1;
-  int row = blockIdx.y;
-  if (schedule.pairs != nullptr) {
-    count = 0;
-    if (blockIdx.y < *schedule.job_count) {
-      const Band band = schedule.bands[blockIdx.y];
-      const int skipped = (blockIdx.y - band.first_job) * band.job_tokens;
-      count = min(band.count - skipped, int{band.job_tokens});
-      if (lane < count) row = schedule.pairs[band.first + skipped + lane].pair;
-    }
-  }
+  const Band band = blockIdx.y < *schedule.job_count ? schedule.bands[blockIdx.y] : Band{};
+  const int skipped = (blockIdx.y - band.first_job) * band.job_tokens;
+  const int count = min(band.count - skipped, int{band.job_tokens});
   if (lane == 0) job.count = count;
   if (lane >= count) return;
+  const int row = schedule.pairs[band.first + skipped + lane].pair;
   const auto [expert, x_row] = product.gather.broadcast.source(product.first_row + row);
   if (lane == 0) job.expert = expert;
   job.x_rows[lane] = x_row;
@@ -288,7 +224,6 @@ __global__ void __launch_bounds__(kInPlaceThreads, sizeof(X) == 2 ? 4 : 2)
     if (token < tokens) sums[token][warp * kStripRows + row] = mine.sums[i / 4][i % 4];
   }
   __syncthreads();
-  const GateForm<float> swiglu({Activation::Kind::kSwiGLU});
   const int row = threadIdx.x & (block_rows - 1);
   if (row >= rows) return;
   for (int token = threadIdx.x / block_rows; token < tokens;
@@ -296,20 +231,15 @@ __global__ void __launch_bounds__(kInPlaceThreads, sizeof(X) == 2 ? 4 : 2)
     const std::int64_t at = job.y_rows[token] * gather.spec.rows + first_output + row;
     float value = 0;
     for (int i = 0; i < parts; ++i) value += sums[token][i * block_rows + row];
-    value *= gather.weights.global_scale;
-    if (gather.up != nullptr) {
-      value = swiglu(value, to_float(static_cast<const X*>(gather.up)[at]),
-                     [](float z) { return ptx::sigmoid(z); });
-    }
-    static_cast<X*>(gather.y)[at] = from_float<X>(value);
+    write_result(gather, at, value, up_at<X>(gather, at));
   }
 }
 
 template <class X>
-Entry<InPlaceProduct> in_place_entry(const Format& format) {
-  return visit_codec(format, []<class Codec>(Codec) -> Entry<InPlaceProduct> {
+Entry<InPlaceProduct> in_place_entry(const Format& format, bool is_sorted) {
+  return visit_codec(format, [&]<class Codec>(Codec) -> Entry<InPlaceProduct> {
     if constexpr (kIsScaled<Codec>) {
-      return in_place_kernel<Codec, X>;
+      return is_sorted ? in_place_kernel<Codec, X> : in_place_row_kernel<Codec, X>;
     } else {
       return nullptr;
     }

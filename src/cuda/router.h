@@ -23,7 +23,7 @@ struct RouterProduct {
   int token_pitch = 0;
 };
 
-/// `call` gives logits, and needs no workspace.
+/// `call` needs no workspace.
 void launch_router(const PackedMatrix& weights, const Input& x, const Call& call, const Gpu& gpu);
 
 /// Compiled in a file for each X.

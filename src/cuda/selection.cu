@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backend/selection.h"
+#include "backend/selector.h"
 #include "cuda/operators.h"
 #include "cuda/warp.cuh"
 

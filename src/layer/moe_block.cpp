@@ -80,26 +80,26 @@ class MoeBlock::State::Run {
     constexpr std::int64_t kMostBytes = 256 << 20;
     const std::int64_t logits = block.router().spec.rows;
     const std::int64_t apart_columns = block.apart ? block.experts.spec().hidden() : 0;
-    chunk_ =
+    const std::int64_t chunk =
         std::min({tokens, kMostBytes / 4 / (logits + apart_columns), std::int64_t{kMaxChunkPairs}});
-    const Request request = block.experts.request(chunk_, 1, dtype, options);
+    const Request request = block.experts.request(chunk, 1, dtype, options);
     const std::size_t apart_bytes =
         block.apart ? choose(block.apart->spec(), request).kernel.workspace_bytes : 0;
     product_ = choose(block.router().spec, request);
     const Choice experts =
-        choose(block.experts.spec(), block.experts.request(chunk_, block.slots(), dtype, options));
+        choose(block.experts.spec(), block.experts.request(chunk, block.slots(), dtype, options));
     rest_.workspace_bytes =
         std::max({product_.kernel.workspace_bytes, experts.kernel.workspace_bytes, apart_bytes});
 
     Arena arena(context.workspace);
     const auto take_slots = [&](int count) {
-      return Slots{arena.take<std::int32_t>(chunk_ * count), arena.take<float>(chunk_ * count),
+      return Slots{arena.take<std::int32_t>(chunk * count), arena.take<float>(chunk * count),
                    count};
     };
-    logits_ = arena.take<float>(chunk_ * logits);
+    logits_ = arena.take<float>(chunk * logits);
     routed_ = take_slots(block.slots());
     apart_ = take_slots(block.apart ? 1 : 0);
-    apart_y_ = arena.take<float>(chunk_ * apart_columns);
+    apart_y_ = arena.take<float>(chunk * apart_columns);
     workspace_bytes_ = arena.used() + rest_.workspace_bytes;
     rest_.workspace = arena.take<std::byte>(0);
   }
@@ -111,11 +111,12 @@ class MoeBlock::State::Run {
   void for_each_chunk(const TensorView& x, const Visit& visit) const {
     const std::int64_t hidden = x.shape[-1];
     const std::int64_t tokens = x.shape.elements() / hidden;
-    for (std::int64_t first = 0; first < tokens; first += chunk_) {
-      visit(first, TensorView{element_at(x, first * hidden),
-                              dtype_,
-                              {std::min(chunk_, tokens - first), hidden},
-                              x.device});
+    for (std::int64_t first = 0; first < tokens; first += product_.chunk_tokens) {
+      visit(first,
+            TensorView{element_at(x, first * hidden),
+                       dtype_,
+                       {std::min<std::int64_t>(product_.chunk_tokens, tokens - first), hidden},
+                       x.device});
     }
   }
 
@@ -134,31 +135,26 @@ class MoeBlock::State::Run {
  private:
   void select(const TensorView& x, const Slots& routed, const SharedExperts& shared,
               const Slots& shared_slots) const {
-    const std::int64_t tokens = x.shape[0];
-    const std::int64_t pitch = block_.router().spec.rows;
-    for (std::int64_t first = 0; first < tokens; first += product_.chunk_tokens) {
-      const auto count = std::min<std::int64_t>(product_.chunk_tokens, tokens - first);
-      backend_.run(block_.router(),
-                   {.path = product_.path,
-                    .kernel = product_.kernel,
-                    .dtype = dtype_,
-                    .x = element_at(x, first * x.shape[1]),
-                    .routing = {.tokens = static_cast<int>(count), .top_k = 1, .experts = 1},
-                    .y = logits_ + first * pitch,
-                    .workspace = rest_.workspace,
-                    .stream = rest_.stream,
-                    .gives_logits = true});
-    }
-    backend_.run(Selection{.rule = block_.rule,
-                           .tokens = tokens,
-                           .experts = block_.routed_experts,
-                           .logits = logits_,
-                           .pitch = static_cast<int>(pitch),
-                           .bias = block_.buffer.floats,
-                           .routed = routed,
-                           .shared = shared,
-                           .shared_slots = shared_slots,
-                           .stream = rest_.stream});
+    const auto tokens = static_cast<int>(x.shape[0]);
+    const Selection selection{.rule = block_.rule,
+                              .tokens = tokens,
+                              .experts = block_.routed_experts,
+                              .logits = logits_,
+                              .pitch = static_cast<int>(block_.router().spec.rows),
+                              .bias = block_.buffer.floats,
+                              .routed = routed,
+                              .shared = shared,
+                              .shared_slots = shared_slots,
+                              .stream = rest_.stream};
+    backend_.run(block_.router(), {.path = product_.path,
+                                   .kernel = product_.kernel,
+                                   .dtype = dtype_,
+                                   .x = x.data,
+                                   .routing = {.tokens = tokens, .top_k = 1, .experts = 1},
+                                   .y = logits_,
+                                   .workspace = rest_.workspace,
+                                   .stream = rest_.stream,
+                                   .selection = &selection});
   }
 
   void run(const Experts& experts, const TensorView& x, const Slots& slots, void* y) const {
@@ -175,7 +171,6 @@ class MoeBlock::State::Run {
   DType dtype_;
   const Options& options_;
   Context rest_;
-  std::int64_t chunk_;
   Choice product_;
   float* logits_;
   Slots routed_, apart_;

@@ -1,6 +1,7 @@
 #include "layer/route.h"
 
 #include "core/refuse.h"
+#include "formats/scoring.h"
 #include "layer/backends.h"
 #include "layer/operands.h"
 

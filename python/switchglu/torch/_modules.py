@@ -59,15 +59,16 @@ class SwitchGLU(_Packed, _layer.SwitchGLU):
     """`switchglu.SwitchGLU` as a module, which torch.compile takes as one operator."""
 
     def forward(self, x: torch.Tensor, indices: Any, scores: Any = None) -> torch.Tensor:
-        return call("switch_glu", x, indices, scores, self.packed, self.layout)
+        # `self.packed` is a slower way to say the same.
+        return call("switch_glu", x, indices, scores, self._buffers["packed"], self.layout)
 
 
 class MoeBlock(_Packed, _block.MoeBlock):
     """`switchglu.MoeBlock` as a module, which torch.compile takes as one operator."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return call("moe_block", x, self.packed, self.layout)
+        return call("moe_block", x, self._buffers["packed"], self.layout)
 
     def route(self, x: Any) -> tuple[Any, Any]:
-        indices, scores = call("moe_block_route", x, self.packed, self.layout)
+        indices, scores = call("moe_block_route", x, self._buffers["packed"], self.layout)
         return indices, scores

@@ -2,6 +2,6 @@
 
 namespace switchglu::cuda {
 
-template Entry<InPlaceProduct> in_place_entry<Float16>(const Format&);
+template Entry<InPlaceProduct> in_place_entry<Float16>(const Format&, bool);
 
 }  // namespace switchglu::cuda

@@ -2,6 +2,6 @@
 
 namespace switchglu::cuda {
 
-template Entry<InPlaceProduct> in_place_entry<float>(const Format&);
+template Entry<InPlaceProduct> in_place_entry<float>(const Format&, bool);
 
 }  // namespace switchglu::cuda
