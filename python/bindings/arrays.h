@@ -38,11 +38,10 @@ class Arrays {
  private:
   MutableTensorView prepare(std::string_view name, nb::handle value, Role role);
   [[nodiscard]] nb::object empty(const Shape& shape, DType dtype) const;
-  [[nodiscard]] void* borrow_memory(std::size_t bytes);
 
   const PyTorch* pytorch_ = PyTorch::find();
   nb::handle leader_;
-  TensorView first_;
+  Device device_;
   bool is_direct_ = false;  ///< whether the leader is a tensor that was read as it is
   std::vector<nb::object> copies_;
   std::shared_ptr<void> workspace_;

@@ -84,6 +84,7 @@ nb::object run_router(const MoeBlock& block, Arrays& arrays, const TensorView& x
 
 template <auto kRun>
 nb::object as_method(const MoeBlock& block, nb::handle x) {
+  refuse_gradient("x", x);
   Arrays arrays;
   return kRun(block, arrays, arrays.view("x", x));
 }

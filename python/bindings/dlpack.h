@@ -18,24 +18,12 @@ inline constexpr std::int32_t kCuda = 2;
 
 enum Code : std::uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kE4M3 = 10, kE8M0 = 14 };
 
-struct Version {
-  std::uint32_t major, minor;
-};
-
-struct OwnedTensor {
-  Version version;
-  void* owner;
-  void (*release)(OwnedTensor* self);
-  std::uint64_t flags;
-  Tensor tensor;
-};
-
 struct Exchange {
-  using ReportError = void (*)(void* context, const char* kind, const char* message);
-
-  Version version;
+  struct {
+    std::uint32_t major, minor;
+  } version;
   const void* older;
-  int (*allocate)(Tensor* prototype, OwnedTensor** out, void* context, ReportError report);
+  const void* allocate;
   const void* export_owned;
   const void* import_owned;
   /// Sets a Python error on failure. It may be null.

@@ -88,6 +88,8 @@ nb::object run(const SwitchGLU& layer, Arrays& arrays, const TensorView& x, nb::
 }
 
 nb::object forward(const SwitchGLU& layer, nb::handle x, nb::handle indices, nb::handle scores) {
+  refuse_gradient("x", x);
+  refuse_gradient("scores", scores);
   Arrays arrays;
   return run(layer, arrays, arrays.view("x", x), indices, scores);
 }

@@ -23,6 +23,16 @@ inline Weights view_all(Arrays& arrays, const NamedArrays& named) {
   return weights;
 }
 
+/// For the calls that never go through PyTorch's dispatcher.
+inline void refuse_gradient(std::string_view name, nb::handle value) {
+  const PyTorch* pytorch = PyTorch::find();
+  if (pytorch == nullptr || !pytorch->needs_gradient(value)) return;
+  refuse(
+      "{} requires grad, but this has no backward pass: call it under torch.no_grad(), or detach "
+      "the tensor",
+      name);
+}
+
 /// A PyTorch operator takes only tensors and plain values. So it is given the packed weights and
 /// their *layout*: a text under which this keeps a model of the object, for the rest of the
 /// process.

@@ -4,6 +4,9 @@
 // of a kernel's launch.
 
 #include <array>
+#include <map>
+#include <memory>
+#include <optional>
 
 #include "bindings.h"
 #include "dlpack.h"
@@ -15,23 +18,34 @@ class PyTorch {
   /// Null until somebody has imported PyTorch. It is never imported here.
   static const PyTorch* find();
 
-  /// Whether `table` serves this object: a tensor or a parameter, but not of a subclass.
-  [[nodiscard]] bool serves(nb::handle value) const { return table != nullptr && is_exact(value); }
-
   /// Whether autograd, a tracer or a subclass has to hear of a call with these arguments.
   [[nodiscard]] bool watches(const nb::tuple& arguments) const;
 
-  const dlpack::Exchange* table = nullptr;
-  nb::object empty_like;
+  [[nodiscard]] bool needs_gradient(nb::handle value) const;
+
+  /// Nothing unless it is a contiguous, aligned tensor or parameter, and not of a subclass.
+  [[nodiscard]] std::optional<MutableTensorView> borrow(nb::handle value) const;
+  /// A new tensor, made as compiled code makes it. Null where that way is closed.
+  [[nodiscard]] nb::object empty(const Shape& shape, DType dtype, Device device) const;
+  /// Bytes from the current GPU's allocator, without the cost of a tensor. Null likewise.
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes, Device device,
+                                               void* stream) const;
+  /// Of a GPU that a tensor has been borrowed from.
+  [[nodiscard]] void* current_stream(int gpu) const;
 
  private:
   explicit PyTorch(nb::handle torch);
   [[nodiscard]] bool is_exact(nb::handle value) const {
     return value.type().is(tensor_) || value.type().is(parameter_);
   }
+  [[nodiscard]] bool is_current_gpu(Device device) const;
   [[nodiscard]] bool is_tensor(nb::handle value) const;
 
+  const dlpack::Exchange* table_ = nullptr;
   nb::object tensor_, parameter_, is_grad_enabled_;
+  nb::object empty_cpu_, empty_cuda_, current_gpu_, allocate_,
+      free_;  ///< None if PyTorch lacks them
+  std::map<DType, nb::object> dtypes_;
   std::array<nb::object, 3> tracers_;
   nb::str requires_grad_ = nb::steal<nb::str>(PyUnicode_InternFromString("requires_grad"));
 };

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _core
 from ._arguments import dtype_name, text, whole
-from ._dispatch import refuse_gradient
 from ._loaded import Keywords, Loaded, Plan, on_host
 from ._router import RoutingRule, fields_of
 
@@ -64,13 +63,11 @@ class MoeBlock(Loaded[_core.Block]):
 
     def __call__(self, x: Array) -> Array:
         """Runs the block on `x`, [..., H], and returns an array like it."""
-        refuse_gradient("x", x)
         y: Array = self._inner.forward(x)
         return y
 
     def route(self, x: Array) -> tuple[Array, Array]:
         """The indices and scores that a call would use, as `switchglu.route` returns them."""
-        refuse_gradient("x", x)
         return self._inner.route(x)
 
     def plan(self, tokens: int, dtype: Any = "float32") -> Plan:

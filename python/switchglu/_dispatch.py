@@ -30,12 +30,3 @@ def call(name: str, *arguments: Any) -> Any:
         for value in arguments
     ]
     return getattr(torch.ops.switchglu, name).default(*tensors)
-
-
-def refuse_gradient(name: str, value: object) -> None:
-    """For what never goes through the dispatcher."""
-    if getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-        raise ValueError(
-            f"{name} requires grad, but this has no backward pass: "
-            "call it under torch.no_grad(), or detach the tensor"
-        )

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _core
 from ._arguments import dtype_name, text, whole
-from ._dispatch import refuse_gradient
 from ._loaded import Keywords, Loaded, Plan, on_host
 
 if TYPE_CHECKING:
@@ -74,8 +73,6 @@ class SwitchGLU(Loaded[_core.Layer]):
         Returns:
             An array of `x`'s kind and type: [..., H] with scores, and [..., k, H] without.
         """
-        refuse_gradient("x", x)
-        refuse_gradient("scores", scores)
         y: Array = self._inner.forward(x, indices, scores)
         return y
 

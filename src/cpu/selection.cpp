@@ -10,7 +10,7 @@ struct OneThread {
 
   static int lane() { return 0; }
   static unsigned max(unsigned value) { return value; }
-  static int min(int value) { return value; }
+  static bool is_first(bool flag) { return flag; }
   static float sum(float value) { return value; }
 };
 

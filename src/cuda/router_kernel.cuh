@@ -97,7 +97,7 @@ class RouterShare {
 };
 
 template <class V>
-__global__ void __launch_bounds__(kRouterWarps* kWarpSize)
+__global__ void __launch_bounds__(kRouterWarps* kWarpSize, 2)
     router_kernel(const __grid_constant__ RouterProduct product) {
   constexpr int kCouples = kStripRows / 2;
   static_assert(kCouples * router_tokens(2) <= kRouterWarps * kWarpSize);
@@ -111,6 +111,11 @@ __global__ void __launch_bounds__(kRouterWarps* kWarpSize)
   const auto stages_of = [&](int warp) {
     return ptx::shared_address(router_stages) + warp * product.stages * product.stage_bytes;
   };
+  if (product.x.vectorized && warp_index() == 0) {
+    // Only into the L2 cache, which the previous kernel's writes go through.
+    ptx::prefetch_bulk(row_of<typename V::X>(product.x, first_token),
+                       product.x.pitch * sizeof(typename V::X));
+  }
   RouterShare<V>(product, stages_of(warp_index()), tokens).multiply();
   __syncthreads();
 

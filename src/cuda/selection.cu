@@ -16,7 +16,9 @@ struct Warp {
   __device__ static unsigned max(unsigned value) {
     return __reduce_max_sync(ptx::kWholeWarp, value);
   }
-  __device__ static int min(int value) { return __reduce_min_sync(ptx::kWholeWarp, value); }
+  __device__ static bool is_first(bool flag) {
+    return (__ballot_sync(ptx::kWholeWarp, flag) << (kLanes - 1 - lane())) == 1U << (kLanes - 1);
+  }
   __device__ static float sum(float value) {
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2) {
@@ -29,9 +31,9 @@ struct Warp {
 template <int kMost>
 __global__ void __launch_bounds__(kWarpSize)
     selection_kernel(const __grid_constant__ Selection selection) {
-  // The next kernel takes longer to start than this one to run.
-  ptx::start_next_kernel();
-  ptx::wait_for_previous_kernel();
+  // Were the next kernel to start any sooner, its blocks would be dealt unevenly around the
+  // router's.
+  ptx::await_previous_kernel();
   for (std::int64_t token = blockIdx.x; token < selection.tokens; token += gridDim.x) {
     Selector<Warp, kMost>(selection, token).run();
   }

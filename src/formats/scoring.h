@@ -21,14 +21,15 @@ namespace scoring {
 SWITCHGLU_INLINE float exp(float x) {
   constexpr float kLn2 = std::numbers::ln2_v<float>;
   constexpr auto kLn2Rest = static_cast<float>(std::numbers::ln2 - kLn2);
-  if (!(x > -87)) return std::isnan(x) ? x : 0;
-  const float power = rintf(x * std::numbers::log2e_v<float>);
+  constexpr float kLeast = -87;
+  const float power = rintf((x > kLeast ? x : kLeast) * std::numbers::log2e_v<float>);
   const float rest = fmaf(power, -kLn2Rest, fmaf(power, -kLn2, x));
   float series = 1.0F / 5040;
   for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = fmaf(series, rest, term);
   }
-  return series * float_from_bits((127 + static_cast<int>(power)) << 23);
+  const float result = series * float_from_bits((127 + static_cast<int>(power)) << 23);
+  return x <= kLeast ? 0 : result;
 }
 
 SWITCHGLU_INLINE float sigmoid(float x) {
