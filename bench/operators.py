@@ -128,6 +128,7 @@ def print_host_times(copy: Copy, checkpoint: dict[str, torch.Tensor], seconds: f
             torch.ops.switchglu.switch_glu, *arguments, module.packed, module.layout
         ),
         "`switchglu.MoeBlock`": host_timer(copy.block, x),
+        "`torch.relu`, for scale": host_timer(torch.relu, x),
     }
     print("\n| One token, eager | Host µs |\n| --- | ---: |")
     for name, summary in zip(timers, time_in_turns([*timers.values()], seconds), strict=True):

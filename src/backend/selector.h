@@ -191,10 +191,11 @@ class Selector {
 
   SWITCHGLU_INLINE void write_routed(const Share<float>& scores, const Share<int>& slots) const {
     float sum = 0;
-    for_each([&](int place, int expert) {
-      const bool counts = rule_.normalize ? slots[place] != kNone : expert < selection_.experts;
-      sum += counts ? scores[place] : 0;
-    });
+    if (rule_.normalize) {
+      for_each([&](int place, int) { sum += slots[place] != kNone ? scores[place] : 0; });
+    } else {
+      for_each(0, selection_.experts, [&](int place, int) { sum += scores[place]; });
+    }
     const bool divides = rule_.normalize || rule_.scoring == Scoring::kSoftmax;
     const float factor = divides ? rule_.scale / (Team::sum(sum) + 1e-20F) : rule_.scale;
     const Slots row = row_of(selection_.routed);

@@ -31,10 +31,10 @@ struct Warp {
 template <int kMost>
 __global__ void __launch_bounds__(kWarpSize)
     selection_kernel(const __grid_constant__ Selection selection) {
-  // Were the next kernel to start any sooner, its blocks would be dealt unevenly around the
-  // router's.
-  ptx::await_previous_kernel();
   for (std::int64_t token = blockIdx.x; token < selection.tokens; token += gridDim.x) {
+    // In the loop, it follows what the compiler hoists out. Were the next kernel to start before
+    // it, its blocks would be dealt unevenly around the router's.
+    ptx::await_previous_kernel();
     Selector<Warp, kMost>(selection, token).run();
   }
 }

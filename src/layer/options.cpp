@@ -1,4 +1,7 @@
+#include <unistd.h>
+
 #include <cstdlib>
+#include <cstring>
 
 #include "core/parse.h"
 #include "core/refuse.h"
@@ -11,6 +14,16 @@ namespace {
 std::string_view variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
+}
+
+/// One pass over the environment, where each variable would take one of its own.
+bool has_variables() {
+  constexpr std::string_view kPrefix = "SWITCHGLU_";
+  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
+    if (**entry == kPrefix[0] && std::strncmp(*entry, kPrefix.data(), kPrefix.size()) == 0)
+      return true;
+  }
+  return false;
 }
 
 bool read_switch(const char* name, bool fallback) {
@@ -40,6 +53,7 @@ std::optional<Isa> read_isa(const char* name) {
 }  // namespace
 
 Options Options::from_environment() {
+  if (!has_variables()) return {};
   return {.fused = read_switch("SWITCHGLU_FUSED", true),
           .fused_max_dff = read_width("SWITCHGLU_FUSED_MAX_DFF"),
           .max_isa = read_isa("SWITCHGLU_ISA"),

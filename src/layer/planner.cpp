@@ -1,6 +1,7 @@
 #include "layer/planner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/refuse.h"
 #include "layer/backends.h"
@@ -72,11 +73,14 @@ Choice choose_kernel(const Spec& spec, std::int64_t experts, const Request& requ
 }
 
 Plan with_reasons(const Choice& choice, const Request& request, std::string_view why_this_path) {
-  std::string reason = fmt::format("{}; {}", why_this_path, choice.kernel.reason);
+  std::string reason;  // Python plans each call, and this is quicker than formatting.
+  reason.reserve(128);
+  reason.append(why_this_path).append("; ").append(choice.kernel.reason);
   if (choice.chunk_tokens < request.tokens) {
     reason += fmt::format("; chunks of {} tokens bound the workspace", choice.chunk_tokens);
   }
-  return {choice.path, std::string(choice.kernel.name), reason, choice.kernel.workspace_bytes};
+  return {choice.path, std::string(choice.kernel.name), std::move(reason),
+          choice.kernel.workspace_bytes};
 }
 
 }  // namespace

@@ -53,12 +53,15 @@ def _arm(weights: Weights, layers: list[SwitchGLU], path: str) -> Arm:
 
 @contextmanager
 def asking_for(path: str) -> Iterator[None]:
-    before = os.environ.get("SWITCHGLU_FUSED", "")  # Empty counts as unset.
+    before = os.environ.get("SWITCHGLU_FUSED")
     os.environ["SWITCHGLU_FUSED"] = "1" if path == "fused" else "0"
     try:
         yield
     finally:
-        os.environ["SWITCHGLU_FUSED"] = before
+        if before is None:
+            del os.environ["SWITCHGLU_FUSED"]
+        else:
+            os.environ["SWITCHGLU_FUSED"] = before
 
 
 def as_checkpoint(weights: Weights) -> Tensors:
