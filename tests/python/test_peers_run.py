@@ -45,9 +45,9 @@ def to_numpy(tensor):
 @pytest.mark.parametrize(("shape", "format"), [(PLAIN, Format.AFFINE), (CLIPPED, Format.MXFP4)])
 def test_reference_agrees_with_the_oracle(shape, format):
     weights, inputs = random_weights(shape, format, "cpu"), few_calls(shape, 9)[0]
-    stored = {name: to_numpy(tensor) for name, tensor in ours._checkpoint(weights).items()}
+    stored = {name: to_numpy(tensor) for name, tensor in ours.as_checkpoint(weights).items()}
     arrays = map(to_numpy, (inputs.x, inputs.ids, inputs.scores))
-    expected = oracle.switch_glu(stored, "mlp", *arrays, activation=shape.activation)
+    expected = oracle.switch_glu(stored, ours.PREFIX, *arrays, activation=shape.activation)
     np.testing.assert_allclose(reference.expected_output(weights, inputs), expected, atol=1e-12)
 
 
