@@ -12,6 +12,8 @@ from .arms import PEERS
 from .compare import compare
 from .workload import Workload
 
+_USUAL_TOKENS = {"cuda": "1,4,16,64,256,1024,4096", "cpu": "1,16,512"}
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -20,9 +22,11 @@ def parse_arguments() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--shape", choices=SHAPES, default=DEFAULT_SHAPE)
-    add("--tokens", default="1,4,16,64,256,1024,4096", help="counts, separated by commas")
+    add("--tokens", help="counts, separated by commas")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of x")
+    add("--bits", type=int, choices=[4, 8], default=4, help="of affine weights")
     add("--skewed", action="store_true", help="send every token to the same experts")
-    add("--peers", default=",".join(PEERS), help="some of %(default)s, or none")
+    add("--peers", help=f"some of {','.join(PEERS)}, or none; all that suit the run by default")
     add("--device", choices=["cpu", "cuda"], help="the GPU if there is one")
     add("--seconds", type=float, default=1, help="of timed work at each token count")
     add("--out", type=Path, default=Path("build/peers"), help="for the JSON, table and chart")
@@ -32,10 +36,16 @@ def parse_arguments() -> argparse.Namespace:
     rehearsing("--no-rehearsal", action="store_true", help="trust the peers not to crash or hang")
 
     arguments = parser.parse_args()
+    arguments.device = choose_device(arguments.device)
+    if arguments.bits != 4 and SHAPES[arguments.shape].mode != "affine":
+        parser.error(f"--bits is {arguments.bits}, but {arguments.shape} has no affine weights")
     try:
-        arguments.tokens = sorted(set(parse_tokens(arguments.tokens, _core.MAX_BENCH_TOKENS)))
+        tokens = arguments.tokens or _USUAL_TOKENS[arguments.device]
+        arguments.tokens = sorted(set(parse_tokens(tokens, _core.MAX_BENCH_TOKENS)))
     except ValueError as error:
         parser.error(str(error))
+    if arguments.peers is None:
+        return arguments
     names = [] if arguments.peers == "none" else arguments.peers.split(",")
     if not set(names) <= set(PEERS):
         parser.error(f"--peers is {arguments.peers!r}: expected some of {','.join(PEERS)}, or none")
@@ -50,8 +60,12 @@ def main() -> None:
         shape=SHAPES[arguments.shape],
         tokens=arguments.tokens,
         skewed=arguments.skewed,
-        device=choose_device(arguments.device),
+        device=arguments.device,
+        dtype=arguments.dtype,
+        bits=arguments.bits,
     )
+    if arguments.peers is None:
+        arguments.peers = [name for name, peer in PEERS.items() if peer.suits(workload)]
     skipped = {}
     if not arguments.no_rehearsal:
         skipped = rehearsal.rehearse(arguments.peers, workload, arguments.timeout)

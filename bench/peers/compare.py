@@ -3,7 +3,9 @@
 import dataclasses
 import math
 import platform
+import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import torch
 
@@ -41,8 +43,8 @@ def compare(
         name=workload.name,
         shape=dataclasses.asdict(workload.shape),
         routing="skewed" if workload.skewed else "uniform",
-        dtype="bfloat16",
-        machine=torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU",
+        dtype=workload.dtype,
+        machine=torch.cuda.get_device_name() if on_gpu else _processor(),
         versions=versions(["torch", "triton"]) | ({"cuda": torch.version.cuda} if on_gpu else {}),
         flop_rate=floor.flop_rate,
         arms=infos,
@@ -57,11 +59,17 @@ def compare(
         yield report
 
 
+def _processor() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{found[1] if found else platform.machine()}, {torch.get_num_threads()} threads"
+
+
 def _info(label: str, packages: list[str], arm: Arm | None, skipped: str | None) -> ArmInfo:
     return {
         "label": label,
         "format": arm.weights.format.value if arm else None,
         "packages": versions(packages),
+        "features": arm.features if arm else None,
         "skipped": skipped,
     }
 

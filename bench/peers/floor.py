@@ -20,13 +20,13 @@ class Floor:
             bias=shape.bias,
             activation=shape.activation,
             mode=shape.mode,
-            bits=0,
+            bits=workload.bits,
             group_size=0,
             dtype="bfloat16",
         )
         self.weight_bytes: int = spec.describe()["weight_bytes"]
         self.expert_bytes = self.weight_bytes // shape.experts
-        self.flop_rate = _core.flop_rate(self._device, "bfloat16")
+        self.flop_rate = _core.flop_rate(self._device, workload.dtype)
         self.copies = [
             torch.empty(self.weight_bytes, dtype=torch.uint8, device=self._device).random_()
             for _ in range(workload.copies(self.weight_bytes))

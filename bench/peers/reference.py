@@ -1,8 +1,10 @@
 """The layer in float64, and an output's distance from it."""
 
+from typing import Any
+
 import torch
 
-from .weights import Projection, Weights
+from .weights import Matrices, Weights
 from .workload import Inputs
 
 SWIGLU_ALPHA = 1.702
@@ -17,7 +19,7 @@ def activate(activation: str, gate_up: torch.Tensor) -> torch.Tensor:
     return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
 
 
-def expected_output(weights: Weights, inputs: Inputs) -> torch.Tensor:
+def expected_output(weights: Weights[Any], inputs: Inputs) -> torch.Tensor:
     x = inputs.x.double()
     y = torch.zeros_like(x)
     for expert in inputs.ids.unique().tolist():
@@ -36,6 +38,6 @@ def relative_errors(actual: torch.Tensor, expected: torch.Tensor) -> tuple[float
     return float(errors.norm() / sizes.norm()), float((errors / sizes).max())
 
 
-def _project(projection: Projection, expert: int, x: torch.Tensor) -> torch.Tensor:
+def _project(projection: Matrices, expert: int, x: torch.Tensor) -> torch.Tensor:
     y = x @ projection.matrix(expert).T
     return y if projection.bias is None else y + projection.bias[expert]

@@ -11,6 +11,7 @@ class ArmInfo(TypedDict):
     label: str
     format: str | None
     packages: dict[str, str]
+    features: str | None
     skipped: str | None
     """Why the arm did not run at all."""
 

@@ -41,7 +41,10 @@ def markdown(report: Report) -> str:
         packages = ", ".join(f"{package} {number}" for package, number in arm["packages"].items())
         lines.append(_line(arm["label"], [arm["format"] or _ABSENT, packages, _error(rows, name)]))
 
-    notes = [
+    built_for = {arm.get("features") for arm in arms.values()} - {None}
+    notes = [f"- ggml was built for {features}." for features in built_for]
+    notes += _ceilings(report)
+    notes += [
         f"- {arm['label']} was skipped: {arm['skipped']}" for arm in arms.values() if arm["skipped"]
     ]
     notes += [
@@ -52,6 +55,17 @@ def markdown(report: Report) -> str:
         if result["status"] != "ok"
     ]
     return "\n".join([*lines, "", *notes]).rstrip() + "\n"
+
+
+def _ceilings(report: Report) -> list[str]:
+    """Both floors, of which the table has the longer."""
+    floors = [row["floor"] for row in report["rows"]]
+    reads = ", ".join(microseconds(floor["read_seconds"]) for floor in floors)
+    notes = [f"- Only reading the experts takes {reads}."]
+    if rate := report["flop_rate"]:
+        sums = ", ".join(microseconds(floor["compute_seconds"] or 0) for floor in floors)
+        notes.append(f"- Only the arithmetic, at {rate / 1e9:,.0f} GFLOP/s, takes {sums}.")
+    return notes
 
 
 def _line(heading: str, cells: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 from enum import Enum
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
@@ -20,6 +21,15 @@ class Format(Enum):
     ZERO_POINT = "int4 with 4-bit zero points, group 64"
     MXFP4 = "mxfp4, group 32"
     BFLOAT16 = "bfloat16"
+    AFFINE_8 = "affine 8-bit, group 64"
+    GGML_Q4_0 = "Q4_0"
+    GGML_Q4_K = "Q4_K"
+    GGML_Q8_0 = "Q8_0"
+    GGML_MXFP4 = "ggml's MXFP4"
+
+    @property
+    def is_affine(self) -> bool:
+        return self in (Format.AFFINE, Format.AFFINE_8)
 
     @property
     def group_size(self) -> int:
@@ -30,7 +40,7 @@ class Format(Enum):
 class Projection:
     format: Format
     codes: torch.Tensor
-    """[E, rows, columns / 2] of uint8, low nibble first."""
+    """[E, rows, columns / 2] of uint8, low nibble first. 8-bit codes have a byte each."""
     scales: torch.Tensor
     """[E, rows, groups] of bfloat16, or for mxfp4 of uint8 exponents."""
     zeros: torch.Tensor
@@ -46,11 +56,13 @@ class Projection:
     def matrix(self, expert: int) -> torch.Tensor:
         """The exact values, [rows, columns] of float64."""
         packed, scales = self.codes[expert], self.scales[expert].double()[..., None]
-        codes = torch.stack([packed & 15, packed >> 4], dim=-1)
+        codes = packed
+        if self.format is not Format.AFFINE_8:
+            codes = torch.stack([packed & 15, packed >> 4], dim=-1)
         codes = codes.view(len(packed), -1, self.format.group_size)
         if self.format is Format.MXFP4:
             values = scales.new_tensor(_E2M1)[codes.int()] * torch.exp2(scales - 127)
-        elif self.format is Format.AFFINE:
+        elif self.format.is_affine:
             values = codes * scales + self.offsets[expert][..., None]
         else:
             values = (codes.double() - self.zeros[expert][..., None]) * scales
@@ -59,49 +71,68 @@ class Projection:
         return values.flatten(1)
 
 
+class Matrices(Protocol):
+    """What the reference reads of a projection."""
+
+    @property
+    def format(self) -> Format: ...
+    @property
+    def bias(self) -> torch.Tensor | None: ...
+    def matrix(self, expert: int) -> torch.Tensor: ...
+
+
+Stored = TypeVar("Stored", bound=Matrices)
+
+
 @dataclass(frozen=True)
-class Weights:
+class Weights(Generic[Stored]):
     shape: Shape
-    gate_up: Projection
+    gate_up: Stored
     """Gate's rows, then up's."""
-    down: Projection
+    down: Stored
 
     @property
     def format(self) -> Format:
         return self.down.format
 
 
-def random_weights(shape: Shape, format: Format, device: str) -> Weights:
-    """Scaled to keep a token's size, except that clipped SwiGLU's inputs reach its limit."""
-    gain = 3 if shape.activation == "clipped_swiglu" else 1
+def gain_of(shape: Shape) -> float:
+    """Gate and up keep a token's size, except that clipped SwiGLU's inputs reach its limit."""
+    return 3 if shape.activation == "clipped_swiglu" else 1
+
+
+def random_weights(shape: Shape, format: Format, device: str) -> Weights[Projection]:
+    bits = 8 if format is Format.AFFINE_8 else 4
+    levels = 2**bits // 16  # for each of a 4-bit code's
     generator = torch.Generator(device).manual_seed(1)
     random = {"generator": generator, "device": device}
 
     def projection(codes: torch.Tensor, rms: float) -> Projection:
-        experts, rows, pairs = codes.shape
-        columns = 2 * pairs
+        experts, rows, size = codes.shape
+        columns = size * 8 // bits
         groups = (experts, rows, columns // format.group_size)
         sizes = torch.empty(groups, dtype=DTYPE, device=device)
         sizes.uniform_(0.5, 1.5, generator=generator).mul_(rms / columns**0.5)
         if format is Format.MXFP4:
             scales = sizes.div_(_E2M1_RMS).log2_().round_().add_(127).to(torch.uint8)
         else:
-            scales = sizes.div_(_INT4_RMS)
-        zeros = torch.randint(6, 10, groups, dtype=torch.uint8, **random)
+            scales = sizes.div_(_INT4_RMS * levels)
+        zeros = torch.randint(6 * levels, 10 * levels, groups, dtype=torch.uint8, **random)
         bias = (torch.randn(experts, rows, **random) / 2).to(DTYPE) if shape.bias else None
         return Projection(format, codes, scales, zeros, bias)
 
-    gate_up, down = _random_codes(shape, device)
-    return Weights(shape, projection(gate_up, gain), projection(down, 1))
+    gate_up, down = _random_codes(shape, bits, device)
+    return Weights(shape, projection(gate_up, gain_of(shape)), projection(down, 1))
 
 
 @functools.lru_cache(maxsize=1)
-def _random_codes(shape: Shape, device: str) -> tuple[torch.Tensor, torch.Tensor]:
+def _random_codes(shape: Shape, bits: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Every format shares these, since they can be gigabytes."""
     generator = torch.Generator(device).manual_seed(0)
 
     def codes(rows: int, columns: int) -> torch.Tensor:
-        packed = torch.empty(shape.experts, rows, columns // 2, dtype=torch.uint8, device=device)
+        size = columns * bits // 8
+        packed = torch.empty(shape.experts, rows, size, dtype=torch.uint8, device=device)
         return packed.random_(generator=generator)
 
     return codes(2 * shape.width, shape.hidden), codes(shape.hidden, shape.width)

@@ -20,6 +20,10 @@ class Workload:
     tokens: list[int]
     skewed: bool
     device: str
+    dtype: str = "bfloat16"
+    """Of x. Only the arms for a CPU take another."""
+    bits: int = 4
+    """Of affine weights. Likewise."""
     cold_bytes: int = 1 << 30
     """An arm's calls rotate over copies of its weights that together hold this much."""
 
@@ -30,7 +34,7 @@ class Workload:
 @dataclass(frozen=True)
 class Inputs:
     x: torch.Tensor
-    """[tokens, H] of bfloat16."""
+    """[tokens, H]."""
     ids: torch.Tensor
     """[tokens, top_k] of int32, distinct within a token."""
     scores: torch.Tensor
@@ -44,7 +48,7 @@ def draw_calls(workload: Workload, tokens: int, expert_bytes: int, turn: int) ->
     """A sample's calls: a multiple of `turn`, so that the next one starts on the coldest copy."""
     shape, device = workload.shape, workload.device
     random = {"generator": torch.Generator(device).manual_seed(tokens), "device": device}
-    x = torch.randn(tokens, shape.hidden, **random).to(DTYPE)
+    x = torch.randn(tokens, shape.hidden, **random).to(getattr(torch, workload.dtype))
     scores = ((torch.rand(tokens, shape.top_k, **random) + 0.5) / shape.top_k).to(DTYPE).float()
 
     calls: list[Inputs] = []

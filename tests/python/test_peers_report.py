@@ -45,6 +45,7 @@ def results():
         "routing": "uniform",
         "dtype": "bfloat16",
         "machine": "A card",
+        "flop_rate": None,
         "arms": {
             "fused": arm("switchglu"),
             "fused_again": arm("switchglu, again"),
@@ -72,6 +73,7 @@ def test_table(results):
         "| Noise: fused, timed again | +2.0% | -1.0% |",
     ]
     assert "| Humming | int4 | wheel 1.0 | 5.0e-03 |" in lines
+    assert "- Only reading the experts takes 8.00, 400." in lines
     assert "- grouped_mm was skipped: not installed" in lines
     assert "- Humming (H100), tokens 4,096, wrong: the error is large" in lines
 

@@ -137,7 +137,7 @@ def test_grouped_mm(shape):
 
 def test_rehearsal_gives_the_reason(capfd):
     reason = rehearsal.rehearse(["marlin"], workload(), timeout=600)["marlin"]
-    assert reason.endswith(("not installed: sglang", "it runs only on a GPU"))
+    assert reason.endswith(("not installed: sglang", "device, format or type"))
     assert "Traceback" in capfd.readouterr().err
 
 

@@ -1,4 +1,4 @@
-"""The list of peers. A peer is a module here with `load(workload) -> Arm`."""
+"""The list of peers. A peer is a module here with `load(workload, ...) -> Arm`."""
 
 import contextlib
 import importlib
@@ -14,25 +14,42 @@ class Peer:
     module: str
     label: str
     packages: list[str]
-    needs_gpu: bool = True
+    devices: tuple[str, ...] = ("cuda",)
+    formats: tuple[str, ...] = ("affine4", "mxfp4")
+    """Those of switchglu's that it stands beside."""
+    arguments: tuple[object, ...] = ()
+
+    def suits(self, workload: Workload) -> bool:
+        mode = workload.shape.mode
+        format = f"{mode}{workload.bits}" if mode == "affine" else mode
+        takes_x = self.devices == ("cpu",) or workload.dtype == "bfloat16"
+        return workload.device in self.devices and format in self.formats and takes_x
 
     def load(self, workload: Workload) -> Arm:
         if missing := sorted(set(self.packages) - set(versions(self.packages))):
             raise ModuleNotFoundError(f"not installed: {', '.join(missing)}")
-        if self.needs_gpu and workload.device != "cuda":
-            raise RuntimeError("it runs only on a GPU")
-        arm: Arm = importlib.import_module(f"{__name__}.{self.module}").load(workload)
+        if not self.suits(workload):
+            raise RuntimeError("it is not for this device, format or type")
+        module = importlib.import_module(f"{__name__}.{self.module}")
+        arm: Arm = module.load(workload, *self.arguments)
         return arm
 
 
+def _ggml(type_name: str, format: str, repacks: bool) -> Peer:
+    label = f"ggml {type_name.upper()}{', repacked' if repacks else ''}"
+    return Peer("ggml", label, ["llama-cpp-python"], ("cpu",), (format,), (type_name, repacks))
+
+
 PEERS = {
-    peer.module: peer
-    for peer in [
-        Peer("humming", "Humming", ["humming-kernels", "sglang"]),
-        Peer("marlin", "Marlin MoE", ["sglang"]),
-        Peer("triton_kernels", "triton_kernels", ["vllm", "triton"]),
-        Peer("grouped_mm", "transformers grouped_mm", ["transformers"], needs_gpu=False),
-    ]
+    "humming": Peer("humming", "Humming", ["humming-kernels", "sglang"]),
+    "marlin": Peer("marlin", "Marlin MoE", ["sglang"]),
+    "triton_kernels": Peer("triton_kernels", "triton_kernels", ["vllm", "triton"]),
+    "grouped_mm": Peer("grouped_mm", "transformers grouped_mm", ["transformers"], ("cpu", "cuda")),
+    "q4_0": _ggml("q4_0", "affine4", repacks=True),
+    "q4_k": _ggml("q4_K", "affine4", repacks=True),
+    "q4_k_plain": _ggml("q4_K", "affine4", repacks=False),
+    "mxfp4": _ggml("mxfp4", "mxfp4", repacks=True),
+    "q8_0": _ggml("q8_0", "affine8", repacks=False),
 }
 
 

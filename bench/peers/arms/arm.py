@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -20,13 +21,15 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Arm:
-    weights: Weights
+    weights: Weights[Any]
     """The values that it holds, which the reference reads."""
     copies: int
     variants: Callable[[int], Mapping[str, Stage]]
     """The configurations worth trying for a number of tokens. The quickest right one counts."""
     max_error: float = 2e-2
     """Relative L2 against float64. A peer may round more often than switchglu's contract allows."""
+    features: str | None = None
+    """The instruction sets that it was built for."""
 
 
 def cold_copies(workload: Workload, gate_up: Tensors, down: Tensors) -> list[list[Tensors]]:

@@ -10,7 +10,7 @@ from switchglu import SwitchGLU, _core
 
 from ..report import FUSED, FUSED_AGAIN, UNFUSED
 from ..weights import Format, Projection, Weights, random_weights
-from ..workload import DTYPE, Inputs, Workload
+from ..workload import Inputs, Workload
 from .arm import Arm, Call, Stage, Tensors
 
 PREFIX = "mlp.switch_mlp"
@@ -18,7 +18,8 @@ PREFIX = "mlp.switch_mlp"
 
 def load(workload: Workload) -> dict[str, Arm]:
     shape = workload.shape
-    format = Format.MXFP4 if shape.mode == "mxfp4" else Format.AFFINE
+    affine = Format.AFFINE_8 if workload.bits == 8 else Format.AFFINE
+    format = Format.MXFP4 if shape.mode == "mxfp4" else affine
     weights = random_weights(shape, format, workload.device)
     checkpoint = as_checkpoint(weights)
 
@@ -29,11 +30,15 @@ def load(workload: Workload) -> dict[str, Arm]:
 
     layers = [copy()]
     layers += [copy() for _ in range(workload.copies(layers[0].weight_bytes) - 1)]
-    fused = _arm(weights, layers, "fused")
-    return {FUSED: fused, FUSED_AGAIN: fused, UNFUSED: _arm(weights, layers, "gather_qmm")}
+    fused = _arm(weights, layers, workload.dtype, "fused")
+    return {
+        FUSED: fused,
+        FUSED_AGAIN: fused,
+        UNFUSED: _arm(weights, layers, workload.dtype, "gather_qmm"),
+    }
 
 
-def _arm(weights: Weights, layers: list[SwitchGLU], path: str) -> Arm:
+def _arm(weights: Weights[Projection], layers: list[SwitchGLU], dtype: str, path: str) -> Arm:
     def stage(inputs: Inputs, copy: int) -> Call:
         def call() -> torch.Tensor:
             with asking_for(path):
@@ -43,12 +48,12 @@ def _arm(weights: Weights, layers: list[SwitchGLU], path: str) -> Arm:
 
     def variants(tokens: int) -> dict[str, Stage]:
         with asking_for(path):
-            plan = layers[0].plan(tokens, weights.shape.top_k, DTYPE)
+            plan = layers[0].plan(tokens, weights.shape.top_k, dtype)
         if plan.path != path:
             raise RuntimeError(f"the path is {plan.path}, not {path}: {plan.reason}")
         return {plan.kernel: stage}
 
-    return Arm(weights, len(layers), variants, _core.error_bound("bfloat16"))
+    return Arm(weights, len(layers), variants, _core.error_bound(dtype))
 
 
 @contextmanager
@@ -64,7 +69,7 @@ def asking_for(path: str) -> Iterator[None]:
             os.environ["SWITCHGLU_FUSED"] = before
 
 
-def as_checkpoint(weights: Weights) -> Tensors:
+def as_checkpoint(weights: Weights[Projection]) -> Tensors:
     """On the host, under MLX's names for the layer `PREFIX`."""
     width = weights.shape.width
     return (
@@ -76,7 +81,7 @@ def as_checkpoint(weights: Weights) -> Tensors:
 
 def _module(name: str, projection: Projection, rows: slice) -> Tensors:
     tensors = {"weight": projection.codes, "scales": projection.scales}
-    if projection.format is Format.AFFINE:
+    if projection.format.is_affine:
         tensors["biases"] = projection.offsets
     if projection.bias is not None:
         tensors["bias"] = projection.bias
