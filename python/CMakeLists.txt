@@ -11,10 +11,12 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/gather.cpp
   bindings/inspect.cpp
   bindings/layer.cpp
+  bindings/loaded.cpp
   bindings/module.cpp
   bindings/pytorch.cpp
   bindings/quantize.cpp)
 target_link_libraries(_core PRIVATE switchglu_bench)
+target_compile_definitions(_core PRIVATE SWITCHGLU_VERSION="${PROJECT_VERSION}")
 # PyTorch brings its own CUDA runtime and fmt, so the static copies in here must stay hidden.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -22,7 +22,7 @@ namespace switchglu {
 struct GatherQmm {
   TensorView x;  ///< [..., M, K]
   Quantized w;   ///< [..., N, K]
-  /// A group size or bits that it leaves unset come from the shapes.
+  /// The shapes give the group size or the bits. If neither is set, the bits are the mode's own.
   Quantization how = {};
   std::optional<TensorView> lhs_indices = {};
   std::optional<TensorView> rhs_indices = {};

@@ -20,7 +20,7 @@ struct RoutingRule {
   float scale = 1;  ///< multiplies the scores last
 
   /// Reads "softmax", "sigmoid" or "sqrt_softplus".
-  static Scoring parse(std::string_view name);
+  static Scoring parse_scoring(std::string_view name);
 };
 
 std::string_view to_string(RoutingRule::Scoring scoring);

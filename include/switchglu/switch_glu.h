@@ -45,7 +45,8 @@ class SwitchGLU {
                const Context& context, const Options& options = Options::from_environment()) const;
 
   /// The same layer over a copy of its repacked weights: the buffer from `LoadOptions::allocate`.
-  /// The copy is on the same device and as aligned, and the caller keeps it alive.
+  /// The copy is on the same device and aligned to 16 bytes, and the caller keeps it alive. A call
+  /// may read weights while the kernel before it still runs, so that one must not write them.
   [[nodiscard]] SwitchGLU relocated(const void* weights) const;
 
   [[nodiscard]] std::int64_t num_experts() const;

@@ -18,6 +18,7 @@ namespace switchglu::python {
 namespace nb = nanobind;
 
 void bind_pytorch(nb::module_& module);
+void bind_load_options(nb::module_& module);
 void bind_layer(nb::module_& module);
 void bind_block(nb::module_& module);
 void bind_gather(nb::module_& module);

@@ -15,7 +15,7 @@ using RuleFields = std::tuple<int, std::string_view, bool, int, int, float>;
 
 RoutingRule to_rule(const RuleFields& fields) {
   const auto& [top_k, scoring, normalize, groups, top_groups, scale] = fields;
-  return {top_k, RoutingRule::parse(scoring), normalize, groups, top_groups, scale};
+  return {top_k, RoutingRule::parse_scoring(scoring), normalize, groups, top_groups, scale};
 }
 
 RuleFields rule_of(const MoeBlock& block) {
@@ -84,7 +84,7 @@ nb::object run_router(const MoeBlock& block, Arrays& arrays, const TensorView& x
 
 template <auto kRun>
 nb::object as_method(const MoeBlock& block, nb::handle x) {
-  refuse_gradient("x", x);
+  refuse_if_watched(x);
   Arrays arrays;
   return kRun(block, arrays, arrays.view("x", x));
 }
@@ -102,6 +102,9 @@ void bind_block(nb::module_& module) {
   define(module, "route", route_logits);
   define(module, "moe_block", as_operator<run>);
   define(module, "moe_block_route", as_operator<run_router>);
+
+  module.def("top_k_of",
+             [](std::string_view layout) { return Layouts<MoeBlock>::model(layout).rule().top_k; });
 
   auto type = bind_loaded<MoeBlock>(module, "Block");
   define(type, "forward", as_method<run>);

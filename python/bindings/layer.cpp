@@ -1,14 +1,10 @@
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <bit>
 #include <climits>
 #include <cstdint>
-#include <memory>
-#include <utility>
 
 #include "checkpoint/names.h"
 #include "core/refuse.h"
@@ -18,32 +14,6 @@
 
 namespace switchglu::python {
 namespace {
-
-using nb::literals::operator""_a;
-
-/// `allocate` returns the address of memory that its caller keeps alive.
-void set_allocator(LoadOptions& options, const nb::callable& allocate) {
-  options.allocate = [allocate](std::size_t bytes) {
-    const nb::gil_scoped_acquire locked;
-    void* memory = std::bit_cast<void*>(nb::cast<std::uintptr_t>(allocate(bytes)));
-    return std::shared_ptr<void>(memory, [](void* /*memory*/) {});
-  };
-}
-
-void init_options(LoadOptions* self, std::string_view device, std::optional<std::string> mode,
-                  std::optional<int> group_size, std::optional<int> bits,
-                  const std::optional<std::string>& activation, std::optional<float> swiglu_alpha,
-                  std::optional<float> swiglu_limit, bool batch_invariant) {
-  new (self) LoadOptions{
-      .device = Device::parse(device),
-      .mode = std::move(mode),
-      .group_size = group_size,
-      .bits = bits,
-      .activation = activation ? std::optional(Activation::parse(*activation)) : std::nullopt,
-      .swiglu_alpha = swiglu_alpha,
-      .swiglu_limit = swiglu_limit,
-      .batch_invariant = batch_invariant};
-}
 
 std::vector<std::string> layer_tensors(const std::map<std::string, int>& ranks,
                                        std::string_view prefix) {
@@ -88,8 +58,7 @@ nb::object run(const SwitchGLU& layer, Arrays& arrays, const TensorView& x, nb::
 }
 
 nb::object forward(const SwitchGLU& layer, nb::handle x, nb::handle indices, nb::handle scores) {
-  refuse_gradient("x", x);
-  refuse_gradient("scores", scores);
+  refuse_if_watched(x, scores);
   Arrays arrays;
   return run(layer, arrays, arrays.view("x", x), indices, scores);
 }
@@ -104,13 +73,6 @@ nb::object forward_packed(nb::handle x, nb::handle indices, nb::handle scores, n
 }  // namespace
 
 void bind_layer(nb::module_& module) {
-  nb::class_<LoadOptions>(module, "LoadOptions")
-      .def("__init__", init_options, "device"_a, "mode"_a.none(), "group_size"_a.none(),
-           "bits"_a.none(), "activation"_a.none(), "swiglu_alpha"_a.none(), "swiglu_limit"_a.none(),
-           "batch_invariant"_a)
-      .def_prop_ro("device", [](const LoadOptions& options) { return to_string(options.device); })
-      .def("set_allocator", set_allocator);
-
   module.def("layer_tensors", layer_tensors);
   define(module, "switch_glu", forward_packed);
 

@@ -17,21 +17,10 @@ namespace switchglu::python {
 
 using NamedArrays = std::map<std::string, nb::handle>;
 
-inline Weights view_all(Arrays& arrays, const NamedArrays& named) {
-  Weights weights;
-  for (const auto& [name, array] : named) weights.emplace(name, arrays.view(name, array));
-  return weights;
-}
+Weights view_all(Arrays& arrays, const NamedArrays& named);
 
 /// For the calls that never go through PyTorch's dispatcher.
-inline void refuse_gradient(std::string_view name, nb::handle value) {
-  const PyTorch* pytorch = PyTorch::find();
-  if (pytorch == nullptr || !pytorch->needs_gradient(value)) return;
-  refuse(
-      "{} requires grad, but this has no backward pass: call it under torch.no_grad(), or detach "
-      "the tensor",
-      name);
-}
+void refuse_if_watched(nb::handle x, nb::handle scores = nb::none());
 
 /// A PyTorch operator takes only tensors and plain values. So it is given the packed weights and
 /// their *layout*: a text under which this keeps a model of the object, for the rest of the
@@ -39,9 +28,10 @@ inline void refuse_gradient(std::string_view name, nb::handle value) {
 template <class Loaded>
 class Layouts {
  public:
-  /// `model` must not own its weights.
+  /// `model` must not own its weights. They are never read through it.
   static std::string add(const Loaded& model) {
-    return models().try_emplace(to_string(model), model).first->first;
+    const std::string layout = fmt::format("switchglu {}: {}", SWITCHGLU_VERSION, to_string(model));
+    return models().try_emplace(layout, model).first->first;
   }
 
   static const Loaded& model(std::string_view layout) {
@@ -71,7 +61,10 @@ template <class Loaded>
 nb::class_<Loaded> bind_loaded(nb::module_& module, const char* name) {
   nb::class_<Loaded> type(module, name);
   type.def("add_layout", Layouts<Loaded>::add)
-      .def_static("of_layout", Layouts<Loaded>::model, nb::rv_policy::copy)
+      .def("__reduce__",
+           [](const Loaded&) {
+             throw nb::type_error("cannot pickle repacked weights: keep the checkpoint instead");
+           })
       .def("__deepcopy__", [](const Loaded& loaded, nb::handle /*memo*/) { return loaded; })
       .def_prop_ro("num_experts", &Loaded::num_experts)
       .def_prop_ro("hidden_size", &Loaded::hidden_size)

@@ -64,6 +64,7 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(python::translate);
   module.def("cuda_device_count", switchglu::cuda_device_count);
   python::bind_pytorch(module);
+  python::bind_load_options(module);
   python::bind_layer(module);
   python::bind_block(module);
   python::bind_gather(module);

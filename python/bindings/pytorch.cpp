@@ -53,9 +53,10 @@ PyTorch::PyTorch(nb::handle torch)
       current_gpu_(private_function(torch, {"_cuda_getDevice"})),
       allocate_(private_function(torch, {"_cuda_cudaCachingAllocator_raw_alloc"})),
       free_(private_function(torch, {"_cuda_cudaCachingAllocator_raw_delete"})),
-      tracers_{torch.attr("_C").attr("_len_torch_dispatch_stack"),
-               torch.attr("_C").attr("_are_functorch_transforms_active"),
-               torch.attr("_C").attr("_is_tracing")} {
+      tracers_{private_function(torch, {"_len_torch_dispatch_stack"}),
+               private_function(torch, {"_are_functorch_transforms_active"}),
+               private_function(torch, {"_is_tracing"})},
+      forward_ad_(nb::module_::import_("torch.autograd.forward_ad")) {
   for (const auto& [dtype, code] : kCodes) {
     dtypes_[dtype] = torch.attr(std::string(to_string(dtype)).c_str());
   }
@@ -72,7 +73,7 @@ const PyTorch* PyTorch::find() {
   if (found != nullptr) return found;
   const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
   // Another thread may be halfway through the import.
-  if (torch && nb::hasattr(torch, "nn")) found = new PyTorch(torch);
+  if (torch && nb::hasattr(torch, "compile")) found = new PyTorch(torch);
   return found;
 }
 
@@ -80,9 +81,15 @@ bool PyTorch::is_tensor(nb::handle value) const {
   return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_.ptr())) != 0;
 }
 
+bool PyTorch::is_tracing() const {
+  return std::ranges::any_of(
+             tracers_, [](nb::handle is_on) { return !is_on.is_none() && is_true(is_on()); }) ||
+         nb::cast<int>(nb::getattr(forward_ad_, current_level_, nb::int_(-1))) >= 0;
+}
+
 bool PyTorch::watches(const nb::tuple& arguments) const {
   if (!is_tensor(arguments[0])) return false;
-  if (std::ranges::any_of(tracers_, [](nb::handle is_on) { return is_true(is_on()); })) return true;
+  if (is_tracing()) return true;
   return std::any_of(arguments.begin(), arguments.end(), [&](nb::handle value) {
     return is_exact(value) ? needs_gradient(value) : is_tensor(value);
   });

@@ -21,6 +21,9 @@ class PyTorch {
   /// Whether autograd, a tracer or a subclass has to hear of a call with these arguments.
   [[nodiscard]] bool watches(const nb::tuple& arguments) const;
 
+  /// Also true under a transform, or forward-mode differentiation.
+  [[nodiscard]] bool is_tracing() const;
+  [[nodiscard]] bool is_tensor(nb::handle value) const;
   [[nodiscard]] bool needs_gradient(nb::handle value) const;
 
   /// Nothing unless it is a contiguous, aligned tensor or parameter, and not of a subclass.
@@ -39,7 +42,6 @@ class PyTorch {
     return value.type().is(tensor_) || value.type().is(parameter_);
   }
   [[nodiscard]] bool is_current_gpu(Device device) const;
-  [[nodiscard]] bool is_tensor(nb::handle value) const;
 
   const dlpack::Exchange* table_ = nullptr;
   nb::object tensor_, parameter_, is_grad_enabled_;
@@ -47,6 +49,8 @@ class PyTorch {
       free_;  ///< None if PyTorch lacks them
   std::map<DType, nb::object> dtypes_;
   std::array<nb::object, 3> tracers_;
+  nb::object forward_ad_;
+  nb::str current_level_ = nb::steal<nb::str>(PyUnicode_InternFromString("_current_level"));
   nb::str requires_grad_ = nb::steal<nb::str>(PyUnicode_InternFromString("requires_grad"));
 };
 

@@ -77,7 +77,7 @@ class MoeBlock(Loaded[_core.Block]):
     @property
     def rule(self) -> RoutingRule:
         """How tokens are routed."""
-        top_k, scoring, normalize, groups, top_groups, scale = self._inner.rule
+        top_k, scoring, normalize, groups, top_groups, scale = self._facts["rule"]
         return RoutingRule(
             top_k,
             scoring=scoring,

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, final
 
-from typing_extensions import Self
-
 from ._router import RuleFields
 
 def cuda_device_count() -> int: ...
@@ -14,6 +12,7 @@ def is_watched(arguments: tuple[object, ...], /) -> bool:
 def layer_tensors(ranks: dict[str, int], prefix: str, /) -> list[str]:
     """The names of the tensors that make up the layer `prefix`."""
 
+def top_k_of(block_layout: str, /) -> int: ...
 def settle_format(group_size: int | None, bits: int | None, mode: str, /) -> tuple[int, int, bool]:
     """The group size, the bits, and whether there are biases."""
 
@@ -43,8 +42,6 @@ class LoadOptions:
 class _Loaded:
     def add_layout(self) -> str:
         """Lets operators run packed weights like this object's, given the text that it returns."""
-    @classmethod
-    def of_layout(cls, layout: str, /) -> Self: ...
     @property
     def num_experts(self) -> int: ...
     @property

@@ -3,6 +3,7 @@
 The dispatcher costs microseconds, so only what needs it goes that way.
 """
 
+import copy
 import sys
 from typing import Any
 
@@ -22,9 +23,13 @@ def call(name: str, *arguments: Any) -> Any:
         return getattr(_core, name)(*arguments)
     from .torch import _operators  # noqa: F401
 
+    for value in arguments if torch.autograd.forward_ad._current_level >= 0 else ():
+        is_tensor = isinstance(value, torch.Tensor)
+        if is_tensor and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+            raise RuntimeError(f"switchglu.{name} has no forward-mode derivative")
     device = arguments[0].device
     tensors = [
-        torch.as_tensor(value, device=device)
+        torch.as_tensor(copy.copy(value), device=device)
         if isinstance(value, (list, tuple, np.ndarray))
         else value
         for value in arguments

@@ -36,7 +36,7 @@ def gather_qmm(
         rhs_indices: The same for w. The two broadcast. An index out of range gives zeros.
         transpose: Must be True.
         group_size: From the shapes if None.
-        bits: From the shapes if None.
+        bits: If None, from the shapes and `group_size`, or without that the mode's own.
         sorted_indices: MLX's hint. It changes nothing here, so a wrong one does no harm.
 
     Returns:
@@ -96,7 +96,7 @@ def scatter_unsort(x: Array, inv_order: Any, shape: Sequence[int] | None = None)
     """x[inv_order], which undoes `gather_sort`. With `shape`, that replaces the first dimension."""
     y = call("scatter_unsort", x, inv_order)
     if shape is not None:
-        if y.ndim == 0 or math.prod(shape) != y.shape[0]:
+        if y.ndim == 0 or (-1 not in shape and math.prod(shape) != y.shape[0]):
             raise ValueError(f"shape is {tuple(shape)}, but the unsorted x has {tuple(y.shape)}")
         y = y.reshape((*shape, *y.shape[1:]))
     unsorted: Array = y

@@ -84,20 +84,20 @@ class SwitchGLU(Loaded[_core.Layer]):
     @property
     def intermediate_size(self) -> int:
         """An expert's width, between its projections."""
-        return self._inner.intermediate_size
+        return int(self._facts["intermediate_size"])
 
     @property
     def activation(self) -> str:
         """One of "swiglu", "geglu", "clipped_swiglu" and "clamped_swiglu"."""
-        return self._inner.activation
+        return str(self._facts["activation"])
 
     @property
     def swiglu_alpha(self) -> float | None:
         """None unless the activation is clipped SwiGLU."""
-        return self._inner.swiglu_alpha if self.activation == "clipped_swiglu" else None
+        return float(self._facts["swiglu_alpha"]) if self.activation == "clipped_swiglu" else None
 
     @property
     def swiglu_limit(self) -> float | None:
         """None unless the activation is clipped or clamped SwiGLU."""
         has_limit = self.activation in ("clipped_swiglu", "clamped_swiglu")
-        return self._inner.swiglu_limit if has_limit else None
+        return float(self._facts["swiglu_limit"]) if has_limit else None

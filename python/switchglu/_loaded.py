@@ -47,6 +47,12 @@ class Loaded(Generic[Inner]):
             name = type(self).__name__
             raise TypeError(f"make one with {name}.load or {name}.from_weights")
         self._inner: Inner = inner
+        # Copied out, since torch.compile cannot look into the extension.
+        self._facts: dict[str, Any] = {
+            name: getattr(inner, name)
+            for name, member in vars(type(inner)).items()
+            if isinstance(member, property)
+        }
 
     @classmethod
     def _make(cls, build: Callable[[_core.LoadOptions], Inner], keywords: Keywords) -> Self:
@@ -55,22 +61,22 @@ class Loaded(Generic[Inner]):
     @property
     def num_experts(self) -> int:
         """E, the experts that tokens are routed to."""
-        return self._inner.num_experts
+        return int(self._facts["num_experts"])
 
     @property
     def hidden_size(self) -> int:
         """H, the length of a token's input and output."""
-        return self._inner.hidden_size
+        return int(self._facts["hidden_size"])
 
     @property
     def device(self) -> str:
         """Either "cpu" or "cuda:N"."""
-        return self._inner.device
+        return str(self._facts["device"])
 
     @property
     def weight_bytes(self) -> int:
         """The size of the repacked weights."""
-        return self._inner.weight_bytes
+        return int(self._facts["weight_bytes"])
 
     def __repr__(self) -> str:
         names = ["num_experts", "hidden_size", *self._SHOWN, "device", "weight_bytes"]
@@ -92,7 +98,11 @@ def load_options(
     swiglu_limit: float | None = None,
     device: object = "cpu",
     batch_invariant: bool = False,
+    **others: object,
 ) -> _core.LoadOptions:
+    if others:
+        known = ", ".join(Keywords.__annotations__)
+        raise TypeError(f"unknown keyword {next(iter(others))!r}: expected some of {known}")
     return _core.LoadOptions(
         device=str(device),
         mode=None if mode is None else str(mode),

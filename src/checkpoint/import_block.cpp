@@ -2,8 +2,8 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <array>
+#include <set>
 #include <string>
 
 #include "checkpoint/finite.h"
@@ -50,11 +50,18 @@ BlockNames find_block(const Catalog& catalog, std::string_view prefix) {
   if (names.shared.empty() && !names.shared_gate.empty()) {
     refuse("there is {}, but no shared expert", names.shared_gate);
   }
-  const std::array parts{names.experts, names.router, names.shared, names.shared_gate};
-  for (const auto& entry : entries_under(catalog, prefix)) {
-    const auto holds = [&](const std::string& part) { return entry.first.starts_with(part + '.'); };
-    if (std::ranges::none_of(parts, holds)) {
-      refuse("{} is not part of a router, its experts or a shared expert", entry.first);
+  std::set<std::string, std::less<>> modules{names.router, names.shared_gate};
+  const auto add = [&](const LayerNames& layer) {
+    for (const auto& projection : layer) {
+      modules.insert(projection.modules.begin(), projection.modules.end());
+    }
+  };
+  add(find_layer(catalog, names.experts));
+  if (!names.shared.empty()) add(find_expert(catalog, names.shared));
+  modules.erase("");
+  for (const auto& [name, rank] : entries_under(catalog, prefix)) {
+    if (!modules.contains(name.substr(0, name.rfind('.')))) {
+      refuse("{} is not part of a router, its experts or a shared expert", name);
     }
   }
   return names;
@@ -72,10 +79,11 @@ class BlockReader {
         experts_(experts) {}
 
   /// The keywords describe the experts. A router often has a format of its own.
-  [[nodiscard]] StoredProjection matrix(const std::string& name, std::int64_t rows) const {
+  [[nodiscard]] StoredProjection matrix(const std::string& name, bool is_router) const {
+    const std::int64_t rows = is_router ? experts_.experts() : 1;
     const auto entries = entries_under(weights_, name);
     Weights tensors(entries.begin(), entries.end());
-    tensors.erase(join_name(name, kSelectionBias));
+    if (is_router) tensors.erase(join_name(name, kSelectionBias));
     const mlx::Projection projection(tensors, {.modules = {name}, .is_stacked = false});
     if (projection.rows() != rows) {
       refuse("{} has {} rows: expected {}", projection.module().weight.name, projection.rows(),
@@ -127,12 +135,12 @@ StoredBlock read_block(const BlockReader& reader, const BlockNames& names, const
   StoredBlock block{
       .rule = rule,
       .experts = experts,
-      .router = reader.matrix(names.router, count),
+      .router = reader.matrix(names.router, true),
       .selection_bias = reader.selection_bias(names.router),
       .shared = names.shared.empty() ? std::nullopt : std::optional(reader.shared(names.shared)),
       .shared_gate = names.shared_gate.empty()
                          ? std::nullopt
-                         : std::optional(reader.matrix(names.shared_gate, 1))};
+                         : std::optional(reader.matrix(names.shared_gate, false))};
   check_rule(rule, count, !block.selection_bias.empty());
   return block;
 }

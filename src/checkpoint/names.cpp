@@ -147,7 +147,7 @@ std::vector<std::string> layer_prefixes(const Catalog& catalog) {
   if (ordered.empty()) {
     refuse(
         "there are no experts under any prefix: expected tensors such as PREFIX.gate_proj.weight "
-        "of rank 3, or experts.0.gate_proj.weight");
+        "of rank 3, or experts.0.gate_proj.weight; a joint gate_up_proj is not read");
   }
   std::vector<std::string> prefixes;
   prefixes.reserve(ordered.size());

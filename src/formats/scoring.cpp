@@ -9,7 +9,7 @@ namespace switchglu {
 
 using Scoring = RoutingRule::Scoring;
 
-Scoring RoutingRule::parse(std::string_view name) {
+Scoring RoutingRule::parse_scoring(std::string_view name) {
   for (const Scoring known : {Scoring::kSoftmax, Scoring::kSigmoid, Scoring::kSqrtSoftplus}) {
     if (name == to_string(known)) return known;
   }

@@ -32,17 +32,20 @@ Shape batch_of(std::string_view name, const Shape& shape) {
   return without_last(without_last(shape));
 }
 
-/// `how`, with what it leaves open taken from the shapes.
+/// `how`, with what it leaves open taken from the shapes. If both came from there, they would also
+/// fit an x of half or twice the right width.
 Format format_for(const GatherQmm& product, const PartNames& names) {
   const std::int64_t columns = product.x.shape[-1];
   const std::int64_t code_bits = product.w.codes.shape[-1] * kWordBits;
   const std::int64_t groups = product.w.scales.shape[-1];
   Quantization how = product.how;
-  if (code_bits % columns != 0 || code_bits / columns > kWordBits || groups == 0 ||
-      columns % groups != 0) {
-    refuse("{} has shape {} and {} has shape {}, which do not hold the {} columns of x",
+  if (!how.bits && !how.group_size) how.bits = format_of(how, product.w.scales.dtype).info().bits;
+  if (groups == 0 || columns % groups != 0 || code_bits % columns != 0 ||
+      code_bits / columns > kWordBits || (how.bits && code_bits / columns != *how.bits)) {
+    refuse("{} has shape {} and {} has shape {}, which do not hold the {} columns of x{}",
            names.codes, to_string(product.w.codes.shape), names.scales,
-           to_string(product.w.scales.shape), columns);
+           to_string(product.w.scales.shape), columns,
+           how.bits ? fmt::format(" with bits={}", *how.bits) : "");
   }
   if (!how.bits) how.bits = static_cast<int>(code_bits / columns);
   if (!how.group_size) how.group_size = static_cast<int>(columns / groups);

@@ -42,8 +42,9 @@ PackedBuffer pack(const std::vector<const StoredProjection*>& projections,
 }
 
 PackedBuffer PackedBuffer::relocated(const void* copy) const {
-  if (copy == nullptr || !is_aligned(copy, kAlignment)) {
-    refuse("the weights are at {}: expected memory aligned to {} bytes", copy, kAlignment);
+  constexpr std::size_t kLeastAlignment = 16;  // of a GPU's copies; more is only quicker
+  if (copy == nullptr || !is_aligned(copy, kLeastAlignment)) {
+    refuse("the weights are at {}: expected memory aligned to {} bytes", copy, kLeastAlignment);
   }
   const auto move = [&](const void* part) {
     return static_cast<const std::byte*>(copy) +

@@ -48,7 +48,8 @@ void check_parts(const Quantized& parts, const PartNames& names, const Shape& sh
   const std::string_view mode = format.info().mode;
   const MutableQuantized layout = layout_of(shape, format);
   if (parts.biases.has_value() != layout.biases.has_value()) {
-    refuse("mode {} {} {}", mode, layout.biases ? "needs" : "has no", names.biases);
+    refuse("mode {} {} {}: check that it is the weights' mode", mode,
+           layout.biases ? "needs" : "has no", names.biases);
   }
   const auto check = [&](std::string_view name, const TensorView& part,
                          const MutableTensorView& model, DType synonym) {

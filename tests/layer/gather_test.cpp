@@ -60,7 +60,7 @@ class Gather : public OnEveryTarget {
     indices.write(ids);
     const Array x = random_array(dtype, {tokens, 1, 1, spec.columns}, skew);
     const Array up = random_array(dtype, {tokens, kTopK, 1, spec.rows}, skew);
-    const Quantization how{std::string(spec.format.info().mode)};
+    const Quantization how{std::string(spec.format.info().mode), spec.format.group_size};
 
     const auto result = [&](const auto& product, const auto& run) {
       const Needs needed = needs(product);

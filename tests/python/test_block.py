@@ -84,6 +84,8 @@ def test_batch_invariance_covers_router_and_shared_expert():
         (samples.without(WEIGHTS, "shared_expert."), "but no shared expert"),
         (samples.without(WEIGHTS, "shared_expert.up"), "up_proj"),
         (WEIGHTS | {f"{BLOCK}.norm.weight": np.ones(1, "f4")}, "norm.weight is not part of"),
+        (WEIGHTS | {f"{BLOCK}.switch_mlp.scale": np.ones(4, "f4")}, "scale is not part of"),
+        (WEIGHTS | {f"{BLOCK}.shared_expert.n.weight": np.ones(1, "f4")}, "weight is not part of"),
         (WEIGHTS | {f"{BLOCK}.gate.tid2eid": np.ones((9, 2), "i8")}, "tid2eid"),
         (WEIGHTS | {f"{BLOCK}.gate.e_score_correction_bias": np.ones(3, "f4")}, "4 floats"),
         (WEIGHTS | {f"{BLOCK}.gate.e_score_correction_bias": np.ones(4, "f4")}, "softmax"),

@@ -124,6 +124,10 @@ X, IDS, UP = normal(5, 1, 1, K), ids(E, 5, 2), normal(5, 2, 1, N)
     [
         (lambda: gather_qmm(X, *PARTS, transpose=False), "transpose is False"),
         (lambda: gather_qmm(X[..., :80], *PARTS), "do not hold the 80 columns"),
+        (
+            lambda: gather_qmm(normal(1, 64), *quantize(normal(2, 128))),
+            "64 columns of x with bits=4",
+        ),
         (lambda: gather_qmm(X, *PARTS[:2]), "mode affine needs biases"),
         (lambda: gather_qmm(X, *PARTS, bits=8), "w has shape"),
         (lambda: gather_qmm(X, *PARTS, rhs_indices=IDS[:4]), "do not broadcast"),

@@ -1,6 +1,7 @@
 """`torch.ops.switchglu` and the modules: opcheck, torch.compile, gradients, streams and graphs."""
 
 import copy
+import io
 import pickle
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from samples import BLOCK, HIDDEN, PREFIX, WIDTH
 from with_torch import to_tensor, torch
 
 modules = pytest.importorskip("switchglu.torch")
+make_fx = pytest.importorskip("torch.fx.experimental.proxy_tensor").make_fx
 ops = torch.ops.switchglu
 RULE = switchglu.RoutingRule(2)
 WEIGHTS = samples.block(shared_width=96)
@@ -128,11 +130,11 @@ def test_a_compiled_call_refuses_only_when_asked():
 
 def test_a_module_is_copied_and_cast_but_not_moved_or_stored(device):
     block, x = Everything(device).block, tokens(device)
-    expected, twin = block(x), copy.deepcopy(block).half().to(device)
+    expected, twin = block(x), copy.deepcopy(block).half().to_empty(device=device)
     block.packed.zero_()
     assert_same(twin(x), expected)
     assert not twin.state_dict()
-    with pytest.raises(ValueError, match="load them with device='meta'"):
+    with pytest.raises(ValueError, match="cannot move to meta"):
         twin.to("meta")
     with pytest.raises(TypeError, match="cannot pickle"):
         pickle.dumps(twin)
@@ -140,6 +142,34 @@ def test_a_module_is_copied_and_cast_but_not_moved_or_stored(device):
         ops.moe_block(x, twin.packed[:64], twin.layout)
     with pytest.raises(ValueError, match="no module of this process has the layout"):
         ops.moe_block(x, twin.packed, "other")
+
+
+def test_properties_can_be_compiled():
+    block, x = Everything("cpu").block, tokens("cpu")
+
+    def forward(x):
+        return switchglu.route(block(x.view(-1, block.hidden_size)), block.rule)
+
+    assert_same(torch.compile(forward, fullgraph=True, backend="eager")(x[None]), forward(x))
+
+
+def test_an_exported_program_runs_after_saving():
+    block, x, file = Everything("cpu").block, tokens("cpu"), io.BytesIO()
+    torch.export.save(torch.export.export(block, (x,)), file)
+    assert_same(torch.export.load(file).module()(x), block(x))
+    shifted = torch.cat([block.packed[:16], block.packed])[16:]
+    assert_same(ops.moe_block(x, shifted, block.layout), block(x))
+
+
+def test_nothing_escapes_a_tracer_or_loses_a_tangent():
+    module, x = Everything("cpu").block, tokens("cpu")
+    assert_same(make_fx(module)(x)(2 * x), module(2 * x))
+    plain = switchglu.MoeBlock.from_weights(WEIGHTS, BLOCK, RULE)
+    with pytest.raises(ValueError, match=r"use switchglu\.torch"):
+        make_fx(lambda x: plain(x))(x)
+    for function in (module, switchglu.swiglu):
+        with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+            torch.func.jvp(function, (x,), (x,))
 
 
 def test_a_graph_replays_on_new_tokens(gpu):

@@ -23,7 +23,7 @@ class _Packed(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, inner: _core.Layer | _core.Block, packed: torch.Tensor = None) -> None:
         torch.nn.Module.__init__(self)
-        Loaded.__init__(self, inner)  # type: ignore[type-var]
+        super(torch.nn.Module, self).__init__(inner)
         self.register_buffer("packed", packed, persistent=False)
         self.layout = inner.add_layout()
 
@@ -44,13 +44,14 @@ class _Packed(torch.nn.Module):  # type: ignore[misc]
         return cls(inner, *buffers)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        sample = fn(self.packed[:0])
-        if sample.device != self.packed.device or sample.dtype != torch.uint8:
+        """Casts and `to_empty` leave the weights as they are."""
+        device = fn(self.packed[:0]).device
+        if device != self.packed.device:
             raise ValueError(
-                f"the weights are packed for {self.packed.device}, and cannot become "
-                f"{sample.dtype} on {sample.device}: load them with device='{sample.device}'"
+                f"the weights are packed for {self.packed.device}, and cannot move to {device}: "
+                "choose the device when loading them"
             )
-        return super()._apply(fn, recurse)
+        return self
 
     __repr__ = Loaded.__repr__
 

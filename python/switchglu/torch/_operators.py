@@ -122,4 +122,4 @@ def _moe_block(x: Tensor, *_: Any) -> Tensor:
 
 @operator(f"moe_block_route(Tensor x, {_PACKED}) -> (Tensor, Tensor)")
 def _moe_block_route(x: Tensor, _packed: Tensor, layout: str) -> Any:
-    return _route(x, None, *_core.Block.of_layout(layout).rule)
+    return _route(x, None, _core.top_k_of(layout))
