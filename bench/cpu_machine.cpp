@@ -8,7 +8,7 @@
 #include <fstream>
 
 #include "bench/machine.h"
-#include "cpu/cpu_backend.h"
+#include "cpu/processor.h"
 
 namespace switchglu::bench {
 namespace {
@@ -85,8 +85,8 @@ struct Ceilings {
 /// The floor is the processor's, so SWITCHGLU_ISA does not cap it.
 Ceilings widest_loops() {
 #ifdef __x86_64__
-  if (cpu::best_isa() == Isa::kAvx512) return {read_avx512, multiply_add_avx512, Loops<64>::kFlops};
-  if (cpu::best_isa() == Isa::kAvx2) return {read_avx2, multiply_add_avx2, Loops<32>::kFlops};
+  if (cpu::has(Isa::kAvx512)) return {read_avx512, multiply_add_avx512, Loops<64>::kFlops};
+  if (cpu::has(Isa::kAvx2)) return {read_avx2, multiply_add_avx2, Loops<32>::kFlops};
 #endif
   return {Loops<16>::read, Loops<16>::multiply_add, Loops<16>::kFlops};
 }
@@ -99,7 +99,7 @@ class CpuMachine final : public Machine {
     while (std::getline(info, line) && !line.starts_with("model name")) {
     }
     const std::string model = info ? line.substr(line.find(": ") + 2) : "CPU";
-    return fmt::format("{}, {} threads", model, omp_get_max_threads());
+    return fmt::format("{}, {} threads", model, cpu::thread_count());
   }
 
   void copy(void* to, const void* from, std::size_t bytes) override {
@@ -118,7 +118,7 @@ class CpuMachine final : public Machine {
   }
 
   void read(const void* from, std::size_t bytes, int style, void* /*stream*/) override {
-#pragma omp parallel
+#pragma omp parallel num_threads(cpu::thread_count())
     {
       const std::size_t share = bytes / omp_get_num_threads() / kLine * kLine;
       loops_.read(static_cast<const std::byte*>(from) + omp_get_thread_num() * share, share,
@@ -129,13 +129,13 @@ class CpuMachine final : public Machine {
 
   std::optional<double> flop_rate(DType /*dtype*/) override {
     const Timer once = timer([&](void*) {
-#pragma omp parallel
+#pragma omp parallel num_threads(cpu::thread_count())
       loops_.multiply_add();
     });
     double best = once();
     // Long enough to catch a moment in which a shared machine has the cores free.
     for (int attempt = 0; attempt < 100; ++attempt) best = std::min(best, once());
-    return loops_.flops * omp_get_max_threads() / best;
+    return loops_.flops * cpu::thread_count() / best;
   }
 
  private:

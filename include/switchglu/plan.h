@@ -22,9 +22,9 @@ enum class Path : std::uint8_t {
 std::string_view to_string(Path path);
 
 /// CPU instruction sets, from the narrowest.
-enum class Isa : std::uint8_t { kPortable, kAvx2, kAvx512 };
+enum class Isa : std::uint8_t { kPortable, kNeon, kAvx2, kAvx512, kAmx };
 
-/// "portable", "avx2" or "avx512".
+/// "portable", "neon", "avx2", "avx512" or "amx".
 std::string_view to_string(Isa isa);
 
 /// What steers the choice of path. A call and its plan must be given the same options.

@@ -4,11 +4,9 @@
 
 #include "backend/routing.h"
 #include "core/arena.h"
+#include "cpu/kernels.h"
 
 namespace switchglu::cpu {
-
-/// Bounds a thread's scratch, which is on its stack, and lets threads share one busy expert.
-inline constexpr int kMaxBatch = 96;
 
 /// Pairs that go to the same expert.
 struct Batch {

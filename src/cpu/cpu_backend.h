@@ -6,7 +6,4 @@ namespace switchglu::cpu {
 
 const Backend& backend();
 
-/// The widest instruction set that this processor runs.
-Isa best_isa();
-
 }  // namespace switchglu::cpu

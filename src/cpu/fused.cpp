@@ -9,6 +9,7 @@
 
 #include "cpu/passes.h"
 #include "cpu/paths.h"
+#include "cpu/processor.h"
 
 namespace switchglu::cpu::fused {
 namespace {
@@ -84,7 +85,8 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
   const Product up(weights.up, kernels, workspace.x, RowOf::kToken, top_k);
   const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
 
-#pragma omp parallel if (is_worth_threads(call.routing.pairs(), weights.gate.spec))
+#pragma omp parallel num_threads( \
+        thread_count()) if (is_worth_threads(call.routing.pairs(), weights.gate.spec))
   {
     prepare(call, workspace.batches, gate);
     for_each_block(workspace.batches, gate.layout().blocks, [&](const Batch& batch, int block) {

@@ -3,6 +3,7 @@
 
 #include "cpu/passes.h"
 #include "cpu/paths.h"
+#include "cpu/processor.h"
 
 namespace switchglu::cpu::gather_qmm {
 namespace {
@@ -75,7 +76,8 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
   const Product up(weights.up, kernels, workspace.up_x, RowOf::kToken, top_k);
   const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
 
-#pragma omp parallel if (is_worth_threads(call.routing.pairs(), weights.gate.spec))
+#pragma omp parallel num_threads( \
+        thread_count()) if (is_worth_threads(call.routing.pairs(), weights.gate.spec))
   {
     prepare(call, workspace.batches, gate);
     if (weights.up.spec.format != weights.gate.spec.format) stage_x(call, up);

@@ -10,6 +10,7 @@
 #include "cpu/pack.h"
 #include "cpu/passes.h"
 #include "cpu/paths.h"
+#include "cpu/processor.h"
 
 namespace switchglu::cpu::in_place {
 namespace {
@@ -103,7 +104,7 @@ std::size_t workspace_bytes(const Gather& gather) {
 void run(const Kernels& kernels, const Gather& gather) {
   Workspace workspace(gather.workspace, gather);
   const int threads = is_worth_threads(workspace.chunk_rows, gather.spec)
-                          ? std::min(omp_get_max_threads(), workspace.threads)
+                          ? std::min(thread_count(), workspace.threads)
                           : 1;
 #pragma omp parallel num_threads(threads)
   for (std::int64_t first = 0; first < gather.rows; first += workspace.chunk_rows) {

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <cstddef>
-#include <type_traits>
 
 #include "backend/gating.h"
 #include "cpu/layout.h"
@@ -13,6 +12,10 @@
 #include "switchglu/activation.h"
 
 namespace switchglu::cpu {
+
+/// The most tokens in a product. It bounds a thread's scratch, which is on its stack, and lets
+/// threads share one busy expert.
+inline constexpr int kMaxBatch = 96;
 
 /// One token's outputs from one block.
 struct alignas(kCacheLine) BlockRow : std::array<float, kBlockRows> {};
@@ -28,7 +31,7 @@ struct Block {
 
 /// A *staged* row is a product's input as its codec wants it: a float32 for each column, divided by
 /// the power of two that decoding leaves in that column's codes, and then, if the codec has
-/// offsets, each span's sum.
+/// offsets, each span's sum. Other kinds of kernel keep their own form in the same room.
 struct CodecKernels {
   /// Stages `count` values as the columns of `row` from `first`. They are whole spans.
   void (*stage)(const Layout& layout, const void* values, DType dtype, int first, int count,
@@ -38,24 +41,28 @@ struct CodecKernels {
   void (*multiply)(const Block& block, const float* const* inputs, int count, BlockRow* outputs);
 };
 
+/// Null for a codec that a kind of kernel does not take.
+using CodecTable = std::array<CodecKernels, Codecs::kSize>;
+
 struct Kernels {
-  std::array<CodecKernels, Codecs::kSize> codecs;
+  CodecTable codecs;
   /// gate[i] = activation(gate[i], up[i])
   void (*activate)(const Activation& activation, BlockRow* gate, const BlockRow* up, int count);
   /// For `count` elements of one row of y, from `column` on.
   void (*gate)(const Gating& gating, std::int64_t row, std::int64_t column, int count);
 };
 
-/// Whether a table of fixed-point kernels differs for this codec. See kernels/fixed_point.h.
-template <class Codec>
-inline constexpr bool kHasFixedPoint = std::is_same_v<typename Codec::Code, UnsignedCode<4>>;
-
 // Constant data, so that naming a table runs none of its instructions.
 extern const Kernels portable_kernels;
+#ifdef __aarch64__
+extern const Kernels neon_kernels;
+#endif
 #ifdef __x86_64__
 extern const Kernels avx2_kernels;
-extern const Kernels avx2_fixed_point_kernels;
 extern const Kernels avx512_kernels;
+extern const CodecTable avx2_fixed_point_codecs;
+extern const CodecTable vnni_fixed_point_codecs;
+extern const CodecTable amx_codecs;
 #endif
 
 }  // namespace switchglu::cpu

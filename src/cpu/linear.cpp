@@ -1,5 +1,6 @@
 #include "cpu/passes.h"
 #include "cpu/paths.h"
+#include "cpu/processor.h"
 
 namespace switchglu::cpu::linear {
 namespace {
@@ -28,7 +29,8 @@ void run(const Kernels& kernels, const PackedMatrix& weights, const Call& call) 
   const Product product(weights, kernels, workspace.x,
                         call.x_per_pair ? RowOf::kPair : RowOf::kToken, top_k);
 
-#pragma omp parallel if (is_worth_threads(call.routing.pairs(), weights.spec))
+#pragma omp parallel num_threads( \
+        thread_count()) if (is_worth_threads(call.routing.pairs(), weights.spec))
   {
     prepare(call, workspace.batches, product);
     multiply_into_y(call, workspace.batches, product);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/floats.h"
+#include "cpu/processor.h"
 
 namespace switchglu::cpu {
 namespace {
@@ -107,7 +108,7 @@ void pack_trailer(const StoredMatrix& matrix, DType bias_type, const Layout& lay
 
 void pack(const StoredProjection& projection, std::byte* out) {
   const Layout layout(projection.spec);
-#pragma omp parallel for collapse(2) schedule(static)
+#pragma omp parallel for num_threads(thread_count()) collapse(2) schedule(static)
   for (std::int64_t expert = 0; expert < projection.spec.experts; ++expert) {
     for (int tile = 0; tile < layout.tiles; ++tile) {
       const StoredMatrix& matrix = projection.experts[expert];

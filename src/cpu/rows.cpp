@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cpu/paths.h"
+#include "cpu/processor.h"
 
 namespace switchglu::cpu {
 namespace {
@@ -28,7 +29,7 @@ void run_ordering(const Ordering& ordering) {
 
 void run_taking(const Taking& taking) {
   const std::int64_t bytes = taking.row_bytes;
-#pragma omp parallel for if (taking.rows * bytes > kWorthThreads)
+#pragma omp parallel for num_threads(thread_count()) if (taking.rows * bytes > kWorthThreads)
   for (int row = 0; row < taking.rows; ++row) {
     std::byte* to = static_cast<std::byte*>(taking.to) + row * bytes;
     if (const int source = taking.source(row); source != kNowhere) {
@@ -40,7 +41,7 @@ void run_taking(const Taking& taking) {
 }
 
 void run_adding(const Adding& adding) {
-#pragma omp parallel for if (adding.count > kWorthThreads / 4)
+#pragma omp parallel for num_threads(thread_count()) if (adding.count > kWorthThreads / 4)
   for (std::int64_t i = 0; i < adding.count; ++i) adding.add(i);
 }
 

@@ -1,5 +1,6 @@
 target_sources(switchglu PRIVATE
   cpu/batches.cpp
+  cpu/choice.cpp
   cpu/cpu_backend.cpp
   cpu/fused.cpp
   cpu/gather_qmm.cpp
@@ -10,6 +11,7 @@ target_sources(switchglu PRIVATE
   cpu/memory.cpp
   cpu/pack.cpp
   cpu/passes.cpp
+  cpu/processor.cpp
   cpu/product.cpp
   cpu/quantizing.cpp
   cpu/rows.cpp
@@ -30,4 +32,8 @@ switchglu_add_isa(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   switchglu_add_isa(avx2 -mavx2 -mfma -mf16c)
   switchglu_add_isa(avx512 -mavx512f -mfma -mf16c)
+  switchglu_add_isa(vnni -mavx512bw -mavx512vnni -mfma -mf16c)
+  switchglu_add_isa(amx -mavx512bw -mamx-tile -mamx-bf16 -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  switchglu_add_isa(neon)
 endif()

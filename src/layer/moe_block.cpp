@@ -85,7 +85,9 @@ class MoeBlock::State::Run {
     const Request request = block.experts.request(chunk, 1, dtype, options);
     const std::size_t apart_bytes =
         block.apart ? choose(block.apart->spec(), request).kernel.workspace_bytes : 0;
-    product_ = choose(block.router().spec, request);
+    Request exact = request;
+    exact.batch_invariant = true;  // Those kernels round no weight.
+    product_ = choose(block.router().spec, exact);
     const Choice experts =
         choose(block.experts.spec(), block.experts.request(chunk, block.slots(), dtype, options));
     rest_.workspace_bytes =

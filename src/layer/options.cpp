@@ -44,10 +44,10 @@ std::optional<std::int64_t> read_width(const char* name) {
 std::optional<Isa> read_isa(const char* name) {
   const std::string_view text = variable(name);
   if (text.empty()) return std::nullopt;
-  for (const Isa isa : {Isa::kPortable, Isa::kAvx2, Isa::kAvx512}) {
+  for (const Isa isa : {Isa::kPortable, Isa::kNeon, Isa::kAvx2, Isa::kAvx512, Isa::kAmx}) {
     if (text == to_string(isa)) return isa;
   }
-  refuse("{} is '{}': expected portable, avx2 or avx512", name, text);
+  refuse("{} is '{}': expected portable, neon, avx2, avx512 or amx", name, text);
 }
 
 }  // namespace
@@ -65,8 +65,10 @@ std::string_view to_string(Path path) { return path == Path::kFused ? "fused" : 
 std::string_view to_string(Isa isa) {
   switch (isa) {
     case Isa::kPortable: return "portable";
+    case Isa::kNeon: return "neon";
     case Isa::kAvx2: return "avx2";
     case Isa::kAvx512: return "avx512";
+    case Isa::kAmx: return "amx";
   }
   return "unknown";
 }

@@ -5,7 +5,7 @@
 
 #include "checkpoint/import.h"
 #include "core/random.h"
-#include "cpu/cpu_backend.h"
+#include "cpu/processor.h"
 #include "formats/reference.h"
 
 namespace switchglu::test {
@@ -18,7 +18,7 @@ std::string_view hardware_of(const Target& target) {
 }  // namespace
 
 bool Target::is_available() const {
-  return device.kind == Device::Kind::kCuda ? cuda_device_count() > 0 : isa <= cpu::best_isa();
+  return device.kind == Device::Kind::kCuda ? cuda_device_count() > 0 : cpu::has(isa);
 }
 
 Options Target::options() const { return {.fused = path == Path::kFused, .max_isa = isa}; }
@@ -29,7 +29,7 @@ std::ostream& operator<<(std::ostream& out, const Target& target) {
 
 std::vector<Target> targets_on(Path path) {
   std::vector<Target> targets;
-  for (const Isa isa : {Isa::kPortable, Isa::kAvx2, Isa::kAvx512}) {
+  for (const Isa isa : {Isa::kPortable, Isa::kNeon, Isa::kAvx2, Isa::kAvx512, Isa::kAmx}) {
     targets.push_back({Device::cpu(), isa, path});
   }
   targets.push_back({.device = Device::cuda(), .path = path});
@@ -80,7 +80,10 @@ bench::Array OnEveryTarget::workspace_of(std::size_t bytes) {
 void OnEveryTarget::expect_on_target(const Plan& plan) {
   EXPECT_EQ(to_string(plan.path), to_string(GetParam().path)) << plan.reason;
   if (GetParam().device.kind == Device::Kind::kCpu) {
-    EXPECT_TRUE(plan.kernel.ends_with(to_string(GetParam().isa))) << plan.kernel;
+    const bool may_use_vectors = GetParam().isa == Isa::kAmx;
+    EXPECT_TRUE(plan.kernel.ends_with(to_string(GetParam().isa)) ||
+                (may_use_vectors && plan.kernel.ends_with("avx512")))
+        << plan.kernel;
   }
 }
 

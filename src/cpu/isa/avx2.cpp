@@ -2,6 +2,7 @@
 
 #include <immintrin.h>
 
+#include "cpu/kernels/fixed_point.h"
 #include "cpu/kernels/table.h"
 
 namespace switchglu::cpu {
@@ -15,27 +16,8 @@ struct Avx2 {
 
   using Floats = Vector<float, kLanes>;
   using Words = Vector<std::uint32_t, kLanes>;
-  using Shorts = Vector<std::int16_t, 2 * kLanes>;
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-
-  static std::array<std::uint32_t, 2> even_and_odd_bytes(Words words) {
-    const auto low = reinterpret_cast<Words>(
-        _mm256_shuffle_epi8(reinterpret_cast<__m256i>(words),
-                            reinterpret_cast<__m256i>(Words{0x80800800, 0x80800C04, 0, 0,
-                                                            0x08008080, 0x0C048080, 0, 0})));
-    return {low[0] | low[4], low[1] | low[5]};
-  }
-
-  static Shorts multiply_bytes(Words a, Words b) {
-    return reinterpret_cast<Shorts>(
-        _mm256_maddubs_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
-  }
-
-  static Words multiply_shorts(Shorts a, Shorts b) {
-    return reinterpret_cast<Words>(
-        _mm256_madd_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
-  }
 
   static Words extend(const std::uint8_t* from) {
     return reinterpret_cast<Words>(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
@@ -71,9 +53,42 @@ struct Avx2 {
   }
 };
 
+/// Neighbouring products are added in 16 bits, and stay there until a span ends.
+struct Avx2Integers : Avx2 {
+  static constexpr int kDigitBits = 7;
+  static constexpr int kMostCodeBits = 4;
+  static constexpr int kStripRows = kTileRows;
+  static_assert((15 << (kDigitBits - 1)) * kMaxSpan / 2 <= INT16_MAX);
+
+  using Sums = Vector<std::int16_t, 2 * kLanes>;
+
+  static Sums dot(Sums sums, Words a, Words b) {
+    return sums + reinterpret_cast<Sums>(_mm256_maddubs_epi16(reinterpret_cast<__m256i>(a),
+                                                              reinterpret_cast<__m256i>(b)));
+  }
+
+  static Floats total(const std::array<Sums, fixed_point::kDigits>& sums) {
+    Words sum{};
+#pragma GCC unroll 3
+    for (int digit = 0; digit < fixed_point::kDigits; ++digit) {
+      const __m256i weight = _mm256_set1_epi16(static_cast<std::int16_t>(1 << digit * kDigitBits));
+      sum += reinterpret_cast<Words>(
+          _mm256_madd_epi16(reinterpret_cast<__m256i>(sums[digit]), weight));
+    }
+    return from_integers<Avx2>(sum);
+  }
+
+  static Words look_up(Vector<std::uint8_t, 16> table, Words bytes) {
+    return reinterpret_cast<Words>(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(reinterpret_cast<__m128i>(table)),
+                            reinterpret_cast<__m256i>(bytes)));
+  }
+};
+
 }  // namespace
 
 constinit const Kernels avx2_kernels = make_kernels<Avx2>(Codecs{});
-constinit const Kernels avx2_fixed_point_kernels = make_fixed_point_kernels<Avx2>(Codecs{});
+constinit const CodecTable avx2_fixed_point_codecs =
+    fixed_point::make_table<Avx2Integers>(Codecs{});
 
 }  // namespace switchglu::cpu

@@ -6,8 +6,9 @@
 // kWordBytes      as in the layout
 // kHeld           the registers that it holds between columns for each vector of rows
 // factor(i)       a power of two that is cheaper to take out of the input than out of each weight
-// each_column(f)  calls f(i, decode) for a step's columns in order; decode(words) gives column i,
-//                 times its factor, of the rows whose step starts at `words`
+// column(words, i)  column i, times its factor, of the rows whose step starts at `words`; for a
+//                 constant i
+// each_column(f)  calls f(i, decode) for a step's columns in order, where decode(words) is the same
 
 #include <array>
 #include <cstddef>
@@ -36,35 +37,45 @@ struct Decoder<Simd, UnsignedCode<kBits>> {
     return shift + kBits < 32 ? static_cast<float>(1U << shift) : 1;
   }
 
+  SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, std::ptrdiff_t i) {
+    const std::ptrdiff_t word = i * kBits / 32;
+    const auto shift = static_cast<std::uint32_t>(i * kBits % 32);
+    if (shift + kBits < 32) return from_integers<Simd>(load_word(words, word) & kMasks[i]);
+    Words<Simd> code = load_word(words, word) >> shift;
+    if (shift + kBits > 32) code = (code | load_word(words, word + 1) << (32 - shift)) & kMasks[0];
+    return from_integers<Simd>(code);
+  }
+
   template <class Visitor>
   SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
     std::ptrdiff_t i = 0;
 #pragma GCC unroll 8
     for (std::ptrdiff_t word = 0; word < kStep * kBits / 32; ++word) {
-      const auto load_word = [word](const std::byte* words, int later) {
-        return load_unaligned<Words<Simd>>(words + (word + later) * kTileRows * kWordBytes);
-      };
       const std::ptrdiff_t last = (32 * word + 31) / kBits;
       // Were this unrolled, compilers would keep the masks in registers and the sums on the stack.
 #pragma GCC unroll 1
       for (; i < last; ++i) {
         const Words<Simd> mask = Words<Simd>{} + kMasks[i];
         visitor(i, [&](const std::byte* words) {
-          return from_integers<Simd>(load_word(words, 0) & mask);
+          return from_integers<Simd>(load_word(words, word) & mask);
         });
       }
       const auto shift = static_cast<std::uint32_t>(last * kBits % 32);
       visitor(i++, [&](const std::byte* words) {
-        Words<Simd> code = load_word(words, 0) >> shift;
+        Words<Simd> code = load_word(words, word) >> shift;
         // The word after a step's last is masked away, and is still within the expert.
         if constexpr (32 % kBits != 0)
-          code = (code | load_word(words, 1) << (32 - shift)) & kMasks[0];
+          code = (code | load_word(words, word + 1) << (32 - shift)) & kMasks[0];
         return from_integers<Simd>(code);
       });
     }
   }
 
  private:
+  SWITCHGLU_INLINE static Words<Simd> load_word(const std::byte* words, std::ptrdiff_t word) {
+    return load_unaligned<Words<Simd>>(words + word * kTileRows * kWordBytes);
+  }
+
   static constexpr std::array<std::uint32_t, kStep> kMasks = [] {
     std::array<std::uint32_t, kStep> masks{};
     for (int i = 0; i < kStep; ++i) masks[i] = ((1U << kBits) - 1) << (i * kBits % 32);
@@ -81,14 +92,16 @@ struct Decoder<Simd, E2M1Code> {
 
   static constexpr float factor(int /*i*/) { return Simd::kE2M1Factor; }
 
+  SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, int i) {
+    return Simd::e2m1(load_unaligned<Words<Simd>>(words), i);
+  }
+
   /// Unrolled, so that the columns can share their lookups.
   template <class Visitor>
   SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
 #pragma GCC unroll 8
     for (int i = 0; i < kStep; ++i) {
-      visitor(i, [i](const std::byte* words) {
-        return Simd::e2m1(load_unaligned<Words<Simd>>(words), i);
-      });
+      visitor(i, [i](const std::byte* words) { return column(words, i); });
     }
   }
 };
@@ -101,13 +114,15 @@ struct Decoder<Simd, E4M3Code> {
 
   static constexpr float factor(int /*i*/) { return Simd::kE4M3Factor; }
 
+  SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, std::ptrdiff_t i) {
+    return Simd::widen(reinterpret_cast<const E4M3*>(words) + i * kTileRows);
+  }
+
   template <class Visitor>
   SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
 #pragma GCC unroll 1
     for (std::ptrdiff_t i = 0; i < kStep; ++i) {
-      visitor(i, [i](const std::byte* words) {
-        return Simd::widen(reinterpret_cast<const E4M3*>(words) + i * kTileRows);
-      });
+      visitor(i, [i](const std::byte* words) { return column(words, i); });
     }
   }
 };
@@ -120,9 +135,13 @@ struct Decoder<Simd, FloatCode<T>> {
 
   static constexpr float factor(int /*i*/) { return 1; }
 
+  SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, int /*i*/) {
+    return load_as_floats<Simd, T>(words);
+  }
+
   template <class Visitor>
   SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
-    visitor(0, [](const std::byte* words) { return load_as_floats<Simd, T>(words); });
+    visitor(0, [](const std::byte* words) { return column(words, 0); });
   }
 };
 

@@ -1,22 +1,24 @@
 #pragma once
 
-// The product for 4-bit integer codes and a token or two for each expert, where converting every
-// code to a float takes longer than reading it.
+// The product for small codes and a few tokens for each expert, where converting every code to a
+// float takes longer than reading it.
 //
-// A span of the input becomes 21-bit fixed point: three signed 7-bit *digits* for each value, and
-// one power of two. Byte multiplications then take 32 codes at a time, and the span's sum is exact.
-// A 16-bit input keeps all its bits unless it is over 2^9 times smaller than the largest in its
-// span, and no value moves by more than 2^-20 of that largest.
+// A span of the input becomes fixed point: three signed *digits* for each value, and one power of
+// two. Byte multiplications then take four codes in each lane at a time, and their sums are exact.
+// No value moves by more than 2^(1 - 3 * kDigitBits) of the largest in its span.
 //
-// `Simd` has eight lanes, and adds to the vector layer:
-//   even_and_odd_bytes(a)  the low bytes of the even words, and those of the odd ones
-//   multiply_bytes(a, b)   unsigned bytes times signed ones, with neighbours added in 16 bits
-//   multiply_shorts(a, b)  16-bit integers, with neighbours added in 32 bits
+// `Simd` adds to the vector layer:
+//   kDigitBits, kMostCodeBits  what its sums have room for
+//   kStripRows                 the rows whose sums fill its registers
+//   Sums, dot(sums, a, b)      adds each word's unsigned bytes in a times its signed ones in b
+//   total(sums)                each word's three digits' sums, combined
+//   look_up(table, bytes)      16 bytes by index
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/stage.h"
@@ -24,106 +26,124 @@
 namespace switchglu::cpu::fixed_point {
 
 inline constexpr int kDigits = 3;
-inline constexpr int kDigitBits = 7;
-inline constexpr int kDigitLimit = 1 << (kDigitBits - 1);
-inline constexpr int kWordColumns = 8;
+inline constexpr int kWordBytes = 4;
 
-static_assert(15 * kDigitLimit * kMaxSpan / 2 <= INT16_MAX, "a digit's sums stay in 16 bits");
+/// Splits a word's codes into `kParts` words of unsigned bytes. Byte b of part p is column
+/// b * kParts + p, and a code's value is (byte - kExcess) * kUnit.
+template <class Simd, class Code>
+struct Bytes {
+  static constexpr bool kIsFloat = std::is_same_v<Code, E2M1Code>;
+  static constexpr bool kFits =
+      kIsFloat || (Code::kFamily == CodeFamily::kUnsigned && 8 % Code::kBits == 0 &&
+                   Code::kBits <= Simd::kMostCodeBits);
+  static constexpr int kParts = std::max(8 / Code::kBits, 1);
+  static constexpr float kExcess = kIsFloat ? 12 : 0;
+  static constexpr float kUnit = kIsFloat ? 0.5F : 1;
 
-/// The staged columns of one word of codes, in the place of their floats.
-struct StagedWord {
-  /// [digit][bytes of the even or the odd columns], which is how a word's low and high nibbles lie.
-  std::array<std::array<std::uint32_t, 2>, kDigits> digits;
-  float unit;  ///< of the whole span
-  float unused;
+  SWITCHGLU_INLINE static Words<Simd> part(Words<Simd> words, int index) {
+    const Words<Simd> codes =
+        (words >> (index * Code::kBits)) & ((1U << Code::kBits) - 1) * 0x01010101;
+    if constexpr (!kIsFloat) return codes;
+    return Simd::look_up(
+        Vector<std::uint8_t, 16>{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}, codes);
+  }
 };
-static_assert(sizeof(StagedWord) == kWordColumns * sizeof(float));
 
-/// Rewrites a span of floats as digits, and returns the sum of what they stand for.
-template <class Simd>
-float stage_span(float* span, int columns) {
+/// A staged span lies in the room of its floats: each digit's bytes in the order of the parts, and
+/// at the end the power of two. Returns the sum of what the digits stand for.
+template <class Simd, class Code>
+float stage_span(const float* values, int columns, float* span) {
+  constexpr int kRun = 16;
+  constexpr int kParts = Bytes<Simd, Code>::kParts;
   // Compared as integers, so that NaN is the largest.
   std::uint32_t largest = 0;
-  for (int i = 0; i < columns; ++i) largest = std::max(largest, bits_of(span[i]) & 0x7FFFFFFF);
-  constexpr std::uint32_t kPlaces = kDigits * kDigitBits - 2;  // after the largest's leading bit
-  const std::uint32_t exponent = std::max(largest >> 23, kPlaces + 1) - kPlaces;
+  for (int i = 0; i < columns; ++i) largest = std::max(largest, bits_of(values[i]) & 0x7FFFFFFF);
+  constexpr std::uint32_t kPlaces = kDigits * Simd::kDigitBits - 2;  // after its leading bit
+  const std::uint32_t exponent = std::max(largest >> 23, kPlaces + 2) - kPlaces;
+  // Leaves room for the carries into the top digit.
+  const std::uint32_t carries = (largest & 0x7FFFFF) >= 0x7C0000 ? 1 : 0;
   const bool finite = largest < kInfinityBits;
-  const float unit = float_from_bits(finite ? exponent << 23 : kNanBits);
-  const float inverse = float_from_bits((254 - exponent) << 23);
+  const float unit = float_from_bits(finite ? (exponent + carries) << 23 : kNanBits);
+  const float inverse = float_from_bits((254 - exponent - carries) << 23);
 
-  using Integers = Vector<std::int32_t, kWordColumns>;
-  constexpr float kRounder = 0x1.8p23F;  // whose last place is 1
-  Integers sums{};
-  for (float* word = span; word < span + columns; word += kWordColumns) {
-    const Floats<Simd> rounded = load<Simd>(word) * inverse + kRounder;
-    Integers rest =
-        finite ? reinterpret_cast<Integers>(rounded) - static_cast<std::int32_t>(bits_of(kRounder))
-               : Integers{};
-    sums += rest;
-    StagedWord staged{.digits = {}, .unit = unit, .unused = 0};
+  using Run = Vector<std::int8_t, kRun>;
+  std::array<std::int32_t, kMaxSpan> rests;
+  std::int32_t sum = 0;
+  for (int i = 0; i < columns; ++i) {
+    const float scaled = finite ? values[i] * inverse : 0;
+    rests[i] = static_cast<std::int32_t>(__builtin_rintf(scaled));
+    sum += rests[i];
+  }
+  for (int first = 0; first < columns; first += kRun) {
+    Vector<std::int32_t, kRun> rest;
+    std::memcpy(&rest, &rests[first], sizeof rest);
     for (int digit = 0; digit < kDigits; ++digit) {
-      const Integers carry = digit + 1 < kDigits ? (rest + kDigitLimit) >> kDigitBits : Integers{};
-      staged.digits[digit] =
-          Simd::even_and_odd_bytes(reinterpret_cast<Words<Simd>>(rest - carry * 2 * kDigitLimit));
+      const auto carry = (rest + (1 << (Simd::kDigitBits - 1))) >> Simd::kDigitBits;
+      const Run bytes = __builtin_convertvector(rest - carry * (1 << Simd::kDigitBits), Run);
+      const Run dealt = [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
+        return __builtin_shufflevector(
+            bytes, bytes, (kAt - kAt % (4 * kParts) + kAt % 4 * kParts + kAt / 4 % kParts)...);
+      }(std::make_integer_sequence<int, kRun>());
+      std::memcpy(reinterpret_cast<std::byte*>(span) + digit * columns + first, &dealt, kRun);
       rest = carry;
     }
-    std::memcpy(word, &staged, sizeof staged);
   }
-  std::int32_t sum = 0;
-  for (int lane = 0; lane < kWordColumns; ++lane) sum += sums[lane];
+  span[columns - 1] = unit * Bytes<Simd, Code>::kUnit;
   return static_cast<float>(sum) * unit;
 }
 
 /// See `CodecKernels::stage`.
-template <class Simd>
+template <class Simd, class Codec>
 void stage(const Layout& layout, const void* values, DType dtype, int first, int count,
            float* row) {
-  copy_as_floats<Simd>(values, dtype, count, row + first);
-  for (int column = first; column < first + count; column += layout.span_columns) {
-    row[layout.columns + column / layout.span_columns] =
-        stage_span<Simd>(row + column, layout.span_columns);
+  const int columns = layout.span_columns;
+  std::array<float, kMaxSpan> floats;
+  for (int done = 0; done < count; done += columns) {
+    copy_as_floats<Simd>(static_cast<const std::byte*>(values) + done * size_of(dtype), dtype,
+                         columns, floats.data());
+    row[layout.columns + (first + done) / columns] =
+        stage_span<Simd, typename Codec::Code>(floats.data(), columns, row + first + done);
   }
 }
 
-/// Adds a span of the tile at `cursor`, whose rows start at `first_row`, to one token's totals.
-template <class Simd>
-SWITCHGLU_INLINE void add_tile(const Span& span, Cursor<1> cursor, int first_row,
-                               const float* input, BlockRow& totals) {
-  using Shorts = Vector<std::int16_t, 2 * Simd::kLanes>;
-  constexpr int kVectors = kTileRows / Simd::kLanes;
-  constexpr int kWordBytes = 4;
-  const auto* staged = reinterpret_cast<const StagedWord*>(input + span.begin);
-  const auto* end = reinterpret_cast<const StagedWord*>(input + span.end);
-  const Floats<Simd> unit = broadcast<Simd>(load_unaligned<float>(&staged->unit));
+/// Adds a span of the strip at `cursor`, whose rows start at `first_row`, to one token's totals.
+template <class Simd, class Code>
+SWITCHGLU_INLINE void add_strip(const Span& span, Cursor<Simd::kStripRows / kTileRows> cursor,
+                                int first_row, const float* input, BlockRow& totals) {
+  using Codes = Bytes<Simd, Code>;
+  constexpr int kVectors = Simd::kStripRows / Simd::kLanes;
+  const int columns = span.end - span.begin;
+  const auto* digits = reinterpret_cast<const std::byte*>(input + span.begin);
+  const std::byte* const end = digits + columns;
 
-  Shorts sums[kVectors][kDigits] = {};
+  std::array<std::array<typename Simd::Sums, kDigits>, kVectors> sums{};
 #pragma GCC unroll 1
-  for (; staged < end; ++staged, cursor.at += kTileRows * kWordBytes) {
+  for (; digits < end; digits += Codes::kParts * kWordBytes) {
     cursor.prefetch(kCacheLine);
-#pragma GCC unroll 2
-    for (int odd = 0; odd < 2; ++odd) {
-#pragma GCC unroll 8
+#pragma GCC unroll 4
+    for (int part = 0; part < Codes::kParts; ++part) {
+#pragma GCC unroll 12
       for (int i = 0; i < kVectors * kDigits; ++i) {
+        const int vector = i % kVectors;
+        const int digit = i / kVectors;
         const auto words =
-            load_unaligned<Words<Simd>>(cursor.row(i % kVectors * Simd::kLanes, kWordBytes));
-        const auto digits = load_unaligned<std::uint32_t>(&staged->digits[i / kVectors][odd]);
-        sums[i % kVectors][i / kVectors] +=
-            Simd::multiply_bytes((words >> (4 * odd)) & 0x0F0F0F0F, Words<Simd>{} + digits);
+            load_unaligned<Words<Simd>>(cursor.row(vector * Simd::kLanes, kWordBytes));
+        const auto four =
+            load_unaligned<std::uint32_t>(digits + digit * columns + part * kWordBytes);
+        sums[vector][digit] =
+            Simd::dot(sums[vector][digit], Codes::part(words, part), Words<Simd>{} + four);
       }
     }
+    cursor.at = opaque(cursor.at + kTileRows * kWordBytes);
   }
 
+  const Floats<Simd> unit = broadcast<Simd>(input[span.end - 1]);
   const Floats<Simd> x_sum = broadcast<Simd>(input[span.sum_at]);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (int vector = 0; vector < kVectors; ++vector) {
-    Words<Simd> sum{};
-#pragma GCC unroll 3
-    for (int digit = 0; digit < kDigits; ++digit) {
-      sum += Simd::multiply_shorts(sums[vector][digit],
-                                   Shorts{} + static_cast<std::int16_t>(1 << (digit * kDigitBits)));
-    }
-    add_sums<Simd>(from_integers<Simd>(sum) * unit, x_sum, span, first_row + vector * Simd::kLanes,
-                   totals);
+    Floats<Simd> sum = Simd::total(sums[vector]) * unit;
+    if constexpr (Codes::kExcess != 0) sum -= x_sum * (Codes::kExcess * Codes::kUnit);
+    add_sums<Simd>(sum, x_sum, span, first_row + vector * Simd::kLanes, totals);
   }
 }
 
@@ -135,12 +155,25 @@ void multiply(const Block& block, const float* const* inputs, int count, BlockRo
       block, [&](const Span& span, const BlockCursor& cursor) __attribute__((always_inline)) {
         for (int token = 0; token < count; ++token) {
 #pragma GCC unroll 4
-          for (int row = 0; row < kBlockRows; row += kTileRows) {
-            add_tile<Simd>(span, cursor.strip<kTileRows>(row), row, inputs[token], outputs[token]);
+          for (int row = 0; row < kBlockRows; row += Simd::kStripRows) {
+            add_strip<Simd, typename Codec::Code>(span, cursor.strip<Simd::kStripRows>(row), row,
+                                                  inputs[token], outputs[token]);
           }
         }
       });
-  finish<Simd>(block, count, outputs);
+  finish<Simd>(block, count, outputs, outputs);
+}
+
+template <class Simd, class... Codec>
+consteval CodecTable make_table(TypeList<Codec...> /*codecs*/) {
+  const auto entry = []<class One>(One) -> CodecKernels {
+    if constexpr (Bytes<Simd, typename One::Code>::kFits) {
+      return {stage<Simd, One>, multiply<Simd, One>};
+    } else {
+      return {};
+    }
+  };
+  return {entry(Codec{})...};
 }
 
 }  // namespace switchglu::cpu::fixed_point

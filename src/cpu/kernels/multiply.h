@@ -115,16 +115,16 @@ template <class Simd, class Codec, int kTokens>
       });
 }
 
-/// total = total * global scale + bias
+/// output = total * global scale + bias
 template <class Simd>
-void finish(const Block& block, int count, BlockRow* totals) {
+void finish(const Block& block, int count, const BlockRow* totals, BlockRow* outputs) {
   const auto scale = load_unaligned<float>(block.expert + block.layout.global_scale_at);
   const auto* biases = reinterpret_cast<const float*>(block.expert + block.layout.bias_at);
   for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
     const int in_matrix = block.index * kBlockRows + row;
     const Floats<Simd> bias = block.spec.has_bias ? load<Simd>(biases + in_matrix) : Floats<Simd>{};
     for (int token = 0; token < count; ++token) {
-      store<Simd>(&totals[token][row], load<Simd>(&totals[token][row]) * scale + bias);
+      store<Simd>(&outputs[token][row], load<Simd>(&totals[token][row]) * scale + bias);
     }
   }
 }
@@ -135,7 +135,7 @@ void multiply(const Block& block, const float* const* inputs, int count, BlockRo
   for (int token = 0; token < count; ++token) outputs[token] = {};
   visit_count<kRegisterTokens<Simd>>(
       count, [&](auto tokens) { add_spans<Simd, Codec, tokens>(block, inputs, count, outputs); });
-  finish<Simd>(block, count, outputs);
+  finish<Simd>(block, count, outputs, outputs);
 }
 
 }  // namespace switchglu::cpu

@@ -1,0 +1,38 @@
+// AVX-512 with byte instructions and integer dot products.
+
+#include "cpu/isa/avx512.h"
+#include "cpu/kernels/fixed_point.h"
+
+namespace switchglu::cpu {
+namespace {
+
+struct Vnni : Avx512 {
+  static constexpr int kDigitBits = 8;
+  static constexpr int kMostCodeBits = 8;
+  static constexpr int kStripRows = kBlockRows;
+
+  using Sums = Words;
+
+  static Sums dot(Sums sums, Words a, Words b) {
+    // GCC 12 copies the sums before and after the intrinsic.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+  }
+
+  static Floats total(const std::array<Sums, fixed_point::kDigits>& sums) {
+    const Floats low = from_integers<Vnni>(sums[0] + (sums[1] << kDigitBits));
+    return fma(from_integers<Vnni>(sums[2]), broadcast<Vnni>(1 << 2 * kDigitBits), low);
+  }
+
+  static Words look_up(Vector<std::uint8_t, 16> table, Words bytes) {
+    return reinterpret_cast<Words>(
+        _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, reinterpret_cast<__m128i>(table)),
+                            reinterpret_cast<__m512i>(bytes)));
+  }
+};
+
+}  // namespace
+
+constinit const CodecTable vnni_fixed_point_codecs = fixed_point::make_table<Vnni>(Codecs{});
+
+}  // namespace switchglu::cpu
