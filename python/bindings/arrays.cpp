@@ -69,15 +69,18 @@ Arrays::Result Arrays::result(const Shape& shape, DType dtype) {
 Context Arrays::context(std::size_t workspace_bytes) {
   Context context{nullptr, workspace_bytes, stream()};
   if (workspace_bytes == 0) return context;
-  if (is_direct_) workspace_ = pytorch_->allocate(workspace_bytes, device_, context.stream);
+  if (device_ == Device::cpu()) {
+    // On huge pages: touching fresh small ones can take as long as the call itself.
+    workspace_ = allocate(device_, workspace_bytes);
+  } else if (is_direct_) {
+    workspace_ = pytorch_->allocate(workspace_bytes, device_, context.stream);
+  }
   context.workspace = workspace_.get();
-  if (context.workspace != nullptr) return context;
-  // With room to align it, which NumPy's allocator does not do.
-  context.workspace_bytes += kAlignment;
-  const Result room = result({static_cast<std::int64_t>(context.workspace_bytes)}, DType::kUInt8);
-  copies_.push_back(room.array);
-  context.workspace = room.view.data;
-  std::align(kAlignment, 0, context.workspace, context.workspace_bytes);
+  if (context.workspace == nullptr) {
+    const Result room = result({static_cast<std::int64_t>(workspace_bytes)}, DType::kUInt8);
+    copies_.push_back(room.array);
+    context.workspace = room.view.data;
+  }
   return context;
 }
 

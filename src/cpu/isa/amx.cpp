@@ -67,15 +67,12 @@ class AmxUnit {
 struct Amx : Avx512 {
   using Unit = AmxUnit;
 
-  /// Ties go away from zero, which takes three instructions where a conversion takes five.
   static Words couples(Floats even, Floats odd) {
-    const auto rounded = [](Floats values) {
-      return reinterpret_cast<__m512i>(reinterpret_cast<Words>(values) + 0x8000);
-    };
     const Words high_halves =
         Words{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * 0x101 + 0x302;
     return reinterpret_cast<Words>(_mm512_mask_shuffle_epi8(
-        rounded(odd), 0x3333333333333333, rounded(even), reinterpret_cast<__m512i>(high_halves)));
+        reinterpret_cast<__m512i>(odd), 0x3333333333333333, reinterpret_cast<__m512i>(even),
+        reinterpret_cast<__m512i>(high_halves)));
   }
 };
 

@@ -58,6 +58,7 @@ struct Avx2Integers : Avx2 {
   static constexpr int kDigitBits = 7;
   static constexpr int kMostCodeBits = 4;
   static constexpr int kStripRows = kTileRows;
+  static constexpr int kStripTokens = 1;
   static_assert((15 << (kDigitBits - 1)) * kMaxSpan / 2 <= INT16_MAX);
 
   using Sums = Vector<std::int16_t, 2 * kLanes>;
@@ -67,7 +68,7 @@ struct Avx2Integers : Avx2 {
                                                               reinterpret_cast<__m256i>(b)));
   }
 
-  static Floats total(const std::array<Sums, fixed_point::kDigits>& sums) {
+  static Floats total(const Sums (&sums)[fixed_point::kDigits]) {
     Words sum{};
 #pragma GCC unroll 3
     for (int digit = 0; digit < fixed_point::kDigits; ++digit) {

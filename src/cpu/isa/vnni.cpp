@@ -10,6 +10,7 @@ struct Vnni : Avx512 {
   static constexpr int kDigitBits = 8;
   static constexpr int kMostCodeBits = 8;
   static constexpr int kStripRows = kBlockRows;
+  static constexpr int kStripTokens = 2;
 
   using Sums = Words;
 
@@ -19,7 +20,7 @@ struct Vnni : Avx512 {
     return sums;
   }
 
-  static Floats total(const std::array<Sums, fixed_point::kDigits>& sums) {
+  static Floats total(const Sums (&sums)[fixed_point::kDigits]) {
     const Floats low = from_integers<Vnni>(sums[0] + (sums[1] << kDigitBits));
     return fma(from_integers<Vnni>(sums[2]), broadcast<Vnni>(1 << 2 * kDigitBits), low);
   }

@@ -9,7 +9,7 @@
 //
 // `Simd` adds to the vector layer:
 //   kDigitBits, kMostCodeBits  what its sums have room for
-//   kStripRows                 the rows whose sums fill its registers
+//   kStripRows, kStripTokens   those whose sums fill its registers
 //   Sums, dot(sums, a, b)      adds each word's unsigned bytes in a times its signed ones in b
 //   total(sums)                each word's three digits' sums, combined
 //   look_up(table, bytes)      16 bytes by index
@@ -106,61 +106,87 @@ void stage(const Layout& layout, const void* values, DType dtype, int first, int
   }
 }
 
-/// Adds a span of the strip at `cursor`, whose rows start at `first_row`, to one token's totals.
-template <class Simd, class Code>
+/// Adds a span of the strip at `cursor`, whose rows start at `first_row`, to some tokens' totals.
+/// Only the first tokens of a batch prefetch.
+template <class Simd, class Code, int kTokens, bool kPrefetches>
 SWITCHGLU_INLINE void add_strip(const Span& span, Cursor<Simd::kStripRows / kTileRows> cursor,
-                                int first_row, const float* input, BlockRow& totals) {
+                                int first_row, const float* const* inputs, BlockRow* totals) {
   using Codes = Bytes<Simd, Code>;
   constexpr int kVectors = Simd::kStripRows / Simd::kLanes;
-  const int columns = span.end - span.begin;
-  const auto* digits = reinterpret_cast<const std::byte*>(input + span.begin);
-  const std::byte* const end = digits + columns;
+  const std::ptrdiff_t columns = span.end - span.begin;
+  std::array<const std::byte*, kTokens> digits;
+  for (int token = 0; token < kTokens; ++token) {
+    digits[token] = reinterpret_cast<const std::byte*>(inputs[token] + span.begin);
+  }
 
-  std::array<std::array<typename Simd::Sums, kDigits>, kVectors> sums{};
+  typename Simd::Sums sums[kTokens][kVectors][kDigits] = {};
 #pragma GCC unroll 1
-  for (; digits < end; digits += Codes::kParts * kWordBytes) {
-    cursor.prefetch(kCacheLine);
+  for (std::ptrdiff_t left = columns; left > 0; left -= Codes::kParts * kWordBytes) {
+    if constexpr (kPrefetches) cursor.prefetch(kCacheLine);
 #pragma GCC unroll 4
     for (int part = 0; part < Codes::kParts; ++part) {
-#pragma GCC unroll 12
-      for (int i = 0; i < kVectors * kDigits; ++i) {
-        const int vector = i % kVectors;
-        const int digit = i / kVectors;
-        const auto words =
-            load_unaligned<Words<Simd>>(cursor.row(vector * Simd::kLanes, kWordBytes));
-        const auto four =
-            load_unaligned<std::uint32_t>(digits + digit * columns + part * kWordBytes);
-        sums[vector][digit] =
-            Simd::dot(sums[vector][digit], Codes::part(words, part), Words<Simd>{} + four);
+      std::array<Words<Simd>, kVectors> codes;
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const std::byte* words = cursor.row(vector * Simd::kLanes, kWordBytes);
+        codes[vector] = Codes::part(load_unaligned<Words<Simd>>(words), part);
       }
+#pragma GCC unroll 6
+      for (int i = 0; i < kTokens * kDigits; ++i) {
+        const int token = i / kDigits;
+        const int digit = i % kDigits;
+        const Words<Simd> four =
+            Words<Simd>{} + load_unaligned<std::uint32_t>(digits[token] + digit * columns);
+#pragma GCC unroll 4
+        for (int vector = 0; vector < kVectors; ++vector) {
+          sums[token][vector][digit] = Simd::dot(sums[token][vector][digit], codes[vector], four);
+        }
+      }
+      for (const std::byte*& next : digits) next += kWordBytes;
     }
     cursor.at = opaque(cursor.at + kTileRows * kWordBytes);
   }
 
-  const Floats<Simd> unit = broadcast<Simd>(input[span.end - 1]);
-  const Floats<Simd> x_sum = broadcast<Simd>(input[span.sum_at]);
+#pragma GCC unroll 2
+  for (int token = 0; token < kTokens; ++token) {
+    const Floats<Simd> unit = broadcast<Simd>(inputs[token][span.end - 1]);
+    const Floats<Simd> x_sum = broadcast<Simd>(inputs[token][span.sum_at]);
 #pragma GCC unroll 4
-  for (int vector = 0; vector < kVectors; ++vector) {
-    Floats<Simd> sum = Simd::total(sums[vector]) * unit;
-    if constexpr (Codes::kExcess != 0) sum -= x_sum * (Codes::kExcess * Codes::kUnit);
-    add_sums<Simd>(sum, x_sum, span, first_row + vector * Simd::kLanes, totals);
+    for (int vector = 0; vector < kVectors; ++vector) {
+      Floats<Simd> sum = Simd::total(sums[token][vector]) * unit;
+      if constexpr (Codes::kExcess != 0) sum -= x_sum * (Codes::kExcess * Codes::kUnit);
+      add_sums<Simd>(sum, x_sum, span, first_row + vector * Simd::kLanes, totals[token]);
+    }
   }
+}
+
+/// Each count of tokens that go first is a function of its own, because it needs every register.
+template <class Simd, class Codec, int kFirst>
+[[gnu::noinline]] void add_block(const Block& block, const float* const* inputs, int count,
+                                 BlockRow* totals) {
+  for_each_span<Simd, Codec>(block, [&](const Span& span,
+                                        const BlockCursor& cursor) __attribute__((always_inline)) {
+    const auto add = [&]<int kTokens, bool kPrefetches>(int token) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+      for (int row = 0; row < kBlockRows; row += Simd::kStripRows) {
+        add_strip<Simd, typename Codec::Code, kTokens, kPrefetches>(
+            span, cursor.strip<Simd::kStripRows>(row), row, inputs + token, totals + token);
+      }
+    };
+    add.template operator()<kFirst, true>(0);
+    for (int token = kFirst; token < count; token += Simd::kStripTokens) {
+      add.template operator()<Simd::kStripTokens, false>(token);
+    }
+  });
 }
 
 /// See `CodecKernels::multiply`.
 template <class Simd, class Codec>
 void multiply(const Block& block, const float* const* inputs, int count, BlockRow* outputs) {
   for (int token = 0; token < count; ++token) outputs[token] = {};
-  for_each_span<Simd, Codec>(
-      block, [&](const Span& span, const BlockCursor& cursor) __attribute__((always_inline)) {
-        for (int token = 0; token < count; ++token) {
-#pragma GCC unroll 4
-          for (int row = 0; row < kBlockRows; row += Simd::kStripRows) {
-            add_strip<Simd, typename Codec::Code>(span, cursor.strip<Simd::kStripRows>(row), row,
-                                                  inputs[token], outputs[token]);
-          }
-        }
-      });
+  visit_count<Simd::kStripTokens>((count - 1) % Simd::kStripTokens + 1, [&](auto first) {
+    add_block<Simd, Codec, first>(block, inputs, count, outputs);
+  });
   finish<Simd>(block, count, outputs, outputs);
 }
 

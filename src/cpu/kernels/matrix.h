@@ -12,7 +12,7 @@
 //     tokens    [32 columns][token][column]
 //
 // `Simd` has 16 lanes, and adds to the vector layer:
-//   couples(even, odd)   each word's two nearest bfloat16
+//   couples(even, odd)   the top halves of both, in each word
 //   Unit                 has the unit while it lives; add(chunk, steps, tile, token, is_tall,
 //   starts, totals)
 //                        takes two tiles by 16 tokens, or if tall by 32
@@ -68,14 +68,16 @@ SWITCHGLU_INLINE void dequantize(const Span& span, Cursor<1> cursor, int first_r
   using Code = typename Codec::Code;
   using Decode = Decoder<Simd, Code>;
   constexpr int kColumns = std::max(Decode::kStep, 2);  // in a turn
-  const Floats<Simd> scale = load<Simd>(&span.scales[first_row]);
+  // Weights are cut short, after growing by half a last place on average. That is as close as
+  // rounding to within a tenth, and one that bfloat16 holds stays as it is.
+  constexpr float kGrowth = 1.0028F;
+  const Floats<Simd> scale = load<Simd>(&span.scales[first_row]) * kGrowth;
   const Floats<Simd> offset =
-      Codec::kHasOffsets ? load<Simd>(&span.offsets[first_row]) : Floats<Simd>{};
+      Codec::kHasOffsets ? load<Simd>(&span.offsets[first_row]) * kGrowth : Floats<Simd>{};
   const auto weight = [&](int i) __attribute__((always_inline)) {
     const int in_step = i % Decode::kStep;
     const Floats<Simd> code =
         Decode::column(cursor.row(0, 0) + (i - in_step) * kColumnBytes<Code>, in_step);
-    if constexpr (!kIsScaled<Codec>) return code;
     return Simd::fma(code, scale * (1 / Decode::factor(in_step)), offset);
   };
   const auto write = [&](Floats<Simd> even, Floats<Simd> odd) __attribute__((always_inline)) {
