@@ -18,6 +18,8 @@ from .trial import Trial
 from .workload import Workload, draw_calls
 
 _OUR_LABELS = {FUSED: "switchglu", FUSED_AGAIN: "switchglu, again", UNFUSED: "switchglu, unfused"}
+# On a CPU, float64 for every expert would take longer than the timing.
+_CHECKED_TOKENS = {"cpu": 2, "cuda": 0}
 
 
 def compare(
@@ -79,7 +81,7 @@ def _measure(
 ) -> Row:
     turn = math.lcm(len(floor.copies), *(arm.copies for arm in arms.values()))
     calls = draw_calls(workload, tokens, floor.expert_bytes, turn)
-    trial = Trial(arms, calls)
+    trial = Trial(arms, calls, _CHECKED_TOKENS[workload.device])
     read_seconds = min(trial.time(floor.timers(calls), seconds))
     return {
         "tokens": tokens,

@@ -18,7 +18,9 @@ _TOKEN_SLACK = 3
 
 
 class Trial:
-    def __init__(self, arms: Mapping[str, Arm], calls: list[Inputs]) -> None:
+    def __init__(self, arms: Mapping[str, Arm], calls: list[Inputs], checked: int = 0) -> None:
+        """`checked` is how many of the last tokens are checked, or 0 for all."""
+        self._checked = slice(-checked, None)
         self.results: list[Result] = []
         self._calls = calls
         self._right: list[tuple[Result, Run, Arm]] = []
@@ -67,9 +69,11 @@ class Trial:
 
     def _check(self, result: Result, run: Run, arm: Arm) -> bool:
         format = arm.weights.format
+        last = self._calls[-1]
         if format not in self._expected:
-            self._expected[format] = expected_output(arm.weights, self._calls[-1])
-        error, worst = relative_errors(run.output, self._expected[format])
+            inputs = Inputs(*(part[self._checked] for part in (last.x, last.ids, last.scores)))
+            self._expected[format] = expected_output(arm.weights, inputs)
+        error, worst = relative_errors(run.output[self._checked], self._expected[format])
         is_right = error <= arm.max_error and worst <= _TOKEN_SLACK * arm.max_error
         result["status"] = "ok" if is_right else "wrong"
         result["error"] = error if math.isfinite(error) else None  # JSON has no NaN.

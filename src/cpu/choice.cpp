@@ -40,14 +40,12 @@ constexpr std::array kCandidates{
     Candidate{"tiled/avx512", Isa::kAvx512, &avx512_kernels},
     Candidate{"fixed_point/avx512", Isa::kAvx512, &avx512_kernels, &vnni_fixed_point_codecs,
               [](const MatrixSpec& spec, const Problem& problem) {
-                return has_vnni() &&
-                       !has_tokens_per_expert(spec, problem, getenv("FP") ? atoi(getenv("FP")) : 4);
+                return has_vnni() && !has_tokens_per_expert(spec, problem, 8);
               },
               "with so few tokens, only integers keep up with memory"},
     Candidate{"matrix/amx", Isa::kAmx, &avx512_kernels, &amx_codecs,
               [](const MatrixSpec& spec, const Problem& problem) {
-                return problem.dtype == DType::kBFloat16 &&
-                       has_tokens_per_expert(spec, problem, getenv("MX") ? atoi(getenv("MX")) : 3);
+                return problem.dtype == DType::kBFloat16 && has_tokens_per_expert(spec, problem, 4);
               },
               "experts have bfloat16 tokens enough for the matrix unit"},
 #endif

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 #include "cpu/passes.h"
 #include "cpu/paths.h"
@@ -27,9 +28,9 @@ struct Workspace {
   BlockRow* sums;  ///< [blocks, tokens]
 };
 
-/// Blocks `first` to `end` of y.
+/// Blocks `first` to `end` of y. A thread's first share finds the hidden rows in others' caches.
 void sum_experts(const Call& call, const Workspace& workspace, const Product& down, int first,
-                 int end) {
+                 int end, bool is_first) {
   const Routing& routing = call.routing;
   const auto sums = [&](int block) {
     return workspace.sums + std::int64_t{block} * routing.tokens;
@@ -42,6 +43,7 @@ void sum_experts(const Call& call, const Workspace& workspace, const Product& do
     const std::byte* next_batch = &batch == &batches.back()
                                       ? down.address(batches.front().expert, end)
                                       : down.address((&batch + 1)->expert, first);
+    if (is_first && &batch != &batches.back()) down.prefetch_inputs(*(&batch + 1));
     for (int block = first; block < end; ++block) {
       down.multiply(batch, block, outputs.data(), block + 1 == end ? next_batch : nullptr);
       for (int i = 0; i < batch.count; ++i) {
@@ -58,14 +60,17 @@ void sum_experts(const Call& call, const Workspace& workspace, const Product& do
   }
 }
 
-/// A pass. A wide share of y reads the hidden rows less often; several a thread even out delays.
+/// The last pass, which leaves its barrier to the region. A wide share of y reads the hidden rows
+/// less often; several a thread even out delays.
 void multiply_and_sum(const Call& call, const Workspace& workspace, const Product& down) {
   constexpr int kSharesPerThread = 4;
   const int blocks = down.layout().blocks;
   const int shares = std::min(blocks, kSharesPerThread * omp_get_num_threads());
-#pragma omp for schedule(dynamic)
+  bool is_first = true;
+#pragma omp for schedule(dynamic) nowait
   for (int share = 0; share < shares; ++share) {
-    sum_experts(call, workspace, down, blocks * share / shares, blocks * (share + 1) / shares);
+    sum_experts(call, workspace, down, blocks * share / shares, blocks * (share + 1) / shares,
+                std::exchange(is_first, false));
   }
 }
 

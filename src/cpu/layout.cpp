@@ -4,6 +4,8 @@
 
 namespace switchglu::cpu {
 
+constexpr std::int64_t kPrefetchBytes = 4096;
+
 Layout::Layout(const MatrixSpec& spec)
     : rows(static_cast<int>(spec.rows)),
       columns(static_cast<int>(spec.columns)),
@@ -18,6 +20,9 @@ Layout::Layout(const MatrixSpec& spec)
       tile_bytes(group_bytes * (columns / group_columns)),
       bias_at(round_up(tiles * tile_bytes, kCacheLine)),
       global_scale_at(bias_at + (spec.has_bias ? std::int64_t{4} * blocks * kBlockRows : 0)),
-      expert_bytes(global_scale_at + kCacheLine) {}
+      expert_bytes(global_scale_at + kCacheLine),
+      prefetch_bytes(std::min(
+          spec.format.info().is_scaled() ? round_up(kPrefetchBytes, group_bytes) : kPrefetchBytes,
+          tile_bytes)) {}
 
 }  // namespace switchglu::cpu

@@ -50,6 +50,9 @@ struct Layout {
   std::int64_t bias_at;          ///< in an expert
   std::int64_t global_scale_at;  ///< in an expert
   std::int64_t expert_bytes;
+  /// How far a tile is prefetched ahead of its reads: whole groups, so that none is left out where
+  /// one block leads to the next.
+  std::int64_t prefetch_bytes;
 
   [[nodiscard]] int rows_in(int block) const {
     return std::min(kBlockRows, rows - block * kBlockRows);

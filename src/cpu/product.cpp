@@ -7,9 +7,10 @@
 namespace switchglu::cpu {
 namespace {
 
+constexpr int kLineFloats = kCacheLine / sizeof(float);
+
 /// An odd number of cache lines, so that a column of several rows spreads over the cache's sets.
 std::int64_t row_stride(const Layout& layout) {
-  constexpr int kLineFloats = kCacheLine / sizeof(float);
   const std::int64_t floats = layout.columns + ceil_div(layout.columns, layout.span_columns);
   return (ceil_div(floats, kLineFloats) | 1) * kLineFloats;
 }
@@ -38,6 +39,15 @@ void Product::stage(const BlockRow& values, int block, int row) const {
   const int first = block * kBlockRows;
   const int count = std::min(kBlockRows, layout_.columns - first);
   kernels_.stage(layout_, values.data(), DType::kFloat32, first, count, inputs_[row]);
+}
+
+void Product::prefetch_inputs(const Batch& batch) const {
+  constexpr int kMostTokens = 4;
+  if (batch.count > kMostTokens) return;
+  const float* end = inputs_[batch.first + batch.count];
+  for (const float* line = inputs_[batch.first]; line < end; line += kLineFloats) {
+    __builtin_prefetch(line, 0, 2);
+  }
 }
 
 void Product::multiply(const Batch& batch, int block, BlockRow* outputs,

@@ -47,6 +47,10 @@ class Product {
     return matrix_.data + expert * layout_.expert_bytes + block * layout_.tile_bytes * kBlockTiles;
   }
 
+  /// For sorted rows, which other threads have just staged. A large batch has time to wait for
+  /// them.
+  void prefetch_inputs(const Batch& batch) const;
+
   /// Prefetches the start of the block at `next`, or else of the one that follows in memory.
   void multiply(const Batch& batch, int block, BlockRow* outputs,
                 const std::byte* next = nullptr) const;

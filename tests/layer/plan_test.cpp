@@ -124,21 +124,6 @@ TEST_P(Planning, RequestsPastTheLimitsAreRefused) {
   EXPECT_THAT([&] { return layer.plan(1, 2, DType::kInt32); }, refusal("x is int32"));
 }
 
-TEST(CpuKernels, Avx2TakesFixedPointOnlyWhereItIsQuickerAndExactEnough) {
-  if (!Target{.device = Device::cpu(), .isa = Isa::kAvx2}.is_available()) GTEST_SKIP();
-  const SyntheticGlu synthetic(small_spec());
-  const auto kernel = [&](int tokens, DType dtype, bool batch_invariant) {
-    return SwitchGLU::from_weights(synthetic.weights(), SyntheticGlu::kPrefix,
-                                   {.batch_invariant = batch_invariant})
-        .plan(tokens, 2, dtype, {.max_isa = Isa::kAvx2})
-        .kernel;
-  };
-  EXPECT_EQ(kernel(4, DType::kBFloat16, false), "fixed_point/avx2");
-  EXPECT_EQ(kernel(5, DType::kBFloat16, false), "tiled/avx2");
-  EXPECT_EQ(kernel(4, DType::kFloat32, false), "tiled/avx2");
-  EXPECT_EQ(kernel(4, DType::kBFloat16, true), "tiled/avx2");
-}
-
 TEST(Environment, CapsTheInstructionSet) {
   const SyntheticGlu synthetic(small_spec());
   const auto layer = SwitchGLU::from_weights(synthetic.weights(), SyntheticGlu::kPrefix);

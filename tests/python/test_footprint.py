@@ -80,3 +80,23 @@ def test_both_sides_of_a_fork_can_call_a_layer(checkpoint):
     command = [sys.executable, "-c", FORKING_PROGRAM, checkpoint, PREFIX]
     result = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, check=False)
     assert result.returncode == 0
+
+
+THREADS_PROGRAM = """
+import os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv.pop())])
+import numpy as np
+import switchglu
+
+before = len(os.listdir("/proc/self/task"))
+layer = switchglu.SwitchGLU.load(*sys.argv[1:])
+layer(np.ones((4, layer.hidden_size), np.float32), [[0]] * 4)
+print(len(os.listdir("/proc/self/task")) - before + 1)
+"""
+
+
+@pytest.mark.parametrize(("variables", "threads"), [({}, 1), ({"OMP_NUM_THREADS": "3"}, 3)])
+def test_threads_follow_the_affinity_unless_they_are_given(checkpoint, variables, threads):
+    others = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    command = [sys.executable, "-c", THREADS_PROGRAM, checkpoint, PREFIX, "1"]
+    assert int(subprocess.check_output(command, env=others | variables)) == threads

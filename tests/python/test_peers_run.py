@@ -135,6 +135,24 @@ def test_grouped_mm(shape):
     assert report.best_result(row, "grouped_mm")["status"] == "ok"
 
 
+@pytest.mark.parametrize(
+    ("peer", "shape", "bits"),
+    [
+        ("q4_0", PLAIN, 4),
+        ("q4_k", Shape(256, 256, 4, 2), 4),
+        ("mxfp4", CLIPPED, 4),
+        ("q8_0", PLAIN, 8),
+    ],
+)
+def test_ggml(peer, shape, bits):
+    pytest.importorskip("llama_cpp")
+    floats = dataclasses.replace(workload(shape), dtype="float32", bits=bits)
+    results = next(compare(floats, [peer], {}, 0))
+    assert {result["status"] for result in results["rows"][0]["results"]} == {"ok"}
+    assert report.speedup(results["rows"][0]) > 0
+    assert results["arms"][peer]["features"]
+
+
 def test_rehearsal_gives_the_reason(capfd):
     reason = rehearsal.rehearse(["marlin"], workload(), timeout=600)["marlin"]
     assert reason.endswith(("not installed: sglang", "device, format or type"))

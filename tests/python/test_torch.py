@@ -75,6 +75,22 @@ def test_gradient_is_never_dropped_silently(placed, weights, device, position, n
     assert_right(y, weights, *tensors(device))
 
 
+def test_calls_between_pytorchs_own_parallel_work_keep_their_bits(layer):
+    arguments = tensors("cpu", (300,), dtype=bfloat16)
+    expected, square, before = (
+        layer(*arguments),
+        torch.ones(256, 256).bfloat16(),
+        torch.get_num_threads(),
+    )
+    try:
+        for threads in (1, 3, before):
+            torch.set_num_threads(threads)
+            assert (square @ square == 256).all()
+            assert torch.equal(layer(*arguments), expected)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_numpy_x_with_tensor_routing(layer):
     _, indices, scores = tensors("cpu")
     assert np.array_equal(layer(inputs()[0], indices, scores), layer(*inputs()))

@@ -30,10 +30,7 @@ namespace switchglu::cpu::matrix {
 
 inline constexpr int kSide = 16;
 inline constexpr int kStepColumns = 2 * kSide;  ///< that one multiplication takes
-#ifndef CHUNK
-#define CHUNK 128
-#endif
-inline constexpr int kChunkColumns = CHUNK;
+inline constexpr int kChunkColumns = 128;
 inline constexpr int kChunkSteps = kChunkColumns / kStepColumns;
 
 using Line = std::array<std::uint32_t, kSide>;

@@ -14,9 +14,6 @@
 
 namespace switchglu::cpu {
 
-/// How far each tile is prefetched ahead of its reads.
-inline constexpr std::ptrdiff_t kPrefetchBytes = 2048;
-
 /// Calls `visitor(n)`, where n is the smaller of `count` and `kMost`, as a constant.
 template <int kMost, class Visitor>
 SWITCHGLU_INLINE void visit_count(int count, const Visitor& visitor) {
@@ -75,9 +72,18 @@ SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) 
   span.sum_at = layout.columns;
   if constexpr (!kIsScaled<Codec>) span.scales.fill(1);
 
+  // Near its end, a tile prefetches for its counterpart in the next block.
+  const auto look_ahead = [&] {
+    const bool is_near_end = cursor.at + layout.prefetch_bytes >= layout.tile_bytes;
+    cursor.lookahead = layout.prefetch_bytes + (is_near_end ? to_next_block : 0);
+  };
+  __builtin_prefetch(block.expert + layout.global_scale_at);
+
   for (int group = 0; group < layout.columns; group += layout.group_columns) {
     if constexpr (kIsScaled<Codec>) {
+      look_ahead();
       cursor.prefetch(kCacheLine);
+      if (layout.codes_at > kCacheLine) cursor.prefetch(2 * kCacheLine);
       load_factors<Simd, Codec>(cursor, 0, format.scale_type, span.scales);
     }
     if constexpr (Codec::kHasOffsets) {
@@ -88,13 +94,9 @@ SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) 
     const int group_end = group + layout.group_columns;
     for (span.begin = group; span.begin < group_end; span.begin = span.end, ++span.sum_at) {
       span.end = std::min(span.begin + kMaxSpan, group_end);
-      const std::ptrdiff_t span_end =
-          cursor.at + std::ptrdiff_t{span.end - span.begin} * kColumnBytes<typename Codec::Code>;
-      // Near its end, a tile prefetches for its counterpart in the next block.
-      const bool is_near_end = span_end + kPrefetchBytes > layout.tile_bytes;
-      cursor.lookahead = kPrefetchBytes + (is_near_end ? to_next_block : 0);
+      if constexpr (!kIsScaled<Codec>) look_ahead();
       visitor(span, cursor);
-      cursor.at = span_end;
+      cursor.at += std::ptrdiff_t{span.end - span.begin} * kColumnBytes<typename Codec::Code>;
     }
   }
 }
