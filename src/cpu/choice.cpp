@@ -9,7 +9,8 @@
 namespace switchglu::cpu {
 namespace {
 
-bool has_tokens_per_expert(const MatrixSpec& spec, const Problem& problem, int least) {
+[[maybe_unused]] bool has_tokens_per_expert(const MatrixSpec& spec, const Problem& problem,
+                                            int least) {
   return problem.tokens > std::max<std::int64_t>(least * spec.experts / problem.top_k, least);
 }
 
