@@ -18,6 +18,8 @@ from .trial import Trial
 from .workload import Workload, draw_calls
 
 _OUR_LABELS = {FUSED: "switchglu", FUSED_AGAIN: "switchglu, again", UNFUSED: "switchglu, unfused"}
+_COLD_CALL = 300e6
+"""A CPU's call that reads so many bytes is long and cold enough to be a sample of its own."""
 # On a CPU, float64 for every expert would take longer than the timing.
 _CHECKED_TOKENS = {"cpu": 2, "cuda": 0}
 
@@ -81,6 +83,8 @@ def _measure(
 ) -> Row:
     turn = math.lcm(len(floor.copies), *(arm.copies for arm in arms.values()))
     calls = draw_calls(workload, tokens, floor.expert_bytes, turn)
+    if workload.device == "cpu" and calls[0].experts_touched() * floor.expert_bytes > _COLD_CALL:
+        calls = calls[:1]
     trial = Trial(arms, calls, _CHECKED_TOKENS[workload.device])
     read_seconds = min(trial.time(floor.timers(calls), seconds))
     return {

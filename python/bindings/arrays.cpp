@@ -12,6 +12,19 @@ nb::handle helper(const char* name) {
   return nb::object(nb::module_::import_("switchglu._arrays").attr(name)).release();
 }
 
+/// Touching fresh pages can take as long as the call itself, so the largest workspace is kept for
+/// the next call that finds it free. The interpreter's lock guards it.
+std::shared_ptr<void> host_workspace(std::size_t bytes) {
+  static std::shared_ptr<void> kept;
+  static std::size_t kept_bytes = 0;
+  if (kept.use_count() > 1) return allocate(Device::cpu(), bytes);
+  if (kept_bytes < bytes) {
+    kept = allocate(Device::cpu(), bytes);
+    kept_bytes = bytes;
+  }
+  return kept;
+}
+
 bool suits(DType dtype, Arrays::Role role) {
   if (role == Arrays::Role::kIndices) return dtype != DType::kUInt8;
   return role != Arrays::Role::kScores || (dtype != DType::kInt32 && dtype != DType::kInt64);
@@ -70,8 +83,7 @@ Context Arrays::context(std::size_t workspace_bytes) {
   Context context{nullptr, workspace_bytes, stream()};
   if (workspace_bytes == 0) return context;
   if (device_ == Device::cpu()) {
-    // On huge pages: touching fresh small ones can take as long as the call itself.
-    workspace_ = allocate(device_, workspace_bytes);
+    workspace_ = host_workspace(workspace_bytes);
   } else if (is_direct_) {
     workspace_ = pytorch_->allocate(workspace_bytes, device_, context.stream);
   }

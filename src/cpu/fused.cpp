@@ -2,8 +2,6 @@
 // their activation staged for down. In the second it owns some columns of y for all tokens, and
 // adds every expert's part to them in the experts' order, so no pair's row is ever stored.
 
-#include <omp.h>
-
 #include <algorithm>
 #include <span>
 #include <utility>
@@ -62,16 +60,16 @@ void sum_experts(const Call& call, const Workspace& workspace, const Product& do
 
 /// The last pass, which leaves its barrier to the region. A wide share of y reads the hidden rows
 /// less often; several a thread even out delays.
-void multiply_and_sum(const Call& call, const Workspace& workspace, const Product& down) {
+void multiply_and_sum(Dealer& dealer, const Call& call, const Workspace& workspace,
+                      const Product& down) {
   constexpr int kSharesPerThread = 4;
   const int blocks = down.layout().blocks;
-  const int shares = std::min(blocks, kSharesPerThread * omp_get_num_threads());
+  const int shares = std::min(blocks, kSharesPerThread * dealer.threads());
   bool is_first = true;
-#pragma omp for schedule(dynamic) nowait
-  for (int share = 0; share < shares; ++share) {
+  dealer.deal(shares, [&](int share) {
     sum_experts(call, workspace, down, blocks * share / shares, blocks * (share + 1) / shares,
                 std::exchange(is_first, false));
-  }
+  });
 }
 
 }  // namespace
@@ -89,23 +87,25 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
   const Product gate(weights.gate, kernels, workspace.x, RowOf::kToken, top_k);
   const Product up(weights.up, kernels, workspace.x, RowOf::kToken, top_k);
   const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
-
+  Dealer dealer(thread_count());
 #pragma omp parallel num_threads( \
         thread_count()) if (is_worth_threads(call.routing.pairs(), weights.gate.spec))
   {
     prepare(call, workspace.batches, gate);
-    for_each_block(workspace.batches, gate.layout().blocks, [&](const Batch& batch, int block) {
-      BatchRows gates;
-      BatchRows ups;
-      gate.multiply(batch, block, gates.data(), up.address(batch.expert, block));
-      up.multiply(batch, block, ups.data(), gate.address(batch.expert, block + 1));
-      kernels.activate(weights.activation, gates.data(), ups.data(), batch.count);
-      for (int i = 0; i < batch.count; ++i) down.stage(gates[i], block, batch.first + i);
-    });
+    for_each_block(dealer, workspace.batches, gate.layout().blocks,
+                   [&](const Batch& batch, int block) {
+                     BatchRows gates;
+                     BatchRows ups;
+                     gate.multiply(batch, block, gates.data(), up.address(batch.expert, block));
+                     up.multiply(batch, block, ups.data(), gate.address(batch.expert, block + 1));
+                     kernels.activate(weights.activation, gates.data(), ups.data(), batch.count);
+                     for (int i = 0; i < batch.count; ++i)
+                       down.stage(gates[i], block, batch.first + i);
+                   });
     if (call.routing.scores != nullptr) {
-      multiply_and_sum(call, workspace, down);
+      multiply_and_sum(dealer, call, workspace, down);
     } else {
-      multiply_into_y(call, workspace.batches, down);
+      multiply_into_y(dealer, call, workspace.batches, down);
     }
   }
 }

@@ -37,8 +37,9 @@ struct Workspace {
 };
 
 /// A pass.
-void multiply(const Batches& batches, const Product& product, const Outputs& outputs) {
-  for_each_block(batches, product.layout().blocks, [&](const Batch& batch, int block) {
+void multiply(Dealer& dealer, const Batches& batches, const Product& product,
+              const Outputs& outputs) {
+  for_each_block(dealer, batches, product.layout().blocks, [&](const Batch& batch, int block) {
     product.multiply(batch, block, outputs.at(block, batch.first));
   });
 }
@@ -75,24 +76,27 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
   const Product gate(weights.gate, kernels, workspace.gate_x, RowOf::kToken, top_k);
   const Product up(weights.up, kernels, workspace.up_x, RowOf::kToken, top_k);
   const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
-
+  Dealer dealer(thread_count());
 #pragma omp parallel num_threads( \
         thread_count()) if (is_worth_threads(call.routing.pairs(), weights.gate.spec))
   {
     prepare(call, workspace.batches, gate);
     if (weights.up.spec.format != weights.gate.spec.format) stage_x(call, up);
-    multiply(workspace.batches, gate, workspace.gate);
-    multiply(workspace.batches, up, workspace.up);
-    for_each_block(workspace.batches, gate.layout().blocks, [&](const Batch& batch, int block) {
-      BlockRow* gates = workspace.gate.at(block, batch.first);
-      kernels.activate(weights.activation, gates, workspace.up.at(block, batch.first), batch.count);
-      for (int i = 0; i < batch.count; ++i) down.stage(gates[i], block, batch.first + i);
-    });
+    multiply(dealer, workspace.batches, gate, workspace.gate);
+    multiply(dealer, workspace.batches, up, workspace.up);
+    for_each_block(dealer, workspace.batches, gate.layout().blocks,
+                   [&](const Batch& batch, int block) {
+                     BlockRow* gates = workspace.gate.at(block, batch.first);
+                     kernels.activate(weights.activation, gates,
+                                      workspace.up.at(block, batch.first), batch.count);
+                     for (int i = 0; i < batch.count; ++i)
+                       down.stage(gates[i], block, batch.first + i);
+                   });
     if (call.routing.scores != nullptr) {
-      multiply(workspace.batches, down, workspace.down);
+      multiply(dealer, workspace.batches, down, workspace.down);
       unsort_and_sum(call, workspace, down.layout());
     } else {
-      multiply_into_y(call, workspace.batches, down);
+      multiply_into_y(dealer, call, workspace.batches, down);
     }
   }
 }

@@ -60,8 +60,8 @@ void write(const Kernels& kernels, const Gather& gather, const Layout& layout, i
 }
 
 /// A pass over `count` rows from `first` on.
-void run_chunk(const Kernels& kernels, const Gather& gather, Workspace& workspace, int first,
-               int count) {
+void run_chunk(Dealer& dealer, const Kernels& kernels, const Gather& gather, Workspace& workspace,
+               int first, int count) {
   const MatrixSpec& spec = gather.spec;
   const Layout layout(spec);
   std::byte* mine = workspace.blocks + omp_get_thread_num() * workspace.block_bytes;
@@ -83,7 +83,7 @@ void run_chunk(const Kernels& kernels, const Gather& gather, Workspace& workspac
                           .top_k = 1,
                           .experts = static_cast<int>(spec.experts)});
 
-  for_each_block(workspace.batches, layout.blocks, [&](Batch batch, int block) {
+  for_each_block(dealer, workspace.batches, layout.blocks, [&](Batch batch, int block) {
     const std::int64_t row =
         std::exchange(batch.expert, 0) * spec.rows + block * std::int64_t{kBlockRows};
     pack_rows(gather.weights.from_row(spec, row), layout.rows_in(block), product.layout(), mine);
@@ -106,9 +106,10 @@ void run(const Kernels& kernels, const Gather& gather) {
   const int threads = is_worth_threads(workspace.chunk_rows, gather.spec)
                           ? std::min(thread_count(), workspace.threads)
                           : 1;
+  Dealer dealer(threads);
 #pragma omp parallel num_threads(threads)
   for (std::int64_t first = 0; first < gather.rows; first += workspace.chunk_rows) {
-    run_chunk(kernels, gather, workspace, static_cast<int>(first),
+    run_chunk(dealer, kernels, gather, workspace, static_cast<int>(first),
               std::min(workspace.chunk_rows, static_cast<int>(gather.rows - first)));
   }
 }

@@ -28,12 +28,12 @@ void run(const Kernels& kernels, const PackedMatrix& weights, const Call& call) 
   Workspace workspace(arena, weights.spec, call.routing.tokens, top_k);
   const Product product(weights, kernels, workspace.x,
                         call.x_per_pair ? RowOf::kPair : RowOf::kToken, top_k);
-
+  Dealer dealer(thread_count());
 #pragma omp parallel num_threads( \
         thread_count()) if (is_worth_threads(call.routing.pairs(), weights.spec))
   {
     prepare(call, workspace.batches, product);
-    multiply_into_y(call, workspace.batches, product);
+    multiply_into_y(dealer, call, workspace.batches, product);
   }
 }
 

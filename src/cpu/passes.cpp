@@ -30,14 +30,15 @@ void write_y(const Call& call, const Layout& layout, int row, int block, const B
   });
 }
 
-void multiply_into_y(const Call& call, const Batches& batches, const Product& product) {
+void multiply_into_y(Dealer& dealer, const Call& call, const Batches& batches,
+                     const Product& product) {
   const Layout& layout = product.layout();
 #pragma omp for schedule(static) nowait
   for (int pair = 0; pair < call.routing.pairs(); ++pair) {
     if (call.routing.expert(pair) != Routing::kNoExpert) continue;
     for (int block = 0; block < layout.blocks; ++block) write_y(call, layout, pair, block, {});
   }
-  for_each_block(batches, layout.blocks, [&](const Batch& batch, int block) {
+  for_each_block(dealer, batches, layout.blocks, [&](const Batch& batch, int block) {
     BatchRows outputs;
     product.multiply(batch, block, outputs.data());
     for (int i = 0; i < batch.count; ++i) write_y(call, layout, batch.pairs[i], block, outputs[i]);

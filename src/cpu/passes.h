@@ -8,6 +8,7 @@
 
 #include "backend/backend.h"
 #include "cpu/batches.h"
+#include "cpu/dealer.h"
 #include "cpu/product.h"
 
 namespace switchglu::cpu {
@@ -21,13 +22,12 @@ void prepare(const Call& call, Batches& batches, const Product& product);
 /// A pass that stages the rows of x.
 void stage_x(const Call& call, const Product& product);
 
-/// A pass that calls `task(batch, block)` for every batch and block. Threads take runs of
-/// neighbouring blocks, which keep their prefetches useful, and shorter runs towards the end.
+/// A pass that calls `task(batch, block)` for every batch and block.
 template <class Task>
-void for_each_block(const Batches& batches, int blocks, const Task& task) {
-  const int tasks = static_cast<int>(batches.all().size()) * blocks;
-#pragma omp for schedule(guided)
-  for (int i = 0; i < tasks; ++i) task(batches.all()[i / blocks], i % blocks);
+void for_each_block(Dealer& dealer, const Batches& batches, int blocks, const Task& task) {
+  dealer.deal(static_cast<int>(batches.all().size()) * blocks,
+              [&](int i) { task(batches.all()[i / blocks], i % blocks); });
+#pragma omp barrier
 }
 
 /// sum += score * values
@@ -40,6 +40,7 @@ inline void add_scaled(BlockRow& sum, float score, const BlockRow& values) {
 void write_y(const Call& call, const Layout& layout, int row, int block, const BlockRow& values);
 
 /// A pass that multiplies and writes each pair's own row of y.
-void multiply_into_y(const Call& call, const Batches& batches, const Product& product);
+void multiply_into_y(Dealer& dealer, const Call& call, const Batches& batches,
+                     const Product& product);
 
 }  // namespace switchglu::cpu
