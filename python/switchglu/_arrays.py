@@ -3,12 +3,10 @@
 import functools
 import sys
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from . import _numpy
-
-View: TypeAlias = tuple[int, str, tuple[int, ...], int, Any]
-"""Contiguous, aligned, native-endian elements: address, type, shape, GPU or -1, and their owner."""
+from ._view import View
 
 # By the extension's `Arrays::Role`: values, indices and scores.
 _CONVERSIONS: tuple[Mapping[str, str], ...] = (

@@ -9,12 +9,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from ._arrays import View
+from ._view import View
 
 
 @functools.cache
