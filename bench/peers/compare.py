@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from switchglu import _core
+
 from . import log
 from .arms import PEERS, ours, versions
 from .arms.arm import Arm
@@ -28,6 +30,7 @@ def compare(
     workload: Workload, peers: list[str], skipped: Mapping[str, str], seconds: float
 ) -> Iterator[Report]:
     """Yields the report so far after each token count. `skipped` has reasons, by peer."""
+    torch.set_num_threads(_core.cpu_threads())  # The peers follow PyTorch.
     floor = Floor(workload)
     log.progress("Loading switchglu")
     arms = ours.load(workload)

@@ -19,6 +19,8 @@ std::shared_ptr<void> host_workspace(std::size_t bytes) {
   static std::size_t kept_bytes = 0;
   if (kept.use_count() > 1) return allocate(Device::cpu(), bytes);
   if (kept_bytes < bytes) {
+    kept.reset();
+    kept_bytes = 0;
     kept = allocate(Device::cpu(), bytes);
     kept_bytes = bytes;
   }

@@ -136,6 +136,7 @@ def read_timers(
 ) -> list[Callable[[], float]]:
     """For each way to read, a timer of a run of calls that rotate over the addresses `copies`."""
 
+def cpu_threads() -> int: ...
 def error_bound(dtype: str, /) -> float:
     """The numerical contract's."""
 

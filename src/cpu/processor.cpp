@@ -79,8 +79,10 @@ Isa widest_isa(std::optional<Isa> cap) {
 }
 
 int thread_count() {
-  static const int most =
-      std::getenv("OMP_NUM_THREADS") != nullptr ? INT_MAX : cpu_quota().value_or(INT_MAX);
+  static const int most = [] {
+    const char* given = std::getenv("OMP_NUM_THREADS");
+    return given != nullptr && *given != '\0' ? INT_MAX : cpu_quota().value_or(INT_MAX);
+  }();
   return std::min(omp_get_max_threads(), most);
 }
 

@@ -59,7 +59,6 @@ struct Avx2Integers : Avx2 {
   static constexpr int kMostCodeBits = 4;
   static constexpr int kStripRows = kTileRows;
   static constexpr int kStripTokens = 1;
-  static_assert((15 << (kDigitBits - 1)) * kMaxSpan / 2 <= INT16_MAX);
 
   using Sums = Vector<std::int16_t, 2 * kLanes>;
 

@@ -18,6 +18,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "cpu/kernels/multiply.h"
@@ -37,6 +38,7 @@ struct Bytes {
       kIsFloat || (Code::kFamily == CodeFamily::kUnsigned && 8 % Code::kBits == 0 &&
                    Code::kBits <= Simd::kMostCodeBits);
   static constexpr int kParts = std::max(8 / Code::kBits, 1);
+  static constexpr std::int64_t kLargest = kIsFloat ? 24 : (1 << std::min(Code::kBits, 8)) - 1;
   static constexpr float kExcess = kIsFloat ? 12 : 0;
   static constexpr float kUnit = kIsFloat ? 0.5F : 1;
 
@@ -183,6 +185,12 @@ template <class Simd, class Codec, int kFirst>
 /// See `CodecKernels::multiply`.
 template <class Simd, class Codec>
 void multiply(const Block& block, const float* const* inputs, int count, BlockRow* outputs) {
+  using Sum = std::remove_reference_t<decltype(std::declval<typename Simd::Sums&>()[0])>;
+  constexpr int kProducts =
+      std::min(Codec::kGroupSizes.back(), kMaxSpan) * sizeof(Sum) / kWordBytes;
+  static_assert((kProducts * Bytes<Simd, typename Codec::Code>::kLargest
+                 << (Simd::kDigitBits - 1)) < std::int64_t{1} << (8 * sizeof(Sum) - 1),
+                "a span's sums fit");
   for (int token = 0; token < count; ++token) outputs[token] = {};
   visit_count<Simd::kStripTokens>((count - 1) % Simd::kStripTokens + 1, [&](auto first) {
     add_block<Simd, Codec, first>(block, inputs, count, outputs);
