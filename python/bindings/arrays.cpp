@@ -53,8 +53,8 @@ std::optional<TensorView> Arrays::optional_view(std::string_view name, nb::handl
 MutableTensorView Arrays::prepare(std::string_view name, nb::handle value, Role role) {
   const auto direct = pytorch_ != nullptr ? pytorch_->borrow(value) : std::nullopt;
   if (direct && suits(direct->dtype, role)) return *direct;
-  static const nb::handle kView = helper("view");
-  const nb::object fields = kView(name, value, static_cast<int>(role), leader_);
+  static const nb::handle make_view = helper("view");
+  const nb::object fields = make_view(name, value, static_cast<int>(role), leader_);
   copies_.push_back(fields);
   const int gpu = nb::cast<int>(fields[3]);
   MutableTensorView view{.data = std::bit_cast<void*>(nb::cast<std::uintptr_t>(fields[0])),
@@ -70,10 +70,10 @@ nb::object Arrays::empty(const Shape& shape, DType dtype) const {
   if (is_direct_) {
     if (nb::object tensor = pytorch_->empty(shape, dtype, device_)) return tensor;
   }
-  static const nb::handle kEmpty = helper("empty");
+  static const nb::handle make_empty = helper("empty");
   nb::list extents;
   for (const std::int64_t extent : shape) extents.append(extent);
-  return kEmpty(leader_, extents, to_string(dtype));
+  return make_empty(leader_, extents, to_string(dtype));
 }
 
 Arrays::Result Arrays::result(const Shape& shape, DType dtype) {
@@ -101,8 +101,8 @@ Context Arrays::context(std::size_t workspace_bytes) {
 void* Arrays::stream() const {
   if (device_ == Device::cpu()) return nullptr;
   if (is_direct_) return pytorch_->current_stream(device_.index);
-  static const nb::handle kStream = helper("stream");
-  return std::bit_cast<void*>(nb::cast<std::uintptr_t>(kStream(leader_)));
+  static const nb::handle stream_of = helper("stream");
+  return std::bit_cast<void*>(nb::cast<std::uintptr_t>(stream_of(leader_)));
 }
 
 }  // namespace switchglu::python

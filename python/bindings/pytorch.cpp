@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <string>
 #include <utility>
 
 #include "core/arithmetic.h"
@@ -58,7 +57,7 @@ PyTorch::PyTorch(nb::handle torch)
                private_function(torch, {"_is_tracing"})},
       forward_ad_(nb::module_::import_("torch.autograd.forward_ad")) {
   for (const auto& [dtype, code] : kCodes) {
-    dtypes_[dtype] = torch.attr(std::string(to_string(dtype)).c_str());
+    dtypes_[dtype] = torch.attr(nb::cast(to_string(dtype)));
   }
   const nb::object capsule = nb::getattr(tensor_, "__dlpack_c_exchange_api__", nb::none());
   if (!nb::isinstance<nb::capsule>(capsule)) return;
@@ -90,6 +89,7 @@ bool PyTorch::is_tracing() const {
 bool PyTorch::watches(const nb::tuple& arguments) const {
   if (!is_tensor(arguments[0])) return false;
   if (is_tracing()) return true;
+  // NOLINTNEXTLINE(modernize-use-ranges): a tuple is not a range
   return std::any_of(arguments.begin(), arguments.end(), [&](nb::handle value) {
     return is_exact(value) ? needs_gradient(value) : is_tensor(value);
   });

@@ -59,7 +59,8 @@ class Selector {
   /// In the order of the values, with NaN on top, and above `kTaken`.
   SWITCHGLU_INLINE static Key key_of(float value) {
     const Key bits = bits_of(value);
-    return std::isnan(value) ? ~Key{0} : (value < 0 ? ~bits : bits | kSign);
+    const Key ordered = value < 0 ? ~bits : bits | kSign;
+    return std::isnan(value) ? ~Key{0} : ordered;
   }
   SWITCHGLU_INLINE static float value_of(Key key) {
     return float_from_bits((key & kSign) != 0 ? key ^ kSign : ~key);

@@ -21,6 +21,15 @@ namespace switchglu::cpu {
 namespace {
 
 #ifdef __x86_64__
+/// The builtins also ask whether the system saves the registers. F16C is older than AVX2 on every
+/// make.
+bool has_avx2() {
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+bool has_avx512() { return has_avx2() && __builtin_cpu_supports("avx512f"); }
+
 bool obtain_amx() {
   constexpr unsigned kTileAndBFloat = 1U << 24 | 1U << 22;
   constexpr int kRequestPermission = 0x1023;
@@ -49,10 +58,8 @@ std::optional<int> quota_in(const std::filesystem::path& group) {
 
 bool has(Isa isa) {
 #ifdef __x86_64__
-  // These also ask whether the system saves the registers. F16C is older than AVX2 on every make.
-  __builtin_cpu_init();
-  if (isa == Isa::kAvx2) return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (isa == Isa::kAvx512) return has(Isa::kAvx2) && __builtin_cpu_supports("avx512f");
+  if (isa == Isa::kAvx2) return has_avx2();
+  if (isa == Isa::kAvx512) return has_avx512();
   if (isa == Isa::kAmx) {
     static const bool is_obtained = has_vnni() && obtain_amx();
     return is_obtained;
@@ -65,8 +72,7 @@ bool has(Isa isa) {
 
 bool has_vnni() {
 #ifdef __x86_64__
-  return has(Isa::kAvx512) && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512vnni");
+  return has_avx512() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
 #else
   return false;
 #endif

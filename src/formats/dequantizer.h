@@ -23,7 +23,7 @@ struct GroupsToDequantize {
   /// The weights of run number `run`, each rounded once.
   template <class Codec>
   [[nodiscard]] SWITCHGLU_INLINE std::array<float, kRun> values(std::int64_t run) const {
-    using Code = typename Codec::Code;
+    using Code = Codec::Code;
     const std::int64_t group = run * kRun / format.group_size;
     const float scale = read_float(stored.scales, format.scale_type, group);
     const float offset =

@@ -66,7 +66,7 @@ class GroupQuantizer {
   SWITCHGLU_INLINE GroupQuantizer(const GroupsToQuantize& groups, std::int64_t group)
       : size_(groups.format.group_size) {
     double least = INFINITY;
-    double most = -INFINITY;
+    double most = -least;
     for (int i = 0; i < size_; ++i) {
       const float weight = read_float(groups.weights, groups.dtype, group * size_ + i);
       if (!(fabsf(weight) <= groups.reach)) return;

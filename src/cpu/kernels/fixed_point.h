@@ -86,7 +86,8 @@ float stage_span(const float* values, int columns, float* span) {
         return __builtin_shufflevector(
             bytes, bytes, (kAt - kAt % (4 * kParts) + kAt % 4 * kParts + kAt / 4 % kParts)...);
       }(std::make_integer_sequence<int, kRun>());
-      std::memcpy(reinterpret_cast<std::byte*>(span) + digit * columns + first, &dealt, kRun);
+      std::memcpy(reinterpret_cast<std::byte*>(span) + std::ptrdiff_t{digit} * columns + first,
+                  &dealt, kRun);
       rest = carry;
     }
   }

@@ -28,7 +28,7 @@
 
 namespace switchglu::cpu::matrix {
 
-inline constexpr int kSide = 16;
+inline constexpr std::ptrdiff_t kSide = 16;
 inline constexpr int kStepColumns = 2 * kSide;  ///< that one multiplication takes
 inline constexpr int kChunkColumns = 128;
 inline constexpr int kChunkSteps = kChunkColumns / kStepColumns;
@@ -62,7 +62,7 @@ void stage(const Layout& layout, const void* values, DType dtype, int first, int
 /// One tile's part of a span.
 template <class Simd, class Codec>
 SWITCHGLU_INLINE void dequantize(const Span& span, Cursor<1> cursor, int first_row, Line* lines) {
-  using Code = typename Codec::Code;
+  using Code = Codec::Code;
   using Decode = Decoder<Simd, Code>;
   constexpr int kColumns = std::max(Decode::kStep, 2);  // in a turn
   // Weights are cut short, after growing by half a last place on average. That is as close as
