@@ -24,7 +24,6 @@ def load(workload: Workload) -> Arm:
             has_gate=True,
             has_bias=shape.bias,
             is_transposed=False,
-            _is_expert_parallel=False,
             gate_up_proj=gate_up["weight"],
             gate_up_proj_bias=gate_up.get("bias"),
             down_proj=down["weight"],
