@@ -4,11 +4,13 @@ target_sources(switchglu PRIVATE
   formats/activation.cpp
   formats/format.cpp
   formats/make_format.cpp
+  formats/rearrange.cpp
   formats/reference.cpp
   formats/scoring.cpp
   formats/synthetic.cpp
   layer/arguments.cpp
   layer/backends.cpp
+  layer/block.cpp
   layer/block_weights.cpp
   layer/execute.cpp
   layer/experts.cpp

@@ -21,13 +21,13 @@ struct Gather;
 struct Gating;
 struct GroupsToDequantize;
 struct GroupsToQuantize;
+struct Linear;
 struct Ordering;
 struct Selection;
 struct Taking;
 
 /// A chunk has at most this many pairs. Offsets into its rows still need 64 bits.
 inline constexpr int kMaxChunkPairs = 1 << 15;
-inline constexpr int kLogitGranule = 16;
 
 /// A projection in its device's own layout.
 struct PackedMatrix {
@@ -71,9 +71,6 @@ struct Call {
   void* y = nullptr;  ///< a row for each token with scores, and for each pair without
   void* workspace = nullptr;
   void* stream = nullptr;
-  /// Makes this a router's product, which has no ids and a multiple of `kLogitGranule` rows. It is
-  /// followed by that selection, for whose float32 logits y has room, aligned to `kAlignment`.
-  const Selection* selection = nullptr;
 };
 
 class Backend {
@@ -96,11 +93,13 @@ class Backend {
   [[nodiscard]] virtual Kernel select(const MatrixSpec& spec, const Problem& problem) const = 0;
 
   [[nodiscard]] virtual std::size_t workspace_bytes(const Gather& gather) const = 0;
+  [[nodiscard]] virtual std::size_t workspace_bytes(const Linear& linear) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const Ordering& ordering) const = 0;
 
   // None of these allocates or waits for the device.
   virtual void run(const PackedGlu& weights, const Call& call) const = 0;
   virtual void run(const PackedMatrix& weights, const Call& call) const = 0;
+  virtual void run(const Linear& linear) const = 0;
   virtual void run(const Gating& gating) const = 0;
   virtual void run(const Gather& gather) const = 0;
   virtual void run(const Selection& selection) const = 0;

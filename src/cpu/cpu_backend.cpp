@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "backend/gather.h"
+#include "backend/linear.h"
 #include "cpu/choice.h"
 #include "cpu/layout.h"
 #include "cpu/memory.h"
@@ -59,6 +60,10 @@ class CpuBackend final : public Backend {
     return in_place::workspace_bytes(gather);
   }
 
+  [[nodiscard]] std::size_t workspace_bytes(const Linear& linear) const override {
+    return linear::workspace_bytes(linear);
+  }
+
   [[nodiscard]] std::size_t workspace_bytes(const Ordering& /*ordering*/) const override {
     return ordering_workspace_bytes();
   }
@@ -70,7 +75,10 @@ class CpuBackend final : public Backend {
 
   void run(const PackedMatrix& weights, const Call& call) const override {
     linear::run(kernels_of(call.kernel), weights, call);
-    if (call.selection != nullptr) run_selection(*call.selection);
+  }
+
+  void run(const Linear& linear) const override {
+    linear::run(kernels_of(choose_kernel(linear.weights.spec, linear.problem())), linear);
   }
 
   void run(const Gating& gating) const override {

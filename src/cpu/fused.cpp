@@ -53,7 +53,7 @@ void sum_experts(const Call& call, const Workspace& workspace, const Product& do
 
   for (int token = 0; token < routing.tokens; ++token) {
     for (int block = first; block < end; ++block) {
-      write_y(call, down.layout(), token, block, sums(block)[token]);
+      write_y(call, call.dtype, down.layout(), token, block, sums(block)[token]);
     }
   }
 }
@@ -105,7 +105,7 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
     if (call.routing.scores != nullptr) {
       multiply_and_sum(dealer, call, workspace, down);
     } else {
-      multiply_into_y(dealer, call, workspace.batches, down);
+      multiply_into_y(dealer, call, call.dtype, workspace.batches, down);
     }
   }
 }

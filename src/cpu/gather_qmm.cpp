@@ -56,7 +56,7 @@ void unsort_and_sum(const Call& call, const Workspace& workspace, const Layout& 
         const int place = workspace.batches.place_of(pair);
         add_scaled(sum, routing.score(pair), *workspace.down.at(block, place));
       }
-      write_y(call, layout, token, block, sum);
+      write_y(call, call.dtype, layout, token, block, sum);
     }
   }
 }
@@ -96,7 +96,7 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
       multiply(dealer, workspace.batches, down, workspace.down);
       unsort_and_sum(call, workspace, down.layout());
     } else {
-      multiply_into_y(dealer, call, workspace.batches, down);
+      multiply_into_y(dealer, call, call.dtype, workspace.batches, down);
     }
   }
 }

@@ -21,27 +21,32 @@ void stage_x(const Call& call, const Product& product) {
   for (int row = 0; row < rows; ++row) product.stage(call.x, call.dtype, row, row);
 }
 
-void write_y(const Call& call, const Layout& layout, int row, int block, const BlockRow& values) {
+void write_y(const Call& call, DType y_type, const Layout& layout, int row, int block,
+             const BlockRow& values) {
   const int count = layout.rows_in(block);
-  visit_float(call.selection != nullptr ? DType::kFloat32 : call.dtype, [&]<class T>(T) {
+  visit_float(y_type, [&]<class T>(T) {
     T* y = static_cast<T*>(call.y) + std::int64_t{row} * layout.rows +
            std::int64_t{block} * kBlockRows;
     for (int i = 0; i < count; ++i) y[i] = from_float<T>(values[i]);
   });
 }
 
-void multiply_into_y(Dealer& dealer, const Call& call, const Batches& batches,
+void multiply_into_y(Dealer& dealer, const Call& call, DType y_type, const Batches& batches,
                      const Product& product) {
   const Layout& layout = product.layout();
 #pragma omp for schedule(static) nowait
   for (int pair = 0; pair < call.routing.pairs(); ++pair) {
     if (call.routing.expert(pair) != Routing::kNoExpert) continue;
-    for (int block = 0; block < layout.blocks; ++block) write_y(call, layout, pair, block, {});
+    for (int block = 0; block < layout.blocks; ++block) {
+      write_y(call, y_type, layout, pair, block, {});
+    }
   }
   for_each_block(dealer, batches, layout.blocks, [&](const Batch& batch, int block) {
     BatchRows outputs;
     product.multiply(batch, block, outputs.data());
-    for (int i = 0; i < batch.count; ++i) write_y(call, layout, batch.pairs[i], block, outputs[i]);
+    for (int i = 0; i < batch.count; ++i) {
+      write_y(call, y_type, layout, batch.pairs[i], block, outputs[i]);
+    }
   });
 }
 

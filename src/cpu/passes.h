@@ -36,11 +36,12 @@ inline void add_scaled(BlockRow& sum, float score, const BlockRow& values) {
   for (int i = 0; i < kBlockRows; ++i) sum[i] += score * values[i];
 }
 
-/// Rounds a block of outputs into a row of the call's y.
-void write_y(const Call& call, const Layout& layout, int row, int block, const BlockRow& values);
+/// Rounds a block of outputs into a row of the call's y, whose elements are of `y_type`.
+void write_y(const Call& call, DType y_type, const Layout& layout, int row, int block,
+             const BlockRow& values);
 
 /// A pass that multiplies and writes each pair's own row of y.
-void multiply_into_y(Dealer& dealer, const Call& call, const Batches& batches,
+void multiply_into_y(Dealer& dealer, const Call& call, DType y_type, const Batches& batches,
                      const Product& product);
 
 }  // namespace switchglu::cpu

@@ -27,6 +27,9 @@ namespace linear {
 std::size_t workspace_bytes(const MatrixSpec& spec, int tokens, int top_k);
 void run(const Kernels& kernels, const PackedMatrix& weights, const Call& call);
 
+std::size_t workspace_bytes(const Linear& linear);
+void run(const Kernels& kernels, const Linear& linear);
+
 }  // namespace linear
 
 /// A product on weights in MLX's layout.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/linear.h"
 #include "cuda/tiling.h"
 
 namespace switchglu::cuda {
@@ -61,6 +62,12 @@ Kernel choose_kernel(const Problem& problem, std::span<const MatrixSpec> matrice
     return kernel(KernelKind::kStream, "a token's experts do not fit in one block");
   }
   return kernel(KernelKind::kLatency, "so few tokens share too few experts to repay a sort");
+}
+
+bool suits_dense_kernel(const Linear& linear) {
+  // It reads the tokens again for every strip, but the others have too few tiles for a few tokens.
+  constexpr int kMostTokens = 96;
+  return linear.batch_invariant || linear.y_type != linear.dtype || linear.tokens <= kMostTokens;
 }
 
 int most_stream_tokens(std::int64_t experts, int top_k) {

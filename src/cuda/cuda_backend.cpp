@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "backend/linear.h"
 #include "core/refuse.h"
 #include "cuda/cost_model.h"
 #include "cuda/forward.h"
@@ -78,6 +79,9 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::size_t workspace_bytes(const Gather& gather) const override {
     return cuda::workspace_bytes(gather);
   }
+  [[nodiscard]] std::size_t workspace_bytes(const Linear& linear) const override {
+    return cuda::workspace_bytes(linear.weights.spec, linear.problem());
+  }
   [[nodiscard]] std::size_t workspace_bytes(const Ordering& ordering) const override {
     const DeviceScope scope(device_);
     return cuda::workspace_bytes(ordering);
@@ -91,6 +95,7 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(device_);
     forward(weights, call, gpu_);
   }
+  void run(const Linear& linear) const override { launch_here(linear); }
   void run(const Gating& gating) const override { launch_here(gating); }
   void run(const Gather& gather) const override { launch_here(gather); }
   void run(const Selection& selection) const override { launch_here(selection); }

@@ -2,9 +2,10 @@
 
 #include <utility>
 
+#include "backend/linear.h"
+#include "cuda/dense.h"
 #include "cuda/operators.h"
 #include "cuda/passes.h"
-#include "cuda/router.h"
 #include "cuda/tiling.h"
 #include "cuda/workspace.h"
 
@@ -199,22 +200,28 @@ void forward(const PackedGlu& weights, const Call& call, const Gpu& gpu) {
 
 void forward(const PackedMatrix& weights, const Call& call, const Gpu& gpu) {
   const Input x = callers_input(call, weights.spec);
-  if (call.selection != nullptr) {
-    launch_router(weights, x, call, gpu);
-    launch(*call.selection, gpu);
-    return;
-  }
   Arena arena(call.workspace);
   const Ledger ledger(arena, call.routing.pairs());
   Products products(call, ledger, {gpu, call.stream});
   products.launch(products.plan({.x = x, .epilogue = Epilogue::kStore, .y = call.y}, weights));
 }
 
+void launch(const Linear& linear, const Gpu& gpu) {
+  const MatrixSpec& spec = linear.weights.spec;
+  Call call = linear.call();
+  if (suits_dense_kernel(linear)) {
+    launch_dense(linear, callers_input(call, spec), gpu);
+  } else {
+    call.kernel = choose_kernel(linear.problem(), {&spec, 1}, gpu);
+    forward(linear.weights, call, gpu);
+  }
+}
+
 void prepare_forward(const Format& format, const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
     visit_float(dtype, [&]<class X>(X) {
       prepare(latency_entry<X>(format), gpu);
-      prepare(router_entry<X>(format), gpu);
+      prepare(dense_entry<X>(format), gpu);
       prepare(stream_entry<X>(format), gpu);
       if constexpr (kBuiltWithWgmma && sizeof(X) == 2) {
         if (gpu.has_wgmma) prepare(prefill_entry<X>(format), gpu);

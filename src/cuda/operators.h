@@ -9,6 +9,7 @@
 
 namespace switchglu::cuda {
 
+void launch(const Linear& linear, const Gpu& gpu);
 void launch(const Gating& gating, const Gpu& gpu);
 void launch(const Gather& gather, const Gpu& gpu);
 void launch(const Selection& selection, const Gpu& gpu);

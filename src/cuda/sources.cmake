@@ -11,9 +11,9 @@ target_sources(switchglu PRIVATE
   cuda/instances/latency_bfloat16.cu
   cuda/instances/latency_float16.cu
   cuda/instances/latency_float32.cu
-  cuda/instances/router_bfloat16.cu
-  cuda/instances/router_float16.cu
-  cuda/instances/router_float32.cu
+  cuda/instances/dense_bfloat16.cu
+  cuda/instances/dense_float16.cu
+  cuda/instances/dense_float32.cu
   cuda/instances/stream_bfloat16.cu
   cuda/instances/stream_float16.cu
   cuda/instances/stream_float32.cu
@@ -21,7 +21,7 @@ target_sources(switchglu PRIVATE
   cuda/ordering.cu
   cuda/pack.cu
   cuda/quantizing.cu
-  cuda/router.cpp
+  cuda/dense.cpp
   cuda/rows.cu
   cuda/runtime.cpp
   cuda/selection.cu

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "formats/format.h"
@@ -75,6 +76,13 @@ struct StoredProjection {
   DType bias_type = DType::kFloat32;
   /// Above one where scales cover two-dimensional blocks. Repacking gives each row its own copy.
   std::int64_t rows_per_scale = 1;
+  /// What `experts` point into, where that is not the checkpoint. Copies share it.
+  std::vector<std::shared_ptr<std::byte[]>> storage = {};
+
+  /// Uninitialised, and as lasting as the projection.
+  std::byte* add_storage(std::int64_t bytes) {
+    return storage.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
+  }
 
   /// Where a row's scales and offsets start, in elements.
   [[nodiscard]] std::int64_t first_group(std::int64_t row) const {

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstddef>
 #include <optional>
-#include <vector>
 
 #include "backend/selection.h"
 #include "checkpoint/import_block.h"
@@ -15,25 +13,13 @@ namespace switchglu {
 /// by width, so the shared one is *folded* into the others: its slices become experts that every
 /// token goes to. That needs the experts' formats, a multiple of their width, and no learned
 /// biases.
-class BlockWeights {
- public:
+struct BlockWeights {
   explicit BlockWeights(const StoredBlock& block);
-  BlockWeights(const BlockWeights&) = delete;
-  BlockWeights& operator=(const BlockWeights&) = delete;
-  ~BlockWeights() = default;
 
-  StoredProjection router;  ///< padded to `kLogitGranule` rows
+  StoredProjection router;
   StoredGlu experts;
   std::optional<StoredGlu> apart;  ///< a shared expert that is not folded
   SharedExperts shared;
-
- private:
-  std::byte* zeros(std::int64_t bytes);
-  StoredProjection in_float32(const StoredProjection& matrix);
-  StoredProjection stack(const std::vector<StoredProjection>& matrices);
-  void fold(const StoredGlu& expert);
-
-  std::vector<std::vector<std::byte>> storage_;
 };
 
 }  // namespace switchglu

@@ -1,13 +1,13 @@
 #pragma once
 
-// A router's logits: one small matrix for every token, so there is nothing to sort or to queue.
+// One matrix for every token, where either is small, so there is nothing to sort or to queue.
 //
 // A block owns one strip and a tile of tokens. Warp w takes slabs w, w + 8 and so on, and the
 // warps' sums are added in their order, so a token's bits do not depend on the batch. The first
 // weights are fetched while the previous kernel still runs.
 
+#include "cuda/dense.h"
 #include "cuda/epilogue.cuh"
-#include "cuda/router.h"
 #include "cuda/slab_product.cuh"
 #include "cuda/variant.h"
 
@@ -15,23 +15,23 @@ namespace switchglu::cuda {
 
 /// One warp's slabs.
 template <class V>
-class RouterShare {
+class DenseShare {
   using X = typename V::X;
-  static constexpr int kTiles = router_tokens(sizeof(X)) / kTokenTile;
+  static constexpr int kTiles = dense_tokens(sizeof(X)) / kTokenTile;
   static constexpr int kPieceColumns = 16 / sizeof(X);
   static constexpr int kPieces = V::kSlabColumns / kPieceColumns;  // of a token, in a slab
 
  public:
-  __device__ RouterShare(const RouterProduct& product, std::uint32_t stages, int tokens)
+  __device__ DenseShare(const DenseProduct& product, std::uint32_t stages, int tokens)
       : product_(product), stages_(stages), tokens_(tokens) {}
 
   /// Leaves its sums in its stages, as [token][row].
   __device__ __forceinline__ void multiply() {
-    const int turn = product_.stages * kRouterWarps;
+    const int turn = product_.stages * kDenseWarps;
     int first = warp_index();
     do {
       for_each_stage(first, [&](std::uint32_t stage, int slab) { fetch_weights(stage, slab); });
-      if (first < kRouterWarps) ptx::wait_for_previous_kernel();
+      if (first < kDenseWarps) ptx::wait_for_previous_kernel();
       for_each_stage(first, [&](std::uint32_t stage, int slab) { fetch_tokens(stage, slab); });
       ptx::wait_for_copies();
       __syncwarp();
@@ -57,10 +57,10 @@ class RouterShare {
  private:
   template <class Visit>
   __device__ __forceinline__ void for_each_stage(int first, const Visit& visit) const {
-    const int end = min(first + product_.stages * kRouterWarps, product_.layout.slabs);
+    const int end = min(first + product_.stages * kDenseWarps, product_.layout.slabs);
     std::uint32_t stage = stages_;
 #pragma unroll 1
-    for (int slab = first; slab < end; slab += kRouterWarps, stage += product_.stage_bytes) {
+    for (int slab = first; slab < end; slab += kDenseWarps, stage += product_.stage_bytes) {
       visit(stage, slab);
     }
   }
@@ -89,7 +89,7 @@ class RouterShare {
     }
   }
 
-  const RouterProduct& product_;
+  const DenseProduct& product_;
   const std::uint32_t stages_;
   const int tokens_;
   const Slab slab_ = V::slab(product_.layout);
@@ -97,11 +97,11 @@ class RouterShare {
 };
 
 template <class V>
-__global__ void __launch_bounds__(kRouterWarps* kWarpSize, 2)
-    router_kernel(const __grid_constant__ RouterProduct product) {
+__global__ void __launch_bounds__(kDenseWarps* kWarpSize, 2)
+    dense_kernel(const __grid_constant__ DenseProduct product) {
   constexpr int kCouples = kStripRows / 2;
-  static_assert(kCouples * router_tokens(2) <= kRouterWarps * kWarpSize);
-  extern __shared__ __align__(128) std::byte router_stages[];
+  static_assert(kCouples * dense_tokens(2) <= kDenseWarps * kWarpSize);
+  extern __shared__ __align__(128) std::byte dense_stages[];
   ptx::start_next_kernel();
 
   const int first_token = blockIdx.y * product.tile;
@@ -109,31 +109,33 @@ __global__ void __launch_bounds__(kRouterWarps* kWarpSize, 2)
   const int row = blockIdx.x * kStripRows + threadIdx.x % kCouples * 2;
   const RowTerms terms(product.matrix, product.layout, 0, row);
   const auto stages_of = [&](int warp) {
-    return ptx::shared_address(router_stages) + warp * product.stages * product.stage_bytes;
+    return ptx::shared_address(dense_stages) + warp * product.stages * product.stage_bytes;
   };
   if (product.x.vectorized && warp_index() == 0) {
     // Only into the L2 cache, which the previous kernel's writes go through.
     ptx::prefetch_bulk(row_of<typename V::X>(product.x, first_token),
                        product.x.pitch * sizeof(typename V::X));
   }
-  RouterShare<V>(product, stages_of(warp_index()), tokens).multiply();
+  DenseShare<V>(product, stages_of(warp_index()), tokens).multiply();
   __syncthreads();
 
   const int token = threadIdx.x / kCouples;
   if (token >= tokens) return;
   float2 sum{};
 #pragma unroll
-  for (int warp = 0; warp < kRouterWarps; ++warp) {
+  for (int warp = 0; warp < kDenseWarps; ++warp) {
     const float2 term = ptx::shared<float2>(stages_of(warp))[threadIdx.x];
     sum = {sum.x + term.x, sum.y + term.y};
   }
-  float* logits = product.logits + (first_token + token) * product.layout.rows;
-  *reinterpret_cast<float2*>(logits + row) = terms.apply(sum, {1, 1});
+  sum = terms.apply(sum, {1, 1});
+  product.y_type == DType::kFloat32
+      ? store<float>(product.y, product.layout.rows, first_token + token, row, sum)
+      : store<typename V::X>(product.y, product.layout.rows, first_token + token, row, sum);
 }
 
 template <class X>
-Entry<RouterProduct> router_entry(const Format& format) {
-  return select_variant<X>(format, []<class V>(V) { return router_kernel<V>; });
+Entry<DenseProduct> dense_entry(const Format& format) {
+  return select_variant<X>(format, []<class V>(V) { return dense_kernel<V>; });
 }
 
 }  // namespace switchglu::cuda

@@ -1,0 +1,7 @@
+#include "cuda/dense_kernel.cuh"
+
+namespace switchglu::cuda {
+
+template Entry<DenseProduct> dense_entry<BFloat16>(const Format&);
+
+}  // namespace switchglu::cuda
