@@ -1,7 +1,9 @@
 #include "arrays.h"
 
 #include <bit>
+#include <map>
 #include <memory>
+#include <utility>
 
 #include "layer/operands.h"
 
@@ -12,19 +14,22 @@ nb::handle helper(const char* name) {
   return nb::object(nb::module_::import_("switchglu._arrays").attr(name)).release();
 }
 
-/// Touching fresh pages can take as long as the call itself, so the largest workspace is kept for
-/// the next call that finds it free. The interpreter's lock guards it.
-std::shared_ptr<void> host_workspace(std::size_t bytes) {
-  static std::shared_ptr<void> kept;
-  static std::size_t kept_bytes = 0;
-  if (kept.use_count() > 1) return allocate(Device::cpu(), bytes);
-  if (kept_bytes < bytes) {
-    kept.reset();
-    kept_bytes = 0;
-    kept = allocate(Device::cpu(), bytes);
-    kept_bytes = bytes;
+/// A device's largest workspace so far, for the next call that finds it free. The interpreter's
+/// lock guards it. It is never freed, since PyTorch's allocator ends before static objects do.
+template <class Allocate>
+std::shared_ptr<void> kept_workspace(Device device, std::size_t bytes, const Allocate& allocate) {
+  struct Kept {
+    std::shared_ptr<void> memory;
+    std::size_t bytes = 0;
+  };
+  static auto& all = *new std::map<std::pair<Device::Kind, int>, Kept>;
+  Kept& kept = all[{device.kind, device.index}];
+  if (kept.memory.use_count() > 1) return allocate();
+  if (!kept.memory || kept.bytes < bytes) {
+    kept = {};
+    kept = {allocate(), bytes};
   }
-  return kept;
+  return kept.memory;
 }
 
 bool suits(DType dtype, Arrays::Role role) {
@@ -85,9 +90,18 @@ Context Arrays::context(std::size_t workspace_bytes) {
   Context context{nullptr, workspace_bytes, stream()};
   if (workspace_bytes == 0) return context;
   if (device_ == Device::cpu()) {
-    workspace_ = host_workspace(workspace_bytes);
+    // Touching fresh pages can take as long as the call itself.
+    workspace_ = kept_workspace(device_, workspace_bytes,
+                                [&] { return allocate(device_, workspace_bytes); });
   } else if (is_direct_) {
-    workspace_ = pytorch_->allocate(workspace_bytes, device_, context.stream);
+    // Allocating is a good part of a short call. No graph can capture the default stream.
+    constexpr std::size_t kMostKept = 1 << 20;
+    const auto allocate = [&] {
+      return pytorch_->allocate(workspace_bytes, device_, context.stream);
+    };
+    workspace_ = context.stream == nullptr && workspace_bytes <= kMostKept
+                     ? kept_workspace(device_, workspace_bytes, allocate)
+                     : allocate();
   }
   context.workspace = workspace_.get();
   if (context.workspace == nullptr) {

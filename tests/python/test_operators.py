@@ -185,6 +185,24 @@ def test_a_graph_replays_on_new_tokens(gpu):
     assert_same(results, model(x))
 
 
+def test_a_short_call_keeps_its_workspace_only_on_the_default_stream(gpu):
+    block = modules.MoeBlock.from_weights(WEIGHTS, BLOCK, RULE, device=gpu)
+    x = tokens(gpu)
+
+    def allocations():
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        y = block(x)
+        torch.cuda.synchronize()
+        return torch.cuda.memory_stats()["allocation.all.allocated"] - before, y
+
+    allocations()
+    count, y = allocations()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        other_count, other_y = allocations()
+    assert (count, other_count) == (1, 2)
+    assert torch.equal(y, other_y)
+
+
 def test_all_memory_is_pytorchs(gpu):
     start = torch.cuda.memory_allocated()
     block = modules.MoeBlock.from_weights(WEIGHTS, BLOCK, RULE, device=gpu)
