@@ -1,0 +1,7 @@
+"""Text in and out: from messages to token ids, and from token ids to a reply."""
+
+from .prompts import Prompt, Prompter, PromptTooLongError
+from .reasoning import Delta, join
+from .reply import Reply
+
+__all__ = ["Delta", "Prompt", "PromptTooLongError", "Prompter", "Reply", "join"]
