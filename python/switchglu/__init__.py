@@ -7,10 +7,12 @@ from ._gated import clamped_swiglu, clipped_swiglu, geglu, swiglu
 from ._gather import fused_gate_qmv_silu_mul, gather_qmm, gather_sort, scatter_unsort
 from ._layer import SwitchGLU
 from ._loaded import Plan
+from ._model import Model
 from ._quantize import dequantize, quantize
 from ._router import RoutingRule, route
 
 __all__ = [
+    "Model",
     "MoeBlock",
     "Plan",
     "RoutingRule",

@@ -1,0 +1,50 @@
+"""From a path or a Hugging Face id to files on this machine."""
+
+import os
+import re
+from pathlib import Path
+
+_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_NEEDED = [
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+]
+
+
+def find_model(name: str | os.PathLike[str]) -> Path:
+    """A path that exists wins. Only a string of the form owner/name goes to the hub."""
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise ValueError(f"the model is {name!r}: expected a folder or a Hugging Face id")
+    path = Path(name)
+    if path.exists():
+        return path
+    if isinstance(name, str) and _ID.fullmatch(name):
+        return _download(name)
+    raise FileNotFoundError(
+        f"{path} does not exist: expected a folder, or a Hugging Face id such as owner/name"
+    )
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        # Subfolders hold other copies of the weights.
+        return Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns="*/*"))
+    except errors.GatedRepoError:
+        reason = "the hub gives it only to those who accept its terms and set HF_TOKEN"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = "the hub has no such model (a private one needs HF_TOKEN)"
+    except errors.LocalEntryNotFoundError:
+        reason = "it is neither whole in the hub's cache nor to be had from the hub now"
+    except Exception as error:
+        # The errors of the hub's HTTP library share no base class across its releases.
+        raise OSError(f"downloading {name} failed: {error}") from error
+    raise FileNotFoundError(f"{name} is not a folder, and {reason}")

@@ -1,0 +1,140 @@
+"""A whole model, from token ids to token ids."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core
+from ._arguments import dtype_name, quantization
+from ._generation import Generation, Sampling, token_ids
+from ._hub import find_model
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class Model:
+    """A decoder whose expert layers are `MoeBlock`s.
+
+    It is made by `load`. A model is immutable, and any number of threads may use it at once.
+    """
+
+    def __init__(self, inner: _core.Model) -> None:
+        if not isinstance(inner, _core.Model):
+            raise TypeError("make one with Model.load")
+        self._inner = inner
+
+    @classmethod
+    def load(
+        cls,
+        path_or_hub_id: str | os.PathLike[str],
+        *,
+        device: object = "cpu",
+        dtype: Any = None,
+        bits: int | None = None,
+        group_size: int | None = None,
+        mode: str | None = None,
+        batch_invariant: bool = False,
+    ) -> Self:
+        """Loads a checkpoint folder, or downloads a Hugging Face id of the form owner/name.
+
+        Args:
+            device: "cpu", "cuda", "cuda:N" or a `torch.device`.
+            dtype: The activations' type; if None, float32 on the CPU and the checkpoint's on a GPU.
+            bits, group_size, mode: Any of them quantizes unquantized weights, as `quantize` does.
+            batch_invariant: Makes a token's bits independent of the others in its step.
+        """
+        path = find_model(path_or_hub_id)
+        return cls(load_decoder(path, device, dtype, bits, group_size, mode, batch_invariant))
+
+    def generate(
+        self,
+        prompt_ids: Any,
+        max_tokens: int = 256,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        ignore_eos: bool = False,
+    ) -> list[int]:
+        """The new ids, up to and with an end token, `max_tokens` or the end of the context.
+
+        `prompt_ids` is a list, an array or a tensor. A sampling value of None is that of
+        generation_config.json, or else greedy; a `seed` of None is random.
+        """
+        sampling = Sampling(max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos)
+        prompt = token_ids("prompt_ids", prompt_ids)
+        return [token for token, _ in Generation(self._inner, prompt, sampling)]
+
+    def logits(self, prompt_ids: Any) -> NDArray[np.float32]:
+        """[vocab_size], at the last position."""
+        return np.array(self._inner.logits(token_ids("prompt_ids", prompt_ids)), np.float32)
+
+    @property
+    def family(self) -> str:
+        """Such as "qwen3_moe"."""
+        return self._inner.family
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of logits."""
+        return self._inner.vocab_size
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a sequence, with its prompt."""
+        return self._inner.context_length
+
+    @property
+    def eos_ids(self) -> list[int]:
+        """The end tokens of config.json and generation_config.json."""
+        return self._inner.eos_ids
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return self._inner.device
+
+    @property
+    def dtype(self) -> str:
+        """The activations' type."""
+        return self._inner.dtype
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the repacked weights."""
+        return self._inner.weight_bytes
+
+    def __repr__(self) -> str:
+        names = ["family", "vocab_size", "context_length", "device", "dtype", "weight_bytes"]
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{type(self).__name__}({fields})"
+
+
+def load_decoder(
+    path: Path,
+    device: object,
+    dtype: Any,
+    bits: int | None,
+    group_size: int | None,
+    mode: str | None,
+    batch_invariant: bool,
+    progress: Callable[[int, int], None] | None = None,
+) -> _core.Model:
+    how = None
+    if (bits, group_size, mode) != (None, None, None):
+        how = quantization(group_size, bits, "affine" if mode is None else mode, None)
+    name = None if dtype is None else dtype_name(dtype)
+    # Python hears Ctrl-C only while it runs, so it is called after each layer even for nothing.
+    progress = progress or (lambda done, layers: None)
+    return _core.Model.load(
+        os.fsencode(path), str(device), name, how, bool(batch_invariant), progress
+    )
