@@ -8,7 +8,9 @@ import typer
 
 from .. import __version__
 from .bench import bench
+from .generate import generate
 from .inspect import inspect
+from .serve import serve
 from .terminal import printable
 
 app = typer.Typer(
@@ -17,7 +19,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(bench)
+app.command()(generate)
 app.command()(inspect)
+app.command()(serve)
 
 
 @app.callback(invoke_without_command=True)

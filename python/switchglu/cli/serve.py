@@ -1,0 +1,92 @@
+"""`switchglu serve`."""
+
+import ipaddress
+import os
+import socket
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from .. import _core
+from .._hub import find_model
+from . import models, options, terminal
+
+_MAX_SEQUENCES = 1024
+
+
+def serve(
+    model: models.ModelOption,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(help="What clients must send.", show_default="SWITCHGLU_API_KEY, else none"),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The model's id in answers.", show_default="--model")
+    ] = None,
+    max_sequences: Annotated[
+        int, typer.Option(min=1, max=_MAX_SEQUENCES, help="Requests that run at once.")
+    ] = 32,
+    max_queue: Annotated[int, typer.Option(min=0, help="Further requests that may wait.")] = 128,
+    cache_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=2,
+            max=options.MAX_TOKENS,
+            help="The KV cache's size.",
+            show_default="a context for each sequence, within half the free memory",
+        ),
+    ] = None,
+    device: options.DeviceOption = None,
+    dtype: models.DTypeOption = None,
+    bits: models.BitsOption = None,
+    group_size: models.GroupSizeOption = None,
+    mode: models.ModeOption = None,
+    batch_invariant: models.BatchInvariantOption = False,
+) -> None:
+    """Serve a model through OpenAI's API, until Ctrl-C or SIGTERM."""
+    from .._server import Settings, run  # The other commands start without its libraries.
+    from .._text import Prompter
+
+    # Typer would take an empty variable for none, and leave the server open.
+    key = os.environ.get("SWITCHGLU_API_KEY") if api_key is None else api_key
+    if key is not None and not (key and all("!" <= char <= "~" for char in key)):
+        raise ValueError("the API key is empty or has odd characters: expected visible ASCII")
+    settings = Settings(name or model, key, places=max_sequences + max_queue)
+    out = terminal.console(stderr=True)
+
+    with _bind(host, port) as listener:
+        path = find_model(model)
+        with closing(Prompter(path)) as prompter:
+            decoder = models.load(path, device, dtype, bits, group_size, mode, batch_invariant)
+            batcher = _core.Batcher(decoder, cache_tokens, max_sequences)
+            out.print(
+                f"{models.describe(decoder)}; {terminal.format_bytes(batcher.cache_bytes)} of KV "
+                f"cache for {terminal.plural(max_sequences, 'sequence')} of up to "
+                f"{batcher.max_length} tokens"
+            )
+            address, port = listener.getsockname()[:2]
+            if key is None and not ipaddress.ip_address(address).is_loopback:
+                out.print("There is no API key, so whoever reaches this address may use the model.")
+            url = (
+                f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
+            )
+            ready = f"Serving {terminal.printable(settings.name)} at {url}"
+            run(listener, batcher, prompter, settings, lambda: out.print(ready, soft_wrap=True))
+    models.show_profile(batcher.profile())
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """A taken port is found before the model is loaded, and nobody can connect until it is."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        if not host:  # To `bind`, it means every address.
+            raise OSError("expected an address, such as 127.0.0.1")
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise OSError(f"cannot listen on {host!r}, port {port}: {error}") from error
+    return listener
