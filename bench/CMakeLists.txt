@@ -6,6 +6,7 @@ add_library(switchglu_bench STATIC EXCLUDE_FROM_ALL
   cpu_machine.cpp
   floor.cpp
   machine.cpp
+  random_model.cpp
   staged_call.cpp)
 target_include_directories(switchglu_bench PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(switchglu_bench PUBLIC switchglu switchglu_internal)

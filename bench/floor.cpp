@@ -1,6 +1,10 @@
 #include "bench/floor.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <algorithm>
 
 #include "core/arithmetic.h"
 
@@ -22,6 +26,23 @@ std::vector<Timer> read_timers(Machine& machine, const ColdReads& reads) {
     }));
   }
   return timers;
+}
+
+double read_rate(Device device) {
+  constexpr std::size_t kBytes = std::size_t{1} << 30;
+  constexpr int kSamples = 7;
+  Machine& machine = machine_for(device);
+  const std::shared_ptr<void> memory = allocate(device, kBytes);
+  machine.fill(memory.get(), std::byte{0x5A}, kBytes);
+  double seconds = HUGE_VAL;
+  for (const Timer& timer :
+       read_timers(machine, {{static_cast<const std::byte*>(memory.get())}, kBytes, {kBytes}})) {
+    std::array<double, kSamples> samples{};
+    std::ranges::generate(samples, timer);
+    std::ranges::sort(samples);
+    seconds = std::min(seconds, samples[kSamples / 2]);
+  }
+  return kBytes / seconds;
 }
 
 }  // namespace switchglu::bench

@@ -17,4 +17,7 @@ struct ColdReads {
 /// A timer of the whole run for each of the machine's ways to read. The quickest is the floor.
 std::vector<Timer> read_timers(Machine& machine, const ColdReads& reads);
 
+/// Bytes a second, in long reads of cold memory.
+double read_rate(Device device);
+
 }  // namespace switchglu::bench

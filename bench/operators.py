@@ -14,10 +14,10 @@ import torch
 import switchglu
 import switchglu.torch
 from switchglu import _core
-from switchglu.cli.options import choose_device
+from switchglu.cli.options import asking_for, choose_device
 from switchglu.cli.shapes import DEFAULT_SHAPE, SHAPES
 
-from .peers.arms.ours import PREFIX, as_checkpoint, asking_for
+from .peers.arms.ours import PREFIX, as_checkpoint
 from .peers.timing import Run, Timer, time_in_turns
 from .peers.weights import Format, random_weights
 from .peers.workload import DTYPE, Inputs

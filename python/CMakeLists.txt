@@ -12,6 +12,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/inspect.cpp
   bindings/layer.cpp
   bindings/loaded.cpp
+  bindings/model.cpp
   bindings/module.cpp
   bindings/pytorch.cpp
   bindings/quantize.cpp)

@@ -30,6 +30,7 @@ target_sources(switchglu PRIVATE
 
 include(checkpoint/sources.cmake)
 include(cpu/sources.cmake)
+include(model/sources.cmake)
 if(SWITCHGLU_WITH_CUDA)
   include(cuda/sources.cmake)
 endif()

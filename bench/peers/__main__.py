@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from switchglu import _core
-from switchglu.cli.options import choose_device, parse_tokens
+from switchglu.cli.options import choose_device, parse_counts
 from switchglu.cli.shapes import DEFAULT_SHAPE, SHAPES
 
 from . import rehearsal, render, report
@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--bits is {arguments.bits}, but {arguments.shape} has no affine weights")
     try:
         tokens = arguments.tokens or _USUAL_TOKENS[arguments.device]
-        arguments.tokens = sorted(set(parse_tokens(tokens, _core.MAX_BENCH_TOKENS)))
+        arguments.tokens = sorted(set(parse_counts("--tokens", tokens, _core.MAX_BENCH_TOKENS)))
     except ValueError as error:
         parser.error(str(error))
     if arguments.peers is None:

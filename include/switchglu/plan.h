@@ -33,6 +33,7 @@ struct Options {
   std::optional<std::int64_t> fused_max_dff = {};  ///< SWITCHGLU_FUSED_MAX_DFF
   std::optional<Isa> max_isa = {};                 ///< SWITCHGLU_ISA
   bool trace = false;                              ///< SWITCHGLU_TRACE
+  bool profile = false;                            ///< SWITCHGLU_PROFILE; only models heed it
 
   /// The variables as they are now. Refuses a value that it cannot read.
   static Options from_environment();

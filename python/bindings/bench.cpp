@@ -16,6 +16,7 @@
 #include "cpu/processor.h"
 #include "formats/reference.h"
 #include "formats/synthetic.h"
+#include "layer/backends.h"
 
 namespace switchglu::python {
 namespace {
@@ -104,6 +105,14 @@ void bind_bench(nb::module_& module) {
 
   module.def("read_timers", read_timers);
   module.def("flop_rate", flop_rate);
+  module.def("read_rate",
+             [](std::string_view device) { return bench::read_rate(Device::parse(device)); });
+  module.def("machine_name", [](std::string_view device) {
+    return bench::machine_for(Device::parse(device)).name();
+  });
+  module.def("free_bytes", [](std::string_view device) {
+    return backend_for(Device::parse(device)).free_bytes();
+  });
 
   nb::class_<Settings>(module, "BenchSettings")
       .def("__init__", [](Settings* self, std::string_view device, std::string_view dtype,

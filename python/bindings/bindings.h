@@ -24,6 +24,7 @@ void bind_block(nb::module_& module);
 void bind_gather(nb::module_& module);
 void bind_gated(nb::module_& module);
 void bind_quantize(nb::module_& module);
+void bind_model(nb::module_& module);
 void bind_inspect(nb::module_& module);
 void bind_bench(nb::module_& module);
 

@@ -70,6 +70,7 @@ NB_MODULE(_core, module) {
   python::bind_gather(module);
   python::bind_gated(module);
   python::bind_quantize(module);
+  python::bind_model(module);
   python::bind_inspect(module);
   python::bind_bench(module);
 }

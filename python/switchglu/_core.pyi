@@ -142,3 +142,63 @@ def error_bound(dtype: str, /) -> float:
 
 def flop_rate(device: str, dtype: str, /) -> float | None:
     """Operations a second in dense products. None on a GPU without cuBLAS."""
+
+def read_rate(device: str, /) -> float: ...
+def machine_name(device: str, /) -> str: ...
+def free_bytes(device: str, /) -> int: ...
+
+class Model:
+    @staticmethod
+    def load(
+        path: bytes,
+        device: str,
+        dtype: str | None,
+        quantization: tuple[int | None, int | None, str, float | None] | None,
+        batch_invariant: bool,
+        progress: Callable[[int, int], None] | None,
+    ) -> Model: ...
+    @staticmethod
+    def of_seed(
+        config: str,
+        device: str,
+        dtype: str | None,
+        experts: tuple[str, int, int],
+        others: tuple[str, int, int],
+        batch_invariant: bool,
+        progress: Callable[[int, int], None] | None,
+    ) -> Model: ...
+    def logits(self, prompt: list[int], /) -> list[float]: ...
+    def paths(self, tokens: int, /) -> list[str]: ...
+    family: str
+    vocab_size: int
+    context_length: int
+    eos_ids: list[int]
+    device: str
+    dtype: str
+    weight_bytes: int
+    token_bytes: int
+
+class Request:
+    def __init__(
+        self,
+        prompt: list[int],
+        max_tokens: int,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        min_p: float | None,
+        seed: int | None,
+        ignore_eos: bool,
+    ) -> None: ...
+
+class Batcher:
+    def __init__(self, model: Model, cache_tokens: int | None, max_sequences: int) -> None: ...
+    def submit(self, request: Request, /) -> int: ...
+    def cancel(self, id: int, /) -> None: ...
+    def step(self) -> list[tuple[int, int, str | None]]: ...
+    def profile(self) -> dict[str, dict[str, float]]: ...
+    max_length: int
+    cache_bytes: int
+    scratch_bytes: int
+    waiting: int
+    running: int

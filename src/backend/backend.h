@@ -17,14 +17,20 @@ namespace switchglu {
 
 // The operators' arguments, each in a header of its own.
 struct Adding;
+struct Attention;
+struct Drawing;
+struct Embedding;
 struct Gather;
 struct Gating;
 struct GroupsToDequantize;
 struct GroupsToQuantize;
 struct Linear;
+struct Norm;
 struct Ordering;
+struct Rotation;
 struct Selection;
 struct Taking;
+class Stream;
 
 /// A chunk has at most this many pairs. Offsets into its rows still need 64 bits.
 inline constexpr int kMaxChunkPairs = 1 << 15;
@@ -81,6 +87,10 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes) const = 0;
+  /// What could still be allocated.
+  [[nodiscard]] virtual std::size_t free_bytes() const = 0;
+  /// Also readies the operators that only a model has.
+  [[nodiscard]] virtual std::unique_ptr<Stream> make_stream() const = 0;
   /// From host memory. It has finished when it returns.
   virtual void upload(void* to, const void* from, std::size_t bytes) const = 0;
 
@@ -92,6 +102,8 @@ class Backend {
   [[nodiscard]] virtual Kernel select(const GluSpec& spec, const Problem& problem) const = 0;
   [[nodiscard]] virtual Kernel select(const MatrixSpec& spec, const Problem& problem) const = 0;
 
+  /// Each is also enough for fewer tokens.
+  [[nodiscard]] virtual std::size_t workspace_bytes(const Attention& attention) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const Gather& gather) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const Linear& linear) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const Ordering& ordering) const = 0;
@@ -108,6 +120,11 @@ class Backend {
   virtual void run(const Adding& adding) const = 0;
   virtual void run(const GroupsToQuantize& groups) const = 0;
   virtual void run(const GroupsToDequantize& groups) const = 0;
+  virtual void run(const Embedding& embedding) const = 0;
+  virtual void run(const Norm& norm) const = 0;
+  virtual void run(const Rotation& rotation) const = 0;
+  virtual void run(const Attention& attention) const = 0;
+  virtual void run(const Drawing& drawing) const = 0;
 };
 
 }  // namespace switchglu

@@ -56,12 +56,7 @@ class Selector {
   static constexpr Key kTaken = 0;  ///< also the key of a place past the last expert
   static constexpr Key kSign = 1U << 31;
 
-  /// In the order of the values, with NaN on top, and above `kTaken`.
-  SWITCHGLU_INLINE static Key key_of(float value) {
-    const Key bits = bits_of(value);
-    const Key ordered = value < 0 ? ~bits : bits | kSign;
-    return std::isnan(value) ? ~Key{0} : ordered;
-  }
+  /// The inverse of `ordered_key`.
   SWITCHGLU_INLINE static float value_of(Key key) {
     return float_from_bits((key & kSign) != 0 ? key ^ kSign : ~key);
   }
@@ -104,7 +99,7 @@ class Selector {
   }
 
   [[nodiscard]] SWITCHGLU_INLINE Key key_of(int expert, float value) const {
-    const Key key = key_of(value);
+    const Key key = ordered_key(value);
     return expert < selection_.experts ? key : kTaken;
   }
 
@@ -170,7 +165,7 @@ class Selector {
     };
     const Best best = best_but(kNone);
     if (rule_.scoring == Scoring::kSoftmax) return best.key;
-    return key_of(value_of(best.key) + value_of(best_but(best.index).key));
+    return ordered_key(value_of(best.key) + value_of(best_but(best.index).key));
   }
 
   SWITCHGLU_INLINE void reject_groups(Share<Key>& keys) const {

@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 #include <system_error>
+#include <utility>
 
 #include "core/parse.h"
 #include "core/refuse.h"
@@ -111,9 +112,16 @@ Checkpoint::Checkpoint(const fs::path& path) {
   // A file that describes itself may lie beside some other model's config.json.
   const bool describes_itself =
       !is_folder && !is_indexed && (metadata_["mode"] || metadata_["activation"]);
-  const fs::path config = folder / "config.json";
-  config_ = !describes_itself && is_present(config) ? Config::of_model(read_json(config))
-                                                    : Config::of_layer(metadata_);
+  folder_ = folder;
+  const Json config = describes_itself ? Json() : companion("config.json");
+  config_ = config ? Config::of_model(config) : Config::of_layer(metadata_);
+}
+
+Checkpoint::Checkpoint(Weights tensors, Config config)
+    : tensors_(std::move(tensors)), catalog_(catalog_of(tensors_)), config_(std::move(config)) {}
+
+Json Checkpoint::companion(std::string_view name) const {
+  return folder_ && is_present(*folder_ / name) ? read_json(*folder_ / name) : Json();
 }
 
 void Checkpoint::add(const fs::path& path) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/config.h"
@@ -15,6 +17,8 @@ class Checkpoint {
  public:
   /// `path` is a folder, its index, or one .safetensors file.
   explicit Checkpoint(const std::filesystem::path& path);
+  /// Over tensors that outlive it.
+  Checkpoint(Weights tensors, Config config);
 
   // A copy's catalog would point into the original.
   Checkpoint(const Checkpoint&) = delete;
@@ -30,10 +34,13 @@ class Checkpoint {
   /// The first file's `__metadata__`, such as `metadata()["dtype"].string()`.
   [[nodiscard]] const Json& metadata() const { return metadata_; }
   [[nodiscard]] const Config& config() const { return config_; }
+  /// Another JSON file in its folder, or an absent value.
+  [[nodiscard]] Json companion(std::string_view name) const;
 
  private:
   void add(const std::filesystem::path& path);
 
+  std::optional<std::filesystem::path> folder_;
   std::vector<MappedFile> files_;
   Weights tensors_;
   ForeignTensors foreign_;

@@ -65,7 +65,21 @@ Json Config::find(std::initializer_list<std::string_view> keys) const {
     if (Json value = model_["text_config"][key]) return value;
     if (Json value = model_[key]) return value;
   }
-  return {};
+  return model_[*keys.begin()];  // absent, but with a name for a refusal
+}
+
+std::string Config::family() const {
+  const Json type = find({"model_type"});
+  std::string name = type ? type.string() : "";
+  if (constexpr std::string_view kText = "_text"; name.ends_with(kText)) {
+    name.resize(name.size() - kText.size());
+  }
+  return name;
+}
+
+bool Config::ties_embeddings() const {
+  constexpr std::string_view kKey = "tie_word_embeddings";
+  return model_[kKey].flag(false) || model_["text_config"][kKey].flag(false);
 }
 
 Json Config::quantization() const { return find({"quantization", "quantization_config"}); }
@@ -104,8 +118,7 @@ DeclaredFormat Config::format(std::span<const std::string> names,
 Kind Config::stated_activation() const {
   if (const Json name = metadata_["activation"]) return Activation::parse(name.string());
 
-  const Json type = find({"model_type"});
-  const std::string family = type ? type.string() : "";
+  const std::string family = this->family();
   // Their hidden_act says silu: the clamps are in the models' code.
   if (family == "gpt_oss") return Kind::kClippedSwiGLU;
   if (family == "deepseek_v4") return Kind::kClampedSwiGLU;

@@ -28,6 +28,13 @@ class Config {
   /// From a .safetensors file's metadata.
   static Config of_layer(Json metadata);
 
+  /// The first of `keys` that the text model, or else the whole model, has.
+  [[nodiscard]] Json find(std::initializer_list<std::string_view> keys) const;
+  /// The `model_type`, without any "_text". Empty if there is none.
+  [[nodiscard]] std::string family() const;
+  /// Whether either level says that the head is the embedding.
+  [[nodiscard]] bool ties_embeddings() const;
+
   /// Refuses a `quant_method`: MLX's checkpoints have none.
   void check_method() const;
 
@@ -43,8 +50,6 @@ class Config {
   [[nodiscard]] RoutingRule routing_rule() const;
 
  private:
-  /// The first of `keys` that the text model, or else the whole model, has.
-  [[nodiscard]] Json find(std::initializer_list<std::string_view> keys) const;
   [[nodiscard]] Json quantization() const;
   [[nodiscard]] DeclaredFormat stated_format(std::span<const std::string> names) const;
   [[nodiscard]] Activation::Kind stated_activation() const;

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "checkpoint/finite.h"
+#include "checkpoint/joint.h"
 #include "checkpoint/mlx.h"
 #include "core/refuse.h"
 
@@ -59,14 +61,22 @@ void check_none_lost(const Config& config, const ProjectionNames& names) {
   }
 }
 
-Layer find_in(const Checkpoint& checkpoint, std::string_view prefix, const LoadOptions& options) {
-  checkpoint.config().check_method();
+/// Calls `use(layer)` with the checkpoint's layer `prefix`, of either kind.
+template <class Use>
+auto with_layer(const Checkpoint& checkpoint, std::string_view prefix, const LoadOptions& options,
+                const Use& use) {
+  const Config& config = checkpoint.config();
+  config.check_method();
+  if (const auto joint = find_joint(checkpoint.catalog(), prefix)) {
+    check_none_foreign(checkpoint, prefix);
+    return use(JointLayer(checkpoint.tensors(), *joint, config, options));
+  }
   const LayerNames names = find_layer(checkpoint.catalog(), prefix);
   for (const ProjectionNames& projection : names) {
     for (const std::string& module : projection.modules) check_none_foreign(checkpoint, module);
   }
-  check_none_lost(checkpoint.config(), names.front());
-  return {checkpoint.tensors(), names, checkpoint.config(), options};
+  check_none_lost(config, names.front());
+  return use(Layer(checkpoint.tensors(), names, config, options));
 }
 
 }  // namespace
@@ -94,12 +104,38 @@ StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Conf
 
 StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options) {
-  return find_in(checkpoint, prefix, options).read();
+  return with_layer(checkpoint, prefix, options, [](const auto& layer) { return layer.read(); });
 }
 
 GluSpec describe_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options) {
-  return find_in(checkpoint, prefix, options).spec();
+  return with_layer(checkpoint, prefix, options, [](const auto& layer) { return layer.spec(); });
+}
+
+StoredProjection import_matrix(const Weights& weights, const Config& config,
+                               const std::string& name, std::int64_t rows,
+                               const mlx::Columns& columns) {
+  const mlx::Projection projection(weights, {.modules = {name}, .is_stacked = false});
+  if (projection.rows() != rows) {
+    refuse("{} has {} rows: expected {}", projection.module().weight.name, projection.rows(), rows);
+  }
+  return projection.read(projection.describe(config.format({&name, 1}, {}), columns));
+}
+
+std::vector<float> import_floats(const Weights& weights, const std::string& name,
+                                 std::int64_t count) {
+  const auto found = weights.find(name);
+  if (found == weights.end()) refuse("{} is missing", name);
+  const TensorView& tensor = found->second;
+  if (!is_float(tensor.dtype) || tensor.shape != Shape{count} || tensor.device != Device::cpu() ||
+      tensor.data == nullptr) {
+    refuse("{} is {} of shape {} on {}: expected {} floats in host memory", name,
+           to_string(tensor.dtype), to_string(tensor.shape), to_string(tensor.device), count);
+  }
+  check_finite(name, tensor, tensor.dtype);
+  std::vector<float> values(count);
+  for (std::int64_t i = 0; i < count; ++i) values[i] = read_float(tensor.data, tensor.dtype, i);
+  return values;
 }
 
 StoredProjection import_projection(const Weights& weights, std::string_view name,

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/mlx_format.h"
 #include "formats/stored.h"
 #include "switchglu/load_options.h"
 
@@ -30,6 +31,15 @@ GluSpec describe_glu(const Checkpoint& checkpoint, std::string_view prefix,
 /// Validates the modules `names`, which are one expert or a layer of them.
 StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Config& config,
                      const LoadOptions& options);
+
+/// The module `name`, which is one matrix.
+StoredProjection import_matrix(const Weights& weights, const Config& config,
+                               const std::string& name, std::int64_t rows,
+                               const mlx::Columns& columns);
+
+/// The tensor `name`, which is a list of finite floats.
+std::vector<float> import_floats(const Weights& weights, const std::string& name,
+                                 std::int64_t count);
 
 /// Finds and validates the one stacked projection `name`.
 StoredProjection import_projection(const Weights& weights, std::string_view name,

@@ -6,9 +6,7 @@
 #include <set>
 #include <string>
 
-#include "checkpoint/finite.h"
 #include "checkpoint/import.h"
-#include "checkpoint/mlx.h"
 #include "core/refuse.h"
 #include "formats/scoring.h"
 
@@ -38,7 +36,10 @@ std::string first_of(const Catalog& catalog, std::string_view prefix,
 BlockNames find_block(const Catalog& catalog, std::string_view prefix) {
   BlockNames names{first_of(catalog, prefix, kExperts), first_of(catalog, prefix, kRouters),
                    first_of(catalog, prefix, kShared), first_of(catalog, prefix, kSharedGates)};
-  if (names.experts.empty()) {
+  const std::optional<JointNames> joint = find_joint(catalog, prefix);
+  if (joint) {
+    names.experts = prefix;
+  } else if (names.experts.empty()) {
     const std::string layer = layer_prefixes(catalog).front();
     const std::size_t dot = layer.rfind('.');
     refuse("there is no {} under '{}': expected a prefix such as '{}'", fmt::join(kExperts, " or "),
@@ -56,11 +57,16 @@ BlockNames find_block(const Catalog& catalog, std::string_view prefix) {
       modules.insert(projection.modules.begin(), projection.modules.end());
     }
   };
-  add(find_layer(catalog, names.experts));
+  std::set<std::string, std::less<>> tensors;
+  if (joint) {
+    tensors = {joint->gate_up, joint->down, joint->gate_up_bias, joint->down_bias};
+  } else {
+    add(find_layer(catalog, names.experts));
+  }
   if (!names.shared.empty()) add(find_expert(catalog, names.shared));
   modules.erase("");
   for (const auto& [name, rank] : entries_under(catalog, prefix)) {
-    if (!modules.contains(name.substr(0, name.rfind('.')))) {
+    if (!tensors.contains(name) && !modules.contains(name.substr(0, name.rfind('.')))) {
       refuse("{} is not part of a router, its experts or a shared expert", name);
     }
   }
@@ -84,29 +90,13 @@ class BlockReader {
     const auto entries = entries_under(weights_, name);
     Weights tensors(entries.begin(), entries.end());
     if (is_router) tensors.erase(join_name(name, kSelectionBias));
-    const mlx::Projection projection(tensors, {.modules = {name}, .is_stacked = false});
-    if (projection.rows() != rows) {
-      refuse("{} has {} rows: expected {}", projection.module().weight.name, projection.rows(),
-             rows);
-    }
-    return projection.read(projection.describe(config_.format({&name, 1}, {}),
-                                               {experts_.hidden(), "the experts' inputs"}));
+    return import_matrix(tensors, config_, name, rows, {experts_.hidden(), "the experts' inputs"});
   }
 
   [[nodiscard]] std::vector<float> selection_bias(const std::string& router) const {
-    const auto found = weights_.find(join_name(router, kSelectionBias));
-    if (found == weights_.end()) return {};
-    const auto& [name, bias] = *found;
-    if (!is_float(bias.dtype) || bias.shape != Shape{experts_.experts()} ||
-        bias.device != Device::cpu() || bias.data == nullptr) {
-      refuse("{} is {} of shape {} on {}: expected {} floats in host memory", name,
-             to_string(bias.dtype), to_string(bias.shape), to_string(bias.device),
-             experts_.experts());
-    }
-    check_finite(name, bias, bias.dtype);
-    std::vector<float> values(experts_.experts());
-    for (int i = 0; i < std::ssize(values); ++i) values[i] = read_float(bias.data, bias.dtype, i);
-    return values;
+    const std::string name = join_name(router, kSelectionBias);
+    return weights_.contains(name) ? import_floats(weights_, name, experts_.experts())
+                                   : std::vector<float>();
   }
 
   [[nodiscard]] StoredGlu shared(const std::string& name) const {

@@ -109,9 +109,20 @@ std::vector<std::pair<std::string, Json>> Json::members() const {
   return members;
 }
 
+bool Json::is_list() const { return value_ != nullptr && value_->is_array(); }
+
+std::vector<Json> Json::elements() const {
+  if (!is_list()) reject("a list");
+  std::vector<Json> elements;
+  for (const nlohmann::json& element : *value_) {
+    elements.push_back(member(std::to_string(elements.size()), &element));
+  }
+  return elements;
+}
+
 std::vector<std::int64_t> Json::integers() const {
   constexpr std::string_view kExpected = "a list of whole numbers below 2^53";
-  if (value_ == nullptr || !value_->is_array()) reject(kExpected);
+  if (!is_list()) reject(kExpected);
   std::vector<std::int64_t> integers;
   for (const nlohmann::json& element : *value_) {
     if (!is_whole(element, 0x1p53 - 1)) reject(kExpected);
@@ -140,6 +151,11 @@ int Json::integer() const {
 std::optional<bool> Json::boolean() const {
   if (value_ == nullptr || !value_->is_boolean()) return std::nullopt;
   return value_->get<bool>();
+}
+
+bool Json::flag(bool otherwise) const {
+  if (value_ != nullptr && !value_->is_boolean()) reject("true or false");
+  return boolean().value_or(otherwise);
 }
 
 void Json::reject(std::string_view expected) const {

@@ -31,6 +31,8 @@ class Json {
   Json operator[](std::string_view key) const;
 
   [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
+  [[nodiscard]] bool is_list() const;
+  [[nodiscard]] std::vector<Json> elements() const;
   [[nodiscard]] std::vector<std::int64_t> integers() const;
   [[nodiscard]] std::string string() const;
   [[nodiscard]] double number() const;
@@ -38,6 +40,8 @@ class Json {
   [[nodiscard]] int integer() const;
   /// Nothing unless the value is true or false.
   [[nodiscard]] std::optional<bool> boolean() const;
+  /// `otherwise` if the value is absent.
+  [[nodiscard]] bool flag(bool otherwise) const;
 
   /// Refuses the value: "FILE: KEY is VALUE: expected `expected`".
   [[noreturn]] void reject(std::string_view expected) const;

@@ -23,6 +23,11 @@ constexpr Spelling kShortNames{"w1", "w3", "w2"};
 constexpr std::string_view kUnstacked = "experts";
 constexpr std::string_view kStacked = "switch_mlp";
 
+/// Those of transformers, and Granite's.
+constexpr std::array<std::array<std::string_view, 4>, 2> kJointNames{
+    {{"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"},
+     {"input_linear.weight", "output_linear.weight", "input_linear.bias", "output_linear.bias"}}};
+
 struct Parts {
   std::string_view parent, last;
 };
@@ -35,6 +40,11 @@ Parts split_name(std::string_view name) {
 
 /// What holds the projection that `tensor` is part of, if it is part of one.
 std::optional<std::string_view> owner_of(std::string_view tensor) {
+  for (const auto& names : kJointNames) {
+    if (!tensor.ends_with(names.front())) continue;
+    const auto [owner, rest] = split_name(tensor.substr(0, tensor.size() - names.front().size()));
+    if (rest.empty()) return owner;
+  }
   const auto [owner, projection] = split_name(split_name(tensor).parent);
   const bool is_projection =
       std::ranges::count(kLongNames, projection) + std::ranges::count(kShortNames, projection) > 0;
@@ -88,6 +98,12 @@ std::optional<LayerNames> find_unstacked(const Catalog& catalog, std::string_vie
 }
 
 [[noreturn]] void refuse_prefix(const Catalog& catalog, std::string_view prefix) {
+  if (const auto joint = find_joint(catalog, prefix)) {
+    refuse(
+        "{} holds both gate and up, in an order that only config.json tells: load the checkpoint's "
+        "folder",
+        joint->gate_up);
+  }
   const std::vector<std::string> known = layer_prefixes(catalog);
   constexpr std::size_t kMostListed = 8;
   if (known.size() <= kMostListed) {
@@ -123,6 +139,17 @@ LayerNames find_layer(const Catalog& catalog, std::string_view prefix) {
   refuse_prefix(catalog, prefix);
 }
 
+std::optional<JointNames> find_joint(const Catalog& catalog, std::string_view prefix) {
+  for (const std::string& owner : {std::string(prefix), join_name(prefix, kUnstacked)}) {
+    for (const auto& [gate_up, down, gate_up_bias, down_bias] : kJointNames) {
+      if (!catalog.contains(join_name(owner, gate_up))) continue;
+      return JointNames{join_name(owner, gate_up), join_name(owner, down),
+                        join_name(owner, gate_up_bias), join_name(owner, down_bias)};
+    }
+  }
+  return std::nullopt;
+}
+
 LayerNames find_expert(const Catalog& catalog, std::string_view prefix) {
   std::optional<LayerNames> expert = find_stacked(catalog, prefix);
   if (!expert) refuse("{} is missing", join_name(prefix, "gate_proj.weight"));
@@ -147,7 +174,7 @@ std::vector<std::string> layer_prefixes(const Catalog& catalog) {
   if (ordered.empty()) {
     refuse(
         "there are no experts under any prefix: expected tensors such as PREFIX.gate_proj.weight "
-        "of rank 3, or experts.0.gate_proj.weight; a joint gate_up_proj is not read");
+        "or PREFIX.gate_up_proj of rank 3, or experts.0.gate_proj.weight");
   }
   std::vector<std::string> prefixes;
   prefixes.reserve(ordered.size());

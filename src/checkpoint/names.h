@@ -5,6 +5,7 @@
 
 #include <array>
 #include <map>
+#include <optional>
 #include <ranges>
 #include <string>
 #include <string_view>
@@ -31,6 +32,14 @@ using LayerNames = std::array<ProjectionNames, 3>;
 
 /// Refuses an unknown prefix, listing those that there are, and a gap in the experts' numbers.
 LayerNames find_layer(const Catalog& catalog, std::string_view prefix);
+
+/// The tensors of a layer that has gate and up in one. It need not have the biases.
+struct JointNames {
+  std::string gate_up, down, gate_up_bias, down_bias;
+};
+
+/// Nothing unless the layer `prefix` is such a one.
+std::optional<JointNames> find_joint(const Catalog& catalog, std::string_view prefix);
 
 /// The one expert `prefix`, whose matrices are not stacked.
 LayerNames find_expert(const Catalog& catalog, std::string_view prefix);

@@ -46,23 +46,14 @@ constexpr std::array kFamilies{
     Family{"qwen3_vl_moe", {}},
 };
 
-const Family& family_of(const Json& type) {
+const Family& family_of(const Config& config) {
+  const Json type = config.find({"model_type"});
   if (!type) refuse("the checkpoint has no config.json with a model_type: give the routing rule");
-  std::string name = type.string();
-  if (constexpr std::string_view kText = "_text"; name.ends_with(kText)) {
-    name.resize(name.size() - kText.size());
-  }
-  const auto* family = std::ranges::find(kFamilies, name, &Family::name);
+  const auto* family = std::ranges::find(kFamilies, config.family(), &Family::name);
   if (family != kFamilies.end()) return *family;
   std::vector<std::string_view> names(kFamilies.size());
   std::ranges::transform(kFamilies, names.begin(), &Family::name);
   type.reject(fmt::format("{}, or a routing rule given by the caller", fmt::join(names, ", ")));
-}
-
-bool read_flag(const Json& value) {
-  const std::optional<bool> flag = value.boolean();
-  if (!flag) value.reject("true or false");
-  return *flag;
 }
 
 bool is_group_limited(const Json& method) {
@@ -76,7 +67,7 @@ bool is_group_limited(const Json& method) {
 }  // namespace
 
 RoutingRule Config::routing_rule() const {
-  const Family& family = family_of(find({"model_type"}));
+  const Family& family = family_of(*this);
   RoutingRule rule = family.rule;
   const std::optional<int> stated_top_k = top_k();
   if (!stated_top_k) refuse("config.json has no num_experts_per_tok: give the routing rule");
@@ -84,8 +75,8 @@ RoutingRule Config::routing_rule() const {
 
   // Where a key contradicts the code, other engines differ over which wins.
   if (const Json norm = find({"norm_topk_prob"})) {
-    if ((family.reads & kNorm) != 0) rule.normalize = read_flag(norm);
-    if (rule.normalize != read_flag(norm)) {
+    if ((family.reads & kNorm) != 0) rule.normalize = norm.flag(false);
+    if (rule.normalize != norm.flag(false)) {
       norm.reject(fmt::format("{} for {}, or a routing rule given by the caller", rule.normalize,
                               family.name));
     }

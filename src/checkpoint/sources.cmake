@@ -4,6 +4,7 @@ target_sources(switchglu PRIVATE
   checkpoint/finite.cpp
   checkpoint/import.cpp
   checkpoint/import_block.cpp
+  checkpoint/joint.cpp
   checkpoint/json.cpp
   checkpoint/mapped_file.cpp
   checkpoint/mlx.cpp

@@ -3,6 +3,7 @@
 // The floating-point types that activations and scales are stored in, and their conversions.
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -28,6 +29,13 @@ SWITCHGLU_INLINE T load_unaligned(const void* from) {
 SWITCHGLU_INLINE float float_from_bits(std::uint32_t bits) { return load_unaligned<float>(&bits); }
 SWITCHGLU_INLINE std::uint32_t bits_of(float value) {
   return load_unaligned<std::uint32_t>(&value);
+}
+
+/// Keys are in the order of their values, with NaN on top, and none is 0.
+SWITCHGLU_INLINE std::uint32_t ordered_key(float value) {
+  const std::uint32_t bits = bits_of(value);
+  const std::uint32_t ordered = value < 0 ? ~bits : bits | 1U << 31;
+  return std::isnan(value) ? ~0U : ordered;
 }
 
 /// The value of a sign, exponent and mantissa of the given widths, with subnormals and with every

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <numbers>
 
+#include "core/portability.h"
+
 namespace switchglu {
 
 /// SplitMix64: quick to seed, and unlike <random>'s distributions the same on every platform.
@@ -24,13 +26,14 @@ class Random {
     return radius * std::cos(uniform(0, 2 * std::numbers::pi_v<float>));
   }
 
- private:
-  static std::uint64_t mix(std::uint64_t z) {
+  /// Scrambles: neighbouring numbers give unrelated ones.
+  SWITCHGLU_INLINE static std::uint64_t mix(std::uint64_t z) {
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9;
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB;
     return z ^ (z >> 31);
   }
 
+ private:
   std::uint64_t state_;
 };
 

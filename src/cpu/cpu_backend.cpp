@@ -3,10 +3,13 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <chrono>
 #include <cstring>
+#include <vector>
 
 #include "backend/gather.h"
 #include "backend/linear.h"
+#include "backend/stream.h"
 #include "cpu/choice.h"
 #include "cpu/layout.h"
 #include "cpu/memory.h"
@@ -16,6 +19,29 @@
 
 namespace switchglu::cpu {
 namespace {
+
+class CpuStream final : public Stream {
+  using Clock = std::chrono::steady_clock;
+
+ public:
+  [[nodiscard]] void* handle() const override { return nullptr; }
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    std::memcpy(to, from, bytes);
+  }
+  void wait() override {}
+  Work record(Work work) override { return work; }
+
+  void mark(int number) override {
+    if (number >= std::ssize(marks_)) marks_.resize(number + 1);
+    marks_[number] = Clock::now();
+  }
+  [[nodiscard]] double seconds(int from, int to) const override {
+    return std::chrono::duration<double>(marks_[to] - marks_[from]).count();
+  }
+
+ private:
+  std::vector<Clock::time_point> marks_;
+};
 
 class CpuBackend final : public Backend {
  public:
@@ -28,6 +54,12 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {
     return cpu::allocate(bytes);
+  }
+
+  [[nodiscard]] std::size_t free_bytes() const override { return free_memory(); }
+
+  [[nodiscard]] std::unique_ptr<Stream> make_stream() const override {
+    return std::make_unique<CpuStream>();
   }
 
   void upload(void* to, const void* from, std::size_t bytes) const override {
@@ -54,6 +86,10 @@ class CpuBackend final : public Backend {
     Kernel kernel = choose_kernel(spec, problem);
     kernel.workspace_bytes = linear::workspace_bytes(spec, problem.tokens, problem.top_k);
     return kernel;
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const Attention& /*attention*/) const override {
+    return 0;
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Gather& gather) const override {
@@ -95,6 +131,14 @@ class CpuBackend final : public Backend {
   void run(const Adding& adding) const override { run_adding(adding); }
   void run(const GroupsToQuantize& groups) const override { run_quantizing(groups); }
   void run(const GroupsToDequantize& groups) const override { run_dequantizing(groups); }
+  void run(const Embedding& embedding) const override { run_embedding(embedding); }
+  void run(const Norm& norm) const override { run_norm(norm); }
+  void run(const Rotation& rotation) const override { run_rotation(rotation); }
+  void run(const Drawing& drawing) const override { run_drawing(drawing); }
+
+  void run(const Attention& attention) const override {
+    run_attention(tiled_kernels(attention.max_isa), attention);
+  }
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 
+#include "backend/attention.h"
 #include "backend/gating.h"
 #include "cpu/layout.h"
 #include "formats/codec_list.h"
@@ -16,6 +17,10 @@ namespace switchglu::cpu {
 /// The most tokens in a product. It bounds a thread's scratch, which is on its stack, and lets
 /// threads share one busy expert.
 inline constexpr int kMaxBatch = 96;
+
+/// Attention takes at most so many rows, and keeps a strip of them in registers.
+inline constexpr int kAttentionRows = 32;
+inline constexpr int kAttentionStrip = 4;
 
 /// One token's outputs from one block.
 struct alignas(kCacheLine) BlockRow : std::array<float, kBlockRows> {};
@@ -50,6 +55,9 @@ struct Kernels {
   void (*activate)(const Activation& activation, BlockRow* gate, const BlockRow* up, int count);
   /// For `count` elements of one row of y, from `column` on.
   void (*gate)(const Gating& gating, std::int64_t row, std::int64_t column, int count);
+  /// For `count` of a stretch's rows, from `first` on.
+  void (*attend)(const Attention& attention, const Stretch& stretch, int key_head, int first,
+                 int count);
 };
 
 // Constant data, so that naming a table runs none of its instructions.

@@ -51,4 +51,10 @@ void run_adding(const Adding& adding);
 void run_quantizing(const GroupsToQuantize& groups);
 void run_dequantizing(const GroupsToDequantize& groups);
 
+void run_embedding(const Embedding& embedding);
+void run_norm(const Norm& norm);
+void run_rotation(const Rotation& rotation);
+void run_attention(const Kernels& kernels, const Attention& attention);
+void run_drawing(const Drawing& drawing);
+
 }  // namespace switchglu::cpu

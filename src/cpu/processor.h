@@ -2,6 +2,7 @@
 
 // What this processor and its system offer.
 
+#include <cstddef>
 #include <filesystem>
 #include <optional>
 
@@ -24,5 +25,9 @@ int thread_count();
 /// up.
 std::optional<int> cpu_quota(const std::filesystem::path& membership = "/proc/self/cgroup",
                              const std::filesystem::path& mount = "/sys/fs/cgroup");
+
+/// The bytes that the system has available, and that those groups still allow this process.
+std::size_t free_memory(const std::filesystem::path& membership = "/proc/self/cgroup",
+                        const std::filesystem::path& mount = "/sys/fs/cgroup");
 
 }  // namespace switchglu::cpu

@@ -2,20 +2,9 @@
 
 #include "cpu/paths.h"
 #include "cpu/processor.h"
+#include "cpu/team.h"
 
 namespace switchglu::cpu {
-namespace {
-
-struct OneThread {
-  static constexpr int kLanes = 1;
-
-  static int lane() { return 0; }
-  static unsigned max(unsigned value) { return value; }
-  static bool is_first(bool flag) { return flag; }
-  static float sum(float value) { return value; }
-};
-
-}  // namespace
 
 void run_selection(const Selection& selection) {
   constexpr std::int64_t kWorthThreads = 2048;

@@ -1,7 +1,9 @@
 target_sources(switchglu PRIVATE
+  cpu/attention.cpp
   cpu/batches.cpp
   cpu/choice.cpp
   cpu/cpu_backend.cpp
+  cpu/drawing.cpp
   cpu/fused.cpp
   cpu/gather_qmm.cpp
   cpu/gating.cpp
@@ -14,6 +16,7 @@ target_sources(switchglu PRIVATE
   cpu/processor.cpp
   cpu/product.cpp
   cpu/quantizing.cpp
+  cpu/residual.cpp
   cpu/rows.cpp
   cpu/selection.cpp)
 set_source_files_properties(cpu/quantizing.cpp TARGET_DIRECTORY switchglu

@@ -7,6 +7,7 @@
 #include "backend/linear.h"
 #include "core/refuse.h"
 #include "cuda/cost_model.h"
+#include "cuda/cuda_stream.h"
 #include "cuda/forward.h"
 #include "cuda/operators.h"
 #include "cuda/pack.h"
@@ -48,6 +49,25 @@ class CudaBackend final : public Backend {
     return device_memory(bytes);
   }
 
+  [[nodiscard]] std::size_t free_bytes() const override {
+    const DeviceScope scope(device_);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking about free memory");
+    return free;
+  }
+
+  [[nodiscard]] std::unique_ptr<Stream> make_stream() const override {
+    const DeviceScope scope(device_);
+    for (const DType dtype : kFloatTypes) {
+      prepare_norm(dtype, gpu_);
+      prepare_rotation(dtype, gpu_);
+      prepare_attention(dtype, gpu_);
+    }
+    prepare_drawing(gpu_);
+    return cuda::make_stream(device_);
+  }
+
   void upload(void* to, const void* from, std::size_t bytes) const override {
     const DeviceScope scope(device_);
     cuda::upload(to, from, bytes);
@@ -76,6 +96,9 @@ class CudaBackend final : public Backend {
     return kernel;
   }
 
+  [[nodiscard]] std::size_t workspace_bytes(const Attention& attention) const override {
+    return cuda::workspace_bytes(attention, gpu_);
+  }
   [[nodiscard]] std::size_t workspace_bytes(const Gather& gather) const override {
     return cuda::workspace_bytes(gather);
   }
@@ -104,6 +127,11 @@ class CudaBackend final : public Backend {
   void run(const Adding& adding) const override { launch_here(adding); }
   void run(const GroupsToQuantize& groups) const override { launch_here(groups); }
   void run(const GroupsToDequantize& groups) const override { launch_here(groups); }
+  void run(const Embedding& embedding) const override { launch_here(embedding); }
+  void run(const Norm& norm) const override { launch_here(norm); }
+  void run(const Rotation& rotation) const override { launch_here(rotation); }
+  void run(const Attention& attention) const override { launch_here(attention); }
+  void run(const Drawing& drawing) const override { launch_here(drawing); }
 
  private:
   template <class Operator>

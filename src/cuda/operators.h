@@ -18,12 +18,23 @@ void launch(const Taking& taking, const Gpu& gpu);
 void launch(const Adding& adding, const Gpu& gpu);
 void launch(const GroupsToQuantize& groups, const Gpu& gpu);
 void launch(const GroupsToDequantize& groups, const Gpu& gpu);
+void launch(const Embedding& embedding, const Gpu& gpu);
+void launch(const Norm& norm, const Gpu& gpu);
+void launch(const Rotation& rotation, const Gpu& gpu);
+void launch(const Attention& attention, const Gpu& gpu);
+void launch(const Drawing& drawing, const Gpu& gpu);
 
+std::size_t workspace_bytes(const Attention& attention, const Gpu& gpu);
 std::size_t workspace_bytes(const Gather& gather);
 std::size_t workspace_bytes(const Ordering& ordering);
 
 /// Those that are part of a block's call. See `prepare`.
 void prepare_selection(const Gpu& gpu);
 void prepare_adding(const Gpu& gpu);
+/// And of a model's step.
+void prepare_norm(DType dtype, const Gpu& gpu);
+void prepare_rotation(DType dtype, const Gpu& gpu);
+void prepare_attention(DType dtype, const Gpu& gpu);
+void prepare_drawing(const Gpu& gpu);
 
 }  // namespace switchglu::cuda

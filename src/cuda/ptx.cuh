@@ -36,9 +36,9 @@ __device__ inline std::uint32_t uniform(std::uint32_t value) {
   return __shfl_sync(kWholeWarp, value, 0);
 }
 
-// A kernel may start before the stream's previous one has finished. Each lets the next one start
-// only after waiting for the previous, so by the time that a kernel starts, all but one have
-// finished.
+// A kernel may start before the stream's previous one has finished, and at least one of its threads
+// waits for that. Until then it reads only what is constant during a call, or what an earlier
+// kernel has waited for before letting the next one start.
 
 __device__ inline void wait_for_previous_kernel() {
 #if SWITCHGLU_HOPPER
@@ -80,6 +80,13 @@ __device__ inline std::uint32_t and_or(std::uint32_t value, std::uint32_t mask,
                                        std::uint32_t ones) {
   std::uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(ones));
+  return result;
+}
+
+/// 2^z, to a few units in the last place. It is exactly 1 at 0, and 0 far below.
+__device__ inline float exp2(float z) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(z));
   return result;
 }
 
@@ -176,6 +183,12 @@ __device__ inline void copy_4(std::uint32_t to, const void* from) {
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+/// Closes a group of copies, which may be empty.
+__device__ inline void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void wait_for_all_but_last_copies() {
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+}
+
 #if SWITCHGLU_HOPPER
 /// True in one lane of a whole warp.
 __device__ inline bool elect_one() {
@@ -233,6 +246,15 @@ __device__ inline void load_matrices(Word* to, std::uint32_t row) {
                  : "r"(row)
                  : "memory");
   }
+}
+
+/// Likewise four, each transposed.
+template <class Word>
+__device__ inline void load_transposed(Word* to, std::uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0].bits), "=r"(to[1].bits), "=r"(to[2].bits), "=r"(to[3].bits)
+               : "r"(row)
+               : "memory");
 }
 
 #define SWITCHGLU_DEFINE_MMA(name, shape, type)                                \

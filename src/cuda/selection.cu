@@ -4,29 +4,10 @@
 
 #include "backend/selector.h"
 #include "cuda/operators.h"
-#include "cuda/warp.cuh"
+#include "cuda/teams.cuh"
 
 namespace switchglu::cuda {
 namespace {
-
-struct Warp {
-  static constexpr int kLanes = kWarpSize;
-
-  __device__ static int lane() { return lane_index(); }
-  __device__ static unsigned max(unsigned value) {
-    return __reduce_max_sync(ptx::kWholeWarp, value);
-  }
-  __device__ static bool is_first(bool flag) {
-    return (__ballot_sync(ptx::kWholeWarp, flag) << (kLanes - 1 - lane())) == 1U << (kLanes - 1);
-  }
-  __device__ static float sum(float value) {
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      value += __shfl_xor_sync(ptx::kWholeWarp, value, distance);
-    }
-    return value;
-  }
-};
 
 template <int kMost>
 __global__ void __launch_bounds__(kWarpSize)

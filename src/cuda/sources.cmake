@@ -1,6 +1,10 @@
 target_sources(switchglu PRIVATE
+  cuda/attention.cu
   cuda/cost_model.cpp
   cuda/cuda_backend.cpp
+  cuda/cuda_stream.cpp
+  cuda/dense.cpp
+  cuda/drawing.cu
   cuda/elementwise.cu
   cuda/forward.cpp
   cuda/gating.cu
@@ -21,7 +25,8 @@ target_sources(switchglu PRIVATE
   cuda/ordering.cu
   cuda/pack.cu
   cuda/quantizing.cu
-  cuda/dense.cpp
+  cuda/residual.cu
+  cuda/rotation.cu
   cuda/rows.cu
   cuda/runtime.cpp
   cuda/selection.cu

@@ -24,8 +24,8 @@ struct GroupsToDequantize {
   template <class Codec>
   [[nodiscard]] SWITCHGLU_INLINE std::array<float, kRun> values(std::int64_t run) const {
     using Code = Codec::Code;
-    const std::int64_t group = run * kRun / format.group_size;
-    const float scale = read_float(stored.scales, format.scale_type, group);
+    const std::int64_t group = kIsScaled<Codec> ? run * kRun / format.group_size : 0;
+    const float scale = kIsScaled<Codec> ? read_float(stored.scales, format.scale_type, group) : 1;
     const float offset =
         Codec::kHasOffsets ? read_float(stored.offsets, format.offset_type, group) : 0;
     std::array<float, kRun> result{};

@@ -1,27 +1,20 @@
 #include "formats/rearrange.h"
 
 #include <algorithm>
-#include <array>
-#include <utility>
 
 #include "formats/make_format.h"
 #include "formats/reference.h"
 
 namespace switchglu {
-namespace {
 
-/// The bytes of one row's codes, scales and offsets, each with the member that points at them.
-auto parts_of(const MatrixSpec& spec) {
-  using Part = std::pair<const std::byte * StoredMatrix::*, std::int64_t>;
+std::array<StoredPart, 3> parts_of(const MatrixSpec& spec) {
   const auto groups = [&](std::size_t bytes) {
     return spec.groups() * static_cast<std::int64_t>(bytes);
   };
-  return std::array{Part{&StoredMatrix::codes, spec.row_bytes()},
-                    Part{&StoredMatrix::scales, groups(spec.format.scale_bytes())},
-                    Part{&StoredMatrix::offsets, groups(spec.format.offset_bytes())}};
+  return {{{&StoredMatrix::codes, spec.row_bytes()},
+           {&StoredMatrix::scales, groups(spec.format.scale_bytes())},
+           {&StoredMatrix::offsets, groups(spec.format.offset_bytes())}}};
 }
-
-}  // namespace
 
 bool are_alike(const StoredProjection& a, const StoredProjection& b) {
   return a.spec.format == b.spec.format && a.rows_per_scale == 1 && b.rows_per_scale == 1;

@@ -2,11 +2,20 @@
 
 // Stored matrices, joined and cut. Only `in_float32` changes a format.
 
+#include <array>
 #include <span>
 
 #include "formats/stored.h"
 
 namespace switchglu {
+
+struct StoredPart {
+  const std::byte* StoredMatrix::* member;
+  std::int64_t row_bytes;
+};
+
+/// Codes, scales and offsets.
+std::array<StoredPart, 3> parts_of(const MatrixSpec& spec);
 
 /// Whether the rows of one could be rows of the other, but for any global scale.
 bool are_alike(const StoredProjection& a, const StoredProjection& b);

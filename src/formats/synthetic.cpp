@@ -113,11 +113,16 @@ GluSpec make_glu_spec(const Format& format, std::int64_t experts, std::int64_t h
   return {inward, inward, {format, experts, hidden, width, has_bias}, activation};
 }
 
-SyntheticGlu::SyntheticGlu(const GluSpec& spec, std::uint64_t seed) : activation_(spec.activation) {
+void add_glu(SyntheticWeights& weights, std::string_view prefix, const GluSpec& spec,
+             std::uint64_t seed, bool is_stacked) {
   Random seeds(seed);
-  add_projection("gate_proj", spec.gate, seeds.bits());
-  add_projection("up_proj", spec.up, seeds.bits());
-  add_projection("down_proj", spec.down, seeds.bits());
+  weights.add_projection(fmt::format("{}.gate_proj", prefix), spec.gate, seeds.bits(), is_stacked);
+  weights.add_projection(fmt::format("{}.up_proj", prefix), spec.up, seeds.bits(), is_stacked);
+  weights.add_projection(fmt::format("{}.down_proj", prefix), spec.down, seeds.bits(), is_stacked);
+}
+
+SyntheticGlu::SyntheticGlu(const GluSpec& spec, std::uint64_t seed) : activation_(spec.activation) {
+  add_glu(*this, kPrefix, spec, seed);
 }
 
 LoadOptions SyntheticGlu::options(Device device) const {
@@ -127,33 +132,54 @@ LoadOptions SyntheticGlu::options(Device device) const {
   return options;
 }
 
-void SyntheticGlu::add_projection(std::string_view name, const MatrixSpec& spec,
-                                  std::uint64_t seed) {
-  const std::string path = fmt::format("{}.{}.", kPrefix, name);
+void SyntheticWeights::add_projection(std::string_view name, const MatrixSpec& spec,
+                                      std::uint64_t seed, bool is_stacked, float gain) {
+  const std::string path = fmt::format("{}.", name);
+  const Shape rows = is_stacked ? Shape{spec.experts, spec.rows} : Shape{spec.rows};
+  const auto rows_of = [&](std::int64_t columns) {
+    Shape shape = rows;
+    shape.push_back(columns);
+    return shape;
+  };
   const Format& format = spec.format;
   const CodecInfo& codec = format.info();
-  const float deviation = 1 / std::sqrt(static_cast<float>(spec.columns));
+  const float deviation = gain / std::sqrt(static_cast<float>(spec.columns));
   if (spec.has_bias) {
-    const Shape shape{spec.experts, spec.rows};
-    std::byte* bias = add_tensor(path + "bias", DType::kBFloat16, shape);
-    fill_floats(bias, DType::kBFloat16, shape.elements(), 0.5F, seed + 1);
+    std::byte* bias = add_tensor(path + "bias", DType::kBFloat16, rows);
+    fill_floats(bias, DType::kBFloat16, rows.elements(), 0.5F, seed + 1);
   }
   if (codec.code_type && !codec.is_scaled()) {
-    const Shape shape{spec.experts, spec.rows, spec.columns};
+    const Shape shape = rows_of(spec.columns);
     std::byte* weights = add_tensor(path + "weight", *codec.code_type, shape);
     fill_floats(weights, *codec.code_type, shape.elements(), deviation, seed);
     return;
   }
-  const Shape words{spec.experts, spec.rows, spec.row_bytes() / 4};
+  const Shape words = rows_of(spec.row_bytes() / 4);
   fill_codes(add_tensor(path + "weight", DType::kUInt32, words), words.elements(), codec, seed);
-  const Shape groups{spec.experts, spec.rows, spec.groups()};
+  const Shape groups = rows_of(spec.groups());
   std::byte* scales = add_tensor(path + "scales", storage_of(format.scale_type), groups);
   std::byte* offsets =
       codec.has_offsets ? add_tensor(path + "biases", format.offset_type, groups) : nullptr;
   fill_groups(scales, offsets, groups.elements(), format, deviation, seed + 2);
 }
 
-std::byte* SyntheticGlu::add_tensor(const std::string& name, DType dtype, const Shape& shape) {
+void SyntheticWeights::add_factors(const std::string& name, DType dtype, std::int64_t count,
+                                   std::uint64_t seed) {
+  std::byte* values = add_tensor(name, dtype, {count});
+  fill_in_parallel(count, seed, [&](Random& random, std::int64_t index) {
+    write_float(values, dtype, index, random.uniform(0.5F, 1.5F));
+  });
+}
+
+void SyntheticWeights::add_alias(std::string_view name, std::string_view model) {
+  const std::string prefix = fmt::format("{}.", model);
+  for (auto at = weights_.lower_bound(prefix);
+       at != weights_.end() && at->first.starts_with(prefix); ++at) {
+    weights_.emplace(fmt::format("{}.{}", name, at->first.substr(prefix.size())), at->second);
+  }
+}
+
+std::byte* SyntheticWeights::add_tensor(const std::string& name, DType dtype, const Shape& shape) {
   TensorView& view = weights_[name] = {.dtype = dtype, .shape = shape};
   std::byte* data = storage_.emplace_back(view.bytes()).data();
   view.data = data;

@@ -18,26 +18,48 @@ namespace switchglu {
 GluSpec make_glu_spec(const Format& format, std::int64_t experts, std::int64_t hidden,
                       std::int64_t width, bool has_bias = false, Activation activation = {});
 
-/// Random weights in MLX's layout, scaled so that a projection keeps its input's variance.
-class SyntheticGlu {
+/// Random tensors in MLX's layout.
+class SyntheticWeights {
+ public:
+  SyntheticWeights() = default;
+  SyntheticWeights(const SyntheticWeights&) = delete;
+  SyntheticWeights& operator=(const SyntheticWeights&) = delete;
+  ~SyntheticWeights() = default;
+
+  /// The module `name`, scaled to multiply its input's deviation by `gain`. It is one matrix,
+  /// without the experts' dimension, unless it `is_stacked`.
+  void add_projection(std::string_view name, const MatrixSpec& spec, std::uint64_t seed,
+                      bool is_stacked = true, float gain = 1);
+  /// `count` values in [0.5, 1.5).
+  void add_factors(const std::string& name, DType dtype, std::int64_t count, std::uint64_t seed);
+  /// The same memory as the tensors under `model`.
+  void add_alias(std::string_view name, std::string_view model);
+
+  [[nodiscard]] const Weights& weights() const { return weights_; }
+
+ private:
+  std::byte* add_tensor(const std::string& name, DType dtype, const Shape& shape);
+
+  std::vector<std::vector<std::byte>> storage_;
+  Weights weights_;
+};
+
+/// A layer whose projections keep their input's variance.
+class SyntheticGlu : public SyntheticWeights {
  public:
   static constexpr std::string_view kPrefix = "switch_mlp";
 
   explicit SyntheticGlu(const GluSpec& spec, std::uint64_t seed = 0);
-  SyntheticGlu(const SyntheticGlu&) = delete;
-  SyntheticGlu& operator=(const SyntheticGlu&) = delete;
 
-  [[nodiscard]] const Weights& weights() const { return weights_; }
   /// Options that load it with its activation.
   [[nodiscard]] LoadOptions options(Device device = {}) const;
 
  private:
-  void add_projection(std::string_view name, const MatrixSpec& spec, std::uint64_t seed);
-  std::byte* add_tensor(const std::string& name, DType dtype, const Shape& shape);
-
   Activation activation_;
-  std::vector<std::vector<std::byte>> storage_;
-  Weights weights_;
 };
+
+/// Adds the three projections of the layer `prefix`.
+void add_glu(SyntheticWeights& weights, std::string_view prefix, const GluSpec& spec,
+             std::uint64_t seed, bool is_stacked = true);
 
 }  // namespace switchglu

@@ -58,6 +58,11 @@ Plan Block::plan(std::int64_t tokens, DType dtype, const Options& options) const
   return plan;
 }
 
+std::size_t Block::token_bytes() const {
+  return router().spec.expert_bytes() + slots() * experts_.spec().expert_bytes() +
+         (apart_ ? apart_->spec().expert_bytes() : 0);
+}
+
 std::string Block::describe() const {
   return fmt::format(
       "top {} of {} by {}{}{}, from {} of {} groups, times {}; {} shared{}; router {}; {}{}",

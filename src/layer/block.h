@@ -30,6 +30,8 @@ class Block {
   /// That a token has among `experts`.
   [[nodiscard]] int slots() const { return rule_.top_k + (apart_ ? 0 : shared_.count); }
   [[nodiscard]] std::size_t weight_bytes() const { return buffer_.bytes; }
+  /// Those that one token reads.
+  [[nodiscard]] std::size_t token_bytes() const;
   [[nodiscard]] std::string describe() const;
 
  private:

@@ -57,7 +57,8 @@ Options Options::from_environment() {
   return {.fused = read_switch("SWITCHGLU_FUSED", true),
           .fused_max_dff = read_width("SWITCHGLU_FUSED_MAX_DFF"),
           .max_isa = read_isa("SWITCHGLU_ISA"),
-          .trace = read_switch("SWITCHGLU_TRACE", false)};
+          .trace = read_switch("SWITCHGLU_TRACE", false),
+          .profile = read_switch("SWITCHGLU_PROFILE", false)};
 }
 
 std::string_view to_string(Path path) { return path == Path::kFused ? "fused" : "gather_qmm"; }

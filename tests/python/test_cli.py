@@ -56,7 +56,7 @@ def test_inspect_reads_no_values(tmp_path, weights):
     name = f"{samples.UP}.bias"
     write_model(tmp_path, weights | {name: weights[name] * np.nan})
     assert PREFIX in output("inspect", tmp_path)
-    assert f"{name} holds" in run("bench", "-m", tmp_path).stderr
+    assert f"{name} holds" in run("bench", "-m", tmp_path, "--tokens", "1").stderr
 
 
 def test_names_are_neither_markup_nor_control_codes(tmp_path, weights):
@@ -67,7 +67,7 @@ def test_names_are_neither_markup_nor_control_codes(tmp_path, weights):
     assert shown in run("bench", "-m", tmp_path, "--layer", "other").stderr
 
 
-def test_bench_of_a_model():
+def test_bench_of_a_models_layer():
     arguments = ["--tokens", "1,3", "--dtype", "float32", "--json"]
     report = json.loads(output("bench", "-m", SHARDED, *arguments))
     assert report["top_k"] == 8
@@ -77,6 +77,27 @@ def test_bench_of_a_model():
     for row in report["results"]:
         assert 0 < row["error"] < oracle.BOUNDS["float32"]
         assert row["share_of_floor"] == pytest.approx(row["floor_seconds"] / row["seconds"])
+
+
+def test_bench_of_a_whole_model():
+    arguments = ["--streams", "1,3", "--prompt-tokens", "70", "-n", "5", "--ignore-eos", "--json"]
+    report = json.loads(output("bench", "-m", SHARDED, "--warmup-tokens", "2", *arguments))
+    assert (report["family"], report["runs"]) == ("qwen3_vl_moe", 3)
+    assert 0 < report["token_bytes"] < report["weight_bytes"]
+    assert [(row["streams"], row["path"]) for row in report["results"]] == [
+        (streams, path) for streams in (1, 3) for path in ("fused", "gather_qmm")
+    ]
+    for row in report["results"]:
+        for rates in (row["prefill"], row["decode"]):
+            assert 0 < rates["min"] <= rates["median"] <= rates["max"]
+    one, three = (report["results"][i]["distinct_experts"]["decode"] for i in (0, 2))
+    assert one == 8 < three <= 16
+
+
+def test_bench_names_the_path_that_a_model_took(monkeypatch):
+    monkeypatch.setenv("SWITCHGLU_FUSED_MAX_DFF", "32")
+    rows = [line.split() for line in output("bench", "-m", SHARDED, "-n", "3").splitlines()]
+    assert [row[2] for row in rows if row[:2] == ["1", "128"]] == ["gather_qmm"] * 2
 
 
 @pytest.mark.parametrize("subject", [["-m", SHARDED], ["--shape", "qwen1.5-moe"]])
@@ -123,7 +144,13 @@ def test_bench_of_another_width():
         (["bench", "--dtype", "int8"], "--dtype"),
         (["bench", "--device", "cuda:99"], "cuda"),
         (["bench", "--layer", "x"], "--layer needs --model"),
-        (["bench", "-m", SHARDED, "--bits", "8"], "do not apply to --model"),
+        (["bench", "-m", SHARDED, "--tokens", "1", "--bits", "8"], "do not apply to --model"),
+        (["bench", "-m", SHARDED, "--bits", "8"], "is already quantized"),
+        (["bench", "-m", SHARDED, "--tokens", "1", "--runs", "4"], "but --tokens is for one layer"),
+        (["bench", "--ignore-eos"], "--ignore-eos is for a whole model, but there is no --model"),
+        (["bench", "-m", SHARDED, "--runs", "2"], "--runs"),
+        (["bench", "-m", SHARDED, "--streams", "0"], "--streams is '0'"),
+        (["bench", "-m", SHARDED, "-n", "5000"], "but the model's context has 4096"),
         (["bench", "--\x1b[2J"], "No such option"),
     ],
 )

@@ -97,4 +97,8 @@ GluSpec small_spec(std::int64_t experts = 8, std::int64_t hidden = 192, std::int
 #define SWITCHGLU_ON_ALL_HARDWARE(Suite)                                                          \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(switchglu::test::targets_on(Path::kFused)), \
                            testing::PrintToStringParamName())
+/// For what no instruction set changes.
+#define SWITCHGLU_ON_EACH_DEVICE(Suite)                                                \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(Target{}, Target{Device::cuda()}), \
+                           testing::PrintToStringParamName())
 // NOLINTEND(bugprone-macro-parentheses)

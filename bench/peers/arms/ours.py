@@ -1,12 +1,9 @@
 """switchglu's fused path, twice to show the noise, and its unfused path."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 from switchglu import SwitchGLU, _core
+from switchglu.cli.options import asking_for
 
 from ..report import FUSED, FUSED_AGAIN, UNFUSED
 from ..weights import Format, Projection, Weights, random_weights
@@ -54,19 +51,6 @@ def _arm(weights: Weights[Projection], layers: list[SwitchGLU], dtype: str, path
         return {plan.kernel: stage}
 
     return Arm(weights, len(layers), variants, _core.error_bound(dtype))
-
-
-@contextmanager
-def asking_for(path: str) -> Iterator[None]:
-    before = os.environ.get("SWITCHGLU_FUSED")
-    os.environ["SWITCHGLU_FUSED"] = "1" if path == "fused" else "0"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["SWITCHGLU_FUSED"]
-        else:
-            os.environ["SWITCHGLU_FUSED"] = before
 
 
 def as_checkpoint(weights: Weights[Projection]) -> Tensors:

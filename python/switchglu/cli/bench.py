@@ -1,179 +1,124 @@
-"""`switchglu bench`. The measuring itself is C++."""
+"""`switchglu bench`: its options, and whether they ask for a layer or for a whole model."""
 
-import functools
-import math
-import os
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.table import Table
 
 from .. import _core
-from . import options, terminal
-from .shapes import DEFAULT_SHAPE, SHAPES, find_shape
+from .._hub import find_model
+from . import bench_layer, bench_model, models, options
+from .shapes import DEFAULT_SHAPE, MODELS, SHAPES
+
+_WHOLE = "For a whole model"
+_LAYER = "For one layer"
 
 
-@dataclass(frozen=True)
-class Subject:
-    name: str
-    spec: _core.LayerSpec
-    top_k: int
-    load: Callable[[_core.BenchSettings], _core.Benchmark]
+def _option(panel: str, *names: str, **keywords: Any) -> Any:
+    return typer.Option(*names, rich_help_panel=panel, **keywords)
 
 
 def bench(
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model",
+            "-m",
+            help=f"A checkpoint, a Hugging Face id, or with random weights: {', '.join(MODELS)}.",
+        ),
+    ] = None,
+    device: options.DeviceOption = None,
+    dtype: Annotated[
+        options.DType | None,
+        typer.Option(help="The activations' type.", show_default="bfloat16 for a layer"),
+    ] = None,
+    mode: Annotated[
+        str | None, typer.Option(help="Of the weights: affine, mxfp4, mxfp8, nvfp4 or none.")
+    ] = None,
+    bits: Annotated[int | None, typer.Option(min=1, max=32, help="Of the weights.")] = None,
+    group_size: Annotated[int | None, typer.Option(min=1, max=1024, help="Of the weights.")] = None,
+    batch_invariant: models.BatchInvariantOption = False,
+    as_json: options.JsonOption = False,
     shape: Annotated[
         str | None,
-        typer.Option(help=f"Random weights: {', '.join(SHAPES)}.", show_default=DEFAULT_SHAPE),
-    ] = None,
-    model: Annotated[
-        Path | None, typer.Option("--model", "-m", help="A checkpoint folder or .safetensors file.")
+        _option(_LAYER, help=f"Random weights: {', '.join(SHAPES)}.", show_default=DEFAULT_SHAPE),
     ] = None,
     layer: Annotated[
-        str | None, typer.Option(help="A prefix in the model.", show_default="the first")
+        str | None, _option(_LAYER, help="A prefix in the model.", show_default="the first")
     ] = None,
-    tokens: options.TokensOption = "1,16,512",
-    top_k: options.TopKOption = None,
-    device: options.DeviceOption = None,
-    dtype: options.DTypeOption = options.DType.bfloat16,
-    mode: Annotated[
-        str | None, typer.Option(help="For a shape: affine, mxfp4, mxfp8, nvfp4 or none.")
+    tokens: Annotated[
+        str | None, _option(_LAYER, help="Counts, separated by commas.", show_default="1,16,512")
     ] = None,
-    bits: Annotated[int | None, typer.Option(min=1, max=32, help="For a shape.")] = None,
-    group_size: Annotated[int | None, typer.Option(min=1, max=1024, help="For a shape.")] = None,
+    top_k: Annotated[
+        int | None, _option(_LAYER, min=1, max=options.MAX_TOP_K, help="Experts for each token.")
+    ] = None,
     width: Annotated[
-        int | None, typer.Option(min=1, max=_core.MAX_WIDTH, help="Of a shape's experts.")
+        int | None, _option(_LAYER, min=1, max=_core.MAX_WIDTH, help="Of a shape's experts.")
     ] = None,
     skewed: Annotated[
-        bool, typer.Option("--skewed", help="Send every token to the same experts.")
+        bool, _option(_LAYER, "--skewed", help="Send every token to the same experts.")
     ] = False,
-    batch_invariant: Annotated[
-        bool,
-        typer.Option("--batch-invariant", help="Keep each token's bits independent of the batch."),
+    streams: Annotated[
+        str | None, _option(_WHOLE, help="Sequences at once, such as 1,32.", show_default="1")
+    ] = None,
+    prompt_tokens: Annotated[
+        str | None, _option(_WHOLE, help="Of each, such as 128,4096.", show_default="128")
+    ] = None,
+    max_tokens: Annotated[
+        int | None,
+        _option(_WHOLE, "--max-tokens", "-n", min=2, help="New ones.", show_default="256"),
+    ] = None,
+    warmup_tokens: Annotated[
+        int | None, _option(_WHOLE, min=0, help="New ones in an untimed run.", show_default="8")
+    ] = None,
+    runs: Annotated[
+        int | None, _option(_WHOLE, min=3, max=1000, help="Of each path.", show_default="3")
+    ] = None,
+    ignore_eos: Annotated[
+        bool, _option(_WHOLE, "--ignore-eos", help="Go on past end tokens.")
     ] = False,
-    as_json: options.JsonOption = False,
 ) -> None:
-    """Time one layer's fused and unfused paths on cold weights, and check them against float64."""
-    counts = options.parse_tokens(tokens, _core.MAX_BENCH_TOKENS)
+    """Time the fused and unfused paths: in the whole model given by -m, or else in one layer."""
     device = options.choose_device(device)
+    for_layer = _given(
+        shape=shape, layer=layer, tokens=tokens, top_k=top_k, width=width, skewed=skewed
+    )
+    for_model = _given(
+        streams=streams,
+        prompt_tokens=prompt_tokens,
+        max_tokens=max_tokens,
+        warmup_tokens=warmup_tokens,
+        runs=runs,
+        ignore_eos=ignore_eos,
+    )
+    if for_model and (for_layer or model is None):
+        other = f"{_first_flag(for_layer)} is for one layer" if for_layer else "there is no --model"
+        raise ValueError(f"{_first_flag(for_model)} is for a whole model, but {other}")
+
+    if model is not None and not for_layer and (for_model or not Path(model).is_file()):
+        source = bench_model.Source(model, device, dtype, bits, group_size, mode, batch_invariant)
+        bench_model.bench_model(source, bench_model.Settings(**for_model), as_json)
+        return
+
+    dtype = dtype or options.DType.bfloat16
     if model is None:
         if layer is not None:
             raise ValueError("--layer needs --model")
-        subject = _of_shape(shape or DEFAULT_SHAPE, top_k, dtype, mode, bits, group_size, width)
+        name = shape or DEFAULT_SHAPE
+        subject = bench_layer.of_shape(name, top_k, dtype, mode, bits, group_size, width)
     elif (shape, mode, bits, group_size, width) == (None,) * 5:
-        subject = _of_model(model, layer, top_k)
+        subject = bench_layer.of_model(find_model(model), layer, top_k)
     else:
         raise ValueError(
-            "--shape, --mode, --bits, --group-size and --width do not apply to --model"
+            "--shape, --mode, --bits, --group-size and --width do not apply to --model's layers"
         )
-    # A missing device or a wrong variable is refused now, before gigabytes of weights are made.
-    subject.spec.plan(1, subject.top_k, dtype.value, device)
-
-    with terminal.console(stderr=True).status("Loading") as status:
-        settings = _core.BenchSettings(device, dtype.value, subject.top_k, skewed, batch_invariant)
-        benchmark = subject.load(settings)
-        results = []
-        for count in counts:
-            status.update(f"Timing {terminal.plural(count, 'token')}")
-            results += [_with_ratios(count, row) for row in benchmark.measure(count)]
-
-    report = {
-        "name": subject.name,
-        "layer": subject.spec.describe(),
-        "top_k": subject.top_k,
-        "routing": "skewed" if skewed else "uniform",
-        "batch_invariant": batch_invariant,
-        "dtype": dtype.value,
-        "device": device,
-        "machine": benchmark.machine,
-        "results": results,
-    }
-    if as_json:
-        terminal.print_json(report)
-    else:
-        _show(report)
+    counts = "1,16,512" if tokens is None else tokens
+    bench_layer.bench_layer(subject, counts, device, dtype, skewed, batch_invariant, as_json)
 
 
-def _of_shape(
-    name: str,
-    top_k: int | None,
-    dtype: options.DType,
-    mode: str | None,
-    bits: int | None,
-    group_size: int | None,
-    width: int | None,
-) -> Subject:
-    shape = find_shape(name)
-    spec = _core.make_spec(
-        experts=shape.experts,
-        hidden=shape.hidden,
-        width=width or shape.width,
-        bias=shape.bias,
-        activation=shape.activation,
-        mode=mode or shape.mode,
-        bits=bits or 0,
-        group_size=group_size or 0,
-        dtype=dtype.value,
-    )
-    load = functools.partial(_core.Benchmark.of_seed, spec)
-    return Subject(name, spec, top_k or shape.top_k, load)
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: v for name, v in values.items() if v is not None and v is not False}
 
 
-def _of_model(model: Path, prefix: str | None, top_k: int | None) -> Subject:
-    path = os.fsencode(model)
-    checkpoint = _core.Checkpoint(path)
-    if prefix is None:
-        prefix = checkpoint.layers()[0]
-    spec = checkpoint.spec(prefix)
-    load = functools.partial(_core.Benchmark.of_checkpoint, path, prefix)
-    return Subject(prefix, spec, options.choose_top_k(top_k, checkpoint, spec), load)
-
-
-def _with_ratios(tokens: int, row: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "tokens": tokens,
-        **row,
-        "error": row["error"] if math.isfinite(row["error"]) else None,  # JSON has no NaN.
-        "gb_per_second": row["weight_bytes"] / row["seconds"] / 1e9,
-        "share_of_floor": row["floor_seconds"] / row["seconds"],
-    }
-
-
-def _show(report: dict[str, Any]) -> None:
-    out = terminal.console()
-    layer = report["layer"]
-    out.print(f"{terminal.printable(report['name'])}: {terminal.format_shape(layer)}", style="bold")
-    for names, text in terminal.format_projections(layer).items():
-        out.print(f"{names}: {text}")
-    out.print(
-        f"{report['dtype']}, top-{report['top_k']}, {report['routing']} routing, "
-        f"{'batch-invariant, ' if report['batch_invariant'] else ''}on {report['machine']}\n"
-    )
-
-    table = Table(box=None, pad_edge=False)
-    for heading in ("tokens", "path", "kernel", "time", "GB/s", "floor", "share", "error"):
-        is_name = heading in ("path", "kernel")
-        table.add_column(heading, justify="left" if is_name else "right", overflow="fold")
-    for row in report["results"]:
-        table.add_row(
-            str(row["tokens"]),
-            row["path"],
-            row["kernel"],
-            terminal.format_seconds(row["seconds"]),
-            f"{row['gb_per_second']:.1f}",
-            terminal.format_seconds(row["floor_seconds"]),
-            f"{row['share_of_floor']:.0%}",
-            "not finite" if row["error"] is None else f"{row['error']:.1e}",
-        )
-    out.print(table)
-
-    has_rate = all(row["compute_seconds"] is not None for row in report["results"])
-    arithmetic = ", or to do the arithmetic if longer" if has_rate else " (no cuBLAS was found)"
-    out.print(
-        f"\nfloor: the time to read the experts in use{arithmetic}\n"
-        "share: floor / time; error: relative L2 against float64",
-        style="dim",
-    )
+def _first_flag(given: dict[str, Any]) -> str:
+    return "--" + next(iter(given)).replace("_", "-")

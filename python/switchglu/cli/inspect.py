@@ -22,7 +22,7 @@ def inspect(
     as_json: options.JsonOption = False,
 ) -> None:
     """Show each layer's formats, size and path, with the reason. Reads only the headers."""
-    counts = options.parse_tokens(tokens)
+    counts = options.parse_counts("--tokens", tokens)
     device = options.choose_device(device)
     checkpoint = _core.Checkpoint(os.fsencode(model))
 

@@ -1,5 +1,8 @@
 """The options that the commands share."""
 
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from typing import Annotated
 
@@ -49,10 +52,29 @@ def choose_top_k(top_k: int | None, checkpoint: _core.Checkpoint, spec: _core.La
     return top_k or checkpoint.top_k or min(USUAL_TOP_K, spec.num_experts)
 
 
-def parse_tokens(text: str, most: int = MAX_TOKENS) -> list[int]:
+def parse_counts(option: str, text: str, most: int = MAX_TOKENS) -> list[int]:
     counts = [part.strip() for part in text.split(",")]
     if not all(count.isdecimal() and 1 <= int(count) <= most for count in counts):
         raise ValueError(
-            f"--tokens is {text!r}: expected counts from 1 to {most}, such as 1,16,512"
+            f"{option} is {text!r}: expected counts from 1 to {most}, such as 1,16,512"
         )
     return [int(count) for count in counts]
+
+
+@contextmanager
+def variable(name: str, value: str) -> Iterator[None]:
+    """Sets one of the environment's for a while."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+def asking_for(path: str) -> AbstractContextManager[None]:
+    """Which is "fused" or "gather_qmm"."""
+    return variable("SWITCHGLU_FUSED", "1" if path == "fused" else "0")

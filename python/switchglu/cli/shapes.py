@@ -1,6 +1,7 @@
-"""The expert layers of published models, for benchmarks that need no weights."""
+"""Published models and their expert layers, for benchmarks that need no weights."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,36 @@ SHAPES = {
     "mixtral-8x7b": Shape(4096, 14336, 8, 2),
     "qwen1.5-moe": Shape(2048, 1408, 60, 4),
     "deepseek-v3": Shape(7168, 2048, 256, 8),
+}
+
+
+def _config(
+    name: str, family: str, layers: int, heads: tuple[int, int, int], vocabulary: int
+) -> dict[str, Any]:
+    shape = SHAPES[name]
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": shape.hidden,
+        "moe_intermediate_size": shape.width,
+        "num_experts": shape.experts,
+        "num_experts_per_tok": shape.top_k,
+        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),
+        "attention_bias": shape.bias,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 32768,
+    }
+
+
+_YARN = {"rope_type": "yarn", "factor": 32, "original_max_position_embeddings": 4096}
+MODELS = {
+    DEFAULT_SHAPE: _config(DEFAULT_SHAPE, "qwen3_moe", 48, (32, 4, 128), 151936)
+    | {"norm_topk_prob": True},
+    "gpt-oss-20b": _config("gpt-oss-20b", "gpt_oss", 24, (64, 8, 64), 201088)
+    | {"rope_scaling": _YARN},
+    "mixtral-8x7b": _config("mixtral-8x7b", "mixtral", 32, (32, 8, 128), 32000),
+    "qwen1.5-moe": _config("qwen1.5-moe", "qwen2_moe", 24, (16, 16, 128), 151936)
+    | {"shared_expert_intermediate_size": 5632},
 }
 
 

@@ -3,6 +3,7 @@
 #include "core/type_list.h"
 #include "cpu/kernels.h"
 #include "cpu/kernels/activate.h"
+#include "cpu/kernels/attend.h"
 #include "cpu/kernels/gating.h"
 #include "cpu/kernels/multiply.h"
 #include "cpu/kernels/stage.h"
@@ -14,7 +15,8 @@ template <class Simd, class... Codec>
 consteval Kernels make_kernels(TypeList<Codec...> /*codecs*/) {
   return {.codecs = {CodecKernels{stage<Simd, Codec>, multiply<Simd, Codec>}...},
           .activate = activate_rows<Simd>,
-          .gate = gate<Simd>};
+          .gate = gate<Simd>,
+          .attend = attend<Simd>};
 }
 
 }  // namespace switchglu::cpu

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "switchglu/load_options.h"
+#include "switchglu/plan.h"
+#include "switchglu/quantize.h"
+
+namespace switchglu {
+
+struct ModelOptions {
+  Device device = {};
+  /// Of the activations and the cache. Unset, float32 on the CPU and the checkpoint's on a GPU.
+  std::optional<DType> dtype = {};
+  /// Quantizes an unquantized checkpoint while it loads, but for its routers.
+  std::optional<Quantization> quantization = {};
+  /// Makes a sequence's logits independent, bit for bit, of the other sequences.
+  bool batch_invariant = false;
+  /// Called after each layer.
+  std::function<void(int loaded, int layers)> progress = {};
+};
+
+/// The filters apply in this order. What is unset comes from generation_config.json.
+struct Sampling {
+  std::optional<float> temperature = {};  ///< from 0, which takes the likeliest token, to 100
+  std::optional<int> top_k = {};          ///< 0 keeps all
+  std::optional<float> top_p = {};
+  std::optional<float> min_p = {};
+  std::optional<std::uint64_t> seed = {};  ///< random if unset
+};
+
+struct Generation {
+  std::vector<int> prompt;
+  /// It ends sooner at an end token, or where the context does.
+  int max_tokens = 256;
+  Sampling sampling = {};
+  bool ignore_eos = false;
+};
+
+/// A whole language model. It is immutable, and copies share its weights.
+class Model {
+ public:
+  /// From a checkpoint folder. Refuses an unknown family, and a model that does not fit.
+  static Model load(const std::filesystem::path& path, const ModelOptions& options = {});
+  /// `config` is the text of config.json.
+  static Model from_weights(const Weights& weights, std::string_view config,
+                            const ModelOptions& options = {});
+
+  /// The new ids, with any end token. For several sequences, or for streaming, see `Batcher`.
+  [[nodiscard]] std::vector<int> generate(
+      const Generation& generation, const Options& options = Options::from_environment()) const;
+  /// At the last position.
+  [[nodiscard]] std::vector<float> logits(
+      std::span<const int> prompt, const Options& options = Options::from_environment()) const;
+
+  /// What each layer's block does in a step of so many tokens.
+  [[nodiscard]] std::vector<Plan> plan(std::int64_t tokens,
+                                       const Options& options = Options::from_environment()) const;
+
+  /// The `model_type`, such as "qwen3_moe".
+  [[nodiscard]] std::string_view family() const;
+  [[nodiscard]] int vocab_size() const;
+  [[nodiscard]] int context_length() const;
+  [[nodiscard]] std::vector<int> eos_ids() const;
+  [[nodiscard]] Device device() const;
+  [[nodiscard]] DType dtype() const;
+  [[nodiscard]] std::size_t weight_bytes() const;
+  /// The part of them that one token reads.
+  [[nodiscard]] std::size_t token_bytes() const;
+
+ private:
+  friend class Batcher;
+  struct State;
+  explicit Model(std::shared_ptr<const State> state);
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace switchglu

@@ -1,0 +1,144 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <utility>
+
+#include "bench/random_model.h"
+#include "bindings.h"
+#include "formats/make_format.h"
+#include "switchglu/batcher.h"
+
+namespace switchglu::python {
+namespace {
+
+using nb::literals::operator""_a;
+using Progress = std::optional<std::function<void(int, int)>>;
+using QuantizationFields =
+    std::tuple<std::optional<int>, std::optional<int>, std::string, std::optional<float>>;
+using FormatFields = std::tuple<std::string, int, int>;
+
+ModelOptions to_options(std::string_view device, const std::optional<std::string>& dtype,
+                        bool batch_invariant, const Progress& progress) {
+  return {.device = Device::parse(device),
+          .dtype = dtype ? std::optional(parse_dtype("dtype", *dtype)) : std::nullopt,
+          .batch_invariant = batch_invariant,
+          .progress = progress.value_or(nullptr)};
+}
+
+Model load(const nb::bytes& path, std::string_view device, const std::optional<std::string>& dtype,
+           const std::optional<QuantizationFields>& quantization, bool batch_invariant,
+           const Progress& progress) {
+  ModelOptions options = to_options(device, dtype, batch_invariant, progress);
+  if (quantization) {
+    const auto& [group_size, bits, mode, global_scale] = *quantization;
+    options.quantization = Quantization{mode, group_size, bits, global_scale};
+  }
+  const std::filesystem::path folder = to_path(path);
+  const nb::gil_scoped_release released;
+  return Model::load(folder, options);
+}
+
+Model of_seed(std::string_view config, std::string_view device,
+              const std::optional<std::string>& dtype, const FormatFields& experts,
+              const FormatFields& others, bool batch_invariant, const Progress& progress) {
+  const ModelOptions options = to_options(device, dtype, batch_invariant, progress);
+  const DType stored = options.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+  const auto to_format = [&](const FormatFields& fields) {
+    const auto& [mode, bits, group_size] = fields;
+    return make_format(mode, bits, group_size, stored);
+  };
+  const nb::gil_scoped_release released;
+  return bench::random_model(config, {to_format(experts), to_format(others), stored}, options);
+}
+
+std::vector<float> logits(const Model& model, const std::vector<int>& prompt) {
+  const Options options = Options::from_environment();
+  const nb::gil_scoped_release released;
+  return model.logits(prompt, options);
+}
+
+void init_request(Generation* self, std::vector<int> prompt, int max_tokens,
+                  std::optional<float> temperature, std::optional<int> top_k,
+                  std::optional<float> top_p, std::optional<float> min_p,
+                  std::optional<std::uint64_t> seed, bool ignore_eos) {
+  new (self) Generation{
+      std::move(prompt), max_tokens, {temperature, top_k, top_p, min_p, seed}, ignore_eos};
+}
+
+auto step(Batcher& batcher) {
+  constexpr std::array<std::optional<std::string_view>, 4> kFinishes{std::nullopt, "stop", "length",
+                                                                     "error"};
+  const nb::gil_scoped_release released;
+  std::vector<std::tuple<Batcher::Id, int, std::optional<std::string_view>>> outputs;
+  for (const auto& [id, token, finish] : batcher.step()) {
+    outputs.emplace_back(id, token, kFinishes.at(static_cast<int>(finish)));
+  }
+  return outputs;
+}
+
+auto profile(const Batcher& batcher) {
+  const auto [prefill, decode] = batcher.profile();
+  std::map<std::string, std::map<std::string, double>> phases;
+  if (prefill.steps + decode.steps == 0) return phases;
+  for (const auto& [name, phase] : {std::pair{"prefill", prefill}, std::pair{"decode", decode}}) {
+    phases[name] = {{"tokens", phase.tokens}, {"attention", phase.attention},
+                    {"router", phase.router}, {"experts", phase.experts},
+                    {"head", phase.head},     {"distinct_experts", phase.distinct_experts}};
+  }
+  return phases;
+}
+
+}  // namespace
+
+void bind_model(nb::module_& module) {
+  nb::class_<Model>(module, "Model")
+      .def_static("load", load, "path"_a, "device"_a, "dtype"_a.none(), "quantization"_a.none(),
+                  "batch_invariant"_a, "progress"_a.none())
+      .def_static("of_seed", of_seed, "config"_a, "device"_a, "dtype"_a.none(), "experts"_a,
+                  "others"_a, "batch_invariant"_a, "progress"_a.none())
+      .def("logits", logits)
+      .def("paths",
+           [](const Model& model, std::int64_t tokens) {
+             std::vector<std::string_view> paths;
+             std::ranges::transform(model.plan(tokens), std::back_inserter(paths),
+                                    [](const Plan& plan) { return to_string(plan.path); });
+             return paths;
+           })
+      .def_prop_ro("family", &Model::family)
+      .def_prop_ro("vocab_size", &Model::vocab_size)
+      .def_prop_ro("context_length", &Model::context_length)
+      .def_prop_ro("eos_ids", &Model::eos_ids)
+      .def_prop_ro("device", [](const Model& model) { return to_string(model.device()); })
+      .def_prop_ro("dtype", [](const Model& model) { return to_string(model.dtype()); })
+      .def_prop_ro("weight_bytes", &Model::weight_bytes)
+      .def_prop_ro("token_bytes", &Model::token_bytes);
+
+  nb::class_<Generation>(module, "Request")
+      .def("__init__", init_request, "prompt"_a, "max_tokens"_a, "temperature"_a.none(),
+           "top_k"_a.none(), "top_p"_a.none(), "min_p"_a.none(), "seed"_a.none(), "ignore_eos"_a);
+
+  nb::class_<Batcher>(module, "Batcher")
+      .def(
+          "__init__",
+          [](Batcher* self, const Model& model, std::optional<std::int64_t> cache_tokens,
+             int sequences) { new (self) Batcher(model, {cache_tokens, sequences}); },
+          "model"_a, "cache_tokens"_a.none(), "max_sequences"_a)
+      .def("submit", &Batcher::submit)
+      .def("cancel", &Batcher::cancel)
+      .def("step", step)
+      .def("profile", profile)
+      .def_prop_ro("max_length", &Batcher::max_length)
+      .def_prop_ro("cache_bytes", &Batcher::cache_bytes)
+      .def_prop_ro("scratch_bytes", &Batcher::scratch_bytes)
+      .def_prop_ro("waiting", &Batcher::waiting)
+      .def_prop_ro("running", &Batcher::running);
+}
+
+}  // namespace switchglu::python

@@ -1,0 +1,220 @@
+"""`switchglu bench` for a whole model, through the loop that `generate` and `serve` use."""
+
+import json
+import os
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.table import Table
+
+from .. import _core
+from .._generation import NOT_FINITE, Sampling
+from .._hub import find_model
+from . import models, options, terminal
+from .shapes import MODELS, SHAPES
+
+_MOST_STREAMS = 1024
+_PATHS = ("fused", "gather_qmm")
+_PROFILED_TOKENS = 9
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    device: str
+    dtype: options.DType | None
+    bits: int | None
+    group_size: int | None
+    mode: str | None
+    batch_invariant: bool
+
+    @property
+    def is_random(self) -> bool:
+        return self.name.lower() in MODELS and not Path(self.name).exists()
+
+    def load(self) -> _core.Model:
+        if not self.is_random:
+            how = (self.bits, self.group_size, self.mode, self.batch_invariant)
+            return models.load(find_model(self.name), self.device, self.dtype, *how)
+        name = self.name.lower()
+        config = json.dumps(MODELS[name])
+        dtype = None if self.dtype is None else self.dtype.value
+        experts = (self.mode or SHAPES[name].mode, self.bits or 0, self.group_size or 0)
+        # gpt-oss is published with all but its experts in bfloat16.
+        others = ("none", 0, 0) if name == "gpt-oss-20b" else experts
+        with models.loading() as progress:
+            return _core.Model.of_seed(
+                config, self.device, dtype, experts, others, self.batch_invariant, progress
+            )
+
+
+@dataclass(frozen=True)
+class Settings:
+    streams: str = "1"
+    prompt_tokens: str = "128"
+    max_tokens: int = 256
+    warmup_tokens: int = 8
+    runs: int = 3
+    ignore_eos: bool = False
+
+
+class Workload:
+    """Sequences with random prompts that start together, decoded greedily."""
+
+    def __init__(self, model: _core.Model, settings: Settings, streams: int, prompt: int) -> None:
+        self.model, self.settings = model, settings
+        self.length = prompt + max(settings.max_tokens, settings.warmup_tokens)
+        if self.length > model.context_length:
+            raise ValueError(
+                f"a prompt of {prompt} tokens and the new ones make {self.length}, "
+                f"but the model's context has {model.context_length}"
+            )
+        self.prompts = np.random.default_rng(0).integers(model.vocab_size, size=(streams, prompt))
+
+    def batcher(self, path: str) -> _core.Batcher:
+        streams = len(self.prompts)
+        with options.asking_for(path):
+            # Each sequence may leave a page partly empty, and is admitted with one to spare.
+            return _core.Batcher(self.model, streams * (self.length + 128), streams)
+
+    def run(self, batcher: _core.Batcher, max_tokens: int) -> tuple[float, float | None]:
+        """Tokens a second until every sequence has its first, and from then on if there are any."""
+        sampling = Sampling(max_tokens, temperature=0, ignore_eos=self.settings.ignore_eos)
+        unstarted = {batcher.submit(sampling.request(ids)) for ids in self.prompts.tolist()}
+        began = time.perf_counter()
+        while unstarted:
+            unstarted.difference_update(_step(batcher))
+        started = time.perf_counter()
+        decoded = 0
+        while batcher.running:
+            decoded += len(_step(batcher))
+        decode = decoded / (time.perf_counter() - started) if decoded else None
+        return self.prompts.size / (started - began), decode
+
+    def measure(self) -> list[dict[str, Any]]:
+        """A row for each path. They take turns."""
+        settings = self.settings
+        batchers = {path: self.batcher(path) for path in _PATHS}
+        for batcher in batchers.values() if settings.warmup_tokens else ():
+            self.run(batcher, settings.warmup_tokens)
+        turns = [
+            [self.run(batcher, settings.max_tokens) for batcher in batchers.values()]
+            for _ in range(settings.runs)
+        ]
+        streams, prompt = self.prompts.shape
+        rows = []
+        for (path, batcher), rates in zip(batchers.items(), zip(*turns, strict=True), strict=True):
+            with options.asking_for(path):
+                taken = "+".join(sorted(set(self.model.paths(streams))))
+            rows.append(
+                {
+                    "streams": streams,
+                    "prompt_tokens": prompt,
+                    "path": taken,
+                    "prefill": _spread([prefill for prefill, _ in rates]),
+                    "decode": _spread([decode for _, decode in rates if decode is not None]),
+                    "cache_bytes": batcher.cache_bytes,
+                    "scratch_bytes": batcher.scratch_bytes,
+                }
+            )
+        return rows
+
+    def profile(self) -> dict[str, dict[str, float]]:
+        """Of a short run of its own, since marking the stages keeps kernels from overlapping."""
+        with options.variable("SWITCHGLU_PROFILE", "1"):
+            batcher = self.batcher("fused")
+        self.run(batcher, min(_PROFILED_TOKENS, self.settings.max_tokens))
+        return batcher.profile()
+
+
+def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
+    all_streams = options.parse_counts("--streams", settings.streams, _MOST_STREAMS)
+    prompts = options.parse_counts("--prompt-tokens", settings.prompt_tokens)
+    model = source.load()
+    workloads = [Workload(model, settings, n, prompt) for n in all_streams for prompt in prompts]
+    read_rate = _core.read_rate(source.device)
+    results = []
+    for workload in workloads:
+        rows = workload.measure()
+        profile = workload.profile()
+        if os.environ.get("SWITCHGLU_PROFILE") == "1":
+            models.show_profile(profile)
+        experts = {phase: row["distinct_experts"] for phase, row in profile.items()}
+        results += [row | {"distinct_experts": experts} for row in rows]
+
+    report = {
+        "name": source.name,
+        "family": model.family,
+        "random_weights": source.is_random,
+        "dtype": model.dtype,
+        "device": model.device,
+        "machine": _core.machine_name(source.device),
+        "batch_invariant": source.batch_invariant,
+        "max_tokens": settings.max_tokens,
+        "runs": settings.runs,
+        "weight_bytes": model.weight_bytes,
+        "token_bytes": model.token_bytes,
+        "read_gb_per_second": read_rate / 1e9,
+        "results": results,
+    }
+    if as_json:
+        terminal.print_json(report)
+    else:
+        _show(report, models.describe(model))
+
+
+def _step(batcher: _core.Batcher) -> list[int]:
+    """The sequences that got a token."""
+    outputs = batcher.step()
+    if any(finish == "error" for _, _, finish in outputs):
+        raise RuntimeError(NOT_FINITE)
+    return [sequence for sequence, _, _ in outputs]
+
+
+def _spread(rates: list[float]) -> dict[str, float] | None:
+    if not rates:
+        return None
+    return {"min": min(rates), "median": statistics.median(rates), "max": max(rates)}
+
+
+def _format_spread(spread: dict[str, float] | None) -> str:
+    if spread is None:
+        return "ended at once"
+    return " / ".join(f"{rate:,.{0 if rate >= 100 else 1}f}" for rate in spread.values())
+
+
+def _show(report: dict[str, Any], description: str) -> None:
+    out = terminal.console()
+    weights = ", random weights" if report["random_weights"] else ""
+    out.print(f"{terminal.printable(report['name'])}: {description}{weights}", style="bold")
+    out.print(f"{report['max_tokens']} new tokens, {report['runs']} runs, on {report['machine']}\n")
+
+    table = Table(box=None, pad_edge=False)
+    for heading in ("streams", "prompt", "path", "prefill", "decode", "reads", "experts"):
+        table.add_column(heading, justify="left" if heading == "path" else "right", overflow="fold")
+    for row in report["results"]:
+        share = ""
+        if row["streams"] == 1 and row["decode"] is not None:
+            read = row["decode"]["median"] * report["token_bytes"] / 1e9
+            share = f"{read / report['read_gb_per_second']:.0%}"
+        table.add_row(
+            str(row["streams"]),
+            str(row["prompt_tokens"]),
+            row["path"],
+            _format_spread(row["prefill"]),
+            _format_spread(row["decode"]),
+            share,
+            " / ".join(f"{row['distinct_experts'][p]:.1f}" for p in ("prefill", "decode")),
+        )
+    out.print(table)
+    out.print(
+        "\nprefill, decode: tokens a second of all streams, as minimum / median / maximum\n"
+        f"reads: of {report['read_gb_per_second']:,.1f} GB/s, for a token's "
+        f"{terminal.format_bytes(report['token_bytes'])} of weights\n"
+        "experts: distinct ones in a layer's step, in prefill / decode",
+        style="dim",
+    )

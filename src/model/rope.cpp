@@ -1,0 +1,95 @@
+#include "model/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "model/settings.h"
+
+namespace switchglu::model {
+namespace {
+
+Json either(const Json& first, const Json& second) { return first ? first : second; }
+
+float yarn_gain(const Json& scaling, double factor) {
+  const auto gain = [&](double weight) {
+    return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+  };
+  const auto weight = [&](std::string_view key) {
+    return scaling[key] ? scaling[key].number() : 0;
+  };
+  const bool is_ratio = weight("mscale") > 0 && weight("mscale_all_dim") > 0;
+  const double usual = is_ratio ? gain(weight("mscale")) / gain(weight("mscale_all_dim")) : gain(1);
+  return static_cast<float>(read_positive(scaling["attention_factor"], usual));
+}
+
+/// Columns that turned often within the original context stay, those that did not are slowed by
+/// the factor, and a ramp lies between.
+void apply_yarn(Rope& rope, const Json& scaling, double theta, int trained) {
+  const double original = read_positive(scaling["original_max_position_embeddings"], trained);
+  const double factor = read_positive(scaling["factor"], trained / original);
+  const auto half = static_cast<double>(rope.frequencies.size());
+  const auto column_with = [&](std::string_view key, double turns) {
+    return half * std::log(original / (read_positive(scaling[key], turns) * 2 * std::numbers::pi)) /
+           std::log(theta);
+  };
+  const bool truncates = scaling["truncate"].flag(true);
+  double low = column_with("beta_fast", 32);
+  double high = column_with("beta_slow", 1);
+  low = std::max(truncates ? std::floor(low) : low, 0.0);
+  high = std::min(truncates ? std::ceil(high) : high, 2 * half - 1);
+  if (high == low) high += 1e-3;
+  for (int i = 0; float& frequency : rope.frequencies) {
+    const double ramp = std::clamp((i++ - low) / (high - low), 0.0, 1.0);
+    frequency = static_cast<float>(frequency * (1 - ramp + ramp / factor));
+  }
+  rope.gain = yarn_gain(scaling, factor);
+  rope.reach = factor * original;
+}
+
+}  // namespace
+
+std::vector<Rotation::Turn> Rope::turns(int positions) const {
+  std::vector<Rotation::Turn> turns(positions * frequencies.size());
+#pragma omp parallel for if (positions > 1024)
+  for (int position = 0; position < positions; ++position) {
+    for (std::size_t i = 0; i < frequencies.size(); ++i) {
+      // Models were trained with the angle rounded to float32.
+      const float angle = static_cast<float>(position) * frequencies[i];
+      turns[position * frequencies.size() + i] = {gain * std::cos(angle), gain * std::sin(angle)};
+    }
+  }
+  return turns;
+}
+
+Rope read_rope(const Config& config, int head_size, double theta, int trained) {
+  const Json scaling = config.find({"rope_scaling", "rope_parameters"});
+  const Json share =
+      either(scaling["partial_rotary_factor"], config.find({"partial_rotary_factor"}));
+  if (share && share.number() != 1) share.reject("1");
+  const Json base =
+      either(scaling["rope_theta"],
+             either(config.find({"rope_theta"}), config.find({"rope_parameters"})["rope_theta"]));
+  theta = read_positive(base, theta);
+  if (theta <= 1) base.reject("a number above 1");
+
+  Rope rope;
+  for (int i = 0; i < head_size; i += 2) {
+    rope.frequencies.push_back(
+        1 / static_cast<float>(std::pow(theta, static_cast<double>(i) / head_size)));
+  }
+  // Text has the same position along each of mrope's axes.
+  const Json type = either(scaling["rope_type"], scaling["type"]);
+  const std::string name = type ? type.string() : "default";
+  if (name == "yarn") {
+    apply_yarn(rope, scaling, theta, trained);
+  } else if (name == "linear") {
+    const auto factor = static_cast<float>(read_positive(scaling["factor"]));
+    for (float& frequency : rope.frequencies) frequency /= factor;
+  } else if (name != "default" && name != "mrope") {
+    type.reject("default, mrope, linear or yarn");
+  }
+  return rope;
+}
+
+}  // namespace switchglu::model

@@ -1,0 +1,54 @@
+#include "model/step.h"
+
+#include <algorithm>
+
+#include "core/arena.h"
+
+namespace switchglu::model {
+
+StepSize StepSize::of(std::span<const Piece> pieces) {
+  StepSize size;
+  for (const Piece& piece : pieces) {
+    const auto count = static_cast<int>(piece.ids.size());
+    if (count == 1 && size.singles == size.tokens) ++size.singles;
+    size.tokens += count;
+    size.stretches += ceil_div(count, kPageTokens);
+    size.draws += piece.draw ? 1 : 0;
+    size.pages += static_cast<int>(piece.pages.size());
+  }
+  return size;
+}
+
+Step::Step(void* buffer, const StepSize& step_size) : size(step_size) {
+  Arena arena(buffer);
+  ids = arena.take<int>(size.tokens);
+  tokens = arena.take<Rotation::Token>(size.tokens);
+  stretches = arena.take<Stretch>(size.stretches);
+  drawing_rows = arena.take<int>(size.draws);
+  draws = arena.take<Draw>(size.draws);
+  pages = arena.take<int>(size.pages);
+  bytes = arena.used();
+}
+
+void Step::fill(std::span<const Piece> pieces) const {
+  StepSize done;
+  for (const Piece& piece : pieces) {
+    const auto count = static_cast<int>(piece.ids.size());
+    for (int i = 0; i < count; ++i, ++done.tokens) {
+      const int position = piece.position + i;
+      if (i % kPageTokens == 0) {
+        stretches[done.stretches++] = {done.tokens, std::min(count - i, kPageTokens), position,
+                                       done.pages};
+      }
+      ids[done.tokens] = piece.ids[i];
+      tokens[done.tokens] = {position, piece.pages[position / kPageTokens]};
+    }
+    if (piece.draw) {
+      drawing_rows[done.draws] = done.tokens - 1;
+      draws[done.draws++] = *piece.draw;
+    }
+    for (const int page : piece.pages) pages[done.pages++] = page;
+  }
+}
+
+}  // namespace switchglu::model

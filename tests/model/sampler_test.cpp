@@ -1,0 +1,99 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "../support/target.h"
+#include "backend/drawing.h"
+#include "core/random.h"
+#include "layer/backends.h"
+
+namespace switchglu::test {
+namespace {
+
+class Sampler : public OnEveryTarget {
+ protected:
+  /// Draws `count` times from the same logits, each with other noise.
+  static std::vector<int> draw(const std::vector<float>& logits, Draw how, int count) {
+    std::vector<float> rows;
+    std::vector<Draw> draws;
+    for (int row = 0; row < count; ++row) {
+      rows.insert(rows.end(), logits.begin(), logits.end());
+      how.noise = Random(7, row).bits();
+      draws.push_back(how);
+    }
+    const bench::Array on_device = copy_of({rows.data(), DType::kFloat32, {std::ssize(rows)}});
+    const bench::Array settings =
+        copy_of({draws.data(), DType::kUInt8, {count * std::int64_t{sizeof(Draw)}}});
+    const bench::Array tokens(GetParam().device, DType::kInt32, {count});
+    backend_for(GetParam().device)
+        .run(Drawing{count, static_cast<int>(logits.size()),
+                     static_cast<const float*>(on_device.view().data),
+                     static_cast<const Draw*>(settings.view().data),
+                     static_cast<int*>(tokens.mutable_view().data)});
+    const std::vector<std::int64_t> drawn = tokens.read_ints();
+    return {drawn.begin(), drawn.end()};
+  }
+};
+SWITCHGLU_ON_EACH_DEVICE(Sampler);
+
+/// By sorting, in float64.
+std::vector<double> probabilities(const std::vector<float>& logits, const Draw& how) {
+  std::vector<int> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, std::greater(), [&](int token) { return logits[token]; });
+  if (how.top_k > 0) order.resize(std::min<std::size_t>(how.top_k, order.size()));
+  const auto weight = [&](int token) {
+    return std::exp(double{logits[token] - logits[order[0]]} / how.temperature);
+  };
+  double total = 0;
+  for (const int token : order) total += weight(token);
+
+  std::vector<double> kept(logits.size());
+  double so_far = 0;
+  for (const int token : order) {
+    if (so_far >= how.top_p * total || weight(token) < how.min_p) break;
+    so_far += kept[token] = weight(token);
+  }
+  for (double& probability : kept) probability /= so_far;
+  return kept;
+}
+
+TEST_P(Sampler, FollowsTheFilteredDistribution) {
+  constexpr int kDraws = 3000;
+  Random random(1);
+  std::vector<float> logits(1100);
+  std::ranges::generate(logits, [&] { return 3 * random.normal(); });
+  for (const Draw& how : {Draw{1}, Draw{0.4F}, Draw{2, 7}, Draw{1, 0, 0.6F}, Draw{3, 20, 0.5F},
+                          Draw{1.5F, 0, 1, 0.2F}, Draw{1, 5000, 0.9F, 0.05F}, Draw{100, 3}}) {
+    SCOPED_TRACE(testing::Message() << how.temperature << " " << how.top_k << " " << how.top_p);
+    std::vector<int> counts(logits.size());
+    for (const int token : draw(logits, how, kDraws)) ++counts.at(token);
+    const std::vector<double> expected = probabilities(logits, how);
+    for (std::size_t token = 0; token < logits.size(); ++token) {
+      const double mean = kDraws * expected[token];
+      ASSERT_NEAR(counts[token], mean, mean == 0 ? 0 : 4.5 * std::sqrt(mean) + 2) << token;
+    }
+  }
+}
+
+TEST_P(Sampler, TiesGoToTheFirstOrStayTogether) {
+  std::vector<float> logits(40000, -INFINITY);
+  logits[39999] = logits[17000] = logits[20000] = -3;
+  logits[5] = -3.001F;
+  EXPECT_THAT(draw(logits, {}, 2), testing::Each(17000));
+  const std::vector<int> drawn = draw(logits, {1, 2}, 60);
+  EXPECT_EQ(std::set(drawn.begin(), drawn.end()), (std::set{17000, 20000, 39999}));
+}
+
+TEST_P(Sampler, GivesNoTokenForLogitsThatAreNotFinite) {
+  EXPECT_THAT(draw({1, -INFINITY, 3e38F}, {1}, 2), testing::Each(2));
+  for (const float bad : {NAN, INFINITY}) {
+    EXPECT_THAT(draw({1, bad, 2}, {}, 1), testing::Each(Drawing::kNoToken));
+    EXPECT_THAT(draw({1, bad, 2}, {1}, 1), testing::Each(Drawing::kNoToken));
+  }
+  EXPECT_THAT(draw({-INFINITY}, {1}, 1), testing::Each(Drawing::kNoToken));
+}
+
+}  // namespace
+}  // namespace switchglu::test

@@ -1,0 +1,176 @@
+"""Hugging Face checkpoints of each family, in each layout, against the model's own code."""
+
+import json
+
+import numpy as np
+import pytest
+
+import samples
+from switchglu import Model, SwitchGLU, dequantize, quantize
+from with_torch import to_array, torch
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {
+    "vocab_size": 203,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+    "num_local_experts": 6,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 1024,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+WINDOW = {"use_sliding_window": True, "sliding_window": 37}
+GRANITE = {
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.5,
+}
+
+
+def yarn(**more):
+    usual = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0}
+    return {"rope_parameters": usual | {"original_max_position_embeddings": 128} | more}
+
+
+CASES = [
+    ("gpt_oss", {"sliding_window": 70, **yarn(truncate=False)}),
+    ("gpt_oss", {"sliding_window": 5, "head_dim": 32, **yarn(truncate=True)}),
+    ("granitemoe", GRANITE),
+    ("mixtral", {"num_key_value_heads": 1}),
+    ("mixtral", {"sliding_window": 64, "head_dim": 48, "num_attention_heads": 6}),
+    ("mixtral", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
+    ("olmoe", {}),
+    ("olmoe", {"clip_qkv": 0.7, "num_key_value_heads": 4}),
+    ("qwen2_moe", {}),
+    ("qwen2_moe", {"mlp_only_layers": [0], "shared_expert_intermediate_size": 80, **WINDOW}),
+    ("qwen3_moe", {"head_dim": 128, "num_attention_heads": 20, "num_key_value_heads": 1}),
+    ("qwen3_moe", {"decoder_sparse_step": 2, "attention_bias": True, **WINDOW}),
+    ("qwen3_moe", {"tie_word_embeddings": True, **yarn(mscale=0.7, mscale_all_dim=1.3)}),
+]
+PROMPT = np.random.default_rng(0).integers(203, size=150).tolist()
+
+
+def randomized(model):
+    torch.manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(1 if "norm" in name else 0, 0.15)
+    return model.eval()
+
+
+def their_model(family, **settings):
+    config = transformers.AutoConfig.for_model(family, **SIZES | settings)
+    return randomized(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def their_logits(model, ids):
+    with torch.no_grad():
+        return to_array(model(torch.tensor([ids])).logits[0].float())
+
+
+def error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def assert_same(ours, theirs):
+    """The prompt's logits, and that each decoded token is the likeliest within rounding."""
+    new = ours.generate(PROMPT, 50, temperature=0)
+    expected = their_logits(theirs, PROMPT + new[:-1])[len(PROMPT) - 1 :]
+    assert error(ours.logits(PROMPT), expected[0]) < 1e-4
+    assert (expected.max(1) - expected[np.arange(50), new]).max() < 1e-3
+
+
+@pytest.mark.parametrize("as_published", [True, False])
+@pytest.mark.parametrize(("family", "settings"), CASES)
+def test_a_family(family, settings, as_published, device, tmp_path):
+    theirs = their_model(family, **settings)
+    theirs.save_pretrained(tmp_path, save_original_format=as_published)
+    assert_same(Model.load(tmp_path, device=device), theirs)
+
+
+@pytest.mark.parametrize("tied_in", [None, "model", "text_config"])
+def test_qwen3_vl_as_published(tied_in, device, tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    text = SIZES | {"rope_parameters": rope, "tie_word_embeddings": bool(tied_in)}
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=text,
+        vision_config=vision | {"out_hidden_size": 64, "deepstack_visual_indexes": []},
+        tie_word_embeddings=bool(tied_in),
+    )
+    theirs = randomized(transformers.Qwen3VLMoeForConditionalGeneration(config))
+    weights = {
+        name: to_array((t.mT if ".experts." in name else t).contiguous())
+        for name, t in theirs.state_dict().items()
+        if not (tied_in and name == "lm_head.weight")
+    }
+    assert any(name.startswith("model.visual.") for name in weights)
+    saved = json.loads(config.to_json_string(use_diff=False))
+    saved["tie_word_embeddings"] = tied_in == "model"
+    saved["text_config"]["tie_word_embeddings"] = tied_in == "text_config"
+    assert_same(Model.load(samples.write_model(tmp_path, weights, **saved), device=device), theirs)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+def test_half_precision(family, dtype, device, tmp_path):
+    # With every expert chosen, rounding cannot change a choice.
+    theirs = their_model(family, num_experts_per_tok=6, attention_multiplier=0.1)
+    theirs.to(getattr(torch, dtype)).save_pretrained(tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    assert Model.load(tmp_path, device=device).dtype == (
+        "float32" if device.type == "cpu" else dtype
+    )
+    assert_same(Model.load(tmp_path, device=device, dtype="float32"), theirs)
+    ours = Model.load(tmp_path, device=device, dtype=dtype)
+    assert error(ours.logits(PROMPT), their_logits(theirs, PROMPT)[-1]) < 3e-2
+
+
+@pytest.mark.parametrize("how", [{"bits": 8, "group_size": 32}, {"bits": 3}, {"mode": "mxfp4"}])
+def test_quantizing_while_loading(how, device, tmp_path):
+    theirs = their_model("qwen2_moe", mlp_only_layers=[0])
+    theirs.save_pretrained(tmp_path)
+    ours = Model.load(tmp_path, device=device, **how)
+    assert ours.weight_bytes < Model.load(tmp_path, device=device).weight_bytes / 2
+    assert error(ours.logits(PROMPT), their_logits(theirs, PROMPT)[-1]) > 1e-3
+
+    group_size = how.get("group_size", 32 if "mode" in how else 64)
+    for name, tensor in theirs.state_dict().items():
+        if tensor.ndim > 1 and tensor.shape[-1] % group_size == 0 and "gate.weight" not in name:
+            tensor.copy_(dequantize(*quantize(tensor, **how), **how, dtype="float32"))
+    assert_same(ours, theirs)
+
+
+def test_nvfp4_gets_a_global_scale_for_tiny_weights(tmp_path):
+    theirs = their_model("mixtral")
+    theirs.save_pretrained(tmp_path)
+    logits = Model.load(tmp_path, mode="nvfp4").logits(PROMPT)
+    assert np.corrcoef(logits, their_logits(theirs, PROMPT)[-1])[0, 1] > 0.5
+    theirs.lm_head.weight.data *= 2**-20
+    theirs.save_pretrained(tmp_path)
+    assert error(Model.load(tmp_path, mode="nvfp4").logits(PROMPT) * 2**20, logits) < 1e-6
+
+
+def test_a_joint_layer_loads_alone_only_where_its_order_is_known(tmp_path):
+    theirs = their_model("gpt_oss")
+    theirs.save_pretrained(tmp_path)
+    prefix = "model.layers.1.mlp.experts"
+    x, indices, scores = (torch.tensor(a) for a in samples.inputs((5,), hidden=64, experts=6))
+    with torch.no_grad():
+        expected = theirs.get_submodule(prefix)(x, indices, scores)
+    assert error(SwitchGLU.load(tmp_path, prefix)(x, indices, scores), expected) < 2e-5
+
+    with pytest.raises(ValueError, match="in an order that only config"):
+        SwitchGLU.from_weights(theirs.state_dict(), prefix)
+    (tmp_path / "config.json").write_text('{"model_type": "other"}')
+    with pytest.raises(ValueError, match="not known for the model_type 'other'"):
+        SwitchGLU.load(tmp_path, prefix)
