@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 
 namespace switchglu {
 
@@ -17,6 +18,9 @@ class Stream {
 
   /// What operators take as their `stream`.
   [[nodiscard]] virtual void* handle() const = 0;
+
+  /// Host memory that is quick to copy, and that operators can write to.
+  [[nodiscard]] virtual std::shared_ptr<void> allocate_on_host(std::size_t bytes) const = 0;
 
   /// Either side may be in host memory, which must last until `wait`.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;

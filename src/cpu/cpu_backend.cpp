@@ -25,6 +25,9 @@ class CpuStream final : public Stream {
 
  public:
   [[nodiscard]] void* handle() const override { return nullptr; }
+  [[nodiscard]] std::shared_ptr<void> allocate_on_host(std::size_t bytes) const override {
+    return cpu::allocate(bytes);
+  }
   void copy(void* to, const void* from, std::size_t bytes) override {
     std::memcpy(to, from, bytes);
   }

@@ -122,6 +122,7 @@ class Attender {
     if (begin >= end) return;
     const int* pages = attention_.pages + stretch_.pages_at;
     int page = pages[begin];
+    if (kIsFlat && begin + warp_ < end) warm_up(pages[begin + warp_], begin + warp_);
     ptx::wait_for_previous_kernel();
 
     fetch(keys_, attention_.cache.keys<X>(page, key_head_), begin);
@@ -148,6 +149,14 @@ class Attender {
   }
 
  private:
+  /// Only into the L2 cache, which the previous kernel's writes go through.
+  __device__ void warm_up(int page, int number) const {
+    const int bytes =
+        min(last_position_ + 1 - number * kPageTokens, kPageTokens) * size_ * sizeof(X);
+    ptx::prefetch_bulk(attention_.cache.keys<X>(page, key_head_), bytes);
+    ptx::prefetch_bulk(attention_.cache.values<X>(page, key_head_), bytes);
+  }
+
   /// Page `number`'s tile, unless it is null. Zeros stand for whatever the rows cannot see yet.
   __device__ __forceinline__ void fetch(std::uint32_t to, const X* tile, int number) const {
     constexpr int kPieces = kSize / kPieceColumns;
@@ -166,7 +175,7 @@ class Attender {
 
   /// The older of the two that are on their way.
   __device__ static void await_tile() {
-    ptx::wait_for_all_but_last_copies();
+    ptx::wait_for_copies<1>();
     __syncthreads();
   }
 

@@ -67,7 +67,11 @@ Kernel choose_kernel(const Problem& problem, std::span<const MatrixSpec> matrice
 bool suits_dense_kernel(const Linear& linear) {
   // It reads the tokens again for every strip, but the others have too few tiles for a few tokens.
   constexpr int kMostTokens = 96;
-  return linear.batch_invariant || linear.y_type != linear.dtype || linear.tokens <= kMostTokens;
+  if (linear.batch_invariant) return true;
+  const bool widens = linear.y_type != linear.dtype;
+  // The latency kernel has the quicker loop for one, but writes float32 only in whole strips.
+  if (linear.tokens == 1) return widens && linear.weights.spec.rows % kStripRows != 0;
+  return widens || linear.tokens <= kMostTokens;
 }
 
 int most_stream_tokens(std::int64_t experts, int top_k) {

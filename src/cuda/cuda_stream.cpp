@@ -23,6 +23,13 @@ class CudaStream final : public Stream {
 
   [[nodiscard]] void* handle() const override { return stream_.get(); }
 
+  [[nodiscard]] std::shared_ptr<void> allocate_on_host(std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, bytes), "allocating on the host");
+    return {memory, cudaFreeHost};
+  }
+
   void copy(void* to, const void* from, std::size_t bytes) override {
     const DeviceScope scope(device_);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");

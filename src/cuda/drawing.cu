@@ -9,8 +9,8 @@ namespace {
 
 __global__ void __launch_bounds__(WholeBlock::kLanes)
     drawing_kernel(const __grid_constant__ Drawing drawing) {
-  __shared__ SamplerBins bins;
-  Sampler<WholeBlock> sampler(drawing, blockIdx.x, bins);
+  __shared__ SamplerScratch scratch;
+  Sampler<WholeBlock> sampler(drawing, blockIdx.x, scratch);
   ptx::await_previous_kernel();
   const int token = sampler.run();
   if (threadIdx.x == 0) drawing.tokens[blockIdx.x] = token;

@@ -88,7 +88,8 @@ class Products {
   KernelKind kind_;
   const Ledger& ledger_;
   Launcher launch_;
-  bool is_first_ = true;
+  bool is_first_ =
+      call_.routing.ids.data != nullptr;  ///< without ids there is no routing to wait for
   int queues_ = 0;
 };
 
@@ -187,6 +188,18 @@ class GluCall {
   Input x_, hidden_;
 };
 
+/// One projection, into the call's y.
+void multiply(const PackedMatrix& weights, const Call& call, Epilogue epilogue, const Gpu& gpu) {
+  Arena arena(call.workspace);
+  const Ledger ledger(arena, call.routing.pairs());
+  Products products(call, ledger, {gpu, call.stream});
+  products.launch(products.plan({.x = callers_input(call, weights.spec),
+                                 .epilogue = epilogue,
+                                 .floats = static_cast<float*>(call.y),
+                                 .y = call.y},
+                                weights));
+}
+
 }  // namespace
 
 void forward(const PackedGlu& weights, const Call& call, const Gpu& gpu) {
@@ -199,11 +212,7 @@ void forward(const PackedGlu& weights, const Call& call, const Gpu& gpu) {
 }
 
 void forward(const PackedMatrix& weights, const Call& call, const Gpu& gpu) {
-  const Input x = callers_input(call, weights.spec);
-  Arena arena(call.workspace);
-  const Ledger ledger(arena, call.routing.pairs());
-  Products products(call, ledger, {gpu, call.stream});
-  products.launch(products.plan({.x = x, .epilogue = Epilogue::kStore, .y = call.y}, weights));
+  multiply(weights, call, Epilogue::kStore, gpu);
 }
 
 void launch(const Linear& linear, const Gpu& gpu) {
@@ -211,17 +220,18 @@ void launch(const Linear& linear, const Gpu& gpu) {
   Call call = linear.call();
   if (suits_dense_kernel(linear)) {
     launch_dense(linear, callers_input(call, spec), gpu);
-  } else {
-    call.kernel = choose_kernel(linear.problem(), {&spec, 1}, gpu);
-    forward(linear.weights, call, gpu);
+    return;
   }
+  call.kernel = choose_kernel(linear.problem(), {&spec, 1}, gpu);
+  multiply(linear.weights, call, linear.y_type == linear.dtype ? Epilogue::kStore : Epilogue::kKeep,
+           gpu);
 }
 
 void prepare_forward(const Format& format, const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
     visit_float(dtype, [&]<class X>(X) {
       prepare(latency_entry<X>(format), gpu);
-      prepare(dense_entry<X>(format), gpu);
+      for (const bool is_wide : {false, true}) prepare(dense_entry<X>(format, is_wide), gpu);
       prepare(stream_entry<X>(format), gpu);
       if constexpr (kBuiltWithWgmma && sizeof(X) == 2) {
         if (gpu.has_wgmma) prepare(prefill_entry<X>(format), gpu);

@@ -185,8 +185,13 @@ __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" :::
 
 /// Closes a group of copies, which may be empty.
 __device__ inline void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-__device__ inline void wait_for_all_but_last_copies() {
-  asm volatile("cp.async.wait_group 1;" ::: "memory");
+/// Waits for all but the last `pending` groups, which are at most `kMost`.
+template <int kMost>
+__device__ __forceinline__ void wait_for_copies(int pending = kMost) {
+  if constexpr (kMost > 0) {
+    if (pending < kMost) return wait_for_copies<kMost - 1>(pending);
+  }
+  asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
 }
 
 #if SWITCHGLU_HOPPER

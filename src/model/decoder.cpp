@@ -52,10 +52,11 @@ Decoder::Decoder(std::shared_ptr<const Network> network, int pages, int sequence
         return allocate(network_->device, scratch_bytes());
       }()),
       cache_(allocate(network_->device, cache_bytes())),
-      host_step_(allocate(Device::cpu(), Step(nullptr, most_).bytes)),
       parts_(*this, scratch_.get()),
       arrays_(parts_.activations, *network_, most_, options_),
       stream_(backend_for(network_->device).make_stream()),
+      host_step_(stream_->allocate_on_host(Step(nullptr, most_).bytes)),
+      drawn_(stream_->allocate_on_host(sequences * sizeof(int))),
       profiler_(*network_, *stream_, most_.tokens, options.profile) {
   const std::vector<Rotation::Turn> turns = network_->architecture.rope.turns(max_length_);
   stream_->copy(parts_.turns, turns.data(), std::span(turns).size_bytes());
@@ -79,6 +80,7 @@ std::span<const int> Decoder::run(std::span<const Piece> pieces) {
                   .layer_cache_bytes = cache_bytes() / network_->layers.size(),
                   .turns = parts_.turns,
                   .step = {parts_.step, size},
+                  .drawn = static_cast<int*>(drawn_.get()),
                   .stream = *stream_,
                   .profiler = profiler_};
   stream_->copy(parts_.step, host_step_.get(), on_host.bytes);
@@ -90,12 +92,9 @@ std::span<const int> Decoder::run(std::span<const Piece> pieces) {
     pass.run();
   }
   if (traces_) trace(size.tokens);
-
-  drawn_.resize(size.draws);
-  if (size.draws > 0) stream_->copy(drawn_.data(), arrays_.drawn, std::span(drawn_).size_bytes());
   stream_->wait();
   profiler_.collect(size);
-  return drawn_;
+  return {pass.drawn, static_cast<std::size_t>(size.draws)};
 }
 
 std::vector<float> Decoder::logits() {

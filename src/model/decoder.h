@@ -51,13 +51,13 @@ class Decoder {
   bool traces_;
   int max_length_;
   StepSize most_;
-  std::shared_ptr<void> scratch_, cache_, host_step_;
+  std::shared_ptr<void> scratch_, cache_;
   Parts parts_;
   Activations arrays_;
   std::unique_ptr<Stream> stream_;
+  std::shared_ptr<void> host_step_, drawn_;
   Profiler profiler_;
   std::map<int, Stream::Work> recordings_;  ///< of decoding, by the number of sequences
-  std::vector<int> drawn_;
 };
 
 /// Refuses an empty prompt, an id that is not in the vocabulary, and more than `most` of them.

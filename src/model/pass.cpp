@@ -39,7 +39,6 @@ Activations::Activations(void* buffer, const Network& network, const StepSize& m
   projected = rows_of(model.query_columns() + 2 * model.key_columns());
   queries = rows_of(model.query_columns());
   logits = arena.take<float>(std::int64_t{most.draws} * model.vocabulary);
-  drawn = arena.take<int>(most.draws);
   workspace = {arena.take<std::byte>(0), workspace_bytes(network, most, options)};
   bytes = arena.used() + workspace.workspace_bytes;
 }
@@ -161,7 +160,7 @@ void Pass::draw() const {
   head.y_type = DType::kFloat32;
   backend.run(head);
   backend.run(Drawing{step.size.draws, network.architecture.vocabulary, arrays.logits, step.draws,
-                      arrays.drawn, stream.handle()});
+                      drawn, stream.handle()});
 }
 
 }  // namespace switchglu::model

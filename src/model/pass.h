@@ -20,7 +20,6 @@ struct Activations {
   void* projected;  ///< queries, keys and values; later, attention's result
   void* queries;
   float* logits;
-  int* drawn;
   Context workspace;
   std::size_t bytes;
 };
@@ -34,6 +33,7 @@ struct Pass {
   std::size_t layer_cache_bytes;
   const Rotation::Turn* turns;
   Step step;
+  int* drawn;
   Stream& stream;
   Profiler& profiler;
 

@@ -2,6 +2,6 @@
 
 namespace switchglu::cuda {
 
-template Entry<DenseProduct> dense_entry<Float16>(const Format&);
+template Entry<DenseProduct> dense_entry<Float16>(const Format&, bool);
 
 }  // namespace switchglu::cuda

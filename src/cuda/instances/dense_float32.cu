@@ -2,6 +2,6 @@
 
 namespace switchglu::cuda {
 
-template Entry<DenseProduct> dense_entry<float>(const Format&);
+template Entry<DenseProduct> dense_entry<float>(const Format&, bool);
 
 }  // namespace switchglu::cuda
