@@ -23,15 +23,18 @@ struct Loops {
   static constexpr double kFlops = 2.0 * kRounds * kChains * kBytes / sizeof(float);
 
   /// Walks `streams` equal parts side by side, which keeps more misses in flight than one would.
-  [[gnu::always_inline]] static void read(const std::byte* from, std::size_t bytes, int streams) {
+  /// Odd styles prefetch only as far as the second-level cache.
+  [[gnu::always_inline]] static void read(const std::byte* from, std::size_t bytes, int style) {
     using Words [[gnu::vector_size(kBytes)]] = std::uint64_t;
     constexpr std::size_t kPrefetchAhead = 1024;
+    const int streams = 1 << style / 2;
     const std::size_t part = bytes / streams / kLine * kLine;
     Words seen{};
     for (std::size_t offset = 0; offset < part; offset += kLine) {
       for (int stream = 0; stream < streams; ++stream) {
         const std::byte* line = from + stream * part + offset;
-        __builtin_prefetch(line + kPrefetchAhead);
+        style % 2 == 0 ? __builtin_prefetch(line + kPrefetchAhead)
+                       : __builtin_prefetch(line + 2 * kPrefetchAhead, 0, 2);
         for (std::size_t at = 0; at < kLine; at += kBytes) {
           Words words;
           std::memcpy(&words, line + at, kBytes);
@@ -66,18 +69,18 @@ struct Loops {
 };
 
 struct Ceilings {
-  void (*read)(const std::byte* from, std::size_t bytes, int streams);
+  void (*read)(const std::byte* from, std::size_t bytes, int style);
   void (*multiply_add)();
   double flops;
 };
 
 #ifdef __x86_64__
-[[gnu::target("avx2,fma")]] void read_avx2(const std::byte* from, std::size_t bytes, int streams) {
-  Loops<32>::read(from, bytes, streams);
+[[gnu::target("avx2,fma")]] void read_avx2(const std::byte* from, std::size_t bytes, int style) {
+  Loops<32>::read(from, bytes, style);
 }
 [[gnu::target("avx2,fma")]] void multiply_add_avx2() { Loops<32>::multiply_add(); }
-[[gnu::target("avx512f")]] void read_avx512(const std::byte* from, std::size_t bytes, int streams) {
-  Loops<64>::read(from, bytes, streams);
+[[gnu::target("avx512f")]] void read_avx512(const std::byte* from, std::size_t bytes, int style) {
+  Loops<64>::read(from, bytes, style);
 }
 [[gnu::target("avx512f")]] void multiply_add_avx512() { Loops<64>::multiply_add(); }
 #endif
@@ -121,11 +124,10 @@ class CpuMachine final : public Machine {
 #pragma omp parallel num_threads(cpu::thread_count())
     {
       const std::size_t share = bytes / omp_get_num_threads() / kLine * kLine;
-      loops_.read(static_cast<const std::byte*>(from) + omp_get_thread_num() * share, share,
-                  1 << style);
+      loops_.read(static_cast<const std::byte*>(from) + omp_get_thread_num() * share, share, style);
     }
   }
-  [[nodiscard]] int read_styles() const override { return 4; }
+  [[nodiscard]] int read_styles() const override { return 8; }
 
   std::optional<double> flop_rate(DType /*dtype*/) override {
     const Timer once = timer([&](void*) {

@@ -2,10 +2,7 @@
 
 import dataclasses
 import math
-import platform
-import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import torch
 
@@ -51,7 +48,7 @@ def compare(
         shape=dataclasses.asdict(workload.shape),
         routing="skewed" if workload.skewed else "uniform",
         dtype=workload.dtype,
-        machine=torch.cuda.get_device_name() if on_gpu else _processor(),
+        machine=torch.cuda.get_device_name() if on_gpu else _core.machine_name("cpu"),
         versions=versions(["torch", "triton"]) | ({"cuda": torch.version.cuda} if on_gpu else {}),
         flop_rate=floor.flop_rate,
         arms=infos,
@@ -64,11 +61,6 @@ def compare(
         cells = (f"{name} {microseconds(time) if time else 'none'}" for name, time in times.items())
         log.progress(f"Tokens {tokens}, in us: {', '.join(cells)}")
         yield report
-
-
-def _processor() -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{found[1] if found else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def _info(label: str, packages: list[str], arm: Arm | None, skipped: str | None) -> ArmInfo:

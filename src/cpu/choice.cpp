@@ -41,9 +41,11 @@ constexpr std::array kCandidates{
     Candidate{"tiled/avx512", Isa::kAvx512, &avx512_kernels},
     Candidate{"fixed_point/avx512", Isa::kAvx512, &avx512_kernels, &vnni_fixed_point_codecs,
               [](const MatrixSpec& spec, const Problem& problem) {
-                return has_vnni() && !has_tokens_per_expert(spec, problem, 8);
+                // In short groups, combining the digits costs more than they save.
+                return has_vnni() &&
+                       (spec.format.group_size >= 32 || !has_tokens_per_expert(spec, problem, 8));
               },
-              "with so few tokens, only integers keep up with memory"},
+              "the codes fit the processor's integer products"},
     Candidate{"matrix/amx", Isa::kAmx, &avx512_kernels, &amx_codecs,
               [](const MatrixSpec& spec, const Problem& problem) {
                 return problem.dtype == DType::kBFloat16 && has_tokens_per_expert(spec, problem, 4);

@@ -8,8 +8,8 @@ namespace switchglu::cpu {
 void run_drawing(const Drawing& drawing) {
 #pragma omp parallel for num_threads(thread_count()) if (drawing.count > 1)
   for (int row = 0; row < drawing.count; ++row) {
-    SamplerBins bins;
-    drawing.tokens[row] = Sampler<OneThread>(drawing, row, bins).run();
+    SamplerScratch scratch;
+    drawing.tokens[row] = Sampler<OneThread>(drawing, row, scratch).run();
   }
 }
 

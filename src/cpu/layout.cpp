@@ -1,6 +1,7 @@
 #include "cpu/layout.h"
 
 #include "core/arithmetic.h"
+#include "cpu/processor.h"
 
 namespace switchglu::cpu {
 
@@ -23,6 +24,7 @@ Layout::Layout(const MatrixSpec& spec)
       expert_bytes(global_scale_at + kCacheLine),
       prefetch_bytes(std::min(
           spec.format.info().is_scaled() ? round_up(kPrefetchBytes, group_bytes) : kPrefetchBytes,
-          tile_bytes)) {}
+          tile_bytes)),
+      prefetch_stops_in_l2(is_amd()) {}
 
 }  // namespace switchglu::cpu

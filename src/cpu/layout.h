@@ -53,6 +53,9 @@ struct Layout {
   /// How far a tile is prefetched ahead of its reads: whole groups, so that none is left out where
   /// one block leads to the next.
   std::int64_t prefetch_bytes;
+  /// Stopping short of the first-level cache is a sixth quicker on AMD's cores, and a little slower
+  /// on Intel's.
+  bool prefetch_stops_in_l2;
 
   [[nodiscard]] int rows_in(int block) const {
     return std::min(kBlockRows, rows - block * kBlockRows);

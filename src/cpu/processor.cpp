@@ -122,6 +122,15 @@ bool has_vnni() {
 #endif
 }
 
+bool is_amd() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 Isa widest_isa(std::optional<Isa> cap) {
   auto isa = static_cast<int>(cap.value_or(Isa::kAmx));
   while (!has(static_cast<Isa>(isa))) --isa;

@@ -26,18 +26,20 @@ TEST(CpuChoice, Avx2TakesFixedPointOnlyWhereItIsQuickerAndExactEnough) {
   EXPECT_EQ(kernel(Isa::kAvx2, 4, kBFloat16, "affine", 4, true), "tiled/avx2");
 }
 
-TEST(CpuChoice, VnniAlsoTakesFloat32AndEightBits) {
+TEST(CpuChoice, VnniAlsoTakesFloat32EightBitsAndPrefill) {
   if (!cpu::has_vnni()) GTEST_SKIP();
   EXPECT_EQ(kernel(Isa::kAvx512, 32, DType::kFloat32, "affine", 8), "fixed_point/avx512");
   EXPECT_EQ(kernel(Isa::kAvx512, 1, kBFloat16, "affine", 3), "tiled/avx512");
-  EXPECT_EQ(kernel(Isa::kAvx512, 33, kBFloat16), "tiled/avx512");
+  EXPECT_EQ(kernel(Isa::kAvx512, 999, kBFloat16), "fixed_point/avx512");
+  EXPECT_EQ(kernel(Isa::kAvx512, 32, kBFloat16, "nvfp4"), "fixed_point/avx512");
+  EXPECT_EQ(kernel(Isa::kAvx512, 33, kBFloat16, "nvfp4"), "tiled/avx512");
 }
 
 TEST(CpuChoice, AmxTakesOnlyBFloat16Prefill) {
   if (!cpu::has(Isa::kAmx)) GTEST_SKIP();
   EXPECT_EQ(kernel(Isa::kAmx, 17, kBFloat16, "affine", 3), "matrix/amx");
   EXPECT_EQ(kernel(Isa::kAmx, 16, kBFloat16), "fixed_point/avx512");
-  EXPECT_EQ(kernel(Isa::kAmx, 99, DType::kFloat16), "tiled/avx512");
+  EXPECT_EQ(kernel(Isa::kAmx, 99, DType::kFloat16), "fixed_point/avx512");
   EXPECT_EQ(kernel(Isa::kAmx, 99, kBFloat16, "affine", 4, true), "tiled/avx512");
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The product for small codes and a few tokens for each expert, where converting every code to a
-// float takes longer than reading it.
+// The product for small codes. Converting each to a float takes longer than reading it, and with
+// VNNI even three byte products cost less than one of floats.
 //
 // A span of the input becomes fixed point: three signed *digits* for each value, and one power of
 // two. Byte multiplications then take four codes in each lane at a time, and their sums are exact.
@@ -110,11 +110,12 @@ void stage(const Layout& layout, const void* values, DType dtype, int first, int
 }
 
 /// Adds a span of the strip at `cursor`, whose rows start at `first_row`, to some tokens' totals.
-/// Only the first tokens of a batch prefetch.
-template <class Simd, class Code, int kTokens, bool kPrefetches>
+/// The first tokens of a batch read packed codes and prefetch. The others read whole bytes.
+template <class Simd, class Code, int kTokens, bool kIsFirst>
 SWITCHGLU_INLINE void add_strip(const Span& span, Cursor<Simd::kStripRows / kTileRows> cursor,
                                 int first_row, const float* const* inputs, BlockRow* totals) {
   using Codes = Bytes<Simd, Code>;
+  constexpr int kParts = kIsFirst ? Codes::kParts : 1;
   constexpr int kVectors = Simd::kStripRows / Simd::kLanes;
   const std::ptrdiff_t columns = span.end - span.begin;
   std::array<const std::byte*, kTokens> digits;
@@ -124,15 +125,16 @@ SWITCHGLU_INLINE void add_strip(const Span& span, Cursor<Simd::kStripRows / kTil
 
   typename Simd::Sums sums[kTokens][kVectors][kDigits] = {};
 #pragma GCC unroll 1
-  for (std::ptrdiff_t left = columns; left > 0; left -= Codes::kParts * kWordBytes) {
-    if constexpr (kPrefetches) cursor.prefetch(kCacheLine);
+  for (std::ptrdiff_t left = columns; left > 0; left -= kParts * kWordBytes) {
+    if constexpr (kIsFirst) cursor.prefetch(kCacheLine);
 #pragma GCC unroll 4
-    for (int part = 0; part < Codes::kParts; ++part) {
+    for (int part = 0; part < kParts; ++part) {
       std::array<Words<Simd>, kVectors> codes;
 #pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector) {
         const std::byte* words = cursor.row(vector * Simd::kLanes, kWordBytes);
-        codes[vector] = Codes::part(load_unaligned<Words<Simd>>(words), part);
+        codes[vector] = load_unaligned<Words<Simd>>(words);
+        if constexpr (kIsFirst) codes[vector] = Codes::part(codes[vector], part);
       }
 #pragma GCC unroll 6
       for (int i = 0; i < kTokens * kDigits; ++i) {
@@ -163,24 +165,57 @@ SWITCHGLU_INLINE void add_strip(const Span& span, Cursor<Simd::kStripRows / kTil
   }
 }
 
+/// A span's codes, a byte each, laid out like 8-bit ones.
+struct alignas(kCacheLine) BytePanel {
+  std::array<std::array<std::byte, std::size_t{kMaxSpan} * kTileRows>, kBlockTiles> tiles;
+};
+
+/// Gives a cursor at such bytes for the span at `cursor`, in the panel unless they are so already.
+template <class Simd, class Code>
+SWITCHGLU_INLINE BlockCursor unpack(const Span& span, BlockCursor cursor, BytePanel& panel) {
+  using Codes = Bytes<Simd, Code>;
+  if constexpr (Codes::kParts == 1) return cursor;
+  BlockCursor bytes;
+  for (int tile = 0; tile < kBlockTiles; ++tile) bytes.tiles[tile] = panel.tiles[tile].data();
+  const std::ptrdiff_t end = std::ptrdiff_t{span.end - span.begin} * kTileRows;
+  for (std::ptrdiff_t at = 0; at < end;
+       at += std::ptrdiff_t{Codes::kParts} * kCacheLine, cursor.at += kCacheLine) {
+#pragma GCC unroll 8
+    for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
+      const auto words = load_unaligned<Words<Simd>>(cursor.row(row, kWordBytes));
+      std::byte* to = &panel.tiles[row / kTileRows][at + row % kTileRows * kWordBytes];
+#pragma GCC unroll 4
+      for (int part = 0; part < Codes::kParts; ++part, to += kCacheLine) {
+        *reinterpret_cast<Words<Simd>*>(to) = Codes::part(words, part);
+      }
+    }
+  }
+  return bytes;
+}
+
 /// Each count of tokens that go first is a function of its own, because it needs every register.
 template <class Simd, class Codec, int kFirst>
 [[gnu::noinline]] void add_block(const Block& block, const float* const* inputs, int count,
                                  BlockRow* totals) {
-  for_each_span<Simd, Codec>(block, [&](const Span& span,
-                                        const BlockCursor& cursor) __attribute__((always_inline)) {
-    const auto add = [&]<int kTokens, bool kPrefetches>(int token) __attribute__((always_inline)) {
+  using Code = Codec::Code;
+  BytePanel panel;
+  for_each_span<Simd, Codec>(
+      block, [&](const Span& span, const BlockCursor& cursor) __attribute__((always_inline)) {
+        const auto add = [&]<int kTokens, bool kIsFirst>(const BlockCursor& from,
+                                                         int token) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-      for (int row = 0; row < kBlockRows; row += Simd::kStripRows) {
-        add_strip<Simd, typename Codec::Code, kTokens, kPrefetches>(
-            span, cursor.strip<Simd::kStripRows>(row), row, inputs + token, totals + token);
-      }
-    };
-    add.template operator()<kFirst, true>(0);
-    for (int token = kFirst; token < count; token += Simd::kStripTokens) {
-      add.template operator()<Simd::kStripTokens, false>(token);
-    }
-  });
+          for (int row = 0; row < kBlockRows; row += Simd::kStripRows) {
+            add_strip<Simd, Code, kTokens, kIsFirst>(span, from.strip<Simd::kStripRows>(row), row,
+                                                     inputs + token, totals + token);
+          }
+        };
+        add.template operator()<kFirst, true>(cursor, 0);
+        if (count == kFirst) return;
+        const BlockCursor bytes = unpack<Simd, Code>(span, cursor, panel);
+        for (int token = kFirst; token < count; token += Simd::kStripTokens) {
+          add.template operator()<Simd::kStripTokens, false>(bytes, token);
+        }
+      });
 }
 
 /// See `CodecKernels::multiply`.

@@ -60,7 +60,7 @@ SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) 
   const Layout layout = block.layout;
   const Format format = block.spec.format;
 
-  BlockCursor cursor;
+  BlockCursor cursor{.stops_in_l2 = layout.prefetch_stops_in_l2};
   for (int tile = 0; tile < kBlockTiles; ++tile) {
     // A short block repeats its last tile.
     const int in_matrix = std::min(block.index * kBlockTiles + tile, layout.tiles - 1);
