@@ -4,8 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include <algorithm>
-
 #include "core/arithmetic.h"
 
 namespace switchglu::bench {

@@ -16,7 +16,6 @@
 #include "cpu/processor.h"
 #include "formats/reference.h"
 #include "formats/synthetic.h"
-#include "layer/backends.h"
 
 namespace switchglu::python {
 namespace {
@@ -109,9 +108,6 @@ void bind_bench(nb::module_& module) {
              [](std::string_view device) { return bench::read_rate(Device::parse(device)); });
   module.def("machine_name", [](std::string_view device) {
     return bench::machine_for(Device::parse(device)).name();
-  });
-  module.def("free_bytes", [](std::string_view device) {
-    return backend_for(Device::parse(device)).free_bytes();
   });
 
   nb::class_<Settings>(module, "BenchSettings")

@@ -8,11 +8,13 @@
 #include <algorithm>
 #include <array>
 #include <iterator>
+#include <tuple>
 #include <utility>
 
 #include "bench/random_model.h"
 #include "bindings.h"
 #include "formats/make_format.h"
+#include "model/architecture.h"
 #include "switchglu/batcher.h"
 
 namespace switchglu::python {
@@ -58,6 +60,13 @@ Model of_seed(std::string_view config, std::string_view device,
   return bench::random_model(config, {to_format(experts), to_format(others), stored}, options);
 }
 
+/// Refuses what config.json alone rules out, for its layers or for the `whole` model.
+void check_config(const nb::bytes& text, bool whole) {
+  const Config config = Config::of_model(Json::parse({text.c_str(), text.size()}, "config.json"));
+  config.check_method();
+  if (whole) std::ignore = model::Architecture(config);
+}
+
 std::vector<float> logits(const Model& model, const std::vector<int>& prompt) {
   const Options options = Options::from_environment();
   const nb::gil_scoped_release released;
@@ -98,6 +107,9 @@ auto profile(const Batcher& batcher) {
 }  // namespace
 
 void bind_model(nb::module_& module) {
+  module.def("check_config", check_config);
+  module.attr("MAX_SEQUENCES") = BatcherLimits::kMostSequences;
+
   nb::class_<Model>(module, "Model")
       .def_static("load", load, "path"_a, "device"_a, "dtype"_a.none(), "quantization"_a.none(),
                   "batch_invariant"_a, "progress"_a.none())

@@ -19,6 +19,7 @@ def settle_format(group_size: int | None, bits: int | None, mode: str, /) -> tup
 # Each schema in torch/_operators.py also has a function here, which `_dispatch.call` finds by name.
 
 MAX_BENCH_TOKENS: int
+MAX_SEQUENCES: int
 MAX_WIDTH: int
 
 @final
@@ -145,7 +146,7 @@ def flop_rate(device: str, dtype: str, /) -> float | None:
 
 def read_rate(device: str, /) -> float: ...
 def machine_name(device: str, /) -> str: ...
-def free_bytes(device: str, /) -> int: ...
+def check_config(text: bytes, whole: bool, /) -> None: ...
 
 class Model:
     @staticmethod

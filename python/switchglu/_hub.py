@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from . import _core
+
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _NEEDED = [
     "chat_template.jinja",
@@ -18,26 +20,32 @@ _NEEDED = [
 ]
 
 
-def find_model(name: str | os.PathLike[str]) -> Path:
-    """A path that exists wins. Only a string of the form owner/name goes to the hub."""
+def find_model(name: str | os.PathLike[str], *, whole: bool = True) -> Path:
+    """A path that exists wins. Only a string of the form owner/name goes to the hub.
+
+    Weights are downloaded only if config.json allows the `whole` model, or else its layers.
+    """
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise ValueError(f"the model is {name!r}: expected a folder or a Hugging Face id")
     path = Path(name)
     if path.exists():
         return path
     if isinstance(name, str) and _ID.fullmatch(name):
-        return _download(name)
+        config = _download(name, ["config.json"]) / "config.json"
+        if config.exists():
+            _core.check_config(config.read_bytes(), whole)
+        return _download(name, _NEEDED)
     raise FileNotFoundError(
         f"{path} does not exist: expected a folder, or a Hugging Face id such as owner/name"
     )
 
 
-def _download(name: str) -> Path:
+def _download(name: str, files: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
         # Subfolders hold other copies of the weights.
-        return Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns="*/*"))
+        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*"))
     except errors.GatedRepoError:
         reason = "the hub gives it only to those who accept its terms and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

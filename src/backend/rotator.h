@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <cstddef>
 
 #include "backend/attention.h"
 
@@ -40,7 +41,7 @@ class Rotator {
 
     const int slot = where_.position % kPageTokens;
     const bool is_transposed = kTransposesKeys && kind_ == kKey;
-    const int stride = is_transposed ? kPageTokens : 1;
+    const std::ptrdiff_t stride = is_transposed ? kPageTokens : 1;
     X* to = static_cast<X*>(rotation_.queries) + (token_ * heads_.queries + head_) * heads_.size;
     if (kind_ != kQuery) {
       to = kind_ == kKey ? rotation_.cache.keys<X>(where_.page, head_)

@@ -14,6 +14,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <utility>
 
@@ -114,8 +115,9 @@ class Sampler {
       for (int first = bundle; first < vocabulary_; first += kLoads * kBundles) {
         [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
           const float* from = logits_ + first;
-          const std::array logits{
-              (kAt * kBundles < vocabulary_ - first ? from[kAt * kBundles] : -INFINITY)...};
+          const std::array logits{(kAt * kBundles < vocabulary_ - first
+                                       ? from[std::ptrdiff_t{kAt} * kBundles]
+                                       : -INFINITY)...};
           (visit(logits[kAt], first + kAt * kBundles), ...);
         }(std::make_integer_sequence<int, kLoads>());
       }

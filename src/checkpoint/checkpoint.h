@@ -37,6 +37,11 @@ class Checkpoint {
   /// Another JSON file in its folder, or an absent value.
   [[nodiscard]] Json companion(std::string_view name) const;
 
+  /// See `MappedFile::release`.
+  void release() const {
+    for (const MappedFile& file : files_) file.release();
+  }
+
  private:
   void add(const std::filesystem::path& path);
 

@@ -56,4 +56,8 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   bytes_ = {static_cast<const char*>(start), size};
 }
 
+void MappedFile::release() const {
+  if (mapping_) madvise(mapping_.get(), bytes_.size(), MADV_DONTNEED);
+}
+
 }  // namespace switchglu

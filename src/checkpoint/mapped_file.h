@@ -13,6 +13,8 @@ class MappedFile {
   explicit MappedFile(const std::filesystem::path& path);
 
   [[nodiscard]] std::string_view bytes() const { return bytes_; }
+  /// Takes its pages out of the process's resident memory, until they are read again.
+  void release() const;
 
  private:
   std::shared_ptr<void> mapping_;

@@ -44,11 +44,15 @@ constexpr std::array kFamilies{
     Family{.name = "granitemoe", .has_multipliers = true},
     Family{.name = "mixtral", .sliding = Sliding::kAll, .epsilon = 1e-5, .theta = 1e6},
     Family{.name = "olmoe", .head_norm = HeadNorm::kAllHeads, .has_clip = true, .epsilon = 1e-5},
-    Family{.name = "qwen2_moe", .sliding = Sliding::kEveryOther, .slides_on_request = true},
+    Family{.name = "qwen2_moe",
+           .sliding = Sliding::kEveryOther,
+           .slides_on_request = true,
+           .window = 4096},
     Family{.name = "qwen3_moe",
            .head_norm = HeadNorm::kEachHead,
            .sliding = Sliding::kAll,
-           .slides_on_request = true},
+           .slides_on_request = true,
+           .window = 4096},
     Family{.name = "qwen3_vl_moe", .head_norm = HeadNorm::kEachHead, .theta = 5e5},
 };
 

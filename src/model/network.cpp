@@ -72,6 +72,7 @@ Network::Network(const Checkpoint& checkpoint, const ModelOptions& options)
     head = pack({&output}, placement, norm);
   }
   for (int index = 0; index < architecture.layers(); ++index) {
+    checkpoint.release();
     layers.emplace_back(reader.layer(index), placement);
     if (options.progress) options.progress(index + 1, architecture.layers());
   }

@@ -39,7 +39,9 @@ Quantizer::Quantizer(Quantization how, Device device)
 std::size_t Quantizer::bytes_of(const TensorView& matrices) const {
   if (!is_float(matrices.dtype)) return matrices.bytes();
   const Format format = format_of(how_, matrices.dtype);
-  if (matrices.shape[-1] % format.group_size != 0) return matrices.bytes();
+  // A stack of experts may be transposed, and is refused later if it cannot be quantized.
+  if (matrices.shape.rank() == 2 && matrices.shape[-1] % format.group_size != 0)
+    return matrices.bytes();
   return MatrixSpec{format, 1, 1, matrices.shape.elements()}.expert_bytes();
 }
 

@@ -150,8 +150,8 @@ std::vector<float> Reader::final_norm() const {
 std::vector<float> Reader::head_norm(const std::string& name, int heads) const {
   if (architecture_.head_norm == HeadNorm::kNone) return {};
   const int copies = architecture_.head_norm == HeadNorm::kEachHead ? heads : 1;
-  const std::vector<float> stored =
-      import_floats(checkpoint_.tensors(), name, heads / copies * architecture_.heads.size);
+  const std::vector<float> stored = import_floats(
+      checkpoint_.tensors(), name, std::int64_t{heads} / copies * architecture_.heads.size);
   std::vector<float> weights;
   for (int i = 0; i < copies; ++i) weights.insert(weights.end(), stored.begin(), stored.end());
   return weights;
@@ -173,6 +173,15 @@ StoredBlock Reader::block(const std::string& name) const {
     }
   };
   convert(block.experts);
+  // They are most of a model, so to leave them would be to ignore the request.
+  for (const StoredProjection* experts : {&block.experts.gate, &block.experts.down}) {
+    if (quantizer_ && experts->spec.experts > 1 && !experts->spec.format.info().is_scaled()) {
+      refuse(
+          "the experts of {} have rows of {} weights, which are not whole groups: give a group "
+          "size that divides that",
+          name, experts->spec.columns);
+    }
+  }
   if (block.shared) convert(*block.shared);
   return block;
 }

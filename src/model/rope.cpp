@@ -63,13 +63,14 @@ std::vector<Rotation::Turn> Rope::turns(int positions) const {
 }
 
 Rope read_rope(const Config& config, int head_size, double theta, int trained) {
-  const Json scaling = config.find({"rope_scaling", "rope_parameters"});
+  const Json parameters = config.find({"rope_parameters"});
+  Json scaling = config.find({"rope_scaling"});
+  if (!scaling || scaling.members().empty()) scaling = parameters;
   const Json share =
       either(scaling["partial_rotary_factor"], config.find({"partial_rotary_factor"}));
   if (share && share.number() != 1) share.reject("1");
   const Json base =
-      either(scaling["rope_theta"],
-             either(config.find({"rope_theta"}), config.find({"rope_parameters"})["rope_theta"]));
+      either(scaling["rope_theta"], either(config.find({"rope_theta"}), parameters["rope_theta"]));
   theta = read_positive(base, theta);
   if (theta <= 1) base.reject("a number above 1");
 

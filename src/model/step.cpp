@@ -43,9 +43,9 @@ void Step::fill(std::span<const Piece> pieces) const {
       ids[done.tokens] = piece.ids[i];
       tokens[done.tokens] = {position, piece.pages[position / kPageTokens]};
     }
-    if (piece.draw) {
+    if (const std::optional<Draw> draw = piece.draw) {
       drawing_rows[done.draws] = done.tokens - 1;
-      draws[done.draws++] = *piece.draw;
+      draws[done.draws++] = *draw;
     }
     for (const int page : piece.pages) pages[done.pages++] = page;
   }

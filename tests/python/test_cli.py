@@ -94,6 +94,13 @@ def test_bench_of_a_whole_model():
     assert one == 8 < three <= 16
 
 
+def test_bench_times_the_steps_in_which_all_streams_decode(monkeypatch):
+    monkeypatch.setenv("SWITCHGLU_TRACE", "1")
+    arguments = ["--streams", "9", "--prompt-tokens", "600", "-n", "3", "--ignore-eos"]
+    trace = run("bench", "-m", SHARDED, *arguments).stderr
+    assert [n for n in range(1, 10) if f" tokens={n} " in trace] == [9]
+
+
 def test_bench_names_the_path_that_a_model_took(monkeypatch):
     monkeypatch.setenv("SWITCHGLU_FUSED_MAX_DFF", "32")
     rows = [line.split() for line in output("bench", "-m", SHARDED, "-n", "3").splitlines()]

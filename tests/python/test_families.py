@@ -137,7 +137,7 @@ def test_half_precision(family, dtype, device, tmp_path):
 
 @pytest.mark.parametrize("how", [{"bits": 8, "group_size": 32}, {"bits": 3}, {"mode": "mxfp4"}])
 def test_quantizing_while_loading(how, device, tmp_path):
-    theirs = their_model("qwen2_moe", mlp_only_layers=[0])
+    theirs = their_model("qwen2_moe", mlp_only_layers=[0], moe_intermediate_size=64)
     theirs.save_pretrained(tmp_path)
     ours = Model.load(tmp_path, device=device, **how)
     assert ours.weight_bytes < Model.load(tmp_path, device=device).weight_bytes / 2
@@ -148,6 +148,13 @@ def test_quantizing_while_loading(how, device, tmp_path):
         if tensor.ndim > 1 and tensor.shape[-1] % group_size == 0 and "gate.weight" not in name:
             tensor.copy_(dequantize(*quantize(tensor, **how), **how, dtype="float32"))
     assert_same(ours, theirs)
+
+
+def test_experts_that_cannot_be_quantized_are_refused(tmp_path):
+    their_model("gpt_oss").save_pretrained(tmp_path)
+    assert Model.load(tmp_path, group_size=32).family == "gpt_oss"
+    with pytest.raises(ValueError, match="rows of 96 weights, which are not whole groups"):
+        Model.load(tmp_path, group_size=64)
 
 
 def test_nvfp4_gets_a_global_scale_for_tiny_weights(tmp_path):

@@ -100,7 +100,7 @@ def test_mistyped_folder(name):
 
 
 class Hub(BaseHTTPRequestHandler):
-    """The routes that `snapshot_download` uses, for the one model owner/tiny."""
+    """The routes that `snapshot_download` uses, for owner/tiny and for owner/llama."""
 
     COMMIT = "1" * 40
     EXTRA = ("consolidated.safetensors", "model/model.safetensors", "pytorch_model.bin")
@@ -108,6 +108,8 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         files = {path.name: path.read_bytes() for path in QWEN.iterdir()}
         files |= dict.fromkeys(self.EXTRA, b"unneeded")
+        if "/owner/llama/" in self.path:
+            files["config.json"] = b'{"model_type": "llama"}'
         ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         name = self.path.partition(f"/resolve/{self.COMMIT}/")[2]
         if name:
@@ -121,7 +123,7 @@ class Hub(BaseHTTPRequestHandler):
                 {"id": "owner/tiny", "sha": self.COMMIT, "siblings": siblings}
             ).encode()
 
-        is_known = "/owner/tiny/" in self.path
+        is_known = "/owner/absent/" not in self.path
         self.send_response(200 if is_known else 404)
         headers = {"ETag": ids.get(name), "X-Repo-Commit": self.COMMIT, "Content-Length": len(body)}
         for header in (headers if is_known else {"X-Error-Code": "RepoNotFound"}).items():
@@ -144,8 +146,12 @@ def test_hub(tmp_path):
         try:
             assert generate("owner/tiny", env=env).stdout == f"{TEXT}\n"
             absent = texts.run("generate", "-m", "owner/absent", "-p", "Hi", env=env)
+            other = texts.run("generate", "-m", "owner/llama", "-p", "Hi", env=env)
+            assert "2 layers of experts" in texts.run("inspect", "owner/tiny", env=env).stdout
         finally:
             hub.shutdown()
+    assert "expected one of gpt_oss" in other.stderr
+    assert [path.name for path in tmp_path.glob("hub/*llama/snapshots/*/*")] == ["config.json"]
     assert "owner/absent is not a folder, and the hub has no such model" in texts.error_line(absent)
     (snapshot,) = tmp_path.glob("hub/*tiny/snapshots/*")
     needed = {path.name for path in QWEN.iterdir() if path.stem != "expected"}

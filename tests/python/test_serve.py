@@ -117,6 +117,8 @@ def counts(usage):
 def test_models_and_health(server):
     assert [strictly(Model, model).id for model in server.client.models.list()] == ["tiny"]
     assert server.ask("/health") == (200, {"status": "ok", "running": 0, "waiting": 0, "open": 0})
+    assert server.client.models.retrieve("any/name") == server.client.models.list().data[0]
+    assert server.text(extra_body={"top_k": -1}) == TEXT
 
 
 def test_chat(server):

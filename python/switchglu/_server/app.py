@@ -58,6 +58,7 @@ def _application(routes: Routes, api_key: str | None) -> web.Application:
         [
             web.get("/health", routes.health),
             web.get("/v1/models", routes.models),
+            web.get("/v1/models/{name:.+}", routes.model),
             web.post("/v1/chat/completions", routes.chat),
             web.post("/v1/completions", routes.completions),
         ]

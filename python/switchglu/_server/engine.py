@@ -43,6 +43,7 @@ class Engine:
 
     def __init__(self, batcher: _core.Batcher) -> None:
         self.batcher = batcher
+        self.is_failing = False  # Its last step failed, and a GPU that has faulted stays so.
         self._loop = asyncio.get_running_loop()
         self._tickets: dict[int, Ticket] = {}
         self._has_work = threading.Event()
@@ -76,9 +77,12 @@ class Engine:
             self._has_work.clear()
             try:
                 while not self._is_closed and (self.batcher.running or self.batcher.waiting):
-                    if tokens := self.batcher.step():
+                    tokens = self.batcher.step()
+                    self.is_failing = False
+                    if tokens:
                         self._loop.call_soon_threadsafe(self._deliver, tokens)
             except Exception as error:
+                self.is_failing = True
                 self._loop.call_soon_threadsafe(self._fail_all, unexpected(error))
 
     def _deliver(self, tokens: list[tuple[int, int, str | None]]) -> None:

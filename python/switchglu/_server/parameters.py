@@ -110,10 +110,11 @@ def read_parameters(body: bytes, *, is_chat: bool) -> Parameters:
         max_tokens = fields.count("max_completion_tokens") or max_tokens or _MAX_TOKENS
     else:
         prompt = _prompt(fields.take("prompt", str, list, required=True))
+    top_k = fields.take("top_k", int)
     sampling = Sampling(
         max_tokens or _COMPLETION_TOKENS,
         temperature=fields.take("temperature", float),
-        top_k=fields.take("top_k", int),
+        top_k=0 if top_k == -1 else top_k,  # Other servers' way to turn it off.
         top_p=fields.take("top_p", float),
         min_p=fields.take("min_p", float),
         seed=fields.take("seed", int),

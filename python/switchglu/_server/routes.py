@@ -37,17 +37,25 @@ class Routes:
     async def health(self, request: web.Request) -> web.Response:
         batcher = self._engine.batcher
         counts = {"running": batcher.running, "waiting": batcher.waiting, "open": self._open}
+        if self._engine.is_failing:
+            return web.json_response({"status": "failing", **counts}, status=503)
         return web.json_response({"status": "ok", **counts})
 
     async def models(self, request: web.Request) -> web.Response:
-        model = {
+        return web.json_response({"object": "list", "data": [self._describe()]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        """Like the other routes, it takes any name."""
+        return web.json_response(self._describe())
+
+    def _describe(self) -> Json:
+        return {
             "id": self._settings.name,
             "object": "model",
             "created": self._started,
             "owned_by": "switchglu",
             "max_model_len": self._engine.batcher.max_length,
         }
-        return web.json_response({"object": "list", "data": [model]})
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
         return await self._admit(request, is_chat=True)

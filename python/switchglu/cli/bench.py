@@ -107,7 +107,7 @@ def bench(
         name = shape or DEFAULT_SHAPE
         subject = bench_layer.of_shape(name, top_k, dtype, mode, bits, group_size, width)
     elif (shape, mode, bits, group_size, width) == (None,) * 5:
-        subject = bench_layer.of_model(find_model(model), layer, top_k)
+        subject = bench_layer.of_model(find_model(model, whole=False), layer, top_k)
     else:
         raise ValueError(
             "--shape, --mode, --bits, --group-size and --width do not apply to --model's layers"

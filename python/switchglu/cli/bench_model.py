@@ -17,7 +17,8 @@ from .._hub import find_model
 from . import models, options, terminal
 from .shapes import MODELS, SHAPES
 
-_MOST_STREAMS = 1024
+_MOST_STREAMS = 256
+_LEAST_CHUNK = 256  # of prompts, in a step in which the most streams decode
 _PATHS = ("fused", "gather_qmm")
 _PROFILED_TOKENS = 9
 
@@ -73,6 +74,8 @@ class Workload:
                 f"a prompt of {prompt} tokens and the new ones make {self.length}, "
                 f"but the model's context has {model.context_length}"
             )
+        # The first streams decode while the last prompts are read.
+        self.length += (streams - 1) * prompt // _LEAST_CHUNK + 1
         self.prompts = np.random.default_rng(0).integers(model.vocab_size, size=(streams, prompt))
 
     def batcher(self, path: str) -> _core.Batcher:
@@ -82,18 +85,22 @@ class Workload:
             return _core.Batcher(self.model, streams * (self.length + 128), streams)
 
     def run(self, batcher: _core.Batcher, max_tokens: int) -> tuple[float, float | None]:
-        """Tokens a second until every sequence has its first, and from then on if there are any."""
-        sampling = Sampling(max_tokens, temperature=0, ignore_eos=self.settings.ignore_eos)
-        unstarted = {batcher.submit(sampling.request(ids)) for ids in self.prompts.tolist()}
+        """Tokens a second until every sequence has its first, and then for `max_tokens` in all."""
+        room = self.length - self.prompts.shape[1]
+        sampling = Sampling(room, temperature=0, ignore_eos=self.settings.ignore_eos)
+        sequences = [batcher.submit(sampling.request(ids)) for ids in self.prompts.tolist()]
+        unstarted = set(sequences)
         began = time.perf_counter()
         while unstarted:
             unstarted.difference_update(_step(batcher))
         started = time.perf_counter()
-        decoded = 0
-        while batcher.running:
-            decoded += len(_step(batcher))
-        decode = decoded / (time.perf_counter() - started) if decoded else None
-        return self.prompts.size / (started - began), decode
+        decoded = sum(len(_step(batcher)) for _ in range(max_tokens - 1))
+        ended = time.perf_counter()
+        for sequence in sequences:
+            batcher.cancel(sequence)
+        return self.prompts.size / (started - began), decoded / (
+            ended - started
+        ) if decoded else None
 
     def measure(self) -> list[dict[str, Any]]:
         """A row for each path. They take turns."""

@@ -28,7 +28,9 @@ def generate(
     ] = 1024,
     temperature: Annotated[
         float | None,
-        typer.Option("--temperature", "-t", min=0, help="0 is greedy.", show_default=_DEFAULT),
+        typer.Option(
+            "--temperature", "-t", min=0, max=100, help="0 is greedy.", show_default=_DEFAULT
+        ),
     ] = None,
     top_k: Annotated[
         int | None,

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,11 +9,14 @@ from rich.padding import Padding
 from rich.table import Table
 
 from .. import _core
+from .._hub import find_model
 from . import options, terminal
 
 
 def inspect(
-    model: Annotated[Path, typer.Argument(help="A checkpoint folder or .safetensors file.")],
+    model: Annotated[
+        str, typer.Argument(help="A folder, a .safetensors file or a Hugging Face id.")
+    ],
     tokens: options.TokensOption = "1",
     top_k: options.TopKOption = None,
     device: options.DeviceOption = None,
@@ -24,7 +26,7 @@ def inspect(
     """Show each layer's formats, size and path, with the reason. Reads only the headers."""
     counts = options.parse_counts("--tokens", tokens)
     device = options.choose_device(device)
-    checkpoint = _core.Checkpoint(os.fsencode(model))
+    checkpoint = _core.Checkpoint(os.fsencode(find_model(model, whole=False)))
 
     layers: list[dict[str, Any]] = []
     for prefix in checkpoint.layers():
@@ -34,7 +36,7 @@ def inspect(
         layers.append({"prefix": prefix, **spec.describe(), "plans": plans})
 
     report = {
-        "model": str(model),
+        "model": model,
         "device": device,
         "dtype": dtype.value,
         "weight_bytes": sum(layer["weight_bytes"] for layer in layers),

@@ -12,8 +12,6 @@ from .. import _core
 from .._hub import find_model
 from . import models, options, terminal
 
-_MAX_SEQUENCES = 1024
-
 
 def serve(
     model: models.ModelOption,
@@ -27,7 +25,7 @@ def serve(
         str | None, typer.Option(help="The model's id in answers.", show_default="--model")
     ] = None,
     max_sequences: Annotated[
-        int, typer.Option(min=1, max=_MAX_SEQUENCES, help="Requests that run at once.")
+        int, typer.Option(min=1, max=_core.MAX_SEQUENCES, help="Requests that run at once.")
     ] = 32,
     max_queue: Annotated[int, typer.Option(min=0, help="Further requests that may wait.")] = 128,
     cache_tokens: Annotated[

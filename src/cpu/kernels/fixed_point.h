@@ -125,7 +125,7 @@ SWITCHGLU_INLINE void add_strip(const Span& span, Cursor<Simd::kStripRows / kTil
 
   typename Simd::Sums sums[kTokens][kVectors][kDigits] = {};
 #pragma GCC unroll 1
-  for (std::ptrdiff_t left = columns; left > 0; left -= kParts * kWordBytes) {
+  for (std::ptrdiff_t left = columns; left > 0; left -= std::ptrdiff_t{kParts} * kWordBytes) {
     if constexpr (kIsFirst) cursor.prefetch(kCacheLine);
 #pragma GCC unroll 4
     for (int part = 0; part < kParts; ++part) {
@@ -183,7 +183,8 @@ SWITCHGLU_INLINE BlockCursor unpack(const Span& span, BlockCursor cursor, BytePa
 #pragma GCC unroll 8
     for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
       const auto words = load_unaligned<Words<Simd>>(cursor.row(row, kWordBytes));
-      std::byte* to = &panel.tiles[row / kTileRows][at + row % kTileRows * kWordBytes];
+      std::byte* to =
+          &panel.tiles[row / kTileRows][at + std::ptrdiff_t{row} % kTileRows * kWordBytes];
 #pragma GCC unroll 4
       for (int part = 0; part < Codes::kParts; ++part, to += kCacheLine) {
         *reinterpret_cast<Words<Simd>*>(to) = Codes::part(words, part);
