@@ -29,13 +29,11 @@ void launch_dense(const Linear& linear, const Input& x, const Gpu& gpu) {
   const dim3 blocks(columns, ceil_div(tokens, tile));
   const int crowd = static_cast<int>(ceil_div(blocks.x * blocks.y, multiprocessors));
 
-  // An MMA reads whole tiles of tokens. What lies past the last one stays in sums that are dropped.
-  const int staged = std::min(tile, tokens);
-  const int past_bytes = (round_up(staged, kTokenTile) - staged) * token_pitch;
+  // An MMA reads whole tiles of tokens, but a lone token can stand in for all the others.
+  const int staged = tokens == 1 ? 1 : tile;
   const int stage_bytes = dense_strips(is_wide) * layout.slab.bytes + staged * token_pitch;
-  const int room =
-      is_wide ? gpu.shared_bytes / std::min(crowd, dense_blocks(true)) - kReservedBytes - past_bytes
-              : kNarrowBytes;
+  const int room = is_wide ? gpu.shared_bytes / std::min(crowd, dense_blocks(true)) - kReservedBytes
+                           : kNarrowBytes;
   const int stages = std::clamp(room / (kDenseWarps * stage_bytes), 1,
                                 std::min(ceil_div(layout.slabs, kDenseWarps), kDenseStages));
   const DenseProduct product{.layout = layout,
@@ -47,8 +45,8 @@ void launch_dense(const Linear& linear, const Input& x, const Gpu& gpu) {
                              .tile = tile,
                              .stage_bytes = stage_bytes,
                              .stages = stages,
-                             .token_pitch = token_pitch};
-  const Grid grid{blocks, kDenseWarps * kWarpSize, kDenseWarps * stages * stage_bytes + past_bytes};
+                             .token_pitch = tokens == 1 ? 0 : token_pitch};
+  const Grid grid{blocks, kDenseWarps * kWarpSize, kDenseWarps * stages * stage_bytes};
   visit_float(linear.dtype, [&]<class X>(X) {
     Launcher{gpu, linear.stream}(dense_entry<X>(weights.spec.format, is_wide), grid, product);
   });
