@@ -5,6 +5,7 @@ import torch
 from switchglu import _core
 
 from . import report
+from .pages import ask_for_huge_pages
 from .timing import Timer
 from .workload import Inputs, Workload
 
@@ -28,9 +29,13 @@ class Floor:
         self.expert_bytes = self.weight_bytes // shape.experts
         self.flop_rate = _core.flop_rate(self._device, workload.dtype)
         self.copies = [
-            torch.empty(self.weight_bytes, dtype=torch.uint8, device=self._device).random_()
+            torch.empty(self.weight_bytes, dtype=torch.uint8, device=self._device)
             for _ in range(workload.copies(self.weight_bytes))
         ]
+        for copy in self.copies:
+            if not copy.is_cuda:
+                ask_for_huge_pages(copy.data_ptr(), copy.nbytes)
+            copy.random_()
 
     def timers(self, calls: list[Inputs]) -> list[Timer]:
         """Each only reads as many bytes as the calls' experts hold. The quickest counts."""

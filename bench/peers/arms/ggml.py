@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..pages import ask_for_huge_pages
 from ..reference import SWIGLU_ALPHA, SWIGLU_LIMIT
 from ..weights import Format, Weights, gain_of
 from ..workload import Inputs, Workload
@@ -96,6 +97,7 @@ def _upload(data: torch.Tensor, kind: int, extents: tuple[int, ...], memory: int
         context, memory or ggml.backend_cpu_buffer_type()
     ):
         raise MemoryError("ggml has no room for a tensor")
+    ask_for_huge_pages(ggml.get_data(tensor), data.nbytes)
     ggml.backend_tensor_set(tensor, data.data_ptr(), 0, data.nbytes)
     return int(tensor)
 
