@@ -69,9 +69,12 @@ Kernel choose_kernel(const MatrixSpec& first, const Problem& problem) {
   while (kCandidates[id].isa > isa || !serves(kCandidates[id], first, problem)) --id;
   const Candidate& chosen = kCandidates[id];
   if (chosen.codecs != nullptr) return {id, chosen.name, chosen.reason};
+  if (chosen.isa != widest_isa(Isa::kAvx512))
+    return {id, chosen.name, "SWITCHGLU_ISA caps the instruction set"};
   return {id, chosen.name,
-          chosen.isa == widest_isa(Isa::kAvx512) ? "these are the processor's widest vectors"
-                                                 : "SWITCHGLU_ISA caps the instruction set"};
+          problem.batch_invariant
+              ? "batch invariance keeps one kernel for every batch size"
+              : "no quicker kernel takes this format, type and number of tokens"};
 }
 
 const Kernels& kernels_of(const Kernel& kernel) {
