@@ -102,8 +102,6 @@ Benchmark::Benchmark(Subject subject, const Settings& settings)
   flop_rate_ = machine_for(settings.device).flop_rate(settings.dtype);
 }
 
-std::string Benchmark::machine() const { return machine_for(settings_.device).name(); }
-
 const Benchmark::Copy& Benchmark::copy_for(std::size_t call) const {
   return copies_[call % copies_.size()];
 }

@@ -58,8 +58,6 @@ class Benchmark {
   /// Loads the copies and measures the dense rate. The subject's memory must outlive this.
   Benchmark(Subject subject, const Settings& settings);
 
-  /// The processor or card.
-  [[nodiscard]] std::string machine() const;
   [[nodiscard]] Comparison measure(std::int64_t tokens) const;
 
  private:

@@ -120,7 +120,6 @@ void bind_bench(nb::module_& module) {
   nb::class_<Benchmark>(module, "Benchmark")
       .def_static("of_seed", of_seed)
       .def_static("of_checkpoint", of_checkpoint)
-      .def_prop_ro("machine", &Benchmark::machine)
       .def("measure", measure);
 }
 

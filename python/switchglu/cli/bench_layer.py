@@ -52,7 +52,7 @@ def bench_layer(
         "batch_invariant": batch_invariant,
         "dtype": dtype.value,
         "device": device,
-        "machine": benchmark.machine,
+        "machine": _core.machine_name(device),
         "results": results,
     }
     if as_json:

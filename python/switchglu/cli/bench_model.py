@@ -95,12 +95,10 @@ class Workload:
             unstarted.difference_update(_step(batcher))
         started = time.perf_counter()
         decoded = sum(len(_step(batcher)) for _ in range(max_tokens - 1))
-        ended = time.perf_counter()
+        decode = decoded / (time.perf_counter() - started) if decoded else None
         for sequence in sequences:
             batcher.cancel(sequence)
-        return self.prompts.size / (started - began), decoded / (
-            ended - started
-        ) if decoded else None
+        return self.prompts.size / (started - began), decode
 
     def measure(self) -> list[dict[str, Any]]:
         """A row for each path. They take turns."""
