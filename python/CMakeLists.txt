@@ -7,6 +7,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   bindings/arrays.cpp
   bindings/bench.cpp
   bindings/block.cpp
+  bindings/checkpoint.cpp
   bindings/gated.cpp
   bindings/gather.cpp
   bindings/inspect.cpp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -17,11 +18,17 @@ namespace switchglu {
 /// repacked copy, so they need only outlive the call that loads them.
 using Weights = std::map<std::string, TensorView, std::less<>>;
 
+/// Experts `first` up to, and without, `end`.
+struct ExpertRange {
+  std::int64_t first = 0;
+  std::int64_t end = 0;
+};
+
 /// What is left unset comes from the checkpoint's configuration, or else from the tensors' shapes.
 struct LoadOptions {
   Device device = {};
 
-  std::optional<std::string> mode = {};  ///< "affine", "mxfp4", "mxfp8", "nvfp4" or "none"
+  std::optional<std::string> mode = {};  ///< "affine", "mxfp4", "mxfp8", "nvfp4", "fp8" or "none"
   std::optional<int> group_size = {};
   std::optional<int> bits = {};  ///< must be valid for the mode, but the shapes have the last word
 
@@ -34,6 +41,9 @@ struct LoadOptions {
 
   /// Supplies the one buffer for the repacked weights: on `device`, aligned to `kAlignment`.
   std::function<std::shared_ptr<void>(std::size_t bytes)> allocate = {};
+
+  /// Loads only these, and reads no others' bytes. They are then numbered from 0. Not for a block.
+  std::optional<ExpertRange> experts = {};
 };
 
 }  // namespace switchglu

@@ -13,7 +13,7 @@
 namespace switchglu {
 
 struct Quantization {
-  std::string mode = "affine";  ///< or "mxfp4", "mxfp8" or "nvfp4"
+  std::string mode = "affine";  ///< or "mxfp4", "mxfp8", "nvfp4" or "fp8"
   /// Both default to the mode's own, which for affine are 64 and 4.
   std::optional<int> group_size = {};
   std::optional<int> bits = {};

@@ -25,6 +25,7 @@ void bind_gather(nb::module_& module);
 void bind_gated(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_model(nb::module_& module);
+void bind_checkpoint(nb::module_& module);
 void bind_inspect(nb::module_& module);
 void bind_bench(nb::module_& module);
 

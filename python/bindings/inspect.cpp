@@ -1,10 +1,7 @@
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "checkpoint/import.h"
 #include "layer/planner.h"
 
 namespace switchglu::python {
@@ -49,15 +46,6 @@ void bind_inspect(nb::module_& module) {
       .def_prop_ro("num_experts", &GluSpec::experts)
       .def("describe", [](const GluSpec& spec) { return describe(spec); })
       .def("plan", plan_call);
-
-  nb::class_<Checkpoint>(module, "Checkpoint")
-      .def("__init__",
-           [](Checkpoint* self, const nb::bytes& path) { new (self) Checkpoint(to_path(path)); })
-      .def_prop_ro("top_k", [](const Checkpoint& self) { return self.config().top_k(); })
-      .def("layers", list_layers)
-      .def("spec", [](const Checkpoint& self, std::string_view prefix) {
-        return describe_glu(self, prefix, {});
-      });
 }
 
 }  // namespace switchglu::python

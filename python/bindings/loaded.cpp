@@ -1,6 +1,7 @@
 #include "loaded.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 
 #include <bit>
 #include <memory>
@@ -23,7 +24,8 @@ void set_allocator(LoadOptions& options, const nb::callable& allocate) {
 void init_options(LoadOptions* self, std::string_view device, std::optional<std::string> mode,
                   std::optional<int> group_size, std::optional<int> bits,
                   const std::optional<std::string>& activation, std::optional<float> swiglu_alpha,
-                  std::optional<float> swiglu_limit, bool batch_invariant) {
+                  std::optional<float> swiglu_limit, bool batch_invariant,
+                  std::optional<std::pair<std::int64_t, std::int64_t>> experts) {
   new (self) LoadOptions{
       .device = Device::parse(device),
       .mode = std::move(mode),
@@ -32,7 +34,9 @@ void init_options(LoadOptions* self, std::string_view device, std::optional<std:
       .activation = activation ? std::optional(Activation::parse(*activation)) : std::nullopt,
       .swiglu_alpha = swiglu_alpha,
       .swiglu_limit = swiglu_limit,
-      .batch_invariant = batch_invariant};
+      .batch_invariant = batch_invariant,
+      .experts =
+          experts ? std::optional(ExpertRange{experts->first, experts->second}) : std::nullopt};
 }
 
 }  // namespace
@@ -62,7 +66,7 @@ void bind_load_options(nb::module_& module) {
   nb::class_<LoadOptions>(module, "LoadOptions")
       .def("__init__", init_options, "device"_a, "mode"_a.none(), "group_size"_a.none(),
            "bits"_a.none(), "activation"_a.none(), "swiglu_alpha"_a.none(), "swiglu_limit"_a.none(),
-           "batch_invariant"_a)
+           "batch_invariant"_a, "experts"_a.none())
       .def_prop_ro("device", [](const LoadOptions& options) { return to_string(options.device); })
       .def("set_allocator", set_allocator);
 }

@@ -63,7 +63,7 @@ Model of_seed(std::string_view config, std::string_view device,
 /// Refuses what config.json alone rules out, for its layers or for the `whole` model.
 void check_config(const nb::bytes& text, bool whole) {
   const Config config = Config::of_model(Json::parse({text.c_str(), text.size()}, "config.json"));
-  config.check_method();
+  config.check_scheme();
   if (whole) std::ignore = model::Architecture(config);
 }
 

@@ -72,5 +72,6 @@ NB_MODULE(_core, module) {
   python::bind_quantize(module);
   python::bind_model(module);
   python::bind_inspect(module);
+  python::bind_checkpoint(module);
   python::bind_bench(module);
 }

@@ -34,6 +34,7 @@ class LoadOptions:
         swiglu_alpha: float | None,
         swiglu_limit: float | None,
         batch_invariant: bool,
+        experts: tuple[int, int] | None,
     ) -> None: ...
     @property
     def device(self) -> str: ...
@@ -114,6 +115,17 @@ class Checkpoint:
     def top_k(self) -> int | None: ...
     def layers(self) -> list[str]: ...
     def spec(self, prefix: str, /) -> LayerSpec: ...
+    def tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The type and shape of all but the experts, as if nothing had been quantized."""
+
+    def read(self, name: str, /) -> Any:
+        """One of `tensors`, as a NumPy array. Floats and quantized weights come in float32."""
+
+    def read_expert(self, prefix: str, index: int, /) -> dict[str, Any]:
+        """One expert's "gate_proj.weight" and so on, and any biases, in float32."""
+
+    def release(self) -> None:
+        """Lets go of the pages that have been read."""
 
 @final
 class BenchSettings:

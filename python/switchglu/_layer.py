@@ -51,12 +51,13 @@ class SwitchGLU(Loaded[_core.Layer]):
         Keyword Args:
             group_size: Must agree with the shapes, which give it if it is None.
             bits: Must be valid for the mode, but the shapes have the last word.
-            mode: "affine", "mxfp4", "mxfp8", "nvfp4" or "none"; inferred if None.
+            mode: "affine", "mxfp4", "mxfp8", "nvfp4", "fp8" or "none"; inferred if None.
             activation: "swiglu" (if None), "geglu", "clipped_swiglu" or "clamped_swiglu".
             swiglu_alpha: For clipped SwiGLU only; 1.702 if None.
             swiglu_limit: For clipped and clamped SwiGLU only; 7 and 10 if None.
             device: "cpu" (the default), "cuda", "cuda:N" or a `torch.device`.
             batch_invariant: Makes a token's bits independent of the other tokens and their number.
+            experts: Loads only this range, and reads no others' bytes. They are numbered from 0.
         """
         ranks = {name: getattr(value, "ndim", 0) for name, value in weights.items()}
         arrays = on_host(weights, _core.layer_tensors(ranks, text("prefix", prefix)))

@@ -37,6 +37,7 @@ class Keywords(TypedDict, total=False):
     swiglu_limit: float | None
     device: object
     batch_invariant: bool
+    experts: range | None
 
 
 class Loaded(Generic[Inner]):
@@ -98,6 +99,7 @@ def load_options(
     swiglu_limit: float | None = None,
     device: object = "cpu",
     batch_invariant: bool = False,
+    experts: range | None = None,
     **others: object,
 ) -> _core.LoadOptions:
     if others:
@@ -112,4 +114,11 @@ def load_options(
         swiglu_alpha=None if swiglu_alpha is None else float(swiglu_alpha),
         swiglu_limit=None if swiglu_limit is None else float(swiglu_limit),
         batch_invariant=bool(batch_invariant),
+        experts=None if experts is None else _bounds(experts),
     )
+
+
+def _bounds(experts: object) -> tuple[int, int]:
+    if not isinstance(experts, range) or experts.step != 1:
+        raise ValueError(f"experts is {experts!r}: expected a range with a step of 1")
+    return whole("experts", experts.start, width=64), whole("experts", experts.stop, width=64)

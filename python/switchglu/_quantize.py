@@ -24,7 +24,7 @@ def quantize(
         w: [..., K] of float32, float16 or bfloat16, and finite.
         group_size: The mode's own if None, which for affine is 64.
         bits: The mode's own if None, which for affine is 4.
-        mode: "affine", "mxfp4", "mxfp8" or "nvfp4".
+        mode: "affine", "mxfp4", "mxfp8", "nvfp4" or "fp8".
         global_scale: For nvfp4, the largest magnitude that a weight may have; 2688 if None.
 
     Returns:

@@ -114,7 +114,14 @@ Checkpoint::Checkpoint(const fs::path& path) {
       !is_folder && !is_indexed && (metadata_["mode"] || metadata_["activation"]);
   folder_ = folder;
   const Json config = describes_itself ? Json() : companion("config.json");
-  config_ = config ? Config::of_model(config) : Config::of_layer(metadata_);
+  config_ = config ? Config::of_model(config, quantizer_settings()) : Config::of_layer(metadata_);
+}
+
+Json Checkpoint::quantizer_settings() const {
+  for (const auto* name : {"quantize_config.json", "quant_config.json"}) {
+    if (Json settings = companion(name)) return settings;
+  }
+  return companion("hf_quant_config.json")["quantization"];
 }
 
 Checkpoint::Checkpoint(Weights tensors, Config config)

@@ -44,6 +44,7 @@ class Checkpoint {
 
  private:
   void add(const std::filesystem::path& path);
+  [[nodiscard]] Json quantizer_settings() const;
 
   std::optional<std::filesystem::path> folder_;
   std::vector<MappedFile> files_;

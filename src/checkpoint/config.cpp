@@ -48,9 +48,10 @@ float read_parameter(std::optional<float> chosen, const Json& metadata, const Js
 
 }  // namespace
 
-Config Config::of_model(Json root) {
+Config Config::of_model(Json root, Json quantizer) {
   Config config;
   config.model_ = std::move(root);
+  config.quantizer_ = std::move(quantizer);
   return config;
 }
 
@@ -70,6 +71,8 @@ Json Config::find(std::initializer_list<std::string_view> keys) const {
 
 std::string Config::family() const {
   const Json type = find({"model_type"});
+  // OpenAI's own files have no type, but keys of their own.
+  if (!type && model_["experts_per_token"] && model_["rope_ntk_alpha"]) return "gpt_oss";
   std::string name = type ? type.string() : "";
   if (constexpr std::string_view kText = "_text"; name.ends_with(kText)) {
     name.resize(name.size() - kText.size());
@@ -84,13 +87,8 @@ bool Config::ties_embeddings() const {
 
 Json Config::quantization() const { return find({"quantization", "quantization_config"}); }
 
-void Config::check_method() const {
-  if (const Json method = quantization()["quant_method"]) {
-    method.reject("none, since only MLX's formats and unquantized weights are supported");
-  }
-}
-
 DeclaredFormat Config::stated_format(std::span<const std::string> names) const {
+  if (scheme().is_stated) return {};
   const Json defaults = quantization();
   if (!defaults) {
     const Json mode = metadata_["mode"];

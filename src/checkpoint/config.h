@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "checkpoint/json.h"
+#include "checkpoint/scheme.h"
 #include "switchglu/load_options.h"
 #include "switchglu/routing_rule.h"
 
@@ -23,8 +24,8 @@ class Config {
  public:
   /// Says nothing.
   Config() = default;
-  /// From config.json.
-  static Config of_model(Json root);
+  /// From config.json, and any settings in a file of the quantizer's own.
+  static Config of_model(Json root, Json quantizer = {});
   /// From a .safetensors file's metadata.
   static Config of_layer(Json metadata);
 
@@ -35,8 +36,9 @@ class Config {
   /// Whether either level says that the head is the embedding.
   [[nodiscard]] bool ties_embeddings() const;
 
-  /// Refuses a `quant_method`: MLX's checkpoints have none.
-  void check_method() const;
+  [[nodiscard]] Scheme scheme() const { return Scheme::read(quantization(), quantizer_); }
+  /// Refuses an unsupported scheme, before its tensors can be mistaken for something else.
+  void check_scheme() const { Scheme::read(quantization(), quantizer_); }
 
   /// For the module that goes by any of `names`. Whatever `options` sets wins, here and below.
   [[nodiscard]] DeclaredFormat format(std::span<const std::string> names,
@@ -55,6 +57,7 @@ class Config {
   [[nodiscard]] Activation::Kind stated_activation() const;
 
   Json model_;
+  Json quantizer_;
   Json metadata_;
 };
 

@@ -45,11 +45,11 @@ std::optional<std::size_t> find_non_finite(const TensorView& tensor, DType dtype
 
 }  // namespace
 
-void check_finite(std::string_view name, const TensorView& tensor, DType dtype) {
+void check_finite(std::string_view name, const TensorView& tensor, DType dtype, std::size_t first) {
   if (const auto index = find_non_finite(tensor, dtype)) {
     refuse("{} holds {} at {} element {}: expected finite values", name,
            read_float(tensor.data, dtype, static_cast<std::int64_t>(*index)), to_string(dtype),
-           *index);
+           first + *index);
   }
 }
 

@@ -1,32 +1,52 @@
 #include "checkpoint/import.h"
 
 #include <array>
+#include <utility>
 
 #include "checkpoint/finite.h"
-#include "checkpoint/joint.h"
-#include "checkpoint/mlx.h"
+#include "checkpoint/importers/importers.h"
+#include "checkpoint/projection.h"
 #include "core/refuse.h"
 
 namespace switchglu {
 namespace {
+
+Projection find_projection(const Weights& weights, const ProjectionNames& names,
+                           const Config& config, const std::optional<ExpertRange>& wanted) {
+  const Scheme scheme = config.scheme();
+  const auto import = [&](const std::string& name) {
+    return importers::import_module({weights, scheme, name});
+  };
+  if (names.is_stacked) return {import(names.modules.front()), wanted};
+  const auto [first, end] =
+      choose_experts(wanted, std::ssize(names.modules), "the layer of " + names.modules.front());
+  std::vector<Module> modules;
+  for (auto expert = first; expert < end; ++expert)
+    modules.push_back(import(names.modules[expert]));
+  return Projection(std::move(modules));
+}
 
 /// A layer whose shapes and types are sound, and whose values are not yet read.
 class Layer {
  public:
   Layer(const Weights& weights, const LayerNames& names, const Config& config,
         const LoadOptions& options)
-      : gate_(weights, names[0]), up_(weights, names[1]), down_(weights, names[2]) {
-    check_match(up_, "experts", up_.experts(), gate_.experts());
-    check_match(down_, "experts", down_.experts(), gate_.experts());
-    check_match(up_, "rows", up_.rows(), gate_.rows());
-
+      : gate_(find_projection(weights, names[0], config, options.experts)),
+        up_(find_projection(weights, names[1], config, options.experts)),
+        down_(find_projection(weights, names[2], config, options.experts)) {
     const auto declared = [&](const ProjectionNames& projection) {
       return config.format(std::array{projection.modules.front(), projection.alias}, options);
     };
-    // A packed row does not tell its length, but each projection's inputs are another's outputs.
-    spec_ = {gate_.describe(declared(names[0]), outputs_of(down_)),
-             up_.describe(declared(names[1]), outputs_of(down_)),
-             down_.describe(declared(names[2]), outputs_of(gate_)), config.activation(options)};
+    describe({declared(names[0]), declared(names[1]), declared(names[2])},
+             config.activation(options));
+  }
+
+  Layer(const std::array<Module, 3>& stacks, const Config& config, const LoadOptions& options)
+      : gate_(stacks[0], options.experts),
+        up_(stacks[1], options.experts),
+        down_(stacks[2], options.experts) {
+    const DeclaredFormat declared = Config().format({}, options);
+    describe({declared, declared, declared}, config.activation(options));
   }
 
   [[nodiscard]] const GluSpec& spec() const { return spec_; }
@@ -36,18 +56,28 @@ class Layer {
   }
 
  private:
-  static mlx::Columns outputs_of(const mlx::Projection& projection) {
+  void describe(const std::array<DeclaredFormat, 3>& declared, const Activation& activation) {
+    check_match(up_, "experts", up_.stored_experts(), gate_.stored_experts());
+    check_match(down_, "experts", down_.stored_experts(), gate_.stored_experts());
+    check_match(up_, "rows", up_.rows(), gate_.rows());
+    // A packed row does not tell its length, but each projection's inputs are another's outputs.
+    spec_ = {gate_.describe(declared[0], outputs_of(down_)),
+             up_.describe(declared[1], outputs_of(down_)),
+             down_.describe(declared[2], outputs_of(gate_)), activation};
+  }
+
+  static mlx::Columns outputs_of(const Projection& projection) {
     return {projection.rows(), "the rows of " + projection.module().weight.name};
   }
 
-  void check_match(const mlx::Projection& projection, std::string_view what, std::int64_t count,
+  void check_match(const Projection& projection, std::string_view what, std::int64_t count,
                    std::int64_t gate_count) const {
     if (count == gate_count) return;
     refuse("{} has {} {}: expected {}, like {}", projection.module().weight.name, count, what,
            gate_count, gate_.module().weight.name);
   }
 
-  mlx::Projection gate_, up_, down_;
+  Projection gate_, up_, down_;
   GluSpec spec_;
 };
 
@@ -61,22 +91,20 @@ void check_none_lost(const Config& config, const ProjectionNames& names) {
   }
 }
 
-/// Calls `use(layer)` with the checkpoint's layer `prefix`, of either kind.
-template <class Use>
-auto with_layer(const Checkpoint& checkpoint, std::string_view prefix, const LoadOptions& options,
-                const Use& use) {
+Layer open_layer(const Checkpoint& checkpoint, std::string_view prefix,
+                 const LoadOptions& options) {
   const Config& config = checkpoint.config();
-  config.check_method();
+  config.check_scheme();
   if (const auto joint = find_joint(checkpoint.catalog(), prefix)) {
     check_none_foreign(checkpoint, prefix);
-    return use(JointLayer(checkpoint.tensors(), *joint, config, options));
+    return {importers::from_joint(checkpoint.tensors(), *joint, config), config, options};
   }
   const LayerNames names = find_layer(checkpoint.catalog(), prefix);
   for (const ProjectionNames& projection : names) {
     for (const std::string& module : projection.modules) check_none_foreign(checkpoint, module);
   }
   check_none_lost(config, names.front());
-  return use(Layer(checkpoint.tensors(), names, config, options));
+  return {checkpoint.tensors(), names, config, options};
 }
 
 }  // namespace
@@ -89,7 +117,7 @@ void check_none_foreign(const Checkpoint& checkpoint, std::string_view prefix) {
 }
 
 std::vector<std::string> list_layers(const Checkpoint& checkpoint) {
-  checkpoint.config().check_method();
+  checkpoint.config().check_scheme();
   return layer_prefixes(checkpoint.catalog());
 }
 
@@ -104,18 +132,19 @@ StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Conf
 
 StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options) {
-  return with_layer(checkpoint, prefix, options, [](const auto& layer) { return layer.read(); });
+  return open_layer(checkpoint, prefix, options).read();
 }
 
 GluSpec describe_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options) {
-  return with_layer(checkpoint, prefix, options, [](const auto& layer) { return layer.spec(); });
+  return open_layer(checkpoint, prefix, options).spec();
 }
 
 StoredProjection import_matrix(const Weights& weights, const Config& config,
                                const std::string& name, std::int64_t rows,
                                const mlx::Columns& columns) {
-  const mlx::Projection projection(weights, {.modules = {name}, .is_stacked = false});
+  const Projection projection =
+      find_projection(weights, {.modules = {name}, .is_stacked = false}, config, {});
   if (projection.rows() != rows) {
     refuse("{} has {} rows: expected {}", projection.module().weight.name, projection.rows(), rows);
   }
@@ -140,7 +169,8 @@ std::vector<float> import_floats(const Weights& weights, const std::string& name
 
 StoredProjection import_projection(const Weights& weights, std::string_view name,
                                    const LoadOptions& options) {
-  const mlx::Projection projection(weights, {.modules = {std::string(name)}});
+  const Projection projection =
+      find_projection(weights, {.modules = {std::string(name)}}, Config(), options.experts);
   const DeclaredFormat declared = Config().format({}, options);
   return projection.read(
       projection.describe(declared, mlx::solve_columns(projection.module(), declared)));

@@ -17,7 +17,6 @@ constexpr std::array kExperts{"switch_mlp", "experts"};
 constexpr std::array kRouters{"gate", "router.layer", "router"};
 constexpr std::array kShared{"shared_expert", "shared_experts"};
 constexpr std::array kSharedGates{"shared_expert_gate"};
-constexpr std::string_view kSelectionBias = "e_score_correction_bias";
 
 /// The modules of a block. Those that it lacks are empty.
 struct BlockNames {
@@ -59,7 +58,7 @@ BlockNames find_block(const Catalog& catalog, std::string_view prefix) {
   };
   std::set<std::string, std::less<>> tensors;
   if (joint) {
-    tensors = {joint->gate_up, joint->down, joint->gate_up_bias, joint->down_bias};
+    for (const std::string& name : joint->all()) tensors.insert(name);
   } else {
     add(find_layer(catalog, names.experts));
   }
@@ -135,10 +134,15 @@ StoredBlock read_block(const BlockReader& reader, const BlockNames& names, const
   return block;
 }
 
+void check_whole(const LoadOptions& options) {
+  if (options.experts) refuse("a block's router needs all its experts: only a layer takes a range");
+}
+
 }  // namespace
 
 StoredBlock import_block(const Weights& weights, std::string_view prefix, const RoutingRule& rule,
                          const LoadOptions& options) {
+  check_whole(options);
   const Catalog catalog = catalog_of(weights);
   const BlockNames names = find_block(catalog, prefix);
   const StoredGlu experts = import_glu(weights, names.experts, options);
@@ -148,8 +152,9 @@ StoredBlock import_block(const Weights& weights, std::string_view prefix, const 
 
 StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
                          const std::optional<RoutingRule>& rule, const LoadOptions& options) {
+  check_whole(options);
   const Config& config = checkpoint.config();
-  config.check_method();
+  config.check_scheme();
   const BlockNames names = find_block(checkpoint.catalog(), prefix);
   check_none_foreign(checkpoint, prefix);
   const RoutingRule chosen = rule ? *rule : config.routing_rule();

@@ -58,8 +58,11 @@ Formats narrow(const Formats& formats, const Property& property, const Value& va
 }
 
 Formats of_declared_mode(const Module& module, const DeclaredFormat& declared) {
-  if (!declared.mode) return all_formats();
-  return narrow(all_formats(), mode_of, *declared.mode,
+  Formats formats = those(all_formats(), [&](const Format& format) {
+    return !module.mode || mode_of(format) == *module.mode;
+  });
+  if (!declared.mode) return formats;
+  return narrow(formats, mode_of, *declared.mode,
                 fmt::format("{} is declared with mode '{}'", module.weight.name, *declared.mode));
 }
 
@@ -116,6 +119,10 @@ Format solve_unscaled(const Module& module, const DeclaredFormat& declared,
 
 Format solve_scaled(const Module& module, const DeclaredFormat& declared, const Columns& columns) {
   Formats formats = scaled_candidates(module, declared);
+  if (module.columns && *module.columns != columns.count) {
+    refuse("{} has {} columns: expected {}, like {}", module.weight.name, *module.columns,
+           columns.count, columns.origin);
+  }
   // Fractions match no format, and they show in a message how far off the shapes are.
   const auto count = static_cast<double>(columns.count);
   const double group_size = count / static_cast<double>(module.scales->shape[-1]);
@@ -138,6 +145,7 @@ Format solve_scaled(const Module& module, const DeclaredFormat& declared, const 
 
 Columns solve_columns(const Module& module, const DeclaredFormat& declared) {
   if (!module.scales) return {module.weight->shape[-1], module.weight.name};
+  if (module.columns) return {*module.columns, module.weight.name};
   const std::int64_t groups = module.scales->shape[-1];
   Formats formats = scaled_candidates(module, declared);
   if (declared.group_size) return {groups * *declared.group_size, "by the declared group size"};

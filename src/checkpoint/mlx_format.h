@@ -4,31 +4,13 @@
 // `codecs()`.
 
 #include <cstdint>
-#include <optional>
 #include <string>
 
 #include "checkpoint/config.h"
+#include "checkpoint/module.h"
 #include "formats/format.h"
 
 namespace switchglu::mlx {
-
-/// A tensor that a module may have.
-struct Part {
-  std::string name;
-  const TensorView* tensor = nullptr;
-
-  explicit operator bool() const { return tensor != nullptr; }
-  const TensorView* operator->() const { return tensor; }
-};
-
-/// One matrix, or a stack of them, as MLX stores it.
-struct Module {
-  Part weight;        ///< [..., rows, columns], or the rows' bit streams in 32-bit words
-  Part scales;        ///< [..., rows, groups], exactly where the module is quantized
-  Part offsets;       ///< `.biases`, like the scales
-  Part bias;          ///< [..., rows], learned
-  Part global_scale;  ///< one, or one for each matrix
-};
 
 /// The number of inputs that another tensor says a module has.
 struct Columns {

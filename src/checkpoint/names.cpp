@@ -23,10 +23,15 @@ constexpr Spelling kShortNames{"w1", "w3", "w2"};
 constexpr std::string_view kUnstacked = "experts";
 constexpr std::string_view kStacked = "switch_mlp";
 
-/// Those of transformers, and Granite's.
-constexpr std::array<std::array<std::string_view, 4>, 2> kJointNames{
-    {{"gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"},
-     {"input_linear.weight", "output_linear.weight", "input_linear.bias", "output_linear.bias"}}};
+/// What the stacks are called, and then the endings of their weights, scales and biases.
+struct JointSpelling {
+  std::string_view gate_up, down, weight, scales, bias;
+};
+constexpr std::array kJointNames{
+    JointSpelling{"gate_up_proj", "down_proj", "", "_scale_inv", "_bias"},
+    JointSpelling{"gate_up_proj", "down_proj", "_blocks", "_scales", "_bias"},   // gpt-oss
+    JointSpelling{"mlp1", "mlp2", "_weight.blocks", "_weight.scales", "_bias"},  // its original
+    JointSpelling{"input_linear", "output_linear", ".weight", ".weight_scale_inv", ".bias"}};
 
 struct Parts {
   std::string_view parent, last;
@@ -40,10 +45,10 @@ Parts split_name(std::string_view name) {
 
 /// What holds the projection that `tensor` is part of, if it is part of one.
 std::optional<std::string_view> owner_of(std::string_view tensor) {
-  for (const auto& names : kJointNames) {
-    if (!tensor.ends_with(names.front())) continue;
-    const auto [owner, rest] = split_name(tensor.substr(0, tensor.size() - names.front().size()));
-    if (rest.empty()) return owner;
+  for (const JointSpelling& spelling : kJointNames) {
+    if (!tensor.ends_with(spelling.weight)) continue;
+    const auto [owner, last] = split_name(tensor.substr(0, tensor.size() - spelling.weight.size()));
+    if (last == spelling.gate_up) return owner;
   }
   const auto [owner, projection] = split_name(split_name(tensor).parent);
   const bool is_projection =
@@ -102,7 +107,7 @@ std::optional<LayerNames> find_unstacked(const Catalog& catalog, std::string_vie
     refuse(
         "{} holds both gate and up, in an order that only config.json tells: load the checkpoint's "
         "folder",
-        joint->gate_up);
+        joint->gate_up.weight);
   }
   const std::vector<std::string> known = layer_prefixes(catalog);
   constexpr std::size_t kMostListed = 8;
@@ -141,10 +146,13 @@ LayerNames find_layer(const Catalog& catalog, std::string_view prefix) {
 
 std::optional<JointNames> find_joint(const Catalog& catalog, std::string_view prefix) {
   for (const std::string& owner : {std::string(prefix), join_name(prefix, kUnstacked)}) {
-    for (const auto& [gate_up, down, gate_up_bias, down_bias] : kJointNames) {
-      if (!catalog.contains(join_name(owner, gate_up))) continue;
-      return JointNames{join_name(owner, gate_up), join_name(owner, down),
-                        join_name(owner, gate_up_bias), join_name(owner, down_bias)};
+    for (const JointSpelling& spelling : kJointNames) {
+      const auto stack = [&](std::string_view stem) -> JointNames::Stack {
+        const auto name = [&](std::string_view end) { return join_name(owner, stem).append(end); };
+        return {name(spelling.weight), name(spelling.scales), name(spelling.bias)};
+      };
+      JointNames names{stack(spelling.gate_up), stack(spelling.down)};
+      if (catalog.contains(names.gate_up.weight)) return names;
     }
   }
   return std::nullopt;
@@ -165,7 +173,7 @@ std::vector<std::string> layer_prefixes(const Catalog& catalog) {
     if (!owner) continue;
     const auto [parent, last] = split_name(*owner);
     // A dense MLP has the same projections, with rank 2 and outside any list of experts.
-    if (rank == 3) {
+    if (rank >= 3) {
       ordered.emplace(owner->size(), *owner);
     } else if (parse_number<std::uint64_t>(last) && split_name(parent).last == kUnstacked) {
       ordered.emplace(parent.size(), parent);

@@ -27,15 +27,25 @@ struct ProjectionNames {
   std::string alias = {};  ///< what mlx-lm, and so a configuration, calls the stacked module
 };
 
+/// It lies in a router's module, but is no part of its matrix.
+inline constexpr std::string_view kSelectionBias = "e_score_correction_bias";
+
 /// Gate, up and down.
 using LayerNames = std::array<ProjectionNames, 3>;
 
 /// Refuses an unknown prefix, listing those that there are, and a gap in the experts' numbers.
 LayerNames find_layer(const Catalog& catalog, std::string_view prefix);
 
-/// The tensors of a layer that has gate and up in one. It need not have the biases.
+/// The tensors of a layer that has gate and up in one. It need have only the weights.
 struct JointNames {
-  std::string gate_up, down, gate_up_bias, down_bias;
+  struct Stack {
+    std::string weight, scales, bias;
+  };
+  Stack gate_up, down;
+
+  [[nodiscard]] std::array<std::string, 6> all() const {
+    return {gate_up.weight, gate_up.scales, gate_up.bias, down.weight, down.scales, down.bias};
+  }
 };
 
 /// Nothing unless the layer `prefix` is such a one.

@@ -4,12 +4,21 @@ target_sources(switchglu PRIVATE
   checkpoint/finite.cpp
   checkpoint/import.cpp
   checkpoint/import_block.cpp
-  checkpoint/joint.cpp
+  checkpoint/importers/awq.cpp
+  checkpoint/importers/fp8.cpp
+  checkpoint/importers/gptq.cpp
+  checkpoint/importers/importers.cpp
+  checkpoint/importers/joint.cpp
+  checkpoint/importers/nvfp4.cpp
+  checkpoint/importers/pack_quantized.cpp
+  checkpoint/importers/source.cpp
   checkpoint/json.cpp
   checkpoint/mapped_file.cpp
-  checkpoint/mlx.cpp
   checkpoint/mlx_format.cpp
   checkpoint/names.cpp
+  checkpoint/plain.cpp
+  checkpoint/projection.cpp
   checkpoint/routing_rules.cpp
-  checkpoint/safetensors.cpp)
+  checkpoint/safetensors.cpp
+  checkpoint/scheme.cpp)
 target_link_libraries(switchglu PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -72,8 +72,8 @@ void pack_codes(const std::byte* codes, int rows, const Layout& layout, std::byt
 }
 
 /// The tile from `first_row` on of a matrix that has so many `rows`.
-void pack_tile(const StoredMatrix& matrix, std::int64_t rows_per_scale, const Layout& layout,
-               int first_row, int rows, std::byte* tile) {
+void pack_tile(const StoredMatrix& matrix, const Layout& layout, int first_row, int rows,
+               std::byte* tile) {
   const std::int64_t groups = layout.columns / layout.group_columns;
   const std::int64_t scale_bytes = layout.offsets_at / kTileRows;
   const std::int64_t offset_bytes = (layout.codes_at - layout.offsets_at) / kTileRows;
@@ -83,7 +83,7 @@ void pack_tile(const StoredMatrix& matrix, std::int64_t rows_per_scale, const La
   if (lanes < kTileRows) std::memset(tile, 0, layout.tile_bytes);
   if (lanes <= 0) return;
   for (int lane = 0; lane < lanes; ++lane) {
-    const std::int64_t first_group = (first_row + lane) / rows_per_scale * groups;
+    const std::int64_t first_group = (first_row + lane) * groups;
     copy_strided(matrix.scales + first_group * scale_bytes, scale_bytes, tile + lane * scale_bytes,
                  layout.group_bytes, scale_bytes, groups);
     copy_strided(matrix.offsets + first_group * offset_bytes, offset_bytes,
@@ -113,8 +113,7 @@ void pack(const StoredProjection& projection, std::byte* out) {
     for (int tile = 0; tile < layout.tiles; ++tile) {
       const StoredMatrix& matrix = projection.experts[expert];
       std::byte* packed = out + expert * layout.expert_bytes;
-      pack_tile(matrix, projection.rows_per_scale, layout, tile * kTileRows, layout.rows,
-                packed + tile * layout.tile_bytes);
+      pack_tile(matrix, layout, tile * kTileRows, layout.rows, packed + tile * layout.tile_bytes);
       if (tile == layout.tiles - 1) pack_trailer(matrix, projection.bias_type, layout, packed);
     }
   }
@@ -122,7 +121,7 @@ void pack(const StoredProjection& projection, std::byte* out) {
 
 void pack_rows(const StoredMatrix& matrix, int rows, const Layout& layout, std::byte* out) {
   for (int tile = 0; tile < layout.tiles; ++tile) {
-    pack_tile(matrix, 1, layout, tile * kTileRows, rows, out + tile * layout.tile_bytes);
+    pack_tile(matrix, layout, tile * kTileRows, rows, out + tile * layout.tile_bytes);
   }
   pack_trailer(matrix, DType::kFloat32, layout, out);
 }

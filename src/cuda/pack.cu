@@ -22,7 +22,6 @@ struct Piece {
   std::byte* offsets;
   int first_row;
   int rows;
-  int rows_per_scale;
   bool is_scattered;
   DType magnitude_type;  ///< of the scales, or of unscaled weights
   std::byte* out;
@@ -31,9 +30,7 @@ struct Piece {
 
 /// Where a row of the piece has its first group.
 __device__ int first_group(const Piece& piece, int row) {
-  const int before = piece.first_row / piece.rows_per_scale;
-  return ((piece.first_row + row) / piece.rows_per_scale - before) *
-         (piece.layout.columns >> piece.layout.slab.group_shift);
+  return row * (piece.layout.columns >> piece.layout.slab.group_shift);
 }
 
 /// One of the two 16-bit halves of a lane's word.
@@ -141,7 +138,6 @@ void pack_strips(const StoredProjection& projection, const Layout& layout, const
 
   Piece piece{};
   piece.layout = layout;
-  piece.rows_per_scale = static_cast<int>(projection.rows_per_scale);
   piece.is_scattered = visit_codec(
       spec.format, []<class Codec>(Codec) { return kIsScattered<typename Codec::Code>; });
   const CodecInfo& codec = spec.format.info();
@@ -162,13 +158,10 @@ void pack_strips(const StoredProjection& projection, const Layout& layout, const
       piece.rows = std::min(most_rows, layout.rows - piece.first_row);
       piece.out = matrix.strips + layout.strip_at(expert, piece.first_row / kStripRows);
       piece.ranges = matrix.ranges + std::int64_t{expert} * layout.padded_rows() + piece.first_row;
-      const std::int64_t first = projection.first_group(piece.first_row);
-      const std::int64_t groups =
-          projection.first_group(piece.first_row + piece.rows - 1) + spec.groups() - first;
-      upload(piece.codes, stored.codes + piece.first_row * spec.row_bytes(),
-             piece.rows * spec.row_bytes());
-      upload(piece.scales, stored.scales + first * scale_bytes, groups * scale_bytes);
-      upload(piece.offsets, stored.offsets + first * offset_bytes, groups * offset_bytes);
+      const StoredMatrix rows = stored.from_row(spec, piece.first_row);
+      upload(piece.codes, rows.codes, piece.rows * spec.row_bytes());
+      upload(piece.scales, rows.scales, piece.rows * spec.groups() * scale_bytes);
+      upload(piece.offsets, rows.offsets, piece.rows * spec.groups() * offset_bytes);
       pack_kernel<<<dim3(layout.slabs, ceil_div(piece.rows, kStripRows)), kThreads>>>(piece);
       range_kernel<<<round_up(piece.rows, kStripRows) / (kThreads / kWarpSize), kThreads>>>(piece);
       check(cudaGetLastError(), "launching the repacking");

@@ -14,6 +14,7 @@
 
 #include "core/type_list.h"
 #include "formats/codecs/affine.h"
+#include "formats/codecs/fp8.h"
 #include "formats/codecs/mxfp4.h"
 #include "formats/codecs/mxfp8.h"
 #include "formats/codecs/nvfp4.h"
@@ -26,6 +27,7 @@ using Codecs = TypeList<                                               //
     Mxfp4,                                                             //
     Mxfp8,                                                             //
     Nvfp4,                                                             //
+    Fp8,                                                               //
     Unquantized<BFloat16>, Unquantized<Float16>, Unquantized<float>>;
 
 template <class Codec>

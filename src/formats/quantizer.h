@@ -77,7 +77,13 @@ class GroupQuantizer {
     if constexpr (Codec::kHasOffsets) {
       search_affine(least, most);
     } else {
-      search_scales(std::max(std::abs(least), std::abs(most)) / Code::value(kLargestCode<Code>));
+      const double ideal =
+          std::max(std::abs(least), std::abs(most)) / Code::value(kLargestCode<Code>);
+      if constexpr (sizeof(Scale) == 1) {
+        search_scales(ideal);
+      } else {
+        consider_rounded(ideal, 0);
+      }
     }
   }
 

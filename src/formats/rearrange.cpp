@@ -16,14 +16,10 @@ std::array<StoredPart, 3> parts_of(const MatrixSpec& spec) {
            {&StoredMatrix::offsets, groups(spec.format.offset_bytes())}}};
 }
 
-bool are_alike(const StoredProjection& a, const StoredProjection& b) {
-  return a.spec.format == b.spec.format && a.rows_per_scale == 1 && b.rows_per_scale == 1;
-}
-
 bool can_stack(std::span<const StoredProjection> matrices) {
   const StoredProjection& first = matrices.front();
   return std::ranges::all_of(matrices, [&](const StoredProjection& matrix) {
-    return are_alike(matrix, first) &&
+    return matrix.spec.format == first.spec.format &&
            matrix.experts[0].global_scale == first.experts[0].global_scale;
   });
 }
@@ -61,7 +57,6 @@ StoredProjection stack(std::span<const StoredProjection> matrices) {
 StoredProjection in_float32(const StoredProjection& matrix) {
   StoredProjection floats = matrix;
   floats.spec.format = make_format("none", 0, 0, DType::kFloat32);
-  floats.rows_per_scale = 1;
   std::byte* values = floats.add_storage(floats.spec.expert_bytes());
   floats.experts = {{.codes = values, .bias = matrix.experts[0].bias}};
   for (std::int64_t row = 0, at = 0; row < matrix.spec.rows; ++row) {

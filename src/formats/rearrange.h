@@ -17,9 +17,6 @@ struct StoredPart {
 /// Codes, scales and offsets.
 std::array<StoredPart, 3> parts_of(const MatrixSpec& spec);
 
-/// Whether the rows of one could be rows of the other, but for any global scale.
-bool are_alike(const StoredProjection& a, const StoredProjection& b);
-
 /// Whether lone matrices with as many columns can be stacked.
 bool can_stack(std::span<const StoredProjection> matrices);
 /// One above the other.

@@ -31,7 +31,7 @@ std::vector<double> dequantize_row(const StoredProjection& projection, std::int6
   const Format& format = spec.format;
   const StoredMatrix& matrix = projection.experts[expert];
   const std::byte* codes = matrix.codes + row * spec.row_bytes();
-  const std::int64_t first_group = projection.first_group(row);
+  const std::int64_t first_group = row * projection.spec.groups();
   std::vector<double> weights(spec.columns);
   visit_codec(format, [&]<class Codec>(Codec) {
     for (std::int64_t column = 0; column < spec.columns; ++column) {

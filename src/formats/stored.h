@@ -55,12 +55,12 @@ struct GluSpec {
 /// One expert's matrix in MLX's layout. An importer's is in host memory, at any alignment.
 struct StoredMatrix {
   const std::byte* codes = nullptr;    ///< [rows] little-endian bit streams
-  const std::byte* scales = nullptr;   ///< [rows / rows_per_scale, groups]
+  const std::byte* scales = nullptr;   ///< [rows, groups]
   const std::byte* offsets = nullptr;  ///< like the scales
   const std::byte* bias = nullptr;     ///< [rows]
   float global_scale = 1;              ///< multiplies every weight
 
-  /// The matrix from `row` on, without any bias, where each row has scales of its own.
+  /// The matrix from `row` on, without any bias.
   [[nodiscard]] StoredMatrix from_row(const MatrixSpec& spec, std::int64_t row) const {
     const std::int64_t group = row * spec.groups();
     return {.codes = codes + row * spec.row_bytes(),
@@ -74,19 +74,12 @@ struct StoredProjection {
   MatrixSpec spec;
   std::vector<StoredMatrix> experts;
   DType bias_type = DType::kFloat32;
-  /// Above one where scales cover two-dimensional blocks. Repacking gives each row its own copy.
-  std::int64_t rows_per_scale = 1;
   /// What `experts` point into, where that is not the checkpoint. Copies share it.
   std::vector<std::shared_ptr<std::byte[]>> storage = {};
 
   /// Uninitialised, and as lasting as the projection.
   std::byte* add_storage(std::int64_t bytes) {
     return storage.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
-  }
-
-  /// Where a row's scales and offsets start, in elements.
-  [[nodiscard]] std::int64_t first_group(std::int64_t row) const {
-    return row / rows_per_scale * spec.groups();
   }
 };
 

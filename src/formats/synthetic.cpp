@@ -121,14 +121,17 @@ void add_glu(SyntheticWeights& weights, std::string_view prefix, const GluSpec& 
   weights.add_projection(fmt::format("{}.down_proj", prefix), spec.down, seeds.bits(), is_stacked);
 }
 
-SyntheticGlu::SyntheticGlu(const GluSpec& spec, std::uint64_t seed) : activation_(spec.activation) {
+SyntheticGlu::SyntheticGlu(const GluSpec& spec, std::uint64_t seed) : spec_(spec) {
   add_glu(*this, kPrefix, spec, seed);
 }
 
 LoadOptions SyntheticGlu::options(Device device) const {
-  LoadOptions options{.device = device, .activation = activation_.kind};
-  if (has_alpha(activation_.kind)) options.swiglu_alpha = activation_.alpha;
-  if (has_limit(activation_.kind)) options.swiglu_limit = activation_.limit;
+  const Activation& activation = spec_.activation;
+  LoadOptions options{.device = device, .activation = activation.kind};
+  // Shapes alone would make it affine, with the offsets missing.
+  if (spec_.gate.format.info().mode == Fp8::kMode) options.mode = Fp8::kMode;
+  if (has_alpha(activation.kind)) options.swiglu_alpha = activation.alpha;
+  if (has_limit(activation.kind)) options.swiglu_limit = activation.limit;
   return options;
 }
 

@@ -55,7 +55,7 @@ class SyntheticGlu : public SyntheticWeights {
   [[nodiscard]] LoadOptions options(Device device = {}) const;
 
  private:
-  Activation activation_;
+  GluSpec spec_;
 };
 
 /// Adds the three projections of the layer `prefix`.

@@ -12,7 +12,7 @@ namespace {
 int slices_of(const StoredBlock& block, const StoredGlu& shared) {
   const StoredGlu& experts = block.experts;
   const auto joins = [](const StoredProjection& a, const StoredProjection& b) {
-    return are_alike(a, b) && !a.spec.has_bias && !b.spec.has_bias;
+    return a.spec.format == b.spec.format && !a.spec.has_bias && !b.spec.has_bias;
   };
   const std::int64_t width = experts.spec().width();
   const std::int64_t slices = shared.spec().width() / width;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "checkpoint/import.h"
+#include "checkpoint/importers/importers.h"
 #include "core/refuse.h"
 #include "formats/make_format.h"
 #include "formats/rearrange.h"
@@ -34,7 +35,7 @@ StoredBlock as_block(const StoredGlu& dense) {
 Reader::Reader(const Checkpoint& checkpoint, const Architecture& architecture,
                const ModelOptions& options)
     : checkpoint_(checkpoint), architecture_(architecture) {
-  checkpoint.config().check_method();
+  checkpoint.config().check_scheme();
   // The last is what a refusal names if there is none.
   const auto first_of = [&](const auto& names) {
     return *std::find_if(names.begin(), names.end() - 1,
@@ -51,7 +52,7 @@ Reader::Reader(const Checkpoint& checkpoint, const Architecture& architecture,
   if (!options.quantization) return;
   quantizer_.emplace(*options.quantization, options.device);
   for (const auto& [name, rank] : entries_under(checkpoint.catalog(), body_)) {
-    if (name.ends_with(".scales")) {
+    if (importers::marks_quantized(name)) {
       refuse(
           "the checkpoint is already quantized, since it has {}: give no bits, group size or mode",
           name);
@@ -93,6 +94,7 @@ void Reader::check_all_known() const {
     for (const std::string& part : parts) known.insert(join_name(layer_name(index), part));
   }
   for (const auto& [name, rank] : entries_under(checkpoint_.catalog(), body_)) {
+    if (importers::is_activation_scale(name)) continue;
     std::size_t end = name.size();
     while (end > body_.size() && !known.contains(name.substr(0, end)))
       end = name.rfind('.', end - 1);

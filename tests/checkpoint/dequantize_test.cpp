@@ -36,7 +36,7 @@ void expect_decodes_to(const StoredProjection& projection, const TensorView& exp
     for (std::int64_t column = 0; column < columns; ++column) {
       // MLX rounds the product to float32 before it adds the offset.
       const Format& format = projection.spec.format;
-      const std::int64_t group = projection.first_group(row) + column / format.group_size;
+      const std::int64_t group = row * projection.spec.groups() + column / format.group_size;
       const std::byte* offsets = projection.experts[0].offsets;
       const double offset = offsets ? read_float(offsets, format.offset_type, group) : 0;
       const double value = read_float(expected.data, expected.dtype, row * columns + column);

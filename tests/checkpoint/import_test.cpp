@@ -35,7 +35,10 @@ TEST(ImportGlu, SolvesEveryFormatFromItsShapes) {
   for (const CodecInfo& codec : codecs()) {
     for (const int group_size : codec.group_sizes) {
       const SyntheticGlu layer = layer_in(codec.mode, codec.bits, group_size);
-      const Format format = import_glu(layer.weights(), SyntheticGlu::kPrefix, {}).down.spec.format;
+      // In MLX's layout, FP8 cannot be told from affine weights that have lost their offsets.
+      const LoadOptions options = codec.mode == "fp8" ? LoadOptions{.mode = "fp8"} : LoadOptions{};
+      const Format format =
+          import_glu(layer.weights(), SyntheticGlu::kPrefix, options).down.spec.format;
       EXPECT_EQ(format.codec, codec.index) << to_string(format);
       EXPECT_EQ(format.group_size, group_size) << to_string(format);
     }

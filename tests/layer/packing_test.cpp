@@ -2,8 +2,6 @@
 
 #include <gmock/gmock.h>
 
-#include "checkpoint/import.h"
-#include "formats/reference.h"
 #include "layer/backends.h"
 #include "layer/packing.h"
 #include "tests/support/target.h"
@@ -50,35 +48,6 @@ TEST_P(Packing, RealShapesGrowByLessThanOneTwentieth) {
           << to_string(format) << ", width " << width;
     }
   }
-}
-
-TEST_P(Packing, ScalesMayCoverBlocksOfRows) {
-  const GluSpec spec = small_spec(2, 128, 192);
-  const SyntheticGlu synthetic(spec);
-  StoredProjection stored = import_glu(synthetic.weights(), SyntheticGlu::kPrefix, {}).gate;
-  stored.rows_per_scale = 24;
-  const Device device = GetParam().device;
-  const PackedBuffer packed = pack({&stored}, {.device = device});
-
-  const Batch batch = bench::random_batch(spec, 1, 1, DType::kFloat32);
-  const Backend& backend = backend_for(device);
-  const Kernel kernel = backend.select(
-      stored.spec, {.tokens = 1, .top_k = 1, .path = Path::kGatherQmm, .max_isa = GetParam().isa});
-  bench::Array x(device, DType::kFloat32, {spec.hidden()});
-  bench::Array ids(device, DType::kInt32, {1});
-  const bench::Array y(device, DType::kFloat32, {spec.width()});
-  const auto workspace = allocate(device, kernel.workspace_bytes);
-  x.write(batch.x);
-  ids.write(batch.ids);
-  backend.run(packed.matrices.front(),
-              {.path = Path::kGatherQmm,
-               .kernel = kernel,
-               .x = x.view().data,
-               .routing = {.ids = {ids.view().data}, .tokens = 1, .top_k = 1, .experts = 2},
-               .y = y.mutable_view().data,
-               .workspace = workspace.get()});
-  const std::vector<double> row(batch.x.begin(), batch.x.end());
-  expect_close(y.read(), reference::linear(stored, batch.ids[0], row), DType::kFloat32);
 }
 
 }  // namespace

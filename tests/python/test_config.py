@@ -66,9 +66,9 @@ def test_unstacked_experts_may_not_end_early(load, weights):
         load({"num_experts": 5}, samples.unstacked(weights))
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq", "fp8", "mxfp4", "compressed-tensors"])
+@pytest.mark.parametrize("method", ["bitsandbytes", "hqq", "aqlm"])
 def test_other_methods_are_refused_by_name(load, method):
-    entry = RIGHT | {"quant_method": method, "format": "float-quantized"}
+    entry = RIGHT | {"quant_method": method}
     with pytest.raises(ValueError, match=f'quant_method is "{method}"'):
         load({"quantization_config": entry})
     # mlx-lm keeps the original's entry beside its own when it converts a checkpoint.

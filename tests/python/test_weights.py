@@ -129,7 +129,7 @@ def test_unknown_prefix_lists_the_layers_of_experts(weights):
         ({"group_size": 0, "bits": 4}, "weight is declared with group size 0"),
         ({"group_size": -64, "bits": 4}, "weight is declared with group size -64"),
         ({"group_size": 32}, "scales has shape [4, 64, 2], which for 128 columns"),
-        ({"mode": "int4"}, "weight is declared with mode 'int4': expected affine, mxfp4"),
+        ({"mode": "int4"}, "weight is declared with mode 'int4': expected affine, fp8, mxfp4"),
         ({"mode": "none"}, "weight is declared unquantized"),
         ({"mode": "mxfp4"}, "scales is bfloat16 in mode mxfp4: expected uint8"),
         ({"mode": "mxfp4", "bits": 8}, "weight is declared with 8 bits in mode mxfp4"),

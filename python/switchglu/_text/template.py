@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .._files import read_object, read_text
 from . import renderer
-from .files import read_object, read_text
 
 
 def find_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tokenizers
 
-from .files import read_object, read_text
+from .._files import read_object, read_text
 
 
 class Tokenizer:

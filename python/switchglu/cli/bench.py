@@ -33,7 +33,7 @@ def bench(
         typer.Option(help="The activations' type.", show_default="bfloat16 for a layer"),
     ] = None,
     mode: Annotated[
-        str | None, typer.Option(help="Of the weights: affine, mxfp4, mxfp8, nvfp4 or none.")
+        str | None, typer.Option(help="Of the weights: affine, mxfp4, mxfp8, nvfp4, fp8 or none.")
     ] = None,
     bits: Annotated[int | None, typer.Option(min=1, max=32, help="Of the weights.")] = None,
     group_size: Annotated[int | None, typer.Option(min=1, max=1024, help="Of the weights.")] = None,

@@ -42,9 +42,9 @@ class Source:
             how = (self.bits, self.group_size, self.mode, self.batch_invariant)
             return models.load(find_model(self.name), self.device, self.dtype, *how)
         name = self.name.lower()
-        config = json.dumps(MODELS[name])
         dtype = None if self.dtype is None else self.dtype.value
         experts = (self.mode or SHAPES[name].mode, self.bits or 0, self.group_size or 0)
+        config = json.dumps(MODELS[name] | {"quantization": {"mode": experts[0]}})
         # gpt-oss is published with all but its experts in bfloat16.
         others = ("none", 0, 0) if name == "gpt-oss-20b" else experts
         with models.loading() as progress:

@@ -36,7 +36,7 @@ GroupSizeOption = Annotated[
     int | None, typer.Option("--group-size", min=1, max=1024, help="Quantize in such groups.")
 ]
 ModeOption = Annotated[
-    str | None, typer.Option("--mode", help="Quantize to affine, mxfp4, mxfp8 or nvfp4.")
+    str | None, typer.Option("--mode", help="Quantize to affine, mxfp4, mxfp8, nvfp4 or fp8.")
 ]
 BatchInvariantOption = Annotated[
     bool, typer.Option("--batch-invariant", help="Keep each token's bits independent of the batch.")

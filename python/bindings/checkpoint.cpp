@@ -1,0 +1,148 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+#include <memory>
+
+#include "bindings.h"
+#include "checkpoint/import.h"
+#include "checkpoint/plain.h"
+#include "core/refuse.h"
+#include "formats/dequantizer.h"
+#include "layer/backends.h"
+
+namespace switchglu::python {
+namespace {
+
+using Extents = std::vector<std::int64_t>;
+
+/// A new NumPy array, after `fill(data)`.
+template <class Fill>
+nb::object filled(const Extents& shape, DType dtype, const Fill& fill) {
+  nb::object array = nb::module_::import_("numpy").attr("empty")(shape, to_string(dtype));
+  fill(nb::cast<nb::ndarray<>>(array).data());
+  return array;
+}
+
+void widen(const void* values, DType dtype, std::int64_t count, float* to) {
+  for (std::int64_t i = 0; i < count; ++i) to[i] = read_float(values, dtype, i);
+}
+
+nb::object dequantized(const StoredProjection& projection, const Extents& shape) {
+  const MatrixSpec& spec = projection.spec;
+  const CodecInfo& codec = spec.format.info();
+  const std::int64_t count = spec.rows * spec.columns;
+  return filled(shape, DType::kFloat32, [&](void* data) {
+    auto* to = static_cast<float*>(data);
+    for (const StoredMatrix& matrix : projection.experts) {
+      if (codec.code_type && !codec.is_scaled()) {
+        widen(matrix.codes, *codec.code_type, count, to);
+      } else {
+        backend_for(Device::cpu())
+            .run(GroupsToDequantize{spec.format, matrix, count / GroupsToDequantize::kRun, to});
+      }
+      to += count;
+    }
+  });
+}
+
+Extents shape_of(const TensorView& tensor) { return {tensor.shape.begin(), tensor.shape.end()}; }
+Extents shape_of(const PlainMatrix& matrix) {
+  const MatrixSpec& spec = matrix.spec;
+  return matrix.is_stacked ? Extents{spec.experts, spec.rows, spec.columns}
+                           : Extents{spec.rows, spec.columns};
+}
+
+DType dtype_of(const TensorView& tensor) { return tensor.dtype; }
+/// Scales have the model's type, where a format leaves the choice.
+DType dtype_of(const PlainMatrix& matrix) {
+  const Format& format = matrix.spec.format;
+  return format.info().scale_types.size() > 1 ? format.scale_type : DType::kBFloat16;
+}
+
+nb::object values_of(std::string_view name, const TensorView& tensor) {
+  if (tensor.dtype == DType::kE4M3 || tensor.dtype == DType::kE8M0) {
+    refuse("{} is {}, but has no scales that are known", name, to_string(tensor.dtype));
+  }
+  if (!is_float(tensor.dtype)) {
+    return filled(shape_of(tensor), tensor.dtype,
+                  [&](void* data) { std::memcpy(data, tensor.data, tensor.bytes()); });
+  }
+  return filled(shape_of(tensor), DType::kFloat32, [&](void* data) {
+    widen(tensor.data, tensor.dtype, tensor.shape.elements(), static_cast<float*>(data));
+  });
+}
+nb::object values_of(std::string_view /*name*/, const PlainMatrix& matrix) {
+  return dequantized(matrix.projection.read(matrix.spec), shape_of(matrix));
+}
+
+class OpenCheckpoint {
+ public:
+  explicit OpenCheckpoint(const nb::bytes& path) : checkpoint_(to_path(path)) {}
+
+  [[nodiscard]] const Checkpoint& get() const { return checkpoint_; }
+
+  nb::dict tensors() {
+    nb::dict result;
+    for (const auto& [name, entry] : plain()) {
+      result[nb::cast(name)] = std::visit(
+          [](const auto& tensor) {
+            return nb::make_tuple(to_string(dtype_of(tensor)),
+                                  nb::tuple(nb::cast(shape_of(tensor))));
+          },
+          entry);
+    }
+    return result;
+  }
+
+  nb::object read(std::string_view name) {
+    const auto found = plain().find(name);
+    if (found == plain().end()) refuse("{} is missing", name);
+    return std::visit([&](const auto& tensor) { return values_of(name, tensor); }, found->second);
+  }
+
+  [[nodiscard]] nb::dict read_expert(std::string_view prefix, int index) const {
+    const StoredGlu expert = import_glu(checkpoint_, prefix, {.experts = {{index, index + 1L}}});
+    nb::dict result;
+    for (const auto& [name, stored] : {std::pair{"gate_proj", &expert.gate},
+                                       {"up_proj", &expert.up},
+                                       {"down_proj", &expert.down}}) {
+      const MatrixSpec& spec = stored->spec;
+      result[join_name(name, "weight").c_str()] = dequantized(*stored, {spec.rows, spec.columns});
+      if (!spec.has_bias) continue;
+      result[join_name(name, "bias").c_str()] =
+          values_of(name, TensorView{stored->experts[0].bias, stored->bias_type, {spec.rows}});
+    }
+    return result;
+  }
+
+ private:
+  const PlainTensors& plain() {
+    if (!plain_) plain_ = plain_tensors(checkpoint_);
+    return *plain_;
+  }
+
+  Checkpoint checkpoint_;
+  std::optional<PlainTensors> plain_;
+};
+
+}  // namespace
+
+void bind_checkpoint(nb::module_& module) {
+  using Self = const OpenCheckpoint&;
+  nb::class_<OpenCheckpoint>(module, "Checkpoint")
+      .def(nb::init<const nb::bytes&>())
+      .def_prop_ro("top_k", [](Self self) { return self.get().config().top_k(); })
+      .def("layers", [](Self self) { return list_layers(self.get()); })
+      .def("spec",
+           [](Self self, std::string_view prefix) { return describe_glu(self.get(), prefix, {}); })
+      .def("tensors", &OpenCheckpoint::tensors)
+      .def("read", &OpenCheckpoint::read)
+      .def("read_expert", &OpenCheckpoint::read_expert)
+      .def("release", [](Self self) { self.get().release(); });
+}
+
+}  // namespace switchglu::python

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "checkpoint/importers/source.h"
+#include "core/refuse.h"
+#include "formats/codec_list.h"
+
+namespace switchglu::importers {
+
+/// Integer codes whose weights are scale * (code - zero).
+struct ZeroPoints {
+  Part codes;  ///< in MLX's layout
+  std::int64_t columns;
+  Part scales;  ///< [rows, blocks], or transposed
+  bool is_transposed;
+  /// Whether every zero is a power of two. Times any other, only float32 holds a 16-bit scale.
+  bool is_symmetric;
+
+  /// As an affine module. `zero(row, block)` gives a zero point.
+  template <class Zero>
+  [[nodiscard]] Module import(const Source& source, Zero zero) const {
+    const std::int64_t rows = codes->shape[0];
+    const std::int64_t blocks = scales->shape[is_transposed ? 0 : 1];
+    check_shape(scales, is_transposed ? Shape{blocks, rows} : Shape{rows, blocks}, codes);
+    const Groups groups({rows}, columns, block(source), scales);
+    const auto scale = [view = *scales, row_step = is_transposed ? 1 : blocks,
+                        block_step = is_transposed ? rows : 1](
+                           std::int64_t /*matrix*/, std::int64_t row, std::int64_t block) {
+      return read_float(view.data, view.dtype, row * row_step + block * block_step);
+    };
+    const auto offset = [scale, zero](std::int64_t matrix, std::int64_t row, std::int64_t block) {
+      return -scale(matrix, row, block) * static_cast<float>(zero(row, block));
+    };
+    return {.weight = codes,
+            .scales = groups.spread(scales.name, scales->dtype, scale),
+            .offsets =
+                groups.spread(scales.name, is_symmetric ? scales->dtype : DType::kFloat32, offset),
+            .bias = source.find("bias"),
+            .mode = std::string(Affine<4>::kMode),
+            .columns = columns};
+  }
+
+  /// How many columns share a scale.
+  [[nodiscard]] std::int64_t block(const Source& source) const {
+    return solve_block(columns, scales->shape[is_transposed ? 0 : 1], source.scheme.block_columns,
+                       scales, codes);
+  }
+};
+
+/// Refuses `order`, each column's group, unless the groups are runs of `block` columns.
+inline void check_in_order(const Part& order, std::int64_t block) {
+  for (std::int64_t column = 0; order && column < order->shape[0]; ++column) {
+    const auto group = load_unaligned<std::int32_t>(bytes_of(order) + 4 * column);
+    if (group == column / block) continue;
+    refuse(
+        "{} puts column {} in group {}: groups that follow the activations' order (desc_act, or "
+        "actorder 'group') are not supported",
+        order.name, column, group);
+  }
+}
+
+}  // namespace switchglu::importers

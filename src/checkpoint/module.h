@@ -1,0 +1,46 @@
+#pragma once
+
+// What every importer makes of its format: a module as MLX would store it. Making one reads next to
+// no data, since whatever must be rearranged is only described.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "switchglu/tensor.h"
+
+namespace switchglu {
+
+/// A tensor that a module may have.
+struct Part {
+  std::string name;  ///< of the checkpoint's tensor that it comes from
+  std::optional<TensorView> tensor = {};
+  /// If set, the tensor has no data, and this writes the share of a stack's matrix number `index`.
+  std::function<void(std::int64_t index, std::byte* to)> convert = {};
+  /// If not 0, the matrices' shares lie so many bytes apart.
+  std::int64_t stride = 0;
+
+  explicit operator bool() const { return tensor.has_value(); }
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): like a pointer, it is the caller who checks
+  const TensorView& operator*() const { return *tensor; }
+  const TensorView* operator->() const { return &**this; }
+};
+
+/// One matrix, or a stack of them.
+struct Module {
+  enum class Global : std::uint8_t { kLargestWeight, kFactor, kDivisor };
+
+  Part weight;             ///< [..., rows, columns], or the rows' bit streams in 32-bit words
+  Part scales = {};        ///< [..., rows, groups], exactly where the module is quantized
+  Part offsets = {};       ///< like the scales
+  Part bias = {};          ///< [..., rows], learned
+  Part global_scale = {};  ///< one, or one for each matrix
+  Global global = Global::kLargestWeight;  ///< what that scale is
+  /// What an importer knows, and MLX's shapes leave open.
+  std::optional<std::string> mode = {};
+  std::optional<std::int64_t> columns = {};
+};
+
+}  // namespace switchglu

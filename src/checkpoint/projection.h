@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/mlx_format.h"
+#include "checkpoint/module.h"
+#include "formats/stored.h"
+
+namespace switchglu {
+
+/// `wanted`, or else all of `name`'s `count` experts. Refuses a range that is not among them.
+ExpertRange choose_experts(const std::optional<ExpertRange>& wanted, std::int64_t count,
+                           std::string_view name);
+
+/// One projection of some experts. Their tensors must outlive it, and what it reads.
+class Projection {
+ public:
+  // These check all that does not depend on the format.
+  /// One module for each expert.
+  explicit Projection(std::vector<Module> modules);
+  Projection(Module stack, const std::optional<ExpertRange>& wanted);
+
+  /// The stack, or the first expert's, which the others match in types and shapes.
+  [[nodiscard]] const Module& module() const { return modules_.front(); }
+  /// With those of a stack that are not wanted.
+  [[nodiscard]] std::int64_t stored_experts() const;
+  [[nodiscard]] std::int64_t rows() const { return module().weight->shape[-2]; }
+
+  /// Solves the format, reading none of the tensors' data.
+  [[nodiscard]] MatrixSpec describe(const DeclaredFormat& declared,
+                                    const mlx::Columns& columns) const;
+  /// Checks the values, and copies those that are not in MLX's order. `spec` is `describe`'s.
+  [[nodiscard]] StoredProjection read(const MatrixSpec& spec) const;
+
+ private:
+  std::vector<Module> modules_;
+  std::int64_t stacked_ = 1;  ///< matrices in each module
+  ExpertRange wanted_;
+};
+
+}  // namespace switchglu

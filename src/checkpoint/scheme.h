@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "checkpoint/json.h"
+
+namespace switchglu {
+
+/// What a configuration says of a quantization other than MLX's, as far as tensors cannot say it.
+struct Scheme {
+  /// GPTQ and AWQ give their tensors the same names.
+  enum class Packing : std::uint8_t { kUnknown, kGptqV1, kGptqV2, kAwq };
+
+  /// From `quantization_config` and the quantizer's own file, either of which may be absent.
+  /// Refuses, by name, whatever the importers do not read exactly.
+  static Scheme read(const Json& config, const Json& companion);
+
+  bool is_stated = false;  ///< not for MLX's checkpoints, or unquantized ones
+  Packing packing = Packing::kUnknown;
+  bool is_symmetric = false;       ///< whether GPTQ's zero points are all the middle code
+  bool needs_zero_points = false;  ///< whether all that is pack-quantized is asymmetric
+  /// How many rows, and how many columns, may share a scale. Empty where nothing is said.
+  std::vector<int> block_rows, block_columns;
+};
+
+}  // namespace switchglu
