@@ -2,5 +2,6 @@
 
 from . import _operators  # noqa: F401
 from ._modules import MoeBlock, SwitchGLU
+from ._parallel import ExpertParallel
 
-__all__ = ["MoeBlock", "SwitchGLU"]
+__all__ = ["ExpertParallel", "MoeBlock", "SwitchGLU"]
