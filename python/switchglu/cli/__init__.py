@@ -10,6 +10,7 @@ from .. import __version__
 from .bench import bench
 from .generate import generate
 from .inspect import inspect
+from .quantize import quantize
 from .serve import serve
 from .terminal import printable
 
@@ -21,6 +22,7 @@ app = typer.Typer(
 app.command()(bench)
 app.command()(generate)
 app.command()(inspect)
+app.command()(quantize)
 app.command()(serve)
 
 

@@ -1,0 +1,191 @@
+"""What each of the source's tensors becomes, worked out from the headers alone."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from .. import _core
+from .config import Config
+from .floats import Floats
+from .shards import Entry
+
+_MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
+_FLOATS = ("float32", "float16", "bfloat16")
+_NORMS = ("input_layernorm", "post_attention_layernorm")
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FINAL_NORM = "model.norm.weight"
+# Their values differ in digits that 16 bits would lose.
+_PRECISE = (".e_score_correction_bias", ".A_log")
+
+_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_SUFFIX = re.compile(r"\.(weight|bias|e_score_correction_bias)$")
+_EXPERTS = re.compile(r"(mlp|block_sparse_moe)(\.experts|\.switch_mlp)?|experts(\.switch_glu)?")
+_ROUTER = re.compile(r"^(mlp|block_sparse_moe)\.(gate|router\.layer|router)\.")
+# Towers for images and sound, a draft model, a table that follows from config.json, and the scales
+# of a quantized KV cache.
+_UNUSED = re.compile(
+    r"(^|\.)(visual|(vision|audio)_tower|embed_(vision|audio)|mtp|rotary_emb)\.|\.[kv]_scale$"
+)
+
+
+class Format(NamedTuple):
+    group_size: int
+    bits: int
+    mode: str = "affine"
+
+
+_EIGHT_BIT = Format(group_size=64, bits=8)
+
+
+def settle_format(group_size: int | None, bits: int | None, mode: str) -> Format:
+    if mode not in _MODES:
+        raise ValueError(f"mode is {mode!r}: expected one that MLX reads, of {', '.join(_MODES)}")
+    return Format(*_core.settle_format(group_size, bits, mode)[:2], mode)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    source: str  # A tensor's name, or a key of what `read_expert` gives.
+    shape: tuple[int, ...]
+    dtype: str  # Of the values, or of an affine format's scales.
+    kind: str = "others"  # Under which its error is reported.
+    format: Format | None = None
+    adapt: Callable[[Floats], Floats] | None = None  # From the source's values to mlx-lm's.
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    def entries(self) -> dict[str, Entry]:
+        """In the order of `quantize`'s results."""
+        if self.format is None:
+            return {self.name: Entry(self.dtype, self.shape)}
+        *rows, columns = self.shape
+        codes = Entry("uint32", (*rows, columns * self.format.bits // 32))
+        groups = Entry(self.dtype, (*rows, columns // self.format.group_size))
+        if self.format.mode != "affine":
+            return {self.name: codes, f"{self.module}.scales": groups._replace(dtype="uint8")}
+        return {self.name: codes, f"{self.module}.scales": groups, f"{self.module}.biases": groups}
+
+
+class Targets:
+    """`plain` has the tensors outside the experts, and `experts` those of each source prefix."""
+
+    def __init__(self, checkpoint: _core.Checkpoint, config: Config, how: Format) -> None:
+        self._config, self._family, self._how = config, config.family, how
+        self.left_out: list[str] = []
+        tensors = checkpoint.tensors()
+        sources = self._renamed(tensors)
+        layers = self._renamed(checkpoint.layers(), are_experts=True)
+        # The experts' names tell whether mlx-lm has already changed the other tensors.
+        self._is_adapted = any(p.endswith(self._family.experts) for p in layers.values())
+        self._check_whole(sources.keys() | layers.keys())
+
+        # As in transformers, a head that has weights of its own is not tied.
+        self.is_tied = _HEAD not in sources and self._family.can_tie
+        if not self.is_tied:
+            sources.setdefault(_HEAD, sources[_EMBEDDING])
+        self.dtype = tensors[sources[_FINAL_NORM]][0]
+        for source in sources.values():
+            if (dtype := tensors[source][0]) not in _FLOATS:
+                raise ValueError(f"{source} is {dtype}: expected {', '.join(_FLOATS)}")
+
+        self.plain = [
+            self._plain(name, source, tuple(tensors[source][1])) for name, source in sources.items()
+        ]
+        self.experts = {
+            prefix: self._stacks(name, checkpoint.spec(prefix)) for name, prefix in layers.items()
+        }
+
+    def all(self) -> list[Target]:
+        return [*self.plain, *(target for stacks in self.experts.values() for target in stacks)]
+
+    def _renamed(self, sources: Iterable[str], are_experts: bool = False) -> dict[str, str]:
+        """From mlx-lm's names, without any root, to the source's."""
+        names: dict[str, str] = {}
+        for source in sources:
+            if (name := self._rename(source, are_experts)) is None:
+                self.left_out.append(source)
+            elif names.setdefault(name, source) != source:
+                raise ValueError(f"{names[name]} and {source} are both {name}")
+        return names
+
+    def _rename(self, source: str, are_experts: bool) -> str | None:
+        family = self._family
+        if _UNUSED.search(source):
+            return None
+        name = re.sub(r"^model\.language_model\.", "model.", source.removeprefix(family.root))
+        if name in (_EMBEDDING, _FINAL_NORM, "model.norm.bias", _HEAD, "lm_head.bias"):
+            return name
+        if match := _LAYER.fullmatch(name):
+            layer, part = f"model.layers.{match[1]}", match[2]
+            if int(match[1]) >= self._config.layers:
+                if family.has_draft_layers:
+                    return None
+            elif are_experts:
+                if _EXPERTS.fullmatch(part):
+                    return f"{layer}.{family.experts}"
+            elif _ROUTER.match(part):
+                return f"{layer}.{_ROUTER.sub(f'{family.router}.', part)}"
+            elif _SUFFIX.sub("", part) in (*_NORMS, family.router, *family.modules):
+                return name
+        model = f"{self._config.whole['model_type']} model of {self._config.layers} layers"
+        raise ValueError(f"{source} has no place in a {model}")
+
+    def _check_whole(self, names: set[str]) -> None:
+        family = self._family
+        needed = [_EMBEDDING, _FINAL_NORM] + ([] if self._config.is_tied else [_HEAD])
+        for layer in (f"model.layers.{index}" for index in range(self._config.layers)):
+            parts = [*_NORMS, *family.needed]
+            if f"{layer}.{family.experts}" in names:
+                parts.append(family.router)
+            else:
+                parts += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
+            needed += [f"{layer}.{part}.weight" for part in parts]
+            if missing := next((name for name in needed if name not in names), None):
+                raise ValueError(f"the checkpoint has no {missing}")
+            needed.clear()
+
+    def _plain(self, name: str, source: str, shape: tuple[int, ...]) -> Target:
+        family = self._family
+        dtype = "float32" if name.endswith(_PRECISE) else self.dtype
+        target = Target(family.root + name, source, shape, dtype)
+        if name.endswith(family.shifted) and not self._is_adapted:
+            return replace(target, adapt=lambda values: values + 1)
+        if name.endswith(".conv1d.weight") and not self._is_adapted:
+            shape = (shape[0], *shape[:0:-1])  # MLX has the channels last.
+            return replace(target, shape=shape, adapt=lambda values: values.reshape(shape))
+        module = _LAYER.sub(r"\2", name).removesuffix(".weight")
+        is_router = module == family.router
+        how = _EIGHT_BIT if is_router or module in family.eight_bit else self._how
+        if len(shape) != 2 or module in family.unquantized or shape[1] % how.group_size:
+            return target
+        kind = "routers" if is_router else "others"
+        kind = "attention" if module.startswith(("self_attn.", "linear_attn.")) else kind
+        kind = "embedding, head" if name in (_EMBEDDING, _HEAD) else kind
+        return replace(target, kind=kind, format=how)
+
+    def _stacks(self, prefix: str, spec: _core.LayerSpec) -> list[Target]:
+        facts = spec.describe()
+        hidden, width = facts["hidden_size"], facts["intermediate_size"]
+        stacks = []
+        for name in ("gate", "up", "down"):
+            rows, columns = (hidden, width) if name == "down" else (width, hidden)
+            # They are most of a model, so to leave them would be to ignore the request.
+            if columns % self._how.group_size:
+                raise ValueError(
+                    f"the experts of {prefix} have rows of {columns} weights, which are not "
+                    f"whole groups of {self._how.group_size}: give a group size that divides that"
+                )
+            module, shape = f"{self._family.root}{prefix}.{name}_proj", (spec.num_experts, rows)
+            weight = Target(
+                f"{module}.weight", f"{name}_proj.weight", (*shape, columns), self.dtype
+            )
+            stacks.append(replace(weight, kind="experts", format=self._how))
+            if facts[name]["bias"]:
+                stacks.append(Target(f"{module}.bias", f"{name}_proj.bias", shape, self.dtype))
+        return stacks

@@ -1,0 +1,100 @@
+"""`switchglu quantize`."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import progress
+from rich.table import Table
+
+from .. import _hub
+from .._convert import Conversion, Loss, check_unused, family_of, settle_format, staged
+from .._files import read_object
+from . import terminal
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A checkpoint folder or a Hugging Face id.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    bits: Annotated[
+        int | None,
+        typer.Option("--bits", min=1, max=32, help="Of a code.", show_default="4, or the mode's"),
+    ] = None,
+    group_size: Annotated[
+        int | None,
+        typer.Option(
+            "--group-size",
+            min=1,
+            max=1024,
+            help="Weights that share a scale.",
+            show_default="64, or the mode's",
+        ),
+    ] = None,
+    mode: Annotated[str, typer.Option("--mode", help="affine, mxfp4, mxfp8 or nvfp4.")] = "affine",
+) -> None:
+    """Write a quantized copy of a model in MLX's format, which mlx-lm loads too."""
+    how = settle_format(group_size, bits, mode)
+    check_unused(out)
+    conversion = Conversion(_find(model), how)
+    if unread := conversion.config.unread():
+        print(
+            f"switchglu: warning: mlx-lm does not follow this model's {', '.join(unread)}, "
+            "so it will refuse the result or run it wrongly",
+            file=sys.stderr,
+        )
+    with _bar(conversion.weights) as advance, staged(out, conversion.bytes) as folder:
+        conversion.write(folder, advance)
+    _show(conversion, out)
+
+
+def _find(model: str) -> Path:
+    """An unknown family is refused before its weights are downloaded."""
+    if not Path(model).exists() and _hub._ID.fullmatch(model):
+        family_of(read_object(_hub._download(model, ["config.json"]) / "config.json"))
+    return _hub.find_model(model, whole=False)
+
+
+@contextmanager
+def _bar(total: int) -> Iterator[Callable[[int], None]]:
+    console = terminal.console(stderr=True)
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    is_hidden = not sys.stderr.isatty()
+    with progress.Progress(
+        "Quantizing", *columns, console=console, transient=True, disable=is_hidden
+    ) as bar:
+        if not is_hidden:
+            console.show_cursor()  # A signal would leave it hidden.
+        task = bar.add_task("", total=total)
+        yield lambda count: bar.advance(task, count)
+
+
+def _show(conversion: Conversion, out: Path) -> None:
+    console, losses = terminal.console(), conversion.losses
+    console.print(
+        f"{terminal.printable(str(out))}: {terminal.format_bytes(conversion.bytes)}, "
+        f"{8 * conversion.bytes / conversion.weights:.2f} bits a weight"
+    )
+    table = Table("tensors", "format", box=None, pad_edge=False)
+    table.add_column("weights", justify="right")
+    table.add_column("relative error", justify="right")
+    for kind, how in sorted({(target.kind, target.format) for target in losses if target.format}):
+        alike = [target for target in losses if (target.kind, target.format) == (kind, how)]
+        table.add_row(
+            kind,
+            f"{how.mode} {how.bits}-bit, group {how.group_size}",
+            f"{sum(math.prod(target.shape) for target in alike):,}",
+            f"{sum((losses[target] for target in alike), Loss()).relative:.2%}",
+        )
+    console.print(table)
+    if losses:
+        worst = max(losses, key=lambda target: losses[target].relative)
+        console.print(f"Largest error: {losses[worst].relative:.2%}, in {worst.module}")
+    if left_out := conversion.targets.left_out:
+        console.print(
+            f"Left out: {terminal.plural(len(left_out), 'tensor')} that text generation does not "
+            f"use, such as {terminal.printable(left_out[0])}"
+        )
