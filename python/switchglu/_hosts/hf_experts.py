@@ -1,0 +1,90 @@
+"""The layer as an experts implementation of transformers.
+
+A module keeps its class and its place, so accelerate's hooks and other references to it stay good.
+"""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import mmap
+import warnings
+from typing import Any
+
+import torch
+from transformers.integrations.moe import ExpertsInterface
+
+from ..torch import SwitchGLU
+from .layers import PathWatch
+
+NAME = "switchglu"
+_MADV_PAGEOUT = 21
+
+
+def is_patched(module: Any) -> bool:
+    return isinstance(getattr(module, NAME, None), SwitchGLU)
+
+
+def warm(layer: SwitchGLU, dtype: torch.dtype, top_k: int) -> None:
+    """A GPU loads a kernel at its first launch. Decoding and prompts have different ones."""
+    for tokens in (1,) if layer.device == "cpu" else (1, 16, 512):
+        x = torch.zeros(tokens, layer.hidden_size, dtype=dtype, device=layer.device)
+        ids = torch.arange(tokens * top_k, device=layer.device).view(tokens, top_k)
+        layer(x, ids % layer.num_experts, x.new_zeros(tokens, top_k))
+
+
+def top_k_of(module: Any) -> int:
+    names = ("num_experts_per_tok", "top_k_experts")
+    values = (getattr(module.config, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int)), 1)
+
+
+def drop_weights(module: Any) -> None:
+    for name, weight in list(module._parameters.items()):
+        if weight.is_cpu and not weight.untyped_storage().resizable():
+            _page_out(weight.untyped_storage())
+        delattr(module, name)
+    # Or `init_weights` would look for them.
+    module._is_hf_initialized = True
+
+
+def _page_out(storage: Any) -> None:
+    """transformers leaves weights in their mapped file, which its other tensors keep mapped.
+
+    The advice changes no byte, and the kernel is free to ignore it.
+    """
+    start, skipped = divmod(storage.data_ptr(), mmap.PAGESIZE)
+    pages = ctypes.c_void_p(start * mmap.PAGESIZE), ctypes.c_size_t(skipped + storage.nbytes())
+    ctypes.CDLL(None).madvise(*pages, _MADV_PAGEOUT)
+
+
+def attach(module: Any, layer: SwitchGLU, watch: PathWatch) -> None:
+    # The model's config is also that of any declined module, and `generate` changes its choice.
+    config = copy.copy(module.config)
+    config._experts_implementation_internal = NAME
+    module.add_module(NAME, layer.train(module.training))
+    module.switchglu_watch = watch
+    module.register_state_dict_pre_hook(_warn_of_absence)
+    module.config = config
+
+
+def _warn_of_absence(*_: Any) -> None:
+    warnings.warn(
+        "switchglu's experts are not in a state_dict, so what is saved from it lacks them",
+        stacklevel=2,
+    )
+
+
+def _forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+    if not is_patched(module):
+        raise ValueError(
+            f"experts_implementation={NAME!r} needs switchglu.patch or switchglu.from_pretrained"
+        )
+    layer = module.switchglu
+    y = layer(hidden_states, top_k_index, top_k_weights)
+    if not torch.compiler.is_compiling():
+        module.switchglu_watch.check(layer, top_k_index.shape, hidden_states.dtype)
+    return y
+
+
+ExpertsInterface.register(NAME, _forward)

@@ -1,0 +1,123 @@
+"""Finds a model's experts modules and replaces them, whichever library the model is from."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any, NamedTuple, Protocol
+
+from .layers import DeclinedError, Format, PathWatch
+
+
+class Verdict(NamedTuple):
+    """True or false as `ok` is."""
+
+    ok: bool
+    reason: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Host(Protocol):
+    """Met by the modules `hf` and `mlx_host`."""
+
+    def find(self, model: Any) -> dict[str, Any]:
+        """By name, all that looks like an experts module, eligible or not."""
+
+    def is_patched(self, module: Any) -> bool: ...
+
+    def examine(self, model: Any, name: str, form: Format) -> None:
+        """Raises `DeclinedError` unless the layer computes just what the module `name` does."""
+
+    def replace(self, model: Any, name: str, form: Format, watch: PathWatch) -> None:
+        """Changes the model only once the layer is built and has run."""
+
+
+def patch(
+    model: Any, *, bits: int | None = None, group_size: int | None = None, mode: str = "affine"
+) -> int:
+    """Runs each eligible experts module of `model` on the fused layer, and frees its weights.
+
+    A module that `can_fuse` declines is left as it was, with a warning. After an error the model
+    still works, with the layers before it patched.
+
+    Args:
+        model: A transformers or mlx-lm model, or a part of one.
+        bits, group_size, mode: How to quantize, as in `quantize`: by default affine, 4 and 64.
+            Experts that mlx-lm holds quantized keep their format.
+
+    Returns:
+        The number of modules that this call patched.
+    """
+    host, form, watch = _host_of(model), Format.settle(bits, group_size, mode), PathWatch()
+    modules = host.find(model)
+    count, reasons = 0, []
+    for name, module in modules.items():
+        if host.is_patched(module):
+            continue
+        if reason := _objection(host, model, name, form):
+            reasons.append(reason)
+            continue
+        try:
+            host.replace(model, name, form, watch)
+        except ValueError as error:
+            raise ValueError(f"cannot patch {_label(model, name)}: {error}") from error
+        count += 1
+    if not modules:
+        warnings.warn(f"switchglu patched nothing: {_lacks_experts(model)}", stacklevel=2)
+    elif reasons:
+        left = f"{len(reasons)} of {len(modules)} experts modules"
+        warnings.warn(f"switchglu left {left} as they were: {reasons[0]}", stacklevel=2)
+    return count
+
+
+def can_fuse(
+    module: Any, *, bits: int | None = None, group_size: int | None = None, mode: str = "affine"
+) -> Verdict:
+    """Whether `patch`, given the same keywords, leaves no experts of `module` off the layer.
+
+    `module` is an experts module or anything that holds some, and is not changed. The result is
+    true or false, and has `.ok` and `.reason`.
+    """
+    host, form = _host_of(module), Format.settle(bits, group_size, mode)
+    modules = host.find(module)
+    if not modules:
+        return Verdict(False, _lacks_experts(module))
+    stock = [name for name, experts in modules.items() if not host.is_patched(experts)]
+    for name in stock:
+        if reason := _objection(host, module, name, form):
+            return Verdict(False, reason)
+    return Verdict(True, "it is eligible" if stock else "it is already patched")
+
+
+def _objection(host: Host, model: Any, name: str, form: Format) -> str | None:
+    try:
+        host.examine(model, name, form)
+    except DeclinedError as error:
+        return f"{_label(model, name)}: {error}"
+    return None
+
+
+def _label(model: Any, name: str) -> str:
+    return name or type(model).__name__
+
+
+def _lacks_experts(model: Any) -> str:
+    return f"{type(model).__name__} has no experts module"
+
+
+def _host_of(model: object) -> Host:
+    # Whoever holds a module has imported its library.
+    torch_nn, mlx_nn = sys.modules.get("torch.nn"), sys.modules.get("mlx.nn")
+    if torch_nn is not None and isinstance(model, torch_nn.Module):
+        from . import hf
+
+        return hf
+    if mlx_nn is not None and isinstance(model, mlx_nn.Module):
+        from . import mlx_host
+
+        return mlx_host
+    raise ValueError(
+        f"the model is a {type(model).__name__}: expected a module of transformers or mlx-lm"
+    )

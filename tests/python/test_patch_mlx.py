@@ -1,0 +1,233 @@
+"""`patch` and `can_fuse` on mlx-lm's models."""
+
+import copy
+import json
+import warnings
+
+import numpy as np
+import pytest
+
+import oracle
+import samples
+import switchglu
+
+mx = pytest.importorskip("mlx.core")
+nn = pytest.importorskip("mlx.nn")
+tree_flatten = pytest.importorskip("mlx.utils").tree_flatten
+utils = pytest.importorskip("mlx_lm.utils")
+layers = pytest.importorskip("mlx_lm.models.switch_layers")
+activations = pytest.importorskip("mlx_lm.models.activations")
+gemma = pytest.importorskip("mlx_lm.models.gemma4_text")
+generate_step = pytest.importorskip("mlx_lm.generate").generate_step
+lora = pytest.importorskip("mlx_lm.tuner.lora")
+experts = pytest.importorskip("switchglu._hosts.mlx_experts")
+
+pytestmark = pytest.mark.filterwarnings("error:switchglu")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    with mx.stream(mx.cpu):
+        yield
+
+
+def stock(width=64, **options):
+    mx.random.seed(0)
+    module = layers.SwitchGLU(128, width, 4, **options)
+    for linear in (module.gate_proj, module.up_proj, module.down_proj):
+        if "bias" in linear:
+            linear.bias = mx.random.normal(linear.bias.shape)
+    return module
+
+
+def quantized(module=None, **form):
+    module = stock() if module is None else module
+    for name in ("gate_proj", "up_proj", "down_proj"):
+        module[name] = module[name].to_quantized(**form)
+    return module
+
+
+def inputs(leading=(2, 3)):
+    x, indices, _ = samples.inputs(leading)
+    return 8 * mx.array(x), mx.array(indices.astype(np.uint32))
+
+
+def assert_close(actual, expected):
+    oracle.assert_close(experts.to_numpy(actual), np.array(expected))
+
+
+@pytest.mark.parametrize("folder", samples.MODELS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("dtype", [None, "float32"])
+def test_the_greedy_ids_are_the_same(folder, dtype, capfd, monkeypatch):
+    expected = json.loads((folder / "expected.json").read_text())
+    model, _ = utils.load_model(folder)
+    if dtype:
+        model.set_dtype(getattr(mx, dtype))
+    assert switchglu.can_fuse(model)
+    assert switchglu.patch(model) == 2
+    assert switchglu.patch(model) == 0
+    monkeypatch.setenv("SWITCHGLU_TRACE", "1")
+    steps = generate_step(mx.array(expected["prompt_ids"]), model, max_tokens=32)
+    assert [token for token, _ in steps] == expected["greedy_ids"]
+    assert capfd.readouterr().err.count("path=fused tokens=1 ") >= 2 * 31
+
+
+@pytest.mark.parametrize(
+    ("options", "form"),
+    [
+        ({}, {}),
+        ({}, {"bits": 3, "group_size": 32}),
+        ({}, {"mode": "mxfp8", "bits": 8, "group_size": 32}),
+        ({}, {"mode": "nvfp4", "group_size": 16}),
+        ({"activation": gemma.GeGLU()}, {"bits": 8}),
+        (
+            {"activation": activations.SwigluOAI(1.3, 4.0), "bias": True},
+            {"mode": "mxfp4", "group_size": 32},
+        ),
+    ],
+)
+@pytest.mark.parametrize("leading", [(1,), (2, 20)])
+def test_a_layer_computes_what_it_did(options, form, leading):
+    module = quantized(stock(**options), **form)
+    expected = module(*inputs(leading))
+    assert switchglu.patch(module) == 1
+    assert_close(module(*inputs(leading)), expected)
+
+
+def test_nvfp4_with_global_scales():
+    """MLX runs these only on a GPU."""
+    module = quantized(mode="nvfp4", group_size=16, global_scale=True)
+    weights = {f"m.{name}": np.array(array) for name, array in tree_flatten(module.parameters())}
+    assert "m.up_proj.global_scale" in weights
+    switchglu.patch(module)
+    assert_close(module(*inputs()), oracle.switch_glu(weights, "m", *map(np.array, inputs())))
+
+
+def test_an_unquantized_layer_is_quantized_as_asked():
+    module, theirs = stock(bias=True), stock(bias=True)
+    for linear in (theirs.gate_proj, theirs.up_proj, theirs.down_proj):
+        stored = switchglu.quantize(np.array(linear.weight), 32, 3)
+        linear.weight = mx.array(switchglu.dequantize(*stored, 32, 3))
+    switchglu.patch(module, bits=3, group_size=32)
+    assert_close(module(*inputs()), theirs(*inputs()))
+
+
+@pytest.mark.parametrize("has_ml_dtypes", [True, False])
+def test_bfloat16(has_ml_dtypes, monkeypatch):
+    module = quantized()
+    module.set_dtype(mx.bfloat16)
+    theirs = copy.deepcopy(module)
+    theirs.set_dtype(mx.float32)
+    x, indices = inputs()
+    x = x.astype(mx.bfloat16)
+    with monkeypatch.context() as patch:
+        if not has_ml_dtypes:
+            patch.setattr(experts, "_bfloat16", lambda: None)
+        switchglu.patch(module)
+        y = module(x, indices)
+    assert y.dtype == mx.bfloat16
+    assert_close(y, theirs(x.astype(mx.float32), indices))
+
+
+def test_the_old_weights_are_freed():
+    module = quantized()
+    mx.eval(module.parameters())
+    before = mx.get_active_memory()
+    switchglu.patch(module)
+    assert before - mx.get_active_memory() >= 4 * 3 * 128 * 64 // 2
+
+
+class Doubling(layers.SwitchGLU):
+    def __call__(self, x, indices):
+        return 2 * super().__call__(x, indices)
+
+
+class OwnSwiGLU(layers.SwiGLU):
+    def __call__(self, x, gate):
+        return x * gate
+
+
+def with_adapter():
+    module = quantized()
+    module.up_proj = lora.LoRASwitchLinear.from_base(module.up_proj)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Doubling(128, 64, 4), "__call__ is overridden"),
+        (lambda: stock(activation=OwnSwiGLU()), "OwnSwiGLU, is not one"),
+        (lambda: stock(activation=lambda x, gate: x * gate), "is not one"),
+        (with_adapter, "up_proj is a LoRASwitchLinear"),
+        (lambda: layers.SwitchMLP(128, 64, 4), "no gate projection"),
+        (lambda: stock(width=96), "96 cannot be stored in groups of 64"),
+    ],
+)
+def test_a_declined_module_is_left_as_it_was(make, reason):
+    model = nn.Sequential(make(), stock())
+    module = model.layers[0]
+    expected = module(*inputs())
+    assert reason in switchglu.can_fuse(module).reason
+    assert not switchglu.can_fuse(model)
+    with pytest.warns(UserWarning, match=f"left 1 of 2 .*layers.0: .*{reason}"):
+        assert switchglu.patch(model) == 1
+    assert mx.array_equal(module(*inputs()), expected)
+
+
+def test_an_altered_activation_is_declined(monkeypatch):
+    assert switchglu.can_fuse(stock())
+    monkeypatch.setattr(layers, "swiglu", lambda gate, x: nn.silu(mx.minimum(gate, 100)) * x)
+    assert "does not give the values of swiglu" in switchglu.can_fuse(stock()).reason
+
+
+def test_a_model_on_the_gpu_is_declined(monkeypatch):
+    module = quantized()
+    assert switchglu.can_fuse(module)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    with pytest.warns(UserWarning, match="Metal"):
+        assert switchglu.patch(module) == 0
+
+
+def test_a_model_without_experts_warns():
+    with pytest.warns(UserWarning, match="Linear has no experts module"):
+        assert switchglu.patch(nn.Linear(4, 4)) == 0
+
+
+def test_mixed_formats_take_the_unfused_path_with_one_warning():
+    module = quantized()
+    module.up_proj = stock().up_proj.to_quantized(bits=8)
+    expected = module(*inputs())
+    switchglu.patch(module)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_close(module(*inputs()), expected)
+    (warning,) = heard
+    assert "differ in format" in str(warning.message)
+
+
+def test_a_derivative_is_refused_not_zero():
+    module, (x, indices) = quantized(), inputs()
+    gradient = mx.grad(lambda x: module(x, indices).sum())
+    assert gradient(x).any()
+    switchglu.patch(module)
+    with pytest.raises(RuntimeError, match="no derivative"):
+        gradient(x)
+    with pytest.raises(RuntimeError, match="no derivative"):
+        mx.jvp(lambda x: module(x, indices), [x], [x])
+
+
+def test_mx_compile_is_refused():
+    module = quantized()
+    switchglu.patch(module)
+    with pytest.raises(ValueError, match="during function transformations"):
+        mx.compile(module)(*inputs())
+
+
+def test_saving_is_refused(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), quantized())
+    utils.save_model(tmp_path / "before", model)
+    switchglu.patch(model)
+    with pytest.raises(RuntimeError, match="invalid dtype"):
+        utils.save_model(tmp_path / "after", model)
