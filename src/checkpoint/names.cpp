@@ -102,6 +102,14 @@ std::optional<LayerNames> find_unstacked(const Catalog& catalog, std::string_vie
   return layer;
 }
 
+std::vector<std::string> meanings_of(std::string_view prefix) {
+  std::vector<std::string> meanings{std::string(prefix), join_name(prefix, kUnstacked)};
+  if (const auto [parent, last] = split_name(prefix); last == kStacked) {
+    meanings.push_back(join_name(parent, kUnstacked));
+  }
+  return meanings;
+}
+
 [[noreturn]] void refuse_prefix(const Catalog& catalog, std::string_view prefix) {
   if (const auto joint = find_joint(catalog, prefix)) {
     refuse(
@@ -133,11 +141,7 @@ Catalog catalog_of(const Weights& weights) {
 }
 
 LayerNames find_layer(const Catalog& catalog, std::string_view prefix) {
-  std::vector<std::string> candidates{std::string(prefix), join_name(prefix, kUnstacked)};
-  if (const auto [parent, last] = split_name(prefix); last == kStacked) {
-    candidates.push_back(join_name(parent, kUnstacked));
-  }
-  for (const std::string& candidate : candidates) {
+  for (const std::string& candidate : meanings_of(prefix)) {
     if (auto layer = find_stacked(catalog, candidate)) return std::move(*layer);
     if (auto layer = find_unstacked(catalog, candidate)) return std::move(*layer);
   }
@@ -145,7 +149,7 @@ LayerNames find_layer(const Catalog& catalog, std::string_view prefix) {
 }
 
 std::optional<JointNames> find_joint(const Catalog& catalog, std::string_view prefix) {
-  for (const std::string& owner : {std::string(prefix), join_name(prefix, kUnstacked)}) {
+  for (const std::string& owner : meanings_of(prefix)) {
     for (const JointSpelling& spelling : kJointNames) {
       const auto stack = [&](std::string_view stem) -> JointNames::Stack {
         const auto name = [&](std::string_view end) { return join_name(owner, stem).append(end); };

@@ -9,7 +9,6 @@ import samples
 from samples import BLOCK, DOWN, EXPERTS, GATE, PREFIX, UP
 from switchglu import MoeBlock, RoutingRule, SwitchGLU
 
-ANY = f"{BLOCK}.experts"  # also finds switch_mlp
 PLAIN = samples.layer(mode="none")
 LAYOUTS = {
     "stacked": samples.layer(bias=True),
@@ -17,8 +16,8 @@ LAYOUTS = {
     "global-scales": samples.layer(mode="nvfp4", group_size=16)
     | {f"{DOWN}.global_scale": np.float32([100, 200, 400, 800])},
     "joint": {
-        f"{ANY}.gate_up_proj": np.hstack([PLAIN[f"{n}.weight"] for n in (GATE, UP)]),
-        f"{ANY}.down_proj": PLAIN[f"{DOWN}.weight"],
+        f"{BLOCK}.experts.gate_up_proj": np.hstack([PLAIN[f"{n}.weight"] for n in (GATE, UP)]),
+        f"{BLOCK}.experts.down_proj": PLAIN[f"{DOWN}.weight"],
     },
 }
 LAYOUTS["transposed"] = {name: stack.swapaxes(1, 2) for name, stack in LAYOUTS["joint"].items()}
@@ -28,7 +27,7 @@ LAYOUTS["transposed"] = {name: stack.swapaxes(1, 2) for name, stack in LAYOUTS["
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_share_gives_its_experts_rows(layout, share, tmp_path):
     folder = samples.write_model(tmp_path, LAYOUTS[layout], model_type="qwen3_moe")
-    whole, part = (SwitchGLU.load(folder, ANY, experts=which) for which in (None, share))
+    whole, part = (SwitchGLU.load(folder, PREFIX, experts=which) for which in (None, share))
     assert part.num_experts == len(share)
     assert part.weight_bytes * EXPERTS == pytest.approx(whole.weight_bytes * len(share), rel=0.05)
 
@@ -60,7 +59,7 @@ def test_the_others_values_are_not_read():
 )
 def test_a_range_that_is_not_among_the_experts(layout, share, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        SwitchGLU.from_weights(LAYOUTS[layout], ANY, experts=share)
+        SwitchGLU.from_weights(LAYOUTS[layout], PREFIX, experts=share)
 
 
 def test_a_block_takes_no_range():
