@@ -139,6 +139,10 @@ void bind_checkpoint(nb::module_& module) {
       .def("layers", [](Self self) { return list_layers(self.get()); })
       .def("spec",
            [](Self self, std::string_view prefix) { return describe_glu(self.get(), prefix, {}); })
+      .def("spec",
+           [](Self self, std::string_view prefix, const LoadOptions& options) {
+             return describe_glu(self.get(), prefix, options);
+           })
       .def("tensors", &OpenCheckpoint::tensors)
       .def("read", &OpenCheckpoint::read)
       .def("read_expert", &OpenCheckpoint::read_expert)

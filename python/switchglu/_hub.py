@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from . import _core
@@ -24,10 +25,16 @@ _NEEDED = [
 ]
 
 
-def find_model(name: str | os.PathLike[str], *, whole: bool = True) -> Path:
+def find_model(
+    name: str | os.PathLike[str],
+    *,
+    whole: bool = True,
+    check: Callable[[Path], object] | None = None,
+) -> Path:
     """A path that exists wins. Only a string of the form owner/name goes to the hub.
 
-    Weights are downloaded only if config.json allows the `whole` model, or else its layers.
+    Weights are downloaded only if config.json allows the `whole` model, or else its layers,
+    and passes any `check`.
     """
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise ValueError(f"the model is {name!r}: expected a folder or a Hugging Face id")
@@ -38,6 +45,8 @@ def find_model(name: str | os.PathLike[str], *, whole: bool = True) -> Path:
         config = _download(name, ["config.json"]) / "config.json"
         if config.exists():
             _core.check_config(config.read_bytes(), whole)
+        if check is not None:
+            check(config)
         return _download(name, _NEEDED)
     raise FileNotFoundError(
         f"{path} does not exist: expected a folder, or a Hugging Face id such as owner/name"

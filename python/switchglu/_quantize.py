@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from . import _core
 from ._arguments import dtype_name, quantization
 from ._dispatch import call
 
 Array = TypeVar("Array")
+
+
+class Format(NamedTuple):
+    """`quantize`'s arguments, in their order."""
+
+    group_size: int
+    bits: int
+    mode: str = "affine"
+
+    @classmethod
+    def settle(cls, group_size: int | None, bits: int | None, mode: str) -> Format:
+        """With the mode's own for what is None."""
+        group_size, bits, mode, _ = quantization(group_size, bits, mode, None)
+        return cls(*_core.settle_format(group_size, bits, mode)[:2], mode)
 
 
 def quantize(

@@ -33,8 +33,9 @@ class Gather : public OnEveryTarget {
     spec.gate.rows = rows;
     const SyntheticGlu synthetic(spec);
     const std::string module = "switch_mlp.gate_proj";
-    const StoredProjection stored =
-        import_projection(synthetic.weights(), module, {.group_size = format.group_size});
+    const StoredProjection stored = import_projection(
+        synthetic.weights(), module,
+        {.mode = std::string(format.info().mode), .group_size = format.group_size});
     for (const Case& one : cases) {
       std::vector<Array> parts;
       for (const char* part : {".weight", ".scales", ".biases"}) {

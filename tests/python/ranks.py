@@ -125,6 +125,18 @@ def shares_of_ones_own_choosing(rank):
     layer = ExpertParallel(share, sharded=rank.sharded, group=rank.group)
     assert layer.experts == range(rank.number, last)
     rank.check(*rank.inputs(), layer=layer)
+    same = SwitchGLU.from_weights(WEIGHTS, PREFIX, experts=range(2))
+    with pytest.raises(ValueError, match="rank 1's experts begin at 0: expected 2"):
+        ExpertParallel(same, sharded=rank.sharded, group=rank.group)
+
+
+@case
+def keywords_override_the_configuration(rank):
+    folder = rank.folder / f"gelu-{dist.get_rank()}"
+    folder.mkdir(exist_ok=True)
+    samples.write_model(folder, WEIGHTS, hidden_act="gelu")
+    settings = {"sharded": rank.sharded, "group": rank.group}
+    rank.check(*rank.inputs(), ExpertParallel.load(folder, PREFIX, activation="swiglu", **settings))
 
 
 @case

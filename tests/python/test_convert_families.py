@@ -10,7 +10,7 @@ import pytest
 
 import samples
 import test_families
-from switchglu import Model, dequantize, quantize
+from switchglu import Model, dequantize, from_pretrained, quantize
 from switchglu._convert.families import FAMILIES
 from switchglu.cli.quantize import quantize as command
 from test_convert_command import config_of, tensors_of, weight_of
@@ -94,6 +94,7 @@ def assert_holds(mlx_lm, folder, theirs, family, **how):
     expected = their_logits(round_weights(theirs, family, **how), PROMPT)
     assert error(unrounded, expected) > 1e-3
     assert error(mlx_logits(mlx_lm, folder), expected) < 1e-4
+    assert error(their_logits(from_pretrained(folder), PROMPT), expected) < 1e-4
     if family not in NOT_IN_MODEL:
         assert error(Model.load(folder).logits(PROMPT), expected[-1]) < 1e-4
 
@@ -228,6 +229,29 @@ def test_mxfp4_experts_stay_exactly_as_they_are(tmp_path):
     module = "model.layers.1.mlp.experts.down_proj"
     before, after = (weight_of(folder, tensors_of(folder), module) for folder in (source, tmp_path))
     np.testing.assert_array_equal(after, before)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
+def test_tensors_that_older_quantizers_add(family, mlx_lm, tmp_path):
+    schemes = pytest.importorskip("schemes")
+    source = tmp_path / "source"
+    their_model(family, **dict(CASES)[family] | NARROW).save_pretrained(tmp_path / "plain")
+    schemes.write_quantized(tmp_path / "plain", source, "gptq")
+    command(str(source), tmp_path / "without")
+
+    tensors = schemes.read_tensors(source)
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        tensors.setdefault(name.replace(".scales", ".bias"), torch.zeros_like(tensors[name][0]))
+    schemes.write_tensors(source, tensors | {"model.layers.0.self_attn.kv_scale": torch.ones(())})
+    command(str(source), tmp_path / "with")
+    logits = [mlx_logits(mlx_lm, tmp_path / name) for name in ("with", "without")]
+    np.testing.assert_array_equal(*logits)
+    assert Model.load(source).family == family
+
+    tensors[max(name for name in tensors if re.search(r"\.experts\..*bias", name))] += 1
+    schemes.write_tensors(source, tensors)
+    with pytest.raises(ValueError, match="has learned biases, which its family lacks"):
+        command(str(source), tmp_path / "learned")
 
 
 def test_a_source_in_each_scheme(mlx_lm, tmp_path):

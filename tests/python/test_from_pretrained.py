@@ -298,6 +298,15 @@ def test_an_mlx_checkpoint_of_an_unknown_family_is_refused(tmp_path):
         switchglu.from_pretrained(tmp_path)
 
 
+def test_arguments_mean_what_they_do_in_transformers(folder, monkeypatch):
+    assert switchglu.from_pretrained(folder, dtype="auto").dtype == torch.float32
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 63)
+    for device in (63, "cuda"):
+        with pytest.raises(ValueError, match="cuda:63"):
+            switchglu.from_pretrained(folder, device=device)
+
+
 def test_bad_arguments(folder):
     with pytest.raises(ValueError, match="dtype is int8"):
         switchglu.from_pretrained(folder, dtype=torch.int8)

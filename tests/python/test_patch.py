@@ -59,7 +59,7 @@ def test_each_family_matches_the_same_weights_unpatched(family, device, capfd, m
     [
         {"bits": 8, "group_size": 32},
         {"bits": 3},
-        *({"mode": m} for m in ("mxfp4", "mxfp8", "nvfp4")),
+        *({"mode": m} for m in ("mxfp4", "mxfp8", "nvfp4", "fp8")),
     ],
     ids=str,
 )
@@ -345,8 +345,13 @@ def test_copies_casts_and_other_implementations_leave_the_layer(patched, referen
     tiny.assert_same_model(twin, reference)
     assert logits(twin.bfloat16()).dtype == torch.bfloat16
     assert torch.equal(layers_of(twin)[0].packed, layers_of(patched)[0].packed)
-    with pytest.raises(ValueError, match="cannot move to meta"):
-        twin.to("meta")
+
+
+def test_a_move_is_refused_before_anything_has_moved(patched, reference):
+    for part in (patched, patched.model, layers_of(patched)[0]):
+        with pytest.raises(ValueError, match="cannot move to meta"):
+            part.to("meta")
+    tiny.assert_same_model(patched, reference)
 
 
 def test_inference_mode_and_autocast(model, reference):

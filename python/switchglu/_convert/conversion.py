@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._files import read_object, read_text
-from .._quantize import dequantize, quantize
+from .._quantize import Format, dequantize, quantize
 from . import floats
 from .config import Config
 from .floats import Floats
 from .shards import Shards
-from .targets import Format, Target, Targets
+from .targets import Target, Targets
 
 _PIECE = 1 << 21  # Weights at a time, so that a large tensor has no large copies.
 _COMPANIONS = (
@@ -84,6 +84,8 @@ class Conversion:
                     self._checkpoint.release()
                     for target in stacks:
                         append(target, expert.pop(target.source))
+                    if any(bias.any() for bias in expert.values()):
+                        raise ValueError(f"{prefix} has learned biases, which its family lacks")
 
         sizes = {"total_size": self.bytes, "total_parameters": self.weights}
         index_text = json.dumps({"metadata": sizes, "weight_map": shards.files()}, indent=4)

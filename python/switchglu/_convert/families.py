@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 _ATTENTION = tuple(f"self_attn.{name}_proj" for name in "qkvo")
-_HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+_NORMED = (*_ATTENTION, "self_attn.q_norm", "self_attn.k_norm")
 _LATENT = tuple(
     f"self_attn.{name}"
     for name in (
@@ -32,6 +32,8 @@ class Family:
     router: str = "mlp.gate"
     root: str = ""  # Of all names, in a model that also has a vision tower.
 
+    # The only modules with learned biases. None leaves that, and the experts', to the checkpoint.
+    biased: tuple[str, ...] | None = None
     eight_bit: tuple[str, ...] = ()  # Beside the router.
     unquantized: tuple[str, ...] = ()
     can_tie: bool = False  # Whether mlx-lm can use the embedding as the head.
@@ -44,7 +46,7 @@ class Family:
     fixed: Mapping[str, Any] = field(default_factory=dict)  # Whatever config.json says.
 
 
-_QWEN3_MODULES = (*_ATTENTION, *_HEAD_NORMS, *_mlp("mlp"))
+_QWEN3_MODULES = (*_NORMED, *_mlp("mlp"))
 _QWEN3_DEFAULTS = {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": False}
 _QWEN3_FIXED = {"attention_bias": False, "rope_scaling": None, "use_sliding_window": False}
 _DEEPSEEK_MODULES = (*_LATENT, *_mlp("mlp"), *_mlp("mlp.shared_experts"))
@@ -117,13 +119,15 @@ FAMILIES = {
     "mixtral": Family(
         experts="block_sparse_moe.switch_mlp",
         router="block_sparse_moe.gate",
+        biased=(),
         can_tie=True,
         experts_key="num_local_experts",
         defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6},
         fixed={"rope_scaling": None, "sliding_window": None},
     ),
     "olmoe": Family(
-        (*_ATTENTION, *_HEAD_NORMS),
+        _NORMED,
+        needed=_NORMED,
         can_tie=True,
         defaults={"rms_norm_eps": 1e-5},
         fixed={"clip_qkv": None},
@@ -137,11 +141,19 @@ FAMILIES = {
     ),
     "qwen2_moe": Family(
         (*_ATTENTION, *_mlp("mlp"), *_SHARED_EXPERT),
+        biased=_ATTENTION[:3],
         eight_bit=("mlp.shared_expert_gate",),
         fixed=_QWEN3_DEFAULTS
         | {"qkv_bias": True, "rope_scaling": None, "use_sliding_window": False},
     ),
-    "qwen3_moe": Family(_QWEN3_MODULES, can_tie=True, defaults=_QWEN3_DEFAULTS, fixed=_QWEN3_FIXED),
+    "qwen3_moe": Family(
+        _QWEN3_MODULES,
+        needed=_NORMED,
+        biased=(),
+        can_tie=True,
+        defaults=_QWEN3_DEFAULTS,
+        fixed=_QWEN3_FIXED,
+    ),
     "qwen3_next": Family(
         (*_QWEN3_MODULES, *_SHARED_EXPERT, *_DELTA_NET),
         needed=(),
@@ -153,6 +165,7 @@ FAMILIES = {
     ),
     "qwen3_vl_moe": Family(
         _QWEN3_MODULES,
+        needed=_NORMED,
         root="language_model.",
         defaults=_QWEN3_DEFAULTS | {"norm_topk_prob": True, "rope_theta": 5e5},
         fixed=_QWEN3_FIXED,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from .. import _core
+from .._quantize import Format
 from .config import Config
 from .floats import Floats
 from .shards import Entry
@@ -24,26 +24,15 @@ _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _SUFFIX = re.compile(r"\.(weight|bias|e_score_correction_bias)$")
 _EXPERTS = re.compile(r"(mlp|block_sparse_moe)(\.experts|\.switch_mlp)?|experts(\.switch_glu)?")
 _ROUTER = re.compile(r"^(mlp|block_sparse_moe)\.(gate|router\.layer|router)\.")
-# Towers for images and sound, a draft model, a table that follows from config.json, and the scales
-# of a quantized KV cache.
-_UNUSED = re.compile(
-    r"(^|\.)(visual|(vision|audio)_tower|embed_(vision|audio)|mtp|rotary_emb)\.|\.[kv]_scale$"
-)
-
-
-class Format(NamedTuple):
-    group_size: int
-    bits: int
-    mode: str = "affine"
-
-
+# Towers for images and sound, a draft model, and a table that follows from config.json.
+_UNUSED = re.compile(r"(^|\.)(visual|(vision|audio)_tower|embed_(vision|audio)|mtp|rotary_emb)\.")
 _EIGHT_BIT = Format(group_size=64, bits=8)
 
 
 def settle_format(group_size: int | None, bits: int | None, mode: str) -> Format:
     if mode not in _MODES:
         raise ValueError(f"mode is {mode!r}: expected one that MLX reads, of {', '.join(_MODES)}")
-    return Format(*_core.settle_format(group_size, bits, mode)[:2], mode)
+    return Format.settle(group_size, bits, mode)
 
 
 @dataclass(frozen=True)
@@ -79,7 +68,7 @@ class Targets:
         self._config, self._family, self._how = config, config.family, how
         self.left_out: list[str] = []
         tensors = checkpoint.tensors()
-        sources = self._renamed(tensors)
+        sources = self._renamed(name for name in tensors if not self._is_idle(name, checkpoint))
         layers = self._renamed(checkpoint.layers(), are_experts=True)
         # The experts' names tell whether mlx-lm has already changed the other tensors.
         self._is_adapted = any(p.endswith(self._family.experts) for p in layers.values())
@@ -103,6 +92,15 @@ class Targets:
 
     def all(self) -> list[Target]:
         return [*self.plain, *(target for stacks in self.experts.values() for target in stacks)]
+
+    def _is_idle(self, source: str, checkpoint: _core.Checkpoint) -> bool:
+        """AutoGPTQ gives a bias of zeros to each module that had none, and mlx-lm refuses those."""
+        biased = self._family.biased
+        if biased is None or not source.endswith(".bias"):
+            return False
+        return (
+            not source.removesuffix(".bias").endswith(biased) and not checkpoint.read(source).any()
+        )
 
     def _renamed(self, sources: Iterable[str], are_experts: bool = False) -> dict[str, str]:
         """From mlx-lm's names, without any root, to the source's."""
@@ -186,6 +184,6 @@ class Targets:
                 f"{module}.weight", f"{name}_proj.weight", (*shape, columns), self.dtype
             )
             stacks.append(replace(weight, kind="experts", format=self._how))
-            if facts[name]["bias"]:
+            if facts[name]["bias"] and self._family.biased is None:
                 stacks.append(Target(f"{module}.bias", f"{name}_proj.bias", shape, self.dtype))
         return stacks

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._quantize import Format
 from ..torch import SwitchGLU
-from . import hf_experts, hf_quantizer, hf_rules
+from . import hf_experts, hf_guards, hf_rules
 from .hf_experts import is_patched
 from .hf_rules import find
-from .layers import PREFIX, PROJECTIONS, Format, PathWatch
+from .layers import PREFIX, PROJECTIONS, PathWatch, check_format, store
 
 __all__ = ["examine", "find", "is_patched", "replace"]
 
@@ -22,16 +23,16 @@ def examine(model: Any, name: str, form: Format) -> None:
     hf_rules.check_weights(module)
     hf_rules.activation_of(module)
     _, hidden, width = hf_rules.shape_of(module)
-    form.check(hidden, width, hf_experts.top_k_of(module), str(module.down_proj.device))
+    check_format(form, hidden, width, hf_experts.top_k_of(module), str(module.down_proj.device))
 
 
 def replace(model: Any, name: str, form: Format, watch: PathWatch) -> None:
     module = model.get_submodule(name)
     keywords = hf_rules.activation_of(module)
-    keywords["device"] = module.down_proj.device
+    keywords["device"], keywords["mode"] = module.down_proj.device, form.mode
     layer = SwitchGLU.from_weights(_quantized(module, form), PREFIX, **keywords)
     hf_experts.warm(layer, module.down_proj.dtype, hf_experts.top_k_of(module))
-    hf_quantizer.guard(model, name)
+    hf_guards.guard(model, name, layer.device)
     hf_experts.attach(module, layer, watch)
     hf_experts.drop_weights(module)
 
@@ -50,5 +51,5 @@ def _quantized(module: Any, form: Format) -> dict[str, Any]:
         biases = split(module.gate_up_proj_bias, module.down_proj_bias)
     tensors: dict[str, Any] = {}
     for projection, weight, bias in zip(PROJECTIONS, weights, biases, strict=True):
-        tensors |= form.store(projection, weight, bias)
+        tensors |= store(form, projection, weight, bias)
     return tensors

@@ -6,8 +6,6 @@ A module keeps its class and its place, so accelerate's hooks and other referenc
 from __future__ import annotations
 
 import copy
-import ctypes
-import mmap
 import warnings
 from typing import Any
 
@@ -16,9 +14,9 @@ from transformers.integrations.moe import ExpertsInterface
 
 from ..torch import SwitchGLU
 from .layers import PathWatch
+from .pages import page_out
 
 NAME = "switchglu"
-_MADV_PAGEOUT = 21
 
 
 def is_patched(module: Any) -> bool:
@@ -41,21 +39,12 @@ def top_k_of(module: Any) -> int:
 
 def drop_weights(module: Any) -> None:
     for name, weight in list(module._parameters.items()):
-        if weight.is_cpu and not weight.untyped_storage().resizable():
-            _page_out(weight.untyped_storage())
+        # transformers leaves weights in their mapped file, which its other tensors keep mapped.
+        if weight.is_cpu and not (storage := weight.untyped_storage()).resizable():
+            page_out(storage.data_ptr(), storage.nbytes())
         delattr(module, name)
     # Or `init_weights` would look for them.
     module._is_hf_initialized = True
-
-
-def _page_out(storage: Any) -> None:
-    """transformers leaves weights in their mapped file, which its other tensors keep mapped.
-
-    The advice changes no byte, and the kernel is free to ignore it.
-    """
-    start, skipped = divmod(storage.data_ptr(), mmap.PAGESIZE)
-    pages = ctypes.c_void_p(start * mmap.PAGESIZE), ctypes.c_size_t(skipped + storage.nbytes())
-    ctypes.CDLL(None).madvise(*pages, _MADV_PAGEOUT)
 
 
 def attach(module: Any, layer: SwitchGLU, watch: PathWatch) -> None:

@@ -17,7 +17,8 @@ from .._arguments import dtype_name
 from .._files import read_object
 from .._hub import find_model
 from ..torch import SwitchGLU
-from . import hf_config, hf_experts, hf_quantizer, hf_rules, mlx_names
+from ..torch._modules import settle_device
+from . import hf_config, hf_experts, hf_guards, hf_quantizer, hf_rules, mlx_names
 from .layers import PathWatch
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -35,6 +36,7 @@ class _Lazy:
 
 
 def load(name: str | os.PathLike[str], device: object, dtype: Any) -> Any:
+    device, dtype = settle_device(device), None if dtype == "auto" else dtype
     if dtype is not None and dtype_name(dtype) not in _FLOATS:
         raise ValueError(f"dtype is {dtype_name(dtype)}: expected float32, float16 or bfloat16")
     path = find_model(name, whole=False)
@@ -45,7 +47,7 @@ def load(name: str | os.PathLike[str], device: object, dtype: Any) -> Any:
     settings = read_object(folder / "config.json")
     layers, tensors = checkpoint.layers(), checkpoint.tensors()
     # Refuses a device before any weight is read.
-    checkpoint.spec(layers[0]).plan(1, 1, "float32", str(device))
+    checkpoint.spec(layers[0]).plan(1, 1, "float32", device)
 
     readers: mlx_names.Readers = {key: partial(_read, checkpoint, key) for key in tensors}
     prefixes = {_decoder_layer(prefix): prefix for prefix in layers}
@@ -72,7 +74,7 @@ def load(name: str | os.PathLike[str], device: object, dtype: Any) -> Any:
         keywords["device"] = device
         layer = SwitchGLU.load(path, prefix, **keywords)
         hf_experts.warm(layer, chosen, hf_experts.top_k_of(module))
-        hf_quantizer.guard(model, key)
+        hf_guards.guard(model, key, layer.device)
         hf_experts.attach(module, layer, watch)
     _finish(model, name, folder)
     return model

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -54,14 +53,3 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
             if tensor.shape != self._other_shapes[name]
         ]
         return model
-
-
-def guard(model: Any, name: str) -> None:
-    """Each model on the way to the module `name` can be saved by itself, so each gets one."""
-    steps = name.split(".")
-    for depth in range(len(steps)):
-        owner = model.get_submodule(".".join(steps[:depth]))
-        if isinstance(owner, PreTrainedModel):
-            previous = getattr(owner, "hf_quantizer", None)
-            owner.hf_quantizer = Quantizer(Settings(), pre_quantized=False)
-            owner.hf_quantizer.is_compileable = previous is None or previous.is_compileable

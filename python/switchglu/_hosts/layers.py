@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import _core, _gated
-from .._arguments import quantization
 from .._arrays import library_of
 from .._layer import SwitchGLU
 from .._loaded import Keywords
-from .._quantize import quantize
+from .._quantize import Format, quantize
 
 PREFIX = "experts"
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -25,46 +23,35 @@ class DeclinedError(ValueError):
     """Says why a module has to stay as it is."""
 
 
-@dataclass(frozen=True)
-class Format:
-    """What unquantized experts become."""
+def check_format(
+    form: Format, hidden: int, width: int, top_k: int = 1, device: str = "cpu"
+) -> None:
+    how = (form.mode, form.bits, form.group_size, "float32")
+    try:
+        spec = _core.make_spec(1, hidden, width, False, "swiglu", *how)
+        spec.plan(1, top_k, "float32", device)
+    except ValueError as error:
+        raise DeclinedError(str(error)) from error
 
-    bits: int
-    group_size: int
-    mode: str
 
-    @classmethod
-    def settle(cls, bits: int | None, group_size: int | None, mode: str) -> Format:
-        group_size, bits, mode, _ = quantization(group_size, bits, mode, None)
-        group_size, bits, _ = _core.settle_format(group_size, bits, mode)
-        return cls(bits, group_size, mode)
+def store(form: Format, projection: str, matrices: Iterable[Any], biases: Any) -> dict[str, Any]:
+    """A projection's quantized tensors in host memory, under `PREFIX`.
 
-    def check(self, hidden: int, width: int, top_k: int = 1, device: str = "cpu") -> None:
-        how = (self.mode, self.bits, self.group_size, "float32")
-        try:
-            spec = _core.make_spec(1, hidden, width, False, "swiglu", *how)
-            spec.plan(1, top_k, "float32", device)
-        except ValueError as error:
-            raise DeclinedError(str(error)) from error
-
-    def store(self, projection: str, matrices: Iterable[Any], biases: Any) -> dict[str, Any]:
-        """A projection's tensors in host memory, under `PREFIX`.
-
-        A matrix at a time, so that no copy of the whole projection is ever made.
-        """
-        tensors = {}
-        for expert, matrix in enumerate(matrices):
-            # Without a global scale, those of nvfp4's groups would underflow.
-            top = (float(abs(matrix).max()) or 1.0) if self.mode == "nvfp4" else None
-            stored = quantize(matrix, self.group_size, self.bits, self.mode, global_scale=top)
-            parts = dict(zip(("weight", "scales", "biases"), stored, strict=False))
-            if top is not None:
-                parts["global_scale"] = np.array(top, np.float32)
-            if biases is not None:
-                parts["bias"] = biases[expert]
-            for suffix, part in parts.items():
-                tensors[f"{PREFIX}.{expert}.{projection}.{suffix}"] = library_of(part).to_host(part)
-        return tensors
+    A matrix at a time, so that no copy of the whole projection is ever made.
+    """
+    tensors = {}
+    for expert, matrix in enumerate(matrices):
+        # Without a global scale, those of nvfp4's groups would underflow.
+        top = (float(abs(matrix).max()) or 1.0) if form.mode == "nvfp4" else None
+        stored = quantize(matrix, *form, global_scale=top)
+        parts = dict(zip(("weight", "scales", "biases"), stored, strict=False))
+        if top is not None:
+            parts["global_scale"] = np.array(top, np.float32)
+        if biases is not None:
+            parts["bias"] = biases[expert]
+        for suffix, part in parts.items():
+            tensors[f"{PREFIX}.{expert}.{projection}.{suffix}"] = library_of(part).to_host(part)
+    return tensors
 
 
 def confirm_activation(claim: Keywords, theirs: Callable[[Any, Any], Any]) -> None:

@@ -10,7 +10,16 @@ from mlx_lm.models import switch_layers
 
 from .._layer import SwitchGLU
 from .._loaded import Keywords
-from .layers import PREFIX, PROJECTIONS, DeclinedError, Format, PathWatch, confirm_activation
+from .._quantize import Format
+from .layers import (
+    PREFIX,
+    PROJECTIONS,
+    DeclinedError,
+    PathWatch,
+    check_format,
+    confirm_activation,
+    store,
+)
 from .mlx_experts import FusedSwitchGLU, to_numpy
 
 _PLAIN_ACTIVATIONS = {
@@ -45,12 +54,14 @@ def examine(model: Any, name: str, form: Format) -> None:
         _check_linear(projection, module[projection])
     _activation_of(module)
     if not _is_quantized(module):
-        form.check(*module.down_proj.weight.shape[1:])
+        check_format(form, *module.down_proj.weight.shape[1:])
 
 
 def replace(model: Any, name: str, form: Format, watch: PathWatch) -> None:
     module = find(model)[name]
-    layer = SwitchGLU.from_weights(_tensors(module, form), PREFIX, **_activation_of(module))
+    keywords = _activation_of(module)
+    keywords["mode"] = None if _is_quantized(module) else form.mode
+    layer = SwitchGLU.from_weights(_tensors(module, form), PREFIX, **keywords)
     layer(np.zeros((1, layer.hidden_size), np.float32), [[0]])
     FusedSwitchGLU.take_over(module, layer, watch)
     # MLX would keep the freed weights for arrays of their size.
@@ -95,5 +106,5 @@ def _tensors(module: Any, form: Format) -> dict[str, Any]:
         if _is_quantized(module):
             tensors |= {f"{PREFIX}.{projection}.{suffix}": a for suffix, a in arrays.items()}
         else:
-            tensors |= form.store(projection, arrays["weight"], arrays.get("bias"))
+            tensors |= store(form, projection, arrays["weight"], arrays.get("bias"))
     return tensors

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from .._convert.families import FAMILIES
+
 Readers = dict[str, Callable[[], Any]]
 """For each tensor's name, what reads it."""
 
 _TEXT = "language_model."
-_SHIFTED_NORM = re.compile(r"(_layernorm|^model\.norm|\.[qk]_norm)\.weight$")
 
 
 def wrote(layers: Iterable[str]) -> bool:
@@ -83,12 +83,13 @@ def _unshift_norms(readers: Readers) -> Readers:
         tensor = readers[name]()
         if name.endswith(".conv1d.weight"):
             return tensor.swapaxes(1, 2)
-        return tensor - 1 if _SHIFTED_NORM.search(name) else tensor
+        return tensor - 1 if name.endswith(FAMILIES["qwen3_next"].shifted) else tensor
 
     return {name: partial(restored, name) for name in readers}
 
 
 _FAMILIES: dict[Any, Callable[[Readers], Readers] | None] = {
+    "deepseek_v2": _join_latent_projections,
     "deepseek_v3": _join_latent_projections,
     "gemma4": None,
     "gemma4_text": None,

@@ -6,7 +6,8 @@ import sys
 import warnings
 from typing import Any, NamedTuple, Protocol
 
-from .layers import DeclinedError, Format, PathWatch
+from .._quantize import Format
+from .layers import DeclinedError, PathWatch
 
 
 class Verdict(NamedTuple):
@@ -50,7 +51,7 @@ def patch(
     Returns:
         The number of modules that this call patched.
     """
-    host, form, watch = _host_of(model), Format.settle(bits, group_size, mode), PathWatch()
+    host, form, watch = _host_of(model), Format.settle(group_size, bits, mode), PathWatch()
     modules = host.find(model)
     count, reasons = 0, []
     for name, module in modules.items():
@@ -80,7 +81,7 @@ def can_fuse(
     `module` is an experts module or anything that holds some, and is not changed. The result is
     true or false, and has `.ok` and `.reason`.
     """
-    host, form = _host_of(module), Format.settle(bits, group_size, mode)
+    host, form = _host_of(module), Format.settle(group_size, bits, mode)
     modules = host.find(module)
     if not modules:
         return Verdict(False, _lacks_experts(module))

@@ -11,9 +11,9 @@ import typer
 from rich import progress
 from rich.table import Table
 
-from .. import _hub
 from .._convert import Conversion, Loss, check_unused, family_of, settle_format, staged
 from .._files import read_object
+from .._hub import find_model
 from . import terminal
 
 
@@ -39,7 +39,8 @@ def quantize(
     """Write a quantized copy of a model in MLX's format, which mlx-lm loads too."""
     how = settle_format(group_size, bits, mode)
     check_unused(out)
-    conversion = Conversion(_find(model), how)
+    source = find_model(model, whole=False, check=lambda config: family_of(read_object(config)))
+    conversion = Conversion(source, how)
     if unread := conversion.config.unread():
         print(
             f"switchglu: warning: mlx-lm does not follow this model's {', '.join(unread)}, "
@@ -49,13 +50,6 @@ def quantize(
     with _bar(conversion.weights) as advance, staged(out, conversion.bytes) as folder:
         conversion.write(folder, advance)
     _show(conversion, out)
-
-
-def _find(model: str) -> Path:
-    """An unknown family is refused before its weights are downloaded."""
-    if not Path(model).exists() and _hub._ID.fullmatch(model):
-        family_of(read_object(_hub._download(model, ["config.json"]) / "config.json"))
-    return _hub.find_model(model, whole=False)
 
 
 @contextmanager

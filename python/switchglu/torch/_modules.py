@@ -15,11 +15,30 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
+def check_stays(fn: Callable[[torch.Tensor], torch.Tensor], device: object) -> None:
+    """Refuses what `Module._apply` is given if it would move a tensor off `device`."""
+    probe = torch.empty(0, dtype=torch.uint8, device=device)
+    if (target := fn(probe).device) != probe.device:
+        raise ValueError(
+            f"the weights are packed for {device}, and cannot move to {target}: "
+            "choose the device when loading them"
+        )
+
+
+def settle_device(device: object) -> str:
+    """As in PyTorch, a number is a GPU and "cuda" is the current one."""
+    if str(device) == "cuda" and torch.cuda.is_available():
+        device = torch.cuda.current_device()
+    return f"cuda:{device}" if isinstance(device, int) else str(device)
+
+
 class _Packed(torch.nn.Module):  # type: ignore[misc]
     """Keeps the repacked weights in a buffer from PyTorch's allocator.
 
     Their layout belongs to one device and one release, so they are not part of a `state_dict`.
     """
+
+    _share: range | None = None  # The `experts` that it was loaded with.
 
     def __init__(self, inner: _core.Layer | _core.Block, packed: torch.Tensor = None) -> None:
         torch.nn.Module.__init__(self)
@@ -29,7 +48,9 @@ class _Packed(torch.nn.Module):  # type: ignore[misc]
 
     @classmethod
     def _make(cls, build: Callable[[_core.LoadOptions], Any], keywords: Keywords) -> Self:
-        options = load_options(**keywords)
+        options = load_options(
+            **keywords | {"device": settle_device(keywords.get("device", "cpu"))}
+        )
         device, buffers = options.device, []
 
         def allocate(size: int) -> int:
@@ -41,16 +62,13 @@ class _Packed(torch.nn.Module):  # type: ignore[misc]
 
         options.set_allocator(allocate)
         inner = build(options)
-        return cls(inner, *buffers)
+        module = cls(inner, *buffers)
+        module._share = keywords.get("experts")
+        return module
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Casts and `to_empty` leave the weights as they are."""
-        device = fn(self.packed[:0]).device
-        if device != self.packed.device:
-            raise ValueError(
-                f"the weights are packed for {self.packed.device}, and cannot move to {device}: "
-                "choose the device when loading them"
-            )
+        check_stays(fn, self.packed.device)
         return self
 
     __repr__ = Loaded.__repr__

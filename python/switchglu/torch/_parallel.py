@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from .. import _core
 from .._arguments import dtype_name, text
-from .._loaded import Keywords
+from .._loaded import Keywords, load_options
 from ._library import _refusal, _remember_shapes
 from ._modules import SwitchGLU
 
@@ -43,13 +43,20 @@ class ExpertParallel(torch.nn.Module):  # type: ignore[misc]
         self._sharded, self._group = bool(sharded), group
         rank, self._ranks = _place_in(group)
 
+        first = -1 if layer._share is None else layer._share.start
         own = layer.packed.new_tensor(
-            [layer.num_experts, layer.hidden_size, self._sharded], dtype=torch.int64
+            [first, layer.num_experts, layer.hidden_size, self._sharded], dtype=torch.int64
         )
-        sizes, hidden, modes = self._gather(own).T.tolist()
+        firsts, sizes, hidden, modes = self._gather(own).T.tolist()
         _check_agreed("hidden size", hidden)
         _check_agreed("sharded", [bool(mode) for mode in modes])
         bounds = list(itertools.accumulate(sizes, initial=0))
+        for number, (first, expected) in enumerate(zip(firsts, bounds, strict=False)):
+            if first not in (-1, expected):
+                raise ValueError(
+                    f"rank {number}'s experts begin at {first}: expected {expected}, where those "
+                    "of the ranks before it end"
+                )
         self._first, self._experts = bounds[rank], bounds[-1]
         self._bounds = own.new_tensor(bounds).view(-1, 1, 1)
 
@@ -67,7 +74,9 @@ class ExpertParallel(torch.nn.Module):  # type: ignore[misc]
         if keywords.get("experts") is not None:
             raise ValueError("load chooses the experts: for other shares, pass a layer instead")
         rank, ranks = _place_in(group)
-        experts = _core.Checkpoint(os.fsencode(path)).spec(text("prefix", prefix)).num_experts
+        options = load_options(**keywords | {"device": "cpu"})
+        checkpoint = _core.Checkpoint(os.fsencode(path))
+        experts = checkpoint.spec(text("prefix", prefix), options).num_experts
         if experts < ranks:
             raise ValueError(f"{prefix} has {experts} experts for {ranks} ranks: each needs one")
         keywords["experts"] = range(rank * experts // ranks, (rank + 1) * experts // ranks)

@@ -63,7 +63,8 @@ void Source::allow_only(std::string_view format,
 
 bool is_activation_scale(std::string_view tensor) {
   constexpr std::array kNames{
-      "input_scale", "input_global_scale", "activation_scale", "q_scale", "k_scale", "v_scale"};
+      "input_scale", "input_global_scale", "activation_scale", "q_scale", "k_scale",
+      "v_scale",     "kv_scale",           "prob_scale"};
   return std::ranges::count(kNames, tensor.substr(tensor.rfind('.') + 1)) > 0;
 }
 
