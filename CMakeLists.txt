@@ -41,6 +41,7 @@ target_compile_features(switchglu PUBLIC cxx_std_20)
 target_include_directories(switchglu PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(switchglu PRIVATE $<BUILD_INTERFACE:switchglu_internal>)
 add_subdirectory(src)
+add_subdirectory(src/c_api)
 add_subdirectory(bench)
 include(cmake/install.cmake)
 

@@ -1,4 +1,4 @@
-# `cmake --install`: the library, its public headers, and a package for `find_package(switchglu)`.
+# `cmake --install`: the libraries, their public headers, and a package for `find_package(switchglu)`.
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
@@ -13,6 +13,7 @@ if(SWITCHGLU_WITH_CUDA)
 endif()
 
 install(TARGETS switchglu EXPORT switchglu-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS switchglu_c)
 install(DIRECTORY include/switchglu TYPE INCLUDE)
 install(EXPORT switchglu-targets NAMESPACE switchglu:: DESTINATION ${package_dir})
 

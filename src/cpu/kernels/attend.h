@@ -88,7 +88,7 @@ class Attender {
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = static_cast<float>(lane);
     const auto if_seen = [&](int first, Floats<Simd> values, float otherwise) {
       const Floats<Simd> at = lanes + static_cast<float>(first);
-      return (at >= lowest) & (at <= highest) ? values : broadcast<Simd>(otherwise);
+      return ((at >= lowest) & (at <= highest)) ? values : broadcast<Simd>(otherwise);
     };
 
     Floats<Simd> tops = broadcast<Simd>(tops_[row]);

@@ -1,0 +1,27 @@
+#pragma once
+
+// A whole checkpoint in one string, for a fuzzer to change. A line "@NAME" starts one of its files,
+// and "@tensors" starts a model.safetensors that is given by lines such as
+//
+//     mlp.experts.{0,1}.{gate,up,down}_proj.scales F16 44 64 2
+//
+// with the names, the type, a byte to fill the data with, and the shape. The header's offsets then
+// stay right, so that changes reach the importers.
+
+#include <string_view>
+
+namespace switchglu::test {
+
+struct Loaded {
+  int layers = 0;
+  int blocks = 0;
+  int models = 0;
+
+  friend bool operator==(const Loaded&, const Loaded&) = default;
+};
+
+/// Loads the checkpoint in every way, and runs whatever loads. Any exception but a refusal at load
+/// escapes.
+Loaded try_checkpoint(std::string_view text);
+
+}  // namespace switchglu::test
