@@ -9,7 +9,7 @@
 namespace switchglu::cpu {
 
 void run_rotation(const Rotation& rotation) {
-  constexpr int kWorthThreads = 128;
+  constexpr int kWorthThreads = 16;
   const int heads = rotation.all_heads();
   visit_float(rotation.cache.dtype, [&]<class X>(X) {
   // Neighbouring tokens share the cache lines of their keys.

@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _MOST_STREAMS = 256
 _LEAST_CHUNK = 256  # of prompts, in a step in which the most streams decode
 _PATHS = ("fused", "gather_qmm")
 _PROFILED_TOKENS = 9
+_READ_RATE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -100,16 +102,18 @@ class Workload:
             batcher.cancel(sequence)
         return self.prompts.size / (started - began), decode
 
-    def measure(self) -> list[dict[str, Any]]:
-        """A row for each path. They take turns."""
+    def measure(self, between: Callable[[], None]) -> list[dict[str, Any]]:
+        """A row for each path. They take turns, with `between` in the middle of each."""
         settings = self.settings
         batchers = {path: self.batcher(path) for path in _PATHS}
         for batcher in batchers.values() if settings.warmup_tokens else ():
             self.run(batcher, settings.warmup_tokens)
-        turns = [
-            [self.run(batcher, settings.max_tokens) for batcher in batchers.values()]
-            for _ in range(settings.runs)
-        ]
+        turns = []
+        for _ in range(settings.runs):
+            fused, unfused = batchers.values()
+            first = self.run(fused, settings.max_tokens)
+            between()
+            turns.append([first, self.run(unfused, settings.max_tokens)])
         streams, prompt = self.prompts.shape
         rows = []
         for (path, batcher), rates in zip(batchers.items(), zip(*turns, strict=True), strict=True):
@@ -141,10 +145,18 @@ def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
     prompts = options.parse_counts("--prompt-tokens", settings.prompt_tokens)
     model = source.load()
     workloads = [Workload(model, settings, n, prompt) for n in all_streams for prompt in prompts]
-    read_rate = _core.read_rate(source.device)
-    results = []
+    read_rates: list[float] = []
+
+    def measure_reading() -> None:
+        """A shared machine's bandwidth drifts, so a long benchmark measures it again and again."""
+        nonlocal due
+        if time.perf_counter() >= due:
+            read_rates.append(_core.read_rate(source.device))
+            due = time.perf_counter() + _READ_RATE_SECONDS
+
+    due, results = time.perf_counter(), []
     for workload in workloads:
-        rows = workload.measure()
+        rows = workload.measure(measure_reading)
         profile = workload.profile()
         if os.environ.get("SWITCHGLU_PROFILE") == "1":
             models.show_profile(profile)
@@ -163,7 +175,7 @@ def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
         "runs": settings.runs,
         "weight_bytes": model.weight_bytes,
         "token_bytes": model.token_bytes,
-        "read_gb_per_second": read_rate / 1e9,
+        "read_gb_per_second": statistics.median(read_rates) / 1e9,
         "results": results,
     }
     if as_json:

@@ -81,7 +81,10 @@ float stage_span(const float* values, int columns, float* span) {
     std::memcpy(&rest, &rests[first], sizeof rest);
     for (int digit = 0; digit < kDigits; ++digit) {
       const auto carry = (rest + (1 << (Simd::kDigitBits - 1))) >> Simd::kDigitBits;
-      const Run bytes = __builtin_convertvector(rest - carry * (1 << Simd::kDigitBits), Run);
+      // GCC narrows by more than a half one lane at a time.
+      const auto halves = __builtin_convertvector(rest - carry * (1 << Simd::kDigitBits),
+                                                  Vector<std::int16_t, kRun>);
+      const Run bytes = __builtin_convertvector(halves, Run);
       const Run dealt = [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
         return __builtin_shufflevector(
             bytes, bytes, (kAt - kAt % (4 * kParts) + kAt % 4 * kParts + kAt / 4 % kParts)...);
