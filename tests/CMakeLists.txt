@@ -11,7 +11,12 @@ target_link_libraries(switchglu_tests PRIVATE switchglu_bench switchglu_c
   GTest::gmock GTest::gtest_main)
 # The library does the heavy work, so the tests are compiled for a quick build instead.
 target_compile_options(switchglu_tests PRIVATE -O0)
-add_test(NAME switchglu_tests COMMAND switchglu_tests --gtest_brief=1)
+# In shards, for `ctest -j`. Their number is prime to that of the targets, which cost unequally.
+foreach(shard RANGE 6)
+  add_test(NAME switchglu_tests_${shard} COMMAND switchglu_tests --gtest_brief=1)
+  set_tests_properties(switchglu_tests_${shard} PROPERTIES
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=7;GTEST_SHARD_INDEX=${shard}")
+endforeach()
 
 # Only Clang can link it: see scripts/fuzz.
 add_executable(switchglu_fuzzer EXCLUDE_FROM_ALL fuzz/fuzzer.cpp fuzz/checkpoint_case.cpp)

@@ -31,17 +31,19 @@ std::vector<double> dequantize_row(const StoredProjection& projection, std::int6
   const Format& format = spec.format;
   const StoredMatrix& matrix = projection.experts[expert];
   const std::byte* codes = matrix.codes + row * spec.row_bytes();
-  const std::int64_t first_group = row * projection.spec.groups();
   std::vector<double> weights(spec.columns);
   visit_codec(format, [&]<class Codec>(Codec) {
-    for (std::int64_t column = 0; column < spec.columns; ++column) {
-      double weight = Codec::Code::value(read_code(codes, Codec::Code::kBits, column));
-      if constexpr (kIsScaled<Codec>) {
-        const std::int64_t group = first_group + column / format.group_size;
-        weight *= read_float(matrix.scales, format.scale_type, group);
-        if (Codec::kHasOffsets) weight += read_float(matrix.offsets, format.offset_type, group);
+    const std::int64_t run = kIsScaled<Codec> ? format.group_size : spec.columns;
+    std::int64_t group = row * spec.groups();
+    for (std::int64_t first = 0; first < spec.columns; first += run, ++group) {
+      const double scale =
+          kIsScaled<Codec> ? read_float(matrix.scales, format.scale_type, group) : 1;
+      const double offset =
+          Codec::kHasOffsets ? read_float(matrix.offsets, format.offset_type, group) : -0.0;
+      for (std::int64_t column = first; column < first + run; ++column) {
+        const double value = Codec::Code::value(read_code(codes, Codec::Code::kBits, column));
+        weights[column] = (value * scale + offset) * matrix.global_scale;
       }
-      weights[column] = weight * matrix.global_scale;
     }
   });
   return weights;
