@@ -1,96 +1,26 @@
 """`switchglu serve`, through OpenAI's client and through plain HTTP."""
 
-import http.client
-import json
 import os
 import re
 import signal
 import socket
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 
 import openai
 import pytest
-from openai.types import Completion, ErrorObject, Model
+from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import texts
+from servers import CACHE, CHAT, COMPLETIONS, MESSAGES, PATIENCE, read, serving
 from texts import QWEN, expected
 
-MESSAGES, PROMPT, TEXT = (expected()[key] for key in ("messages", "prompt_ids", "greedy_text"))
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-PATIENCE = 60  # Seconds after which a test gives up rather than hangs.
+PROMPT, TEXT = expected()["prompt_ids"], expected()["greedy_text"]
 MAX_BODY = 8 << 20
-CACHE = 1024
 # So many tokens take hours, and a request for them ends only if it is cancelled.
 ENDLESS = 2**19
 ENDLESS_REQUEST = {"prompt": "Hi", "max_tokens": ENDLESS, "ignore_eos": True}
-
-
-class Server:
-    def __init__(self, process):
-        self.process, self.log = process, ""
-        while not (ready := re.search(r"Serving .* at (http://127\.0\.0\.1:(\d+)/v1)", self.log)):
-            line = process.stderr.readline()
-            assert line, self.log
-            self.log += line
-        self.port = int(ready[2])
-        self.client = openai.OpenAI(base_url=ready[1], api_key="k", max_retries=0, timeout=PATIENCE)
-
-    def chat(self, **keywords):
-        defaults = {"model": "any", "messages": MESSAGES, "max_tokens": 32, "temperature": 0}
-        return self.client.chat.completions.create(**defaults | keywords)
-
-    def text(self, **keywords):
-        return self.chat(**keywords).choices[0].message.content
-
-    def connect(self):
-        return closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE))
-
-    @contextmanager
-    def send(self, path, body=None, **keywords):
-        """The client hangs up when the block ends."""
-        body = json.dumps(body) if isinstance(body, dict) else body
-        with self.connect() as connection:
-            connection.request("GET" if body is None else "POST", path, body, **keywords)
-            yield connection
-
-    def ask(self, path, body=None, **keywords):
-        with self.send(path, body, **keywords) as connection:
-            return read(connection)
-
-    def wait_for(self, **counts):
-        deadline = time.monotonic() + PATIENCE
-        while not counts.items() <= (health := self.ask("/health")[1]).items():
-            assert time.monotonic() < deadline, health
-            time.sleep(0.01)
-
-
-def read(connection):
-    response = connection.getresponse()
-    body = json.load(response)
-    if response.status != 200:
-        assert body["error"].keys() == {"message", "type", "param", "code"}
-        body = ErrorObject.model_validate(body["error"])
-    return response.status, body
-
-
-@contextmanager
-def serving(folder, *arguments, env=None):
-    """A server has to end cleanly, with nothing more in its log."""
-    fixed = ["-m", folder, "--port", 0, "--device", "cpu", "--cache-tokens", CACHE]
-    command = [*texts.COMMAND, "serve", *map(str, [*fixed, *arguments])]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
-        try:
-            server = Server(process)
-            with server.client:
-                yield server
-            process.terminate()
-            assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
-        finally:
-            process.kill()
 
 
 def serving_endlessly(folder):
