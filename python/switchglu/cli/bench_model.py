@@ -146,6 +146,7 @@ def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
     model = source.load()
     workloads = [Workload(model, settings, n, prompt) for n in all_streams for prompt in prompts]
     read_rates: list[float] = []
+    due = time.perf_counter()
 
     def measure_reading() -> None:
         """A shared machine's bandwidth drifts, so a long benchmark measures it again and again."""
@@ -154,7 +155,7 @@ def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
             read_rates.append(_core.read_rate(source.device))
             due = time.perf_counter() + _READ_RATE_SECONDS
 
-    due, results = time.perf_counter(), []
+    results = []
     for workload in workloads:
         rows = workload.measure(measure_reading)
         profile = workload.profile()
