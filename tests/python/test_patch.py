@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import os
 import re
 import subprocess
 import sys
@@ -152,6 +153,8 @@ def resident_bytes_of(path):
 
 def test_weights_in_a_mapped_file_are_no_longer_resident(tmp_path):
     tiny.build("gpt_oss", num_local_experts=256).save_pretrained(tmp_path)
+    with (tmp_path / "model.safetensors").open("rb") as file:
+        os.fsync(file)  # The kernel keeps pages that it is still writing.
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     size = sum(weight.clone().nbytes for m in experts_of(model) for weight in m.parameters())
     assert resident_bytes_of(tmp_path / "model.safetensors") >= size
