@@ -51,8 +51,8 @@ struct FloatCode {
 
 /// Code number `index` of a little-endian bit stream at any alignment. Reads no byte beyond it.
 SWITCHGLU_INLINE std::uint32_t read_code(const std::byte* stream, int bits, std::int64_t index) {
-  const auto first_bit = static_cast<std::uint64_t>(index * bits);
-  const int skip = static_cast<int>(first_bit % 8);
+  const std::int64_t first_bit = index * bits;
+  const int skip = static_cast<int>(first_bit & 7);
   std::uint64_t window = 0;
   for (int byte = 0; 8 * byte < skip + bits; ++byte) {
     window |= static_cast<std::uint64_t>(stream[first_bit / 8 + byte]) << (8 * byte);

@@ -62,7 +62,7 @@ class Groups {
 
   /// A part with `value(matrix, row, block)` for each group.
   template <class Value>
-  [[nodiscard]] Part spread(std::string name, DType dtype, Value value) const {
+  [[nodiscard]] Part spread(std::string name, DType dtype, const Value& value) const {
     const auto convert = [*this, dtype, value](std::int64_t matrix, std::byte* to) {
       for (std::int64_t group = 0; group < shape_[-1]; ++group) {
         const std::int64_t block = group * size_ / block_;

@@ -20,7 +20,7 @@ struct ZeroPoints {
 
   /// As an affine module. `zero(row, block)` gives a zero point.
   template <class Zero>
-  [[nodiscard]] Module import(const Source& source, Zero zero) const {
+  [[nodiscard]] Module import(const Source& source, const Zero& zero) const {
     const std::int64_t rows = codes->shape[0];
     const std::int64_t blocks = scales->shape[is_transposed ? 0 : 1];
     check_shape(scales, is_transposed ? Shape{blocks, rows} : Shape{rows, blocks}, codes);
