@@ -42,4 +42,7 @@ def empty(like: object, shape: list[int], dtype: str) -> Any:
     try:
         return np.empty(shape, dtype)
     except TypeError as error:
+        # A type need not be registered under its name.
+        if isinstance(like, np.ndarray) and _name_of(like.dtype) == dtype:
+            return np.empty(shape, like.dtype)
         raise ValueError(f"NumPy has no {dtype} until ml_dtypes is imported") from error

@@ -72,20 +72,19 @@ class Conversion:
                     shards.append(name, part)
                 advance(rows.size)
 
-        with floats.naming_bfloat16():
-            for target in self.targets.plain:
-                values = np.atleast_1d(self._checkpoint.read(target.source))
+        for target in self.targets.plain:
+            values = np.atleast_1d(self._checkpoint.read(target.source))
+            self._checkpoint.release()
+            append(target, target.adapt(values) if target.adapt else values)
+            del values
+        for prefix, stacks in self.targets.experts.items():
+            for index in range(stacks[0].shape[0]):
+                expert = self._checkpoint.read_expert(prefix, index)
                 self._checkpoint.release()
-                append(target, target.adapt(values) if target.adapt else values)
-                del values
-            for prefix, stacks in self.targets.experts.items():
-                for index in range(stacks[0].shape[0]):
-                    expert = self._checkpoint.read_expert(prefix, index)
-                    self._checkpoint.release()
-                    for target in stacks:
-                        append(target, expert.pop(target.source))
-                    if any(bias.any() for bias in expert.values()):
-                        raise ValueError(f"{prefix} has learned biases, which its family lacks")
+                for target in stacks:
+                    append(target, expert.pop(target.source))
+                if any(bias.any() for bias in expert.values()):
+                    raise ValueError(f"{prefix} has learned biases, which its family lacks")
 
         sizes = {"total_size": self.bytes, "total_parameters": self.weights}
         index_text = json.dumps({"metadata": sizes, "weight_map": shards.files()}, indent=4)

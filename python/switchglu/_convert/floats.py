@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,15 +22,3 @@ def narrow(values: Floats, dtype: str) -> NDArray[Any]:
         return values.astype(dtype, copy=False)
     bits = values.view(np.uint32)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16).view(_BFLOAT16)
-
-
-@contextmanager
-def naming_bfloat16() -> Iterator[None]:
-    """Lets `quantize` allocate bfloat16 scales, which it asks of NumPy by name."""
-    names: dict[Any, Any] = np.sctypeDict
-    names.setdefault("bfloat16", _BFLOAT16)
-    try:
-        yield
-    finally:
-        if names["bfloat16"] is _BFLOAT16:
-            del names["bfloat16"]
