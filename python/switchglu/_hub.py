@@ -30,6 +30,7 @@ def find_model(
     *,
     whole: bool = True,
     check: Callable[[Path], object] | None = None,
+    revision: str | None = None,
 ) -> Path:
     """A path that exists wins. Only a string of the form owner/name goes to the hub.
 
@@ -40,25 +41,31 @@ def find_model(
         raise ValueError(f"the model is {name!r}: expected a folder or a Hugging Face id")
     path = Path(name)
     if path.exists():
+        if revision is not None:
+            raise ValueError(f"revision is {revision!r}, but {path} is a path and has none")
         return path
     if isinstance(name, str) and _ID.fullmatch(name):
-        config = _download(name, ["config.json"]) / "config.json"
+        config = _download(name, ["config.json"], revision) / "config.json"
         if config.exists():
             _core.check_config(config.read_bytes(), whole)
         if check is not None:
             check(config)
-        return _download(name, _NEEDED)
+        return _download(name, _NEEDED, revision)
     raise FileNotFoundError(
         f"{path} does not exist: expected a folder, or a Hugging Face id such as owner/name"
     )
 
 
-def _download(name: str, files: list[str]) -> Path:
+def _download(name: str, files: list[str], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
         # Subfolders hold other copies of the weights.
-        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
+        )
+    except errors.RevisionNotFoundError:
+        reason = f"the hub's model has no revision {revision!r}"
     except errors.GatedRepoError:
         reason = "the hub gives it only to those who accept its terms and set HF_TOKEN"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

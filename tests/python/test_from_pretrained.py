@@ -223,6 +223,13 @@ def test_a_hub_id_in_the_cache(folder, tmp_path, monkeypatch):
     assert ours.name_or_path == "owner/tiny"
     tiny.assert_same_model(ours, tiny.model_of("qwen3_moe"))
 
+    (root / "refs" / "main").rename(root / "refs" / "v1")
+    tiny.assert_same_model(switchglu.from_pretrained("owner/tiny", revision="v1"), ours)
+    with pytest.raises(FileNotFoundError, match="neither whole in the hub's cache"):
+        switchglu.from_pretrained("owner/tiny")
+    with pytest.raises(ValueError, match="is a path and has none"):
+        switchglu.from_pretrained(folder, revision="v1")
+
 
 def test_draft_layers_are_left_out(tmp_path):
     theirs = tiny.build("glm4_moe", num_hidden_layers=LAYERS + 1)

@@ -11,7 +11,11 @@ __all__ = ["can_fuse", "from_pretrained", "patch"]
 
 
 def from_pretrained(
-    path_or_hub_id: str | os.PathLike[str], *, device: object = "cpu", dtype: Any = None
+    path_or_hub_id: str | os.PathLike[str],
+    *,
+    device: object = "cpu",
+    dtype: Any = None,
+    revision: str | None = None,
 ) -> Any:
     """A transformers model whose experts stay as the checkpoint stores them, on the fused layer.
 
@@ -22,7 +26,8 @@ def from_pretrained(
             Hugging Face id.
         device: "cpu", "cuda", "cuda:N" or a `torch.device`. The experts cannot move later.
         dtype: float32, float16 or bfloat16, as a name or a type; the checkpoint's if None.
+        revision: A branch, tag or commit of a Hugging Face id; its main branch if None.
     """
     from .hf_loading import load
 
-    return load(path_or_hub_id, device, dtype)
+    return load(path_or_hub_id, device, dtype, revision)

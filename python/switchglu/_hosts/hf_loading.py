@@ -35,11 +35,11 @@ class _Lazy:
         return torch.from_numpy(self._read())[index].contiguous()
 
 
-def load(name: str | os.PathLike[str], device: object, dtype: Any) -> Any:
+def load(name: str | os.PathLike[str], device: object, dtype: Any, revision: str | None) -> Any:
     device, dtype = settle_device(device), None if dtype == "auto" else dtype
     if dtype is not None and dtype_name(dtype) not in _FLOATS:
         raise ValueError(f"dtype is {dtype_name(dtype)}: expected float32, float16 or bfloat16")
-    path = find_model(name, whole=False)
+    path = find_model(name, whole=False, revision=revision)
     folder = path if path.is_dir() else path.parent
     checkpoint = _core.Checkpoint(os.fsencode(path))
     if not (folder / "config.json").is_file():
