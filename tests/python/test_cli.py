@@ -1,6 +1,7 @@
 """The `switchglu` command, run as a user runs it."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -50,6 +51,16 @@ def test_inspect_explains_a_declined_path(monkeypatch):
     assert "affine 4-bit, group 64" in text
     assert "gather_qmm" in text
     assert "the expert width 64 is above SWITCHGLU_FUSED_MAX_DFF=32" in text
+
+
+def test_inspect_says_when_only_the_layers_run(tmp_path):
+    assert "Only its layers" not in output("inspect", SHARDED)
+    model = shutil.copytree(SHARDED, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"model_type": "other_moe"}
+    config["text_config"].pop("model_type", None)
+    (model / "config.json").write_text(json.dumps(config))
+    assert "Only its layers" in output("inspect", model)
+    assert "other_moe" in json.loads(output("inspect", model, "--json"))["decoder_refusal"]
 
 
 def test_inspect_reads_no_values(tmp_path, weights):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -26,7 +27,8 @@ def inspect(
     """Show each layer's formats, size and path, with the reason. Reads only the headers."""
     counts = options.parse_counts("--tokens", tokens)
     device = options.choose_device(device)
-    checkpoint = _core.Checkpoint(os.fsencode(find_model(model, whole=False)))
+    path = find_model(model, whole=False)
+    checkpoint = _core.Checkpoint(os.fsencode(path))
 
     layers: list[dict[str, Any]] = []
     for prefix in checkpoint.layers():
@@ -40,12 +42,24 @@ def inspect(
         "device": device,
         "dtype": dtype.value,
         "weight_bytes": sum(layer["weight_bytes"] for layer in layers),
+        "decoder_refusal": _decoder_refusal(path),
         "layers": layers,
     }
     if as_json:
         terminal.print_json(report)
     else:
         _show(report)
+
+
+def _decoder_refusal(path: Path) -> str | None:
+    """Why config.json rules out `generate` and `serve`, if it does."""
+    if not (config := path / "config.json").is_file():
+        return "a whole model is a folder with a config.json"
+    try:
+        _core.check_config(config.read_bytes(), True)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -55,6 +69,8 @@ def _show(report: dict[str, Any]) -> None:
         f"of experts, {terminal.format_bytes(report['weight_bytes'])}, "
         f"planned for {report['dtype']} on {report['device']}"
     )
+    if refusal := report["decoder_refusal"]:
+        out.print(f"Only its layers run, not `generate` or `serve`: {terminal.printable(refusal)}")
     # Neighbours that differ only in name are shown once.
     for layer, run in itertools.groupby(report["layers"], lambda layer: layer | {"prefix": None}):
         out.print()
