@@ -138,6 +138,29 @@ TEST_P(Block, AnyOtherRunsApart) {
   expect_right({eight_bits_, 96, true}, "runs after them");
 }
 
+TEST_P(Block, ANanRowStaysInItsRow) {
+  const MoeBlock block = MoeBlock::from_weights(Sample(eight_bits_, kWidth, true).weights, "mlp",
+                                                kRule, {.device = GetParam().device});
+  const Options options = GetParam().options();
+  for (const DType dtype : kFloatTypes) {
+    for (const int tokens : {2, 11, 200}) {
+      Array x = random_array(dtype, {tokens, kHidden});
+      const Array y(block.device(), dtype, {tokens, kHidden});
+      const Array workspace = workspace_of(block.plan(tokens, dtype, options).workspace_bytes);
+      block.forward(x.view(), y.mutable_view(), context_of(workspace), options);
+      const auto [inputs, clean] = std::pair{x.read(), y.read()};
+      std::vector<float> spoilt(inputs.begin(), inputs.end());
+      spoilt[kHidden] = NAN;
+      x.write(spoilt);
+      block.forward(x.view(), y.mutable_view(), context_of(workspace), options);
+      for (std::size_t i = 0; const double value : y.read()) {
+        ASSERT_TRUE(i / kHidden == 1 ? std::isnan(value) : value == clean[i]) << i;
+        ++i;
+      }
+    }
+  }
+}
+
 TEST_P(Block, MoreTokensThanOneChunk) {
   const Sample sample(eight_bits_, 32, true);
   expect_right(MoeBlock::from_weights(sample.weights, "mlp", kRule, {.device = GetParam().device}),
