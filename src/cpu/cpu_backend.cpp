@@ -91,8 +91,8 @@ class CpuBackend final : public Backend {
     return kernel;
   }
 
-  [[nodiscard]] std::size_t workspace_bytes(const Attention& /*attention*/) const override {
-    return 0;
+  [[nodiscard]] std::size_t workspace_bytes(const Attention& attention) const override {
+    return cpu::workspace_bytes(attention);
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Gather& gather) const override {

@@ -25,13 +25,37 @@ inline constexpr int kAttentionStrip = 4;
 /// One token's outputs from one block.
 struct alignas(kCacheLine) BlockRow : std::array<float, kBlockRows> {};
 
-/// One block of one expert's matrix.
+/// Up to `kBlockTiles` neighbouring tiles of one expert's matrix.
 struct Block {
   const MatrixSpec& spec;
   const Layout& layout;
   const std::byte* expert;
-  int index;
+  int first_tile;
+  int last_tile;
   const std::byte* next;  ///< the block that is likely to be read after this one
+
+  /// A short block repeats its last tile.
+  [[nodiscard]] SWITCHGLU_INLINE int tile(int i) const {
+    return first_tile + i < last_tile ? first_tile + i : last_tile;
+  }
+};
+
+/// A row's attention over some of the pages: `sums / total`, both times e to the `top`.
+struct alignas(kCacheLine) PartialRow {
+  std::array<float, kMaxHeadSize> sums;
+  float top;
+  float total;
+};
+
+/// `count` of a stretch's rows from `first` on, over one split of the pages that they see.
+struct AttentionTask {
+  const Stretch& stretch;
+  int key_head;
+  int first;
+  int count;
+  int split;
+  int splits;
+  PartialRow* partials;  ///< where the rows go instead of y, if there are several splits
 };
 
 /// A *staged* row is a product's input as its codec wants it: a float32 for each column, divided by
@@ -42,7 +66,7 @@ struct CodecKernels {
   void (*stage)(const Layout& layout, const void* values, DType dtype, int first, int count,
                 float* row);
   /// outputs[i] = block * inputs[i] + bias, where the inputs are staged rows. The bits of an output
-  /// depend on its own input alone. What it holds past the matrix's last row means nothing.
+  /// depend on its own input alone. What it holds past the block's last row means nothing.
   void (*multiply)(const Block& block, const float* const* inputs, int count, BlockRow* outputs);
 };
 
@@ -55,9 +79,7 @@ struct Kernels {
   void (*activate)(const Activation& activation, BlockRow* gate, const BlockRow* up, int count);
   /// For `count` elements of one row of y, from `column` on.
   void (*gate)(const Gating& gating, std::int64_t row, std::int64_t column, int count);
-  /// For `count` of a stretch's rows, from `first` on.
-  void (*attend)(const Attention& attention, const Stretch& stretch, int key_head, int first,
-                 int count);
+  void (*attend)(const Attention& attention, const AttentionTask& task);
 };
 
 // Constant data, so that naming a table runs none of its instructions.

@@ -54,6 +54,7 @@ void run_dequantizing(const GroupsToDequantize& groups);
 void run_embedding(const Embedding& embedding);
 void run_norm(const Norm& norm);
 void run_rotation(const Rotation& rotation);
+std::size_t workspace_bytes(const Attention& attention);
 void run_attention(const Kernels& kernels, const Attention& attention);
 void run_drawing(const Drawing& drawing);
 

@@ -52,6 +52,11 @@ void Product::prefetch_inputs(const Batch& batch) const {
 
 void Product::multiply(const Batch& batch, int block, BlockRow* outputs,
                        const std::byte* next) const {
+  multiply_tiles(batch, block * kBlockTiles, kBlockTiles, outputs, next);
+}
+
+void Product::multiply_tiles(const Batch& batch, int first, int count, BlockRow* outputs,
+                             const std::byte* next) const {
   std::array<const float*, kMaxBatch> rows;
   for (int i = 0; i < batch.count; ++i) {
     switch (row_of_) {
@@ -60,11 +65,14 @@ void Product::multiply(const Batch& batch, int block, BlockRow* outputs,
       case RowOf::kSortedPair: rows[i] = inputs_[batch.first + i]; break;
     }
   }
-  const Block weights{.spec = matrix_.spec,
-                      .layout = layout_,
-                      .expert = address(batch.expert, 0),
-                      .index = block,
-                      .next = next != nullptr ? next : address(batch.expert, block + 1)};
+  const std::byte* expert = address(batch.expert, 0);
+  const Block weights{
+      .spec = matrix_.spec,
+      .layout = layout_,
+      .expert = expert,
+      .first_tile = first,
+      .last_tile = std::min(first + count, layout_.tiles) - 1,
+      .next = next != nullptr ? next : expert + (first + count) * layout_.tile_bytes};
   kernels_.multiply(weights, rows.data(), batch.count, outputs);
 }
 

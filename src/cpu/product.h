@@ -54,6 +54,9 @@ class Product {
   /// Prefetches the start of the block at `next`, or else of the one that follows in memory.
   void multiply(const Batch& batch, int block, BlockRow* outputs,
                 const std::byte* next = nullptr) const;
+  /// For only `count` tiles from `first`, which takes as long as a block but reads less.
+  void multiply_tiles(const Batch& batch, int first, int count, BlockRow* outputs,
+                      const std::byte* next = nullptr) const;
 
  private:
   const PackedMatrix& matrix_;

@@ -1,5 +1,7 @@
 #include "switchglu/switch_linear.h"
 
+#include <omp.h>
+
 #include "checkpoint/import.h"
 #include "formats/reference.h"
 #include "tests/support/target.h"
@@ -64,6 +66,25 @@ TEST_P(Linear, SharedAndOwnRowsOfX) {
       }
     }
   }
+}
+
+// Two experts have 26 tiles between them, so each count gives a thread another part of a block.
+TEST_P(Linear, MoreThreadsThanBlocks) {
+  GluSpec spec = small_spec(5, 192, 64);
+  spec.up.rows = 200;
+  spec.up.has_bias = true;
+  const SyntheticGlu synthetic(spec);
+  const LoadOptions options{.device = GetParam().device, .group_size = 64};
+  const auto linear =
+      SwitchLinear::from_weights(synthetic.weights(), "switch_mlp.up_proj", options);
+  const StoredProjection stored =
+      import_projection(synthetic.weights(), "switch_mlp.up_proj", options);
+  const int usual = omp_get_max_threads();
+  for (const int threads : {9, 13, 26}) {
+    omp_set_num_threads(threads);
+    for (const DType dtype : kFloatTypes) expect_right(linear, stored, spec, 1, dtype, false);
+  }
+  omp_set_num_threads(usual);
 }
 
 }  // namespace

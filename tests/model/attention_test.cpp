@@ -2,9 +2,12 @@
 
 #include "backend/attention.h"
 
+#include <omp.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "../support/target.h"
 #include "backend/stream.h"
@@ -148,6 +151,18 @@ TEST_P(Attending, MatchesFloat64InChunksAndInSingleTokens) {
       }
     }
   }
+}
+
+TEST_P(Attending, AnyNumberOfThreadsGivesTheSameBits) {
+  const Sequence sequence({{12, 2, 64}, 200, 170, true}, DType::kFloat32);
+  std::ignore = sequence.run(0, 199, false);
+  const std::vector<double> first = sequence.run(199, 1, false);
+  const int usual = omp_get_max_threads();
+  for (const int threads : {1, 5, 16}) {
+    omp_set_num_threads(threads);
+    EXPECT_TRUE(sequence.run(199, 1, false) == first) << threads << " threads";
+  }
+  omp_set_num_threads(usual);
 }
 
 TEST_P(Attending, BatchInvariantBitsDoNotDependOnTheChunks) {

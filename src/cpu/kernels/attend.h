@@ -19,20 +19,31 @@ namespace switchglu::cpu {
 template <class Simd, class X>
 class Attender {
   static constexpr int kLanes = Simd::kLanes;
+  static constexpr int kLineElements = kCacheLine / sizeof(X);
   static constexpr int kMostVectors = Simd::kRegisters / 8;
   static_assert(kHeadGranule % kLanes == 0 && kPageTokens <= kMaxHeadSize);
 
   struct alignas(kCacheLine) Row : std::array<float, kMaxHeadSize> {};
 
  public:
-  Attender(const Attention& attention, const Stretch& stretch, int key_head, int first, int count)
-      : attention_(attention),
-        stretch_(stretch),
-        key_head_(key_head),
-        first_(first),
-        count_(count) {}
+  Attender(const Attention& attention, const AttentionTask& task)
+      : attention_(attention), task_(task) {}
 
   void run() {
+    start();
+    const int first = attention_.first_seen(position(0)) / kPageTokens;
+    const int pages = position(count_ - 1) / kPageTokens + 1 - first;
+    const int end = first + pages * (task_.split + 1) / task_.splits;
+    for (int page = first + pages * task_.split / task_.splits; page < end; ++page) {
+      for (int row = 0; row < count_; row += kAttentionStrip) {
+        add_page(page, std::min(page + 1, end - 1), row);
+      }
+    }
+    for (int row = 0; row < count_; ++row) task_.splits == 1 ? write(row) : leave(row);
+  }
+
+ private:
+  void start() {
     // The last row stands in for any that a strip lacks.
     for (int row = 0; row < round_up(count_, kAttentionStrip); ++row) {
       const X* query = static_cast<const X*>(attention_.queries) + row_at(row);
@@ -41,24 +52,28 @@ class Attender {
         store<Simd>(&sums_[row][i], Floats<Simd>{});
       }
       // A sink is a logit that has already been seen.
-      const float* sinks = attention_.sinks;
+      const float* sinks = task_.split == 0 ? attention_.sinks : nullptr;
       tops_[row] = sinks == nullptr ? -FLT_MAX : sinks[attention_.head_of(key_head_, row_of(row))];
       totals_[row] = sinks == nullptr ? 0 : 1;
     }
-    const int last_page = position(count_ - 1) / kPageTokens;
-    for (int page = attention_.first_seen(position(0)) / kPageTokens; page <= last_page; ++page) {
-      for (int row = 0; row < count_; row += kAttentionStrip) add_page(page, row);
-    }
-    for (int row = 0; row < count_; ++row) {
-      X* y = static_cast<X*>(attention_.y) + row_at(row);
-      for (int i = 0; i < size_; i += kLanes) {
-        store_as<Simd>(y + i, load<Simd>(&sums_[row][i]) / totals_[row]);
-      }
+  }
+
+  void write(int row) const {
+    X* y = static_cast<X*>(attention_.y) + row_at(row);
+    for (int i = 0; i < size_; i += kLanes) {
+      store_as<Simd>(y + i, load<Simd>(&sums_[row][i]) / totals_[row]);
     }
   }
 
- private:
-  [[nodiscard]] int row_of(int row) const { return first_ + std::min(row, count_ - 1); }
+  void leave(int row) const {
+    PartialRow& partial = task_.partials[row];
+    for (int i = 0; i < size_; i += kLanes)
+      store<Simd>(&partial.sums[i], load<Simd>(&sums_[row][i]));
+    partial.top = tops_[row];
+    partial.total = totals_[row];
+  }
+
+  [[nodiscard]] int row_of(int row) const { return task_.first + std::min(row, count_ - 1); }
   [[nodiscard]] int row_at(int row) const {
     return attention_.row_at(stretch_, key_head_, row_of(row));
   }
@@ -66,18 +81,19 @@ class Attender {
     return attention_.position_of(stretch_, row_of(row));
   }
 
-  void add_page(int number, int first_row) {
+  void add_page(int number, int next_number, int first_row) {
     const int start = number * kPageTokens;
     const int tokens =
         std::min(position(first_row + kAttentionStrip - 1) - start + 1, +kPageTokens);
     if (tokens <= 0) return;
-    const int page = attention_.pages[stretch_.pages_at + number];
+    const int* pages = attention_.pages + stretch_.pages_at;
+    const X* keys = attention_.cache.keys<X>(pages[number], key_head_);
+    const X* values = attention_.cache.values<X>(pages[number], key_head_);
+    const X* next_keys = attention_.cache.keys<X>(pages[next_number], key_head_);
     std::array<Row, kAttentionStrip> weights;
-    multiply<false>(&queries_[first_row], size_, attention_.cache.keys<X>(page, key_head_),
-                    kPageTokens, weights.data());
+    multiply<false>(&queries_[first_row], size_, keys, values, kPageTokens, weights.data());
     for (int i = 0; i < kAttentionStrip; ++i) weigh(weights[i], first_row + i, start);
-    multiply<true>(weights.data(), tokens, attention_.cache.values<X>(page, key_head_), size_,
-                   &sums_[first_row]);
+    multiply<true>(weights.data(), tokens, values, next_keys, size_, &sums_[first_row]);
   }
 
   /// Turns a row's logits for the page at position `start` into weights, and rescales its sums.
@@ -120,9 +136,10 @@ class Attender {
   }
 
   /// A strip of `out` becomes, or gains, that of `in` times the [depth][width] `matrix`.
+  /// As much of the `next` is prefetched.
   template <bool kAdds, int kVectors = kMostVectors>
-  static void multiply(const Row* in, int depth, const X* matrix, int width, Row* out,
-                       int column = 0) {
+  static void multiply(const Row* in, int depth, const X* matrix, const X* next, int width,
+                       Row* out, int column = 0) {
     for (; column + kVectors * kLanes <= width; column += kVectors * kLanes) {
       Floats<Simd> sums[kAttentionStrip * kVectors];
       const auto at = [&](int i) { return &out[i / kVectors][column + i % kVectors * kLanes]; };
@@ -130,9 +147,13 @@ class Attender {
       for (int i = 0; i < kAttentionStrip * kVectors; ++i)
         sums[i] = kAdds ? load<Simd>(at(i)) : Floats<Simd>{};
       for (int k = 0; k < depth; ++k) {
+        const std::ptrdiff_t start = std::ptrdiff_t{k} * width + column;
+        for (int i = 0; i < kVectors * kLanes; i += kLineElements) {
+          __builtin_prefetch(next + start + i, 0, 2);
+        }
 #pragma GCC unroll 16
         for (int i = 0; i < kAttentionStrip * kVectors; ++i) {
-          const X* from = matrix + std::ptrdiff_t{k} * width + column + i % kVectors * kLanes;
+          const X* from = matrix + start + i % kVectors * kLanes;
           sums[i] = Simd::fma(broadcast<Simd>(in[i / kVectors][k]), load_as_floats<Simd, X>(from),
                               sums[i]);
         }
@@ -140,26 +161,24 @@ class Attender {
 #pragma GCC unroll 16
       for (int i = 0; i < kAttentionStrip * kVectors; ++i) store<Simd>(at(i), sums[i]);
     }
-    if constexpr (kVectors > 1) multiply<kAdds, 1>(in, depth, matrix, width, out, column);
+    if constexpr (kVectors > 1) multiply<kAdds, 1>(in, depth, matrix, next, width, out, column);
   }
 
   static constexpr float kMostNats = 50;
 
   const Attention& attention_;
-  const Stretch& stretch_;
+  const AttentionTask& task_;
+  const Stretch& stretch_ = task_.stretch;
   const int size_ = attention_.cache.heads.size;
-  const int key_head_, first_, count_;
+  const int key_head_ = task_.key_head, count_ = task_.count;
   std::array<Row, kAttentionRows> queries_, sums_;
   std::array<float, kAttentionRows> tops_, totals_;
 };
 
 /// See `Kernels::attend`.
 template <class Simd>
-void attend(const Attention& attention, const Stretch& stretch, int key_head, int first,
-            int count) {
-  visit_float(attention.cache.dtype, [&]<class X>(X) {
-    Attender<Simd, X>(attention, stretch, key_head, first, count).run();
-  });
+void attend(const Attention& attention, const AttentionTask& task) {
+  visit_float(attention.cache.dtype, [&]<class X>(X) { Attender<Simd, X>(attention, task).run(); });
 }
 
 }  // namespace switchglu::cpu

@@ -62,9 +62,7 @@ SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) 
 
   BlockCursor cursor{.stops_in_l2 = layout.prefetch_stops_in_l2};
   for (int tile = 0; tile < kBlockTiles; ++tile) {
-    // A short block repeats its last tile.
-    const int in_matrix = std::min(block.index * kBlockTiles + tile, layout.tiles - 1);
-    cursor.tiles[tile] = block.expert + in_matrix * layout.tile_bytes;
+    cursor.tiles[tile] = block.expert + block.tile(tile) * layout.tile_bytes;
   }
   const std::ptrdiff_t to_next_block = block.next - (cursor.tiles[0] + layout.tile_bytes);
   Span span;
@@ -123,7 +121,7 @@ void finish(const Block& block, int count, const BlockRow* totals, BlockRow* out
   const auto scale = load_unaligned<float>(block.expert + block.layout.global_scale_at);
   const auto* biases = reinterpret_cast<const float*>(block.expert + block.layout.bias_at);
   for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
-    const int in_matrix = block.index * kBlockRows + row;
+    const int in_matrix = block.tile(row / kTileRows) * kTileRows + row % kTileRows;
     const Floats<Simd> bias = block.spec.has_bias ? load<Simd>(biases + in_matrix) : Floats<Simd>{};
     for (int token = 0; token < count; ++token) {
       store<Simd>(&outputs[token][row], load<Simd>(&totals[token][row]) * scale + bias);
