@@ -19,6 +19,7 @@ struct Linear {
   std::optional<Isa> max_isa = {};
   void* workspace = nullptr;
   void* stream = nullptr;
+  const PackedMatrix* next = nullptr;  ///< a hint: weights that will be read soon after
 
   /// The same as a call of a layer that has one expert.
   [[nodiscard]] Problem problem() const {

@@ -38,13 +38,15 @@ class Selector {
     Share<Key> keys;
     Share<int> slots;
     load(scores, selection_.logits, selection_.dtype, token_ * selection_.pitch);
-    rule_.scoring == Scoring::kSoftmax ? score_together(scores, keys) : score_each(scores, keys);
+    const bool is_softmax = rule_.scoring == Scoring::kSoftmax;
+    is_softmax ? score_together(scores, keys) : score_each(scores, keys);
     if (rule_.top_groups < rule_.groups) reject_groups(keys);
 
     for_each([&](int place, int) { slots[place] = kNone; });
     for (int slot = 0; slot < rule_.top_k; ++slot) {
       take_best(keys, [&](int place, int) { slots[place] = slot; });
     }
+    if (is_softmax) exponentiate(scores, slots);
     write_routed(scores, slots);
     if (selection_.shared.count > 0) write_shared();
   }
@@ -103,7 +105,7 @@ class Selector {
     return expert < selection_.experts ? key : kTaken;
   }
 
-  /// Softmax, but for its denominator. It keeps the order of the logits, and would only lose some
+  /// The first step of softmax. It keeps the order of the logits, and would only lose some
   /// of their differences, so they are the keys.
   SWITCHGLU_INLINE void score_together(Share<float>& values, Share<Key>& keys) const {
     Key top = kTaken;
@@ -112,7 +114,15 @@ class Selector {
       top = std::max(top, keys[place]);
     });
     const float largest = value_of(Team::max(top));
-    for_each([&](int place, int) { values[place] = scoring::exp(values[place] - largest); });
+    for_each([&](int place, int) { values[place] -= largest; });
+  }
+
+  /// A long share skips the values that no score depends on.
+  SWITCHGLU_INLINE void exponentiate(Share<float>& values, const Share<int>& slots) const {
+    for_each([&](int place, int) {
+      const bool is_needed = kIsShort || !rule_.normalize || slots[place] != kNone;
+      if (is_needed) values[place] = scoring::exp(values[place]);
+    });
   }
 
   SWITCHGLU_INLINE void score_each(Share<float>& values, Share<Key>& keys) const {

@@ -5,8 +5,8 @@
 
 #include "backend/rotator.h"
 #include "core/arithmetic.h"
+#include "cpu/parallel.h"
 #include "cpu/paths.h"
-#include "cpu/processor.h"
 #include "cpu/team.h"
 
 namespace switchglu::cpu {
@@ -62,11 +62,9 @@ void run_rotation(const Rotation& rotation) {
   constexpr int kWorthThreads = 16;
   const int heads = rotation.all_heads();
   visit_float(rotation.cache.dtype, [&]<class X>(X) {
-  // Neighbouring tokens share the cache lines of their keys.
-#pragma omp parallel for num_threads(thread_count()) if (rotation.count * heads > kWorthThreads)
-    for (int i = 0; i < rotation.count * heads; ++i) {
-      Rotator<OneThread, X, true>(rotation, i / heads, i % heads).run();
-    }
+    // Neighbouring tokens share the cache lines of their keys.
+    parallel_for(rotation.count * heads > kWorthThreads, rotation.count * heads,
+                 [&](int i) { Rotator<OneThread, X, true>(rotation, i / heads, i % heads).run(); });
   });
 }
 
@@ -83,8 +81,7 @@ void run_attention(const Kernels& kernels, const Attention& attention) {
   const int step = is_decoding && 2 * shares <= thread_count() ? kAttentionStrip : kAttentionRows;
   const int parts = ceil_div((is_decoding ? 1 : kPageTokens) * heads.group(), step);
   auto* partials = static_cast<PartialRow*>(attention.workspace);
-#pragma omp parallel num_threads(thread_count())
-  {
+  in_parallel(true, [&] {
 #pragma omp for schedule(dynamic) nowait
     for (int task = 0; task < shares * parts; ++task) {
       const int share = task / parts;
@@ -102,7 +99,7 @@ void run_attention(const Kernels& kernels, const Attention& attention) {
                       .partials = splits > 1 ? partials + share * heads.group() + first : nullptr});
     }
     if (splits > 1) merge_splits(attention, splits);
-  }
+  });
 }
 
 }  // namespace switchglu::cpu

@@ -5,12 +5,14 @@
 
 #include <chrono>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "backend/gather.h"
 #include "backend/linear.h"
 #include "backend/stream.h"
 #include "cpu/choice.h"
+#include "cpu/crew.h"
 #include "cpu/layout.h"
 #include "cpu/memory.h"
 #include "cpu/pack.h"
@@ -32,7 +34,10 @@ class CpuStream final : public Stream {
     std::memcpy(to, from, bytes);
   }
   void wait() override {}
-  Work record(Work work) override { return work; }
+  Work record(Work work) override {
+    if (!Crew::may_spin()) return work;
+    return [work = std::move(work)] { Crew::lead(work); };
+  }
 
   void mark(int number) override {
     if (number >= std::ssize(marks_)) marks_.resize(number + 1);

@@ -8,7 +8,6 @@
 
 #include "cpu/passes.h"
 #include "cpu/paths.h"
-#include "cpu/processor.h"
 
 namespace switchglu::cpu::fused {
 namespace {
@@ -88,10 +87,7 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
   const Product up(weights.up, kernels, workspace.x, RowOf::kToken, top_k);
   const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
   Dealer dealer(thread_count());
-#pragma omp parallel num_threads( \
-        thread_count()) if (is_worth_threads(call.routing.pairs(), weights.gate.spec))
-  {
-    prepare(call, workspace.batches, gate);
+  run_passes(call, workspace.batches, gate, [&] {
     for_each_block(dealer, workspace.batches, gate.layout().blocks,
                    [&](const Batch& batch, int block) {
                      BatchRows gates;
@@ -107,7 +103,7 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
     } else {
       multiply_into_y(dealer, call, call.dtype, workspace.batches, down);
     }
-  }
+  });
 }
 
 }  // namespace switchglu::cpu::fused

@@ -3,7 +3,6 @@
 
 #include "cpu/passes.h"
 #include "cpu/paths.h"
-#include "cpu/processor.h"
 
 namespace switchglu::cpu::gather_qmm {
 namespace {
@@ -77,10 +76,7 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
   const Product up(weights.up, kernels, workspace.up_x, RowOf::kToken, top_k);
   const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
   Dealer dealer(thread_count());
-#pragma omp parallel num_threads( \
-        thread_count()) if (is_worth_threads(call.routing.pairs(), weights.gate.spec))
-  {
-    prepare(call, workspace.batches, gate);
+  run_passes(call, workspace.batches, gate, [&] {
     if (weights.up.spec.format != weights.gate.spec.format) stage_x(call, up);
     multiply(dealer, workspace.batches, gate, workspace.gate);
     multiply(dealer, workspace.batches, up, workspace.up);
@@ -98,7 +94,7 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
     } else {
       multiply_into_y(dealer, call, call.dtype, workspace.batches, down);
     }
-  }
+  });
 }
 
 }  // namespace switchglu::cpu::gather_qmm

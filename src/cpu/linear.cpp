@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "cpu/crew.h"
 #include "cpu/passes.h"
 #include "cpu/paths.h"
-#include "cpu/processor.h"
 
 namespace switchglu::cpu::linear {
 namespace {
@@ -28,12 +28,8 @@ void multiply(const Kernels& kernels, const PackedMatrix& weights, const Call& c
   const Product product(weights, kernels, workspace.x,
                         call.x_per_pair ? RowOf::kPair : RowOf::kToken, top_k);
   Dealer dealer(thread_count());
-#pragma omp parallel num_threads( \
-        thread_count()) if (is_worth_threads(call.routing.pairs(), weights.spec))
-  {
-    prepare(call, workspace.batches, product);
-    multiply_into_y(dealer, call, y_type, workspace.batches, product);
-  }
+  run_passes(call, workspace.batches, product,
+             [&] { multiply_into_y(dealer, call, y_type, workspace.batches, product); });
 }
 
 }  // namespace
@@ -54,6 +50,10 @@ std::size_t workspace_bytes(const Linear& linear) {
 
 void run(const Kernels& kernels, const Linear& linear) {
   const MatrixSpec& spec = linear.weights.spec;
+  if (Crew* crew = Crew::current(); crew != nullptr && linear.next != nullptr) {
+    crew->read_ahead(
+        {linear.next->data, static_cast<std::size_t>(Layout(linear.next->spec).bias_at)});
+  }
   Call call = linear.call();
   for (int first = 0; first < linear.tokens; first += kPieceTokens) {
     call.routing.tokens = std::min(linear.tokens - first, kPieceTokens);

@@ -25,12 +25,6 @@ bool is_worth_threads(int pairs, const MatrixSpec& spec) {
   return pairs * spec.rows * spec.columns >= kLeastWeights;
 }
 
-void prepare(const Call& call, Batches& batches, const Product& product) {
-#pragma omp single nowait
-  batches.sort(call.routing);
-  stage_x(call, product);
-}
-
 void stage_x(const Call& call, const Product& product) {
   const int rows = call.x_per_pair ? call.routing.pairs() : call.routing.tokens;
 #pragma omp for schedule(guided)
@@ -56,7 +50,7 @@ void multiply_into_y(Dealer& dealer, const Call& call, DType y_type, const Batch
   const std::int64_t all_tiles = std::ssize(batches.all()) * layout.tiles;
   const auto tiles = static_cast<int>(
       std::clamp<std::int64_t>(ceil_div(all_tiles, dealer.threads()), 1, kBlockTiles));
-  for_each_block(dealer, batches, ceil_div(layout.tiles, tiles), [&](const Batch& batch, int part) {
+  deal_blocks(dealer, batches, ceil_div(layout.tiles, tiles), [&](const Batch& batch, int part) {
     BatchRows outputs;
     product.multiply_tiles(batch, part * tiles, tiles, outputs.data());
     for (int i = 0; i < batch.count; ++i) {

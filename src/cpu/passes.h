@@ -9,6 +9,7 @@
 #include "backend/backend.h"
 #include "cpu/batches.h"
 #include "cpu/dealer.h"
+#include "cpu/parallel.h"
 #include "cpu/product.h"
 
 namespace switchglu::cpu {
@@ -16,17 +17,39 @@ namespace switchglu::cpu {
 /// Whether a product is long enough to repay waking the other threads.
 bool is_worth_threads(int pairs, const MatrixSpec& spec);
 
-/// A pass that sorts the pairs and stages the rows of x.
-void prepare(const Call& call, Batches& batches, const Product& product);
-
 /// A pass that stages the rows of x.
 void stage_x(const Call& call, const Product& product);
 
-/// A pass that calls `task(batch, block)` for every batch and block.
+/// Sorts the pairs and stages the rows of x for `first`, and then has every thread call `passes`.
+template <class Passes>
+void run_passes(const Call& call, Batches& batches, const Product& first, const Passes& passes) {
+  // One row takes one thread anyway, and before the region it needs no barrier.
+  const bool is_one_row = call.routing.tokens == 1 && !call.x_per_pair;
+  if (is_one_row) {
+    batches.sort(call.routing);
+    first.stage(call.x, call.dtype, 0, 0);
+  }
+  in_parallel(is_worth_threads(call.routing.pairs(), first.spec()), [&] {
+    if (!is_one_row) {
+#pragma omp single nowait
+      batches.sort(call.routing);
+      stage_x(call, first);
+    }
+    passes();
+  });
+}
+
+/// Calls `task(batch, block)` for every batch and block.
 template <class Task>
-void for_each_block(Dealer& dealer, const Batches& batches, int blocks, const Task& task) {
+void deal_blocks(Dealer& dealer, const Batches& batches, int blocks, const Task& task) {
   dealer.deal(static_cast<int>(batches.all().size()) * blocks,
               [&](int i) { task(batches.all()[i / blocks], i % blocks); });
+}
+
+/// The same as a pass.
+template <class Task>
+void for_each_block(Dealer& dealer, const Batches& batches, int blocks, const Task& task) {
+  deal_blocks(dealer, batches, blocks, task);
 #pragma omp barrier
 }
 
@@ -40,7 +63,8 @@ inline void add_scaled(BlockRow& sum, float score, const BlockRow& values) {
 void write_y(const Call& call, DType y_type, const Layout& layout, int row, int block,
              const BlockRow& values);
 
-/// A pass that multiplies and writes each pair's own row of y.
+/// A last pass, which leaves its barrier to the region. It multiplies and writes each pair's own
+/// row of y.
 void multiply_into_y(Dealer& dealer, const Call& call, DType y_type, const Batches& batches,
                      const Product& product);
 

@@ -36,6 +36,7 @@ class Product {
   Product(const PackedMatrix& matrix, const Kernels& kernels, const StagedRows& inputs,
           RowOf row_of, int top_k);
 
+  [[nodiscard]] const MatrixSpec& spec() const { return matrix_.spec; }
   [[nodiscard]] const Layout& layout() const { return layout_; }
 
   /// Stages row `from` of the caller's x.

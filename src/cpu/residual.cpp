@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "cpu/parallel.h"
 #include "cpu/paths.h"
-#include "cpu/processor.h"
 
 namespace switchglu::cpu {
 namespace {
@@ -40,15 +40,15 @@ void normalize(const Norm& norm, int row) {
 void run_embedding(const Embedding& embedding) {
   const int runs = embedding.tokens * embedding.row_runs();
   visit_codec(embedding.table.format, [&]<class Codec>(Codec) {
-#pragma omp parallel for num_threads(thread_count()) if (runs * kResidualRun > kWorthThreads)
-    for (int run = 0; run < runs; ++run) embedding.write<Codec>(run);
+    parallel_for(runs * kResidualRun > kWorthThreads, runs,
+                 [&](int run) { embedding.write<Codec>(run); });
   });
 }
 
 void run_norm(const Norm& norm) {
   visit_float(norm.dtype, [&]<class X>(X) {
-#pragma omp parallel for num_threads(thread_count()) if (norm.count * norm.columns > kWorthThreads)
-    for (int row = 0; row < norm.count; ++row) normalize<X>(norm, row);
+    parallel_for(norm.count * norm.columns > kWorthThreads, norm.count,
+                 [&](int row) { normalize<X>(norm, row); });
   });
 }
 

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "cpu/parallel.h"
 #include "cpu/paths.h"
-#include "cpu/processor.h"
 
 namespace switchglu::cpu {
 namespace {
@@ -29,20 +29,19 @@ void run_ordering(const Ordering& ordering) {
 
 void run_taking(const Taking& taking) {
   const std::int64_t bytes = taking.row_bytes;
-#pragma omp parallel for num_threads(thread_count()) if (taking.rows * bytes > kWorthThreads)
-  for (int row = 0; row < taking.rows; ++row) {
+  parallel_for(taking.rows * bytes > kWorthThreads, taking.rows, [&](int row) {
     std::byte* to = static_cast<std::byte*>(taking.to) + row * bytes;
     if (const int source = taking.source(row); source != kNowhere) {
       std::memcpy(to, static_cast<const std::byte*>(taking.from) + source * bytes, bytes);
     } else {
       std::memset(to, 0, bytes);
     }
-  }
+  });
 }
 
 void run_adding(const Adding& adding) {
-#pragma omp parallel for num_threads(thread_count()) if (adding.count > kWorthThreads / 4)
-  for (std::int64_t i = 0; i < adding.count; ++i) adding.add(i);
+  parallel_for(adding.count > kWorthThreads / 4, adding.count,
+               [&](std::int64_t i) { adding.add(i); });
 }
 
 }  // namespace switchglu::cpu

@@ -3,6 +3,7 @@ target_sources(switchglu PRIVATE
   cpu/batches.cpp
   cpu/choice.cpp
   cpu/cpu_backend.cpp
+  cpu/crew.cpp
   cpu/drawing.cpp
   cpu/fused.cpp
   cpu/gather_qmm.cpp

@@ -71,7 +71,8 @@ Norm Pass::norm(const float* weights) const {
           .stream = stream.handle()};
 }
 
-Linear Pass::linear(const PackedMatrix& weights, const void* x, void* y) const {
+Linear Pass::linear(const PackedMatrix& weights, const void* x, void* y,
+                    const PackedMatrix* next) const {
   return {.weights = weights,
           .tokens = step.size.tokens,
           .dtype = network.dtype,
@@ -80,7 +81,8 @@ Linear Pass::linear(const PackedMatrix& weights, const void* x, void* y) const {
           .batch_invariant = network.batch_invariant,
           .max_isa = options.max_isa,
           .workspace = arrays.workspace.workspace,
-          .stream = stream.handle()};
+          .stream = stream.handle(),
+          .next = next};
 }
 
 void Pass::attend(int index) const {
@@ -106,7 +108,9 @@ void Pass::attend(int index) const {
   auto* next = static_cast<std::byte*>(arrays.projected);
   for (std::size_t i = 0; i < std::size(rotation.parts); ++i) {
     const PackedMatrix& matrix = layer.inward()[is_stacked ? 0 : i];
-    if (i < layer.inward().size()) backend.run(linear(matrix, arrays.normed, next));
+    if (i < layer.inward().size()) {
+      backend.run(linear(matrix, arrays.normed, next, &layer.outward()));
+    }
     rotation.parts[i].data = next;
     rotation.parts[i].pitch = static_cast<int>(matrix.spec.rows);
     next += size_of(network.dtype) * (i == 0 ? model.query_columns() : model.key_columns()) *
@@ -128,7 +132,10 @@ void Pass::attend(int index) const {
                         .max_isa = options.max_isa,
                         .workspace = arrays.workspace.workspace,
                         .stream = stream.handle()});
-  backend.run(linear(layer.outward(), arrays.projected, arrays.term));
+  // The experts come sooner, but which of them is not known yet.
+  const PackedBuffer& following =
+      index + 1 < model.layers() ? network.layers[index + 1].attention : network.head;
+  backend.run(linear(layer.outward(), arrays.projected, arrays.term, &following.matrices.front()));
 }
 
 void Pass::run_block(int index) const {

@@ -41,7 +41,8 @@ struct Pass {
 
  private:
   [[nodiscard]] Norm norm(const float* weights) const;
-  [[nodiscard]] Linear linear(const PackedMatrix& weights, const void* x, void* y) const;
+  [[nodiscard]] Linear linear(const PackedMatrix& weights, const void* x, void* y,
+                              const PackedMatrix* next = nullptr) const;
   void attend(int index) const;
   void run_block(int index) const;
   void draw() const;

@@ -2,28 +2,15 @@
 
 #include <gmock/gmock.h>
 
-#include <cstdlib>
-
 #include "layer/planner.h"
 #include "tests/support/target.h"
+#include "tests/support/variable.h"
 
 namespace switchglu::test {
 namespace {
 
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-/// Sets an environment variable for a scope.
-class Variable {
- public:
-  Variable(const char* name, const char* value) : name_(name) { setenv(name, value, 1); }
-  Variable(const Variable&) = delete;
-  Variable& operator=(const Variable&) = delete;
-  ~Variable() { unsetenv(name_); }
-
- private:
-  const char* name_;
-};
 
 /// Calls that take their options from the environment, on each device.
 class Planning : public OnEveryTarget {

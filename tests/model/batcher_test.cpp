@@ -3,6 +3,7 @@
 #include <map>
 
 #include "../support/target.h"
+#include "../support/variable.h"
 #include "bench/random_model.h"
 #include "core/random.h"
 
@@ -60,6 +61,15 @@ TEST_P(Batching, ASequenceGetsTheSameTokensInAnyCompany) {
       }
     }
   }
+}
+
+TEST_P(Batching, ThreadsThatSpinGiveTheTokensOfThoseThatSleep) {
+  const Model model = load(DType::kFloat32, false);
+  const auto tokens_under = [&](const char* policy) {
+    const Variable variable("OMP_WAIT_POLICY", policy);
+    return model.generate(request(150, 8));
+  };
+  EXPECT_EQ(tokens_under("active"), tokens_under("passive"));
 }
 
 TEST_P(Batching, TheYoungestGivesWayWhenTheCacheIsFull) {
