@@ -115,6 +115,9 @@ std::optional<MutableTensorView> PyTorch::borrow(nb::handle value) const {
   }
   MutableTensorView view{data, *dtype, {}, kind == dlpack::kCpu ? Device() : Device::cuda(index)};
   for (int axis = 0; axis < tensor.ndim; ++axis) view.shape.push_back(tensor.shape[axis]);
+  // DLPack cannot say that PyTorch has yet to negate the values. Such a tensor is the imaginary
+  // part of a conjugate, so it is contiguous only if it has one element.
+  if (view.shape.elements() == 1 && is_true(value.attr("is_neg")())) return {};
   return view;
 }
 

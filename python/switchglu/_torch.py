@@ -27,7 +27,7 @@ def view(name: str, value: torch.Tensor, conversions: Mapping[str, str]) -> View
         raise ValueError(f"{name} is sparse or nested: expected a dense tensor")
     if converted := conversions.get(_name_of(value.dtype)):
         value = value.to(getattr(torch, converted))
-    if not value.is_contiguous() or value.data_ptr() % value.itemsize:
+    if not value.is_contiguous() or value.data_ptr() % value.itemsize or value.is_neg():
         value = value.clone(memory_format=torch.contiguous_format)
     return value.data_ptr(), _name_of(value.dtype), value.shape, value.get_device(), value
 

@@ -97,12 +97,7 @@ Checkpoint::Checkpoint(const fs::path& path) {
   const bool is_indexed = index.extension() == ".json" && is_present(index);
 
   if (is_indexed) {
-    const Json weight_map = read_json(index)["weight_map"];
-    for (const fs::path& shard : shards_in_index(weight_map, folder)) add(shard);
-    for (const auto& [tensor, shard] : weight_map.members()) {
-      if (catalog_.contains(tensor)) continue;
-      refuse("{} puts {} in {}, which does not have it", index.string(), tensor, shard.string());
-    }
+    add_indexed(index, is_folder);
   } else if (is_folder) {
     for (const fs::path& shard : shards_in_folder(folder)) add(shard);
   } else {
@@ -129,6 +124,22 @@ Checkpoint::Checkpoint(Weights tensors, Config config)
 
 Json Checkpoint::companion(std::string_view name) const {
   return folder_ && is_present(*folder_ / name) ? read_json(*folder_ / name) : Json();
+}
+
+void Checkpoint::add_indexed(const fs::path& index, bool may_be_stale) {
+  const Json weight_map = read_json(index)["weight_map"];
+  const std::set<fs::path> shards = shards_in_index(weight_map, index.parent_path());
+  // Saving one file over shards, transformers deletes those but leaves their index.
+  const fs::path whole = index.parent_path() / "model.safetensors";
+  if (may_be_stale && std::ranges::none_of(shards, is_present) && is_present(whole)) {
+    add(whole);
+    return;
+  }
+  for (const fs::path& shard : shards) add(shard);
+  for (const auto& [tensor, shard] : weight_map.members()) {
+    if (catalog_.contains(tensor)) continue;
+    refuse("{} puts {} in {}, which does not have it", index.string(), tensor, shard.string());
+  }
 }
 
 void Checkpoint::add(const fs::path& path) {

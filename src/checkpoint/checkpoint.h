@@ -43,6 +43,7 @@ class Checkpoint {
   }
 
  private:
+  void add_indexed(const std::filesystem::path& index, bool may_be_stale);
   void add(const std::filesystem::path& path);
   [[nodiscard]] Json quantizer_settings() const;
 

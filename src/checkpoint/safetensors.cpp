@@ -1,10 +1,12 @@
 #include "checkpoint/safetensors.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "core/floats.h"
 #include "core/refuse.h"
@@ -62,12 +64,27 @@ Shape to_shape(const std::vector<std::int64_t>& extents, const Json& source) {
   return shape;
 }
 
+/// The format has no gaps or overlaps, so one means that bytes were added, lost or moved.
+void check_covered(std::vector<std::pair<std::int64_t, std::int64_t>> spans, std::int64_t bytes,
+                   const std::string& file) {
+  std::ranges::sort(spans);
+  spans.emplace_back(bytes, bytes);
+  for (std::int64_t covered = 0; const auto& [begin, end] : spans) {
+    if (begin != covered) {
+      refuse("{} is damaged: {} tensor holds byte {} of its data", file,
+             begin > covered ? "no" : "more than one", std::min(begin, covered));
+    }
+    covered = end;
+  }
+}
+
 }  // namespace
 
 Safetensors::Safetensors(const std::filesystem::path& path) : file(path) {
   const std::string_view header = header_of(file.bytes(), path.string());
   const std::string_view data = file.bytes().substr(kLengthBytes + header.size());
 
+  std::vector<std::pair<std::int64_t, std::int64_t>> spans;
   for (const auto& [name, entry] : Json::parse(header, path.string()).members()) {
     if (name == "__metadata__") {
       metadata = entry;
@@ -80,6 +97,7 @@ Safetensors::Safetensors(const std::filesystem::path& path) : file(path) {
       refuse("{} is cut short: it has {} bytes of data, and {} ends at {}", path.string(),
              data.size(), name, span[1]);
     }
+    spans.emplace_back(span[0], span[1]);
 
     const std::string dtype_name = entry["dtype"].string();
     const std::optional<DType> dtype = parse_dtype(dtype_name);
@@ -95,6 +113,7 @@ Safetensors::Safetensors(const std::filesystem::path& path) : file(path) {
     }
     tensors.emplace(name, tensor);
   }
+  check_covered(std::move(spans), std::ssize(data), path.string());
 }
 
 }  // namespace switchglu

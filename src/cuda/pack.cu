@@ -189,9 +189,13 @@ void pack(const StoredProjection& projection, const Matrix& matrix) {
 
 int compiled_architecture() {
   cudaFuncAttributes attributes{};
-  if (cudaFuncGetAttributes(&attributes, pack_kernel) == cudaSuccess) return attributes.ptxVersion;
-  cudaGetLastError();
-  return 0;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, pack_kernel);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    return 0;
+  }
+  check(status, "opening the device");
+  return attributes.ptxVersion;
 }
 
 }  // namespace switchglu::cuda

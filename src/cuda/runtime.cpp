@@ -22,7 +22,8 @@ DeviceScope::DeviceScope(int device) {
 }
 
 DeviceScope::~DeviceScope() {
-  if (switched_) cudaSetDevice(previous_);
+  // A failure must not be reported as that of a later launch.
+  if (switched_ && cudaSetDevice(previous_) != cudaSuccess) cudaGetLastError();
 }
 
 std::shared_ptr<void> device_memory(std::size_t bytes) {

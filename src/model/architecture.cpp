@@ -29,7 +29,8 @@ struct Family {
   // Where the configuration is silent.
   double epsilon = 1e-6;
   double theta = 1e4;
-  int window = kMaxContext;
+  std::optional<int> window = kMaxContext;  ///< none if a null and a missing one would differ
+  int window_layers = kMaxLayers;
   bool needs_rope_scaling = false;  ///< since its implementations differ over that
 };
 
@@ -47,12 +48,13 @@ constexpr std::array kFamilies{
     Family{.name = "qwen2_moe",
            .sliding = Sliding::kEveryOther,
            .slides_on_request = true,
-           .window = 4096},
+           .window = std::nullopt,
+           .window_layers = 28},
     Family{.name = "qwen3_moe",
            .head_norm = HeadNorm::kEachHead,
            .sliding = Sliding::kAll,
            .slides_on_request = true,
-           .window = 4096},
+           .window = std::nullopt},
     Family{.name = "qwen3_vl_moe", .head_norm = HeadNorm::kEachHead, .theta = 5e5},
 };
 
@@ -100,7 +102,8 @@ std::vector<int> read_windows(const Config& config, const Family& family) {
     });
   } else {
     const Json end = config.find({"max_window_layers"});
-    for (int i = 0; i < std::min(layers, end ? end.integer() : layers); i += 2) windows[i] = window;
+    const int count = std::min(layers, end ? end.integer() : family.window_layers);
+    for (int i = 0; i < count; i += 2) windows[i] = window;
   }
   return windows;
 }

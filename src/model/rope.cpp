@@ -25,8 +25,7 @@ float yarn_gain(const Json& scaling, double factor) {
 
 /// Columns that turned often within the original context stay, those that did not are slowed by
 /// the factor, and a ramp lies between.
-void apply_yarn(Rope& rope, const Json& scaling, double theta, int trained) {
-  const double original = read_positive(scaling["original_max_position_embeddings"], trained);
+void apply_yarn(Rope& rope, const Json& scaling, double theta, double original, int trained) {
   const double factor = read_positive(scaling["factor"], trained / original);
   const auto half = static_cast<double>(rope.frequencies.size());
   const auto column_with = [&](std::string_view key, double turns) {
@@ -83,7 +82,9 @@ Rope read_rope(const Config& config, int head_size, double theta, int trained) {
   const Json type = either(scaling["rope_type"], scaling["type"]);
   const std::string name = type ? type.string() : "default";
   if (name == "yarn") {
-    apply_yarn(rope, scaling, theta, trained);
+    constexpr std::string_view kOriginal = "original_max_position_embeddings";
+    const Json original = either(config.find({kOriginal}), scaling[kOriginal]);
+    apply_yarn(rope, scaling, theta, read_positive(original, trained), trained);
   } else if (name == "linear") {
     const auto factor = static_cast<float>(read_positive(scaling["factor"]));
     for (float& frequency : rope.frequencies) frequency /= factor;

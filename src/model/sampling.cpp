@@ -28,13 +28,15 @@ float read_share(const Json& value, float most, float otherwise) {
 
 Defaults read_defaults(const Checkpoint& checkpoint) {
   const Json file = checkpoint.companion("generation_config.json");
+  const auto get = [&](std::string_view key) {
+    return file ? file[key] : checkpoint.config().find({key});
+  };
   Defaults defaults;
-  defaults.draw = {.temperature = file["do_sample"].flag(false)
-                                      ? read_share(file["temperature"], kHottest, 1)
-                                      : 0,
-                   .top_k = file["top_k"] ? std::max(file["top_k"].integer(), 0) : 0,
-                   .top_p = read_share(file["top_p"], 1, 1),
-                   .min_p = read_share(file["min_p"], 1, 0)};
+  defaults.draw = {
+      .temperature = get("do_sample").flag(false) ? read_share(get("temperature"), kHottest, 1) : 0,
+      .top_k = get("top_k") ? std::max(get("top_k").integer(), 0) : 0,
+      .top_p = read_share(get("top_p"), 1, 1),
+      .min_p = read_share(get("min_p"), 1, 0)};
   for (const Json& ends : {file["eos_token_id"], checkpoint.config().find({"eos_token_id"})}) {
     if (!ends) continue;
     for (const Json& end : ends.is_list() ? ends.elements() : std::vector{ends}) {

@@ -97,6 +97,46 @@ def test_a_family(family, settings, as_published, device, tmp_path):
     assert_same(Model.load(tmp_path, device=device), theirs)
 
 
+def saved_with(folder, theirs, *, without=(), **settings):
+    theirs.save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in config.items() if key not in without}
+    (folder / "config.json").write_text(json.dumps(kept | settings))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "edits"),
+    [
+        (
+            "qwen2_moe",
+            {"num_hidden_layers": 29, **WINDOW},
+            {"without": ["layer_types", "max_window_layers"]},
+        ),
+        ("qwen3_moe", yarn(), {"original_max_position_embeddings": 32}),
+    ],
+)
+def test_an_edited_config_means_what_it_does_in_transformers(family, settings, edits, tmp_path):
+    folder = saved_with(tmp_path, their_model(family, **settings), **edits)
+    assert_same(Model.load(folder), transformers.AutoModelForCausalLM.from_pretrained(folder))
+
+
+def test_a_window_that_is_asked_for_needs_a_size(tmp_path):
+    with pytest.raises(ValueError, match="sliding_window is missing"):
+        Model.load(saved_with(tmp_path, their_model("qwen3_moe", **WINDOW), sliding_window=None))
+
+
+def test_tensors_that_do_not_suit_their_model(tmp_path):
+    theirs = their_model("granitemoe", logits_scaling=2.0)
+    theirs.lm_head.bias = torch.nn.Parameter(torch.ones(203))
+    with pytest.raises(ValueError, match="no place in a model that scales its logits"):
+        Model.load(saved_with(tmp_path, theirs))
+    theirs = their_model("mixtral")
+    theirs.model.layers[1].mlp = their_model("mixtral", hidden_size=128).model.layers[1].mlp
+    with pytest.raises(ValueError, match=r"has 128 inputs, but config\.json says 64"):
+        Model.load(saved_with(tmp_path, theirs))
+
+
 @pytest.mark.parametrize("tied_in", [None, "model", "text_config"])
 def test_qwen3_vl_as_published(tied_in, device, tmp_path):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import resource
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from switchglu import SwitchGLU
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
+TENSOR = {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}
 
 
 @pytest.fixture
@@ -41,6 +43,15 @@ def test_index_may_be_named_or_absent(folder, weights):
     (folder / INDEX).unlink()
     (folder / "adapter.safetensors").write_text("not part of the model")
     assert_computes(SwitchGLU.load(str(folder), PREFIX), weights)
+
+
+def test_index_whose_shards_one_file_has_replaced(folder, weights):
+    write_file(folder / "model.safetensors", weights)
+    (folder / SHARDS[0]).unlink()
+    assert_refused(folder, f"{SHARDS[0]} does not exist", FileNotFoundError)
+    (folder / SHARDS[1]).unlink()
+    assert_computes(SwitchGLU.load(folder, PREFIX), weights)
+    assert_refused(folder / INDEX, f"{SHARDS[0]} does not exist", FileNotFoundError)
 
 
 def test_links_of_the_hub_cache(folder, tmp_path, weights):
@@ -90,8 +101,7 @@ def test_pipe_is_refused_without_waiting(tmp_path):
 
 
 def entry(**fields):
-    tensor = {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]} | fields
-    return file_bytes({"t": tensor}, b"1234")
+    return file_bytes({"t": TENSOR | fields}, b"1234")
 
 
 @pytest.mark.parametrize(
@@ -104,6 +114,7 @@ def entry(**fields):
         (file_bytes(b'{"t":' + b"[" * 100_000), "nests more than 64 levels"),
         (file_bytes({"t": 1}), "t is 1: expected an object"),
         (entry(dtype=None), "t.dtype is missing"),
+        (entry(shape=[4.5]), "t.shape is [4.5]: expected a list of whole numbers"),
         (entry(shape=[-4]), "t.shape is [-4]"),
         (entry(shape=[2**40, 2**40]), "t.shape is"),
         (entry(shape=[5]), "t.data_offsets is [0,4]: expected 5 bytes"),
@@ -112,6 +123,9 @@ def entry(**fields):
         (entry(data_offsets=[0]), "t.data_offsets is [0]"),
         (entry(data_offsets=[2**64 - 4, 2**64]), "t.data_offsets is"),
         (entry(data_offsets=[1, 5]), "t ends at 5"),
+        (entry() + b"5", "no tensor holds byte 4"),
+        (entry(shape=[3], data_offsets=[1, 4]), "no tensor holds byte 0"),
+        (file_bytes(dict.fromkeys("tu", TENSOR), b"1234"), "more than one tensor holds byte 0"),
         # A sound file gets as far as the missing tensors.
         (entry(), "which does not have it"),
     ],
@@ -127,6 +141,36 @@ def test_index_stays_inside_its_folder(folder, weights):
     for name in ["../outside.safetensors", str(outside), "x/../../outside.safetensors", "", "a\0"]:
         (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(weights, name)}))
         assert_refused(folder, "expected a file inside the checkpoint's folder")
+
+
+@pytest.mark.parametrize(
+    ("weight_map", "message"), [({}, "expected at least one tensor"), ([], "expected an object")]
+)
+def test_index_without_tensors(folder, weight_map, message):
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    assert_refused(folder, message)
+
+
+def test_json_past_the_limit(folder):
+    os.truncate(folder / INDEX, 64 * 2**20 + 1)
+    assert_refused(folder, "expected at most 67108864")
+
+
+def test_paths_that_cannot_be_read(folder):
+    assert_refused(f"{folder}\0", "has a null character")
+    (folder / "config.json").symlink_to("config.json")
+    assert_refused(folder, "config.json cannot be read")
+
+
+def test_folder_that_cannot_be_listed(folder):
+    """For want of descriptors, since permissions do not stop root."""
+    (folder / INDEX).unlink()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        assert_refused(folder, f"{folder} cannot be read")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_tensor_in_two_shards(folder, weights):

@@ -85,6 +85,14 @@ def test_the_defaults_come_from_generation_config(tmp_path):
         load(top_p=2)
 
 
+def test_the_defaults_come_from_the_config_without_that_file(tmp_path):
+    prompt, ids = (expected_of(GPT_OSS)[key] for key in ("prompt_ids", "greedy_ids"))
+    folder = changed(tmp_path, do_sample=True, temperature=20)
+    assert Model.load(folder).generate(prompt, 8, seed=1) != ids[:8]
+    (folder / "generation_config.json").write_text("{}")
+    assert Model.load(folder).generate(prompt, 8, seed=1) == ids[:8]
+
+
 def test_the_context_bounds_a_sequence(tmp_path):
     model = Model.load(
         changed(tmp_path, max_position_embeddings=70, rope_scaling={"type": "default"})
@@ -133,6 +141,11 @@ def test_a_bad_request_is_refused(prompt, keywords, message):
         ({}, {"sliding_window": 0}, "sliding_window is 0"),
         ({}, {"layer_types": ["full_attention", "linear"]}, r"layer_types.1 is .linear"),
         ({}, {"rope_scaling": {"rope_type": "llama3"}}, "default, mrope, linear or yarn"),
+        ({}, {"layer_types": ["full_attention"]}, "expected 2 entries"),
+        ({}, {"layer_types": "full_attention"}, "expected a list"),
+        ({}, {"hidden_size": 190}, "a multiple of 8"),
+        ({}, {"rope_theta": 1, "rope_scaling": {"type": "default"}}, "a number above 1"),
+        ({"model.embed_tokens.bias": np.ones(448, np.float32)}, {}, "no place in an embedding"),
         ({}, {"rope_scaling": None}, "rope_scaling is missing"),
         ({}, {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({f"{LAYER}.self_attn.sinks": None}, {}, "self_attn.sinks is missing"),

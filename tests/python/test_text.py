@@ -12,6 +12,7 @@ from tokenizers import decoders, models, normalizers, processors
 
 import samples
 from switchglu._text import Prompt, Prompter, PromptTooLongError, Reply, join
+from switchglu._text.messages import read_messages
 from switchglu._text.stops import Stops
 from switchglu._text.tokenizer import Tokenizer
 from texts import QWEN, expected, variant
@@ -410,3 +411,18 @@ def test_channels(harmony, opening, text, reasoning, content):
 def test_text_that_spells_a_marker_is_text(harmony):
     ids = harmony.encode(FINAL) + [harmony.find(letter) for letter in "a<|end|>b"]
     assert join(*play(harmony, ids)[1]) == ("", "a<|end|>b")
+
+
+def test_tokens_that_only_the_config_lists(tmp_path):
+    first = qwen_tokenizer().get_vocab_size()
+    listed = {str(first + 1): {"content": "<b>", "special": True}, str(first): {"content": "<a>"}}
+    folder = variant(tmp_path, {"tokenizer_config.json": {"added_tokens_decoder": listed}})
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.encode("<a><b>") == [first, first + 1]
+    assert (first in tokenizer.special, first + 1 in tokenizer.special) == (False, True)
+
+
+def test_an_assistants_refusal_is_its_text():
+    refusal = {"refusal": "No."}
+    for fields in ({"content": None, **refusal}, {"content": [{"type": "refusal", **refusal}]}):
+        assert read_messages([{"role": "assistant", **fields}])[0]["content"] == "No."

@@ -31,6 +31,15 @@ def assert_right(y, weights, *arguments):
     oracle.assert_close(to_array(y), expected)
 
 
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_a_negation_that_pytorch_has_put_off(placed, weights, device, top_k):
+    x, indices, scores = tensors(device, (1,))
+    indices, scores = indices[:, :top_k], scores[:, :top_k]
+    negated = torch.complex(scores, scores).conj().imag
+    assert negated.is_neg()
+    assert_right(placed(x, indices, negated), weights, x, indices, -scores)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
 @pytest.mark.parametrize("leading", [(), (0,), (2, 35)])
 def test_result_is_like_x(placed, weights, device, dtype, leading):

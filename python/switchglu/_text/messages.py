@@ -28,7 +28,7 @@ def _message(name: str, message: object) -> dict[str, str]:
     if isinstance(content, list):
         content = "\n".join(_part(f"{name}.content[{n}]", part) for n, part in enumerate(content))
     elif content is None and role == "assistant":
-        content = ""
+        content = message.get("refusal") or ""
     passed = {field: message[field] for field in _PASSED_ON if message.get(field) is not None}
     fields = {"role": _ROLES[role], "content": content, **passed}
     return {field: _string(f"{name}.{field}", value) for field, value in fields.items()}
@@ -37,12 +37,12 @@ def _message(name: str, message: object) -> dict[str, str]:
 def _part(name: str, part: object) -> str:
     if not isinstance(part, dict):
         raise ValueError(f"{name} is {reprlib.repr(part)}: expected an object")
-    if part.get("type") != "text":
+    if (kind := part.get("type")) not in ("text", "refusal"):
         raise ValueError(
-            f"{name}.type is {reprlib.repr(part.get('type'))}: expected 'text', "
+            f"{name}.type is {reprlib.repr(kind)}: expected 'text', "
             "since images, video, audio and files are not supported"
         )
-    return _string(f"{name}.text", part.get("text"))
+    return _string(f"{name}.{kind}", part.get(kind))
 
 
 def _string(name: str, value: object) -> str:

@@ -7,6 +7,8 @@ import tokenizers
 
 from .._files import read_object, read_text
 
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
 
 class Tokenizer:
     """A folder's tokenizer.json. Any number of threads may use it."""
@@ -30,9 +32,20 @@ class Tokenizer:
         if "added_tokens_decoder" not in self.config:
             self.named |= _named_tokens(read_object(folder / "special_tokens_map.json"))
 
+        self._add_listed(self.config.get("added_tokens_decoder"))
         added = self._inner.get_added_tokens_decoder()
         self.special: dict[int, str] = {n: t.content for n, t in added.items() if t.special}
         self.eos_id = self.find(self.named["eos_token"]) if "eos_token" in self.named else None
+
+    def _add_listed(self, listed: object) -> None:
+        """Adds the tokens that only tokenizer_config.json has, as transformers does."""
+        entries = listed if isinstance(listed, dict) else {}
+        for number in sorted(entries, key=lambda text: (len(text), text)):
+            entry = entries[number]
+            content = entry.get("content") if isinstance(entry, dict) else None
+            if isinstance(content, str) and self.find(content) is None:
+                flags = {name: bool(entry[name]) for name in _FLAGS if name in entry}
+                self._inner.add_tokens([tokenizers.AddedToken(content, **flags)])
 
     def find(self, token: str) -> int | None:
         number: int | None = self._inner.token_to_id(token)
