@@ -64,6 +64,16 @@ TEST(ImportProjection, NeedsGroupSizeOrBitsWhereSeveralFit) {
   EXPECT_THAT([&] { columns({}); }, refuses_with("gate_proj.weight", "2, 4 or 8 bits"));
 }
 
+TEST(ImportProjection, RefusesShapesThatNoFormatFits) {
+  const SyntheticGlu layer = layer_in("affine", 4, 64);
+  Weights weights = layer.weights();
+  const auto load = [&] { import_projection(weights, kGate, {.bits = 4}); };
+  EXPECT_NO_THROW(load());
+  Shape& shape = weights.at("switch_mlp.gate_proj.weight").shape;
+  shape = {shape[0], shape[1], shape[2] - 1};
+  EXPECT_THAT(load, refuses_with("gate_proj.weight", "fits no bits and group size"));
+}
+
 TEST(ImportProjection, RefusesMemoryThatItCannotRead) {
   const SyntheticGlu layer = layer_in("mxfp4");
   Weights weights = layer.weights();

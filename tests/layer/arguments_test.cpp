@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "switchglu/model.h"
 #include "tests/support/target.h"
 
 namespace switchglu::test {
@@ -67,6 +68,15 @@ TEST(Arguments, EachFaultIsNamed) {
     EXPECT_THAT([&] { forward(fault.second); },
                 ThrowsMessage<InvalidInput>(HasSubstr(fault.first)));
   }
+}
+
+TEST(Arguments, AModelIsQuantizedOnceAndWithoutAGlobalScale) {
+  const auto load = [](const std::optional<Quantization>& how) {
+    return Model::load(SWITCHGLU_TEST_DATA "/models/gpt_oss", {.quantization = how});
+  };
+  EXPECT_EQ(load({}).family(), "gpt_oss");
+  EXPECT_THAT([&] { load({{.mode = "nvfp4"}}); }, refusal("already quantized"));
+  EXPECT_THAT([&] { load({{.mode = "nvfp4", .global_scale = 1}}); }, refusal("give none"));
 }
 
 TEST(Arguments, AMissingDeviceIsRefused) {

@@ -36,6 +36,15 @@ TEST_P(Packing, TheCallerMaySupplyTheBuffer) {
               testing::ThrowsMessage<InvalidInput>(testing::HasSubstr("aligned to 64")));
 }
 
+TEST_P(Packing, RelocatedWeightsMustBeAligned) {
+  const SwitchGLU layer = load(SyntheticGlu(small_spec())).packed;
+  const bench::Array copy = workspace_of(layer.weight_bytes());
+  const auto* start = static_cast<const std::byte*>(copy.view().data);
+  EXPECT_EQ(layer.relocated(start).weight_bytes(), layer.weight_bytes());
+  EXPECT_THAT([&] { return layer.relocated(start + 8); }, refusal("aligned to 16"));
+  EXPECT_THAT([&] { return layer.relocated(nullptr); }, refusal("aligned to 16"));
+}
+
 TEST_P(Packing, RealShapesGrowByLessThanOneTwentieth) {
   const Backend& backend = backend_for(GetParam().device);
   for (const CodecInfo& codec : codecs()) {

@@ -13,6 +13,12 @@ from switchglu import MoeBlock, RoutingRule, SwitchGLU
 
 RULE = RoutingRule(2)
 WEIGHTS = samples.block(shared_width=128)
+SHARED = f"{BLOCK}.shared_expert"
+NARROW_SHARED = {
+    name: tensor[0]
+    for part in ("gate", "up", "down")
+    for name, tensor in samples.projection(f"{SHARED}.{part}_proj", 64, 64).items()
+}
 
 
 def expected_y(weights, prefix, x, rule, **activation):
@@ -90,6 +96,11 @@ def test_batch_invariance_covers_router_and_shared_expert():
         (WEIGHTS | {f"{BLOCK}.gate.e_score_correction_bias": np.ones(3, "f4")}, "4 floats"),
         (WEIGHTS | {f"{BLOCK}.gate.e_score_correction_bias": np.ones(4, "f4")}, "softmax"),
         ({n: t[:3] if ".gate." in n else t for n, t in WEIGHTS.items()}, "3 rows: expected 4"),
+        (
+            samples.without(WEIGHTS, "_expert.") | {f"{SHARED}.x.weight": np.ones(1, "f4")},
+            "gate_proj.weight is missing",
+        ),
+        (WEIGHTS | NARROW_SHARED, "shared_expert has 64 inputs: expected 128"),
         ({}, "no tensor's name starts with"),
     ],
 )
@@ -105,6 +116,9 @@ def test_wrong_weights(weights, message):
         ({"model_type": "phimoe", "num_experts_per_tok": 2}, "phimoe"),
         ({"model_type": "mixtral"}, "num_experts_per_tok"),
         ({"model_type": "mixtral", "num_experts_per_tok": 2, "norm_topk_prob": False}, "norm_topk"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 2, "norm_topk_prob": 1}, "true or false"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 2, "scoring_func": "sigmoid"}, "softmax"),
+        ({"model_type": "deepseek_v2", "num_experts_per_tok": 2, "topk_method": "best"}, "greedy"),
     ],
 )
 def test_a_rule_is_never_guessed(tmp_path, config, message):
@@ -115,6 +129,13 @@ def test_a_rule_is_never_guessed(tmp_path, config, message):
     oracle.assert_close(
         MoeBlock.load(tmp_path, BLOCK, RULE)(x), expected_y(WEIGHTS, BLOCK, x, RULE)
     )
+
+
+def test_a_wrong_prefix_gets_a_right_one(tmp_path):
+    samples.write_model(tmp_path, WEIGHTS)
+    assert MoeBlock.load(tmp_path, BLOCK, RULE).num_experts == 4
+    with pytest.raises(ValueError, match=f"expected a prefix such as '{BLOCK}'"):
+        MoeBlock.load(tmp_path, "model.layers.0", RULE)
 
 
 def test_wrong_x():

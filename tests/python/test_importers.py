@@ -247,6 +247,64 @@ def test_an_unsupported_scheme_is_named(write, tmp_path, scheme, message):
         SwitchGLU.load(tmp_path, PREFIX)
 
 
+def in_each_expert(projection, **changes):
+    return {f"{PREFIX}.{e}.{projection}.{s}": c for e in range(4) for s, c in changes.items()}
+
+
+def columns(count):
+    return lambda tensor: tensor[..., :count]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "changes", "message"),
+    [
+        ("gptq", {f"{DOWN}.qzeros": None}, "qzeros is missing"),
+        (
+            "pack-quantized-asymmetric",
+            in_each_expert("up_proj", weight_zero_point=None),
+            "weight_zero_point is missing",
+        ),
+        ("pack-quantized", {f"{DOWN}.weight_shape": lambda shape: shape - 1}, "gives 191 columns"),
+        ("nvfp4-compressed", {f"{DOWN}.weight_global_scale": torch.zeros(1)}, "expected a divisor"),
+        ("nvfp4-modelopt", {f"{DOWN}.weight": columns(95)}, "rows of 95 bytes"),
+        (
+            "nvfp4-modelopt",
+            in_each_expert("down_proj", weight=columns(64), weight_scale=columns(8)),
+            "has 128 columns: expected 192",
+        ),
+        (
+            "float-quantized",
+            {f"{DOWN}.weight": columns(176)},
+            "rows of 176: expected multiples of 32",
+        ),
+        (
+            "fp8",
+            {f"{DOWN}.weight": lambda t: t.float(), f"{DOWN}.weight_scale_inv": None},
+            "is not in the format of",
+        ),
+    ],
+)
+def test_wrong_tensors_are_named(write, tmp_path, scheme, changes, message):
+    write(scheme)
+    assert SwitchGLU.load(tmp_path, PREFIX).num_experts == 4
+    change_tensors(tmp_path, changes)
+    with pytest.raises(ValueError, match=message):
+        SwitchGLU.load(tmp_path, PREFIX)
+
+
+def test_mxfp4_is_never_transposed(tmp_path):
+    def write(**shapes):
+        tensors = {}
+        for name, shape in shapes.items():
+            tensors[f"{PREFIX}.{name}_proj_blocks"] = np.zeros((2, *shape, 16), np.uint8)
+            tensors[f"{PREFIX}.{name}_proj_scales"] = np.full((2, *shape), 127, np.uint8)
+        return samples.write_model(tmp_path, tensors, model_type="gpt_oss")
+
+    assert SwitchGLU.load(write(gate_up=(64, 3), down=(96, 1)), PREFIX).hidden_size == 96
+    with pytest.raises(ValueError, match="is transposed, which MXFP4 never is"):
+        SwitchGLU.load(write(gate_up=(96, 2), down=(32, 3)), PREFIX)
+
+
 def with_nan(tensor):
     return torch.full_like(tensor.float(), torch.nan).to(tensor.dtype)
 

@@ -90,9 +90,16 @@ def test_numpy_and_no_tokens():
         (RoutingRule(2, scale=np.nan), None, "scale is nan"),
         (RoutingRule(2), [0.0] * 8, "bias"),
         (RoutingRule(2, scoring="sigmoid"), [0.0] * 7, "bias has shape"),
+        (RoutingRule(1, scoring="sigmoid", groups=8), None, "by its best two experts"),
         (2, None, "expected a RoutingRule"),
     ],
 )
 def test_wrong_argument(rule, bias, message):
     with pytest.raises(ValueError, match=message):
         route(np.zeros((3, 8), np.float32), rule, bias)
+
+
+def test_the_most_experts():
+    assert route(np.arange(4096, dtype=np.float32), RoutingRule(1))[0].tolist() == [4095]
+    with pytest.raises(ValueError, match="logits for 4097 experts"):
+        route(np.zeros(4097, np.float32), RoutingRule(1))

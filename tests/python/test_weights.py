@@ -118,6 +118,8 @@ def test_unknown_prefix_lists_the_layers_of_experts(weights):
     listed = ", ".join(PREFIX.replace(".0.", f".{number}.") for number in (2, 10))
     assert_refused(layers | dense, f"no experts under '{PREFIX}': expected {listed}")
     assert_refused(dense, "no experts under any prefix")
+    many = {n.replace(".0.", f".{i}."): t for n, t in weights.items() for i in range(1, 10)}
+    assert_refused(many, "expected one of 9 prefixes")
 
 
 @pytest.mark.parametrize(
@@ -245,6 +247,7 @@ def test_activation(weights, activation):
         ({"activation": "clipped_swiglu", "swiglu_limit": 0}, "swiglu_limit is 0"),
         ({"activation": "clipped_swiglu", "swiglu_limit": np.inf}, "swiglu_limit is inf"),
         ({"activation": "clipped_swiglu", "swiglu_alpha": np.nan}, "swiglu_alpha is nan"),
+        ({"swiglu_alpha": 2}, "swiglu_alpha belongs to clipped_swiglu"),
         ({"swiglu_limit": 7}, "but the activation is swiglu"),
         ({"bits": 4.5}, "bits is 4.5"),
         ({"group_size": 2**40}, "group_size is 1099511627776"),
