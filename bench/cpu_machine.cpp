@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "bench/machine.h"
+#include "core/system.h"
 #include "cpu/processor.h"
 
 namespace switchglu::bench {
@@ -102,7 +103,7 @@ class CpuMachine final : public Machine {
     while (std::getline(info, line) && !line.starts_with("model name")) {
     }
     const std::string model = info ? line.substr(line.find(": ") + 2) : "CPU";
-    return fmt::format("{}, {} threads", model, cpu::thread_count());
+    return fmt::format("{}, {} threads", model, thread_count());
   }
 
   void copy(void* to, const void* from, std::size_t bytes) override {
@@ -121,7 +122,7 @@ class CpuMachine final : public Machine {
   }
 
   void read(const void* from, std::size_t bytes, int style, void* /*stream*/) override {
-#pragma omp parallel num_threads(cpu::thread_count())
+#pragma omp parallel num_threads(thread_count())
     {
       const std::size_t share = bytes / omp_get_num_threads() / kLine * kLine;
       loops_.read(static_cast<const std::byte*>(from) + omp_get_thread_num() * share, share, style);
@@ -131,13 +132,13 @@ class CpuMachine final : public Machine {
 
   std::optional<double> flop_rate(DType /*dtype*/) override {
     const Timer once = timer([&](void*) {
-#pragma omp parallel num_threads(cpu::thread_count())
+#pragma omp parallel num_threads(thread_count())
       loops_.multiply_add();
     });
     double best = once();
     // Long enough to catch a moment in which a shared machine has the cores free.
     for (int attempt = 0; attempt < 100; ++attempt) best = std::min(best, once());
-    return loops_.flops * cpu::thread_count() / best;
+    return loops_.flops * thread_count() / best;
   }
 
  private:

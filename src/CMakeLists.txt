@@ -1,5 +1,6 @@
 target_sources(switchglu PRIVATE
   core/device.cpp
+  core/system.cpp
   core/tensor.cpp
   formats/activation.cpp
   formats/format.cpp

@@ -14,12 +14,13 @@ struct Activation {
     kClampedSwiGLU,  ///< silu(min(gate, limit)) * clamp(up, ±limit)
   };
 
-  /// DeepSeek-V4's, which loading assumes for clamped SwiGLU.
+  /// DeepSeek-V4's, and the default for clamped SwiGLU.
   static constexpr float kClampedLimit = 10;
 
   Kind kind = Kind::kSwiGLU;
   float alpha = 1.702F;  ///< clipped SwiGLU only
-  float limit = 7.0F;    ///< clipped and clamped SwiGLU only
+  /// Clipped and clamped SwiGLU only.
+  float limit = kind == Kind::kClampedSwiGLU ? kClampedLimit : 7.0F;
 
   /// Reads "swiglu", "geglu", "clipped_swiglu" or "clamped_swiglu".
   static Kind parse(std::string_view name);

@@ -59,7 +59,8 @@ typedef struct switchglu_load_options {
   float swiglu_limit;
   int32_t first_expert;  ///< with the next, a share of the experts, which are then numbered from 0
   int32_t expert_count;
-  bool batch_invariant;
+  int32_t batch_invariant;  ///< if not zero
+  int32_t reserved;  ///< must be zero; it leaves no padding in which a later field could hide
 } switchglu_load_options;
 
 /// Stored weights in host memory, at any alignment.

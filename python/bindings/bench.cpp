@@ -13,7 +13,7 @@
 #include "bench/floor.h"
 #include "bindings.h"
 #include "checkpoint/import.h"
-#include "cpu/processor.h"
+#include "core/system.h"
 #include "formats/reference.h"
 #include "formats/synthetic.h"
 
@@ -93,7 +93,7 @@ std::optional<double> flop_rate(std::string_view device, std::string_view dtype)
 }  // namespace
 
 void bind_bench(nb::module_& module) {
-  module.def("cpu_threads", cpu::thread_count);
+  module.def("cpu_threads", thread_count);
   module.def("error_bound", [](std::string_view dtype) {
     return reference::error_bound(parse_dtype("dtype", dtype));
   });

@@ -138,9 +138,8 @@ Activation Config::activation(const LoadOptions& options) const {
     refuse("swiglu_alpha belongs to clipped_swiglu, but the activation is {}", name);
   }
   if (has_limit(activation.kind)) {
-    const float usual = has_alpha(activation.kind) ? activation.limit : Activation::kClampedLimit;
-    activation.limit =
-        read_parameter(options.swiglu_limit, metadata_["limit"], find({"swiglu_limit"}), usual);
+    activation.limit = read_parameter(options.swiglu_limit, metadata_["limit"],
+                                      find({"swiglu_limit"}), activation.limit);
   } else if (options.swiglu_limit) {
     refuse("swiglu_limit belongs to clipped_swiglu and clamped_swiglu, but the activation is {}",
            name);

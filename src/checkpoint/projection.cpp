@@ -8,6 +8,7 @@
 #include "checkpoint/finite.h"
 #include "checkpoint/importers/source.h"
 #include "core/refuse.h"
+#include "core/system.h"
 #include "switchglu/plan.h"
 
 namespace switchglu {
@@ -179,7 +180,7 @@ StoredProjection Projection::read(const MatrixSpec& spec) const {
   }
 
   std::vector<std::exception_ptr> refusals(spec.experts);
-#pragma omp parallel for if (stored.storage.size() > 1)
+#pragma omp parallel for num_threads(thread_count()) if (stored.storage.size() > 1)
   for (std::int64_t expert = 0; expert < spec.experts; ++expert) {
     try {
       stored.experts[expert] = slice(expert).read(spec.format, stored.bias_type, rooms[expert]);

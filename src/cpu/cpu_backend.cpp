@@ -11,13 +11,13 @@
 #include "backend/gather.h"
 #include "backend/linear.h"
 #include "backend/stream.h"
+#include "core/system.h"
 #include "cpu/choice.h"
 #include "cpu/crew.h"
 #include "cpu/layout.h"
 #include "cpu/memory.h"
 #include "cpu/pack.h"
 #include "cpu/paths.h"
-#include "cpu/processor.h"
 
 namespace switchglu::cpu {
 namespace {

@@ -6,16 +6,15 @@
 #include <algorithm>
 #include <cstdlib>
 #include <exception>
-#include <thread>
 
-#include "cpu/processor.h"
+#include "core/system.h"
 
 namespace switchglu::cpu {
 namespace {
 
 constexpr std::size_t kMostAhead = 512 << 10;  // for a thread, so that it stays in its cache
 constexpr std::size_t kStep = 8 * kCacheLine;  // between two looks at a counter
-constexpr int kSpinsBeforeYielding = 100'000;
+constexpr int kSpins = 2000;  // enough for the gaps between jobs; a longer wait may be for a core
 
 thread_local Crew* led = nullptr;  // NOLINT(*-non-const-global-variables)
 
@@ -59,7 +58,8 @@ void Crew::post(Function function, const void* job) {
   notice_.function = function;
   notice_.job = job;
   notice_.ahead = leader_.ahead;
-  notice_.jobs.store(++leader_.jobs, std::memory_order_release);
+  notice_.jobs.store(++leader_.jobs);
+  notice_.jobs.notify_all();
 }
 
 void Crew::run(Function function, const void* job) {
@@ -74,7 +74,7 @@ void Crew::follow() {
     if (notice_.function == nullptr) return;
     me.ahead = notice_.ahead;
     notice_.function(notice_.job);
-    finished_.fetch_add(1, std::memory_order_release);
+    if (++finished_ == me.jobs * (omp_get_num_threads() - 1)) finished_.notify_one();
   }
 }
 
@@ -85,15 +85,16 @@ void Crew::Member::await(const std::atomic<int>& counter, int value) {
     begun = ahead.data();
     unread = ahead.subspan(part * omp_get_thread_num(), std::min(part, kMostAhead));
   }
-  for (int spins = 0; counter.load(std::memory_order_acquire) != value;) {
+  int spins = 0;
+  for (int seen = counter; seen != value; seen = counter) {
     if (unread.size() >= kStep) {
       for (std::size_t at = 0; at < kStep; at += kCacheLine) __builtin_prefetch(&unread[at], 0, 2);
       unread = unread.subspan(kStep);
-    } else if (spins < kSpinsBeforeYielding) {
+    } else if (spins < kSpins) {
       ++spins;
       relax();
     } else {
-      std::this_thread::yield();
+      counter.wait(seen);
     }
   }
 }

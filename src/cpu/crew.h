@@ -10,8 +10,8 @@
 namespace switchglu::cpu {
 
 /// One parallel region that stays open for many short jobs, since opening one costs as much as a
-/// small operator. Its first thread leads and the others follow. None sleeps: a thread that waits
-/// reads ahead, which keeps the memory busy while others do what needs none.
+/// small operator. Its first thread leads and the others follow. A thread that waits reads ahead,
+/// which keeps the memory busy while others do what needs none. Then it spins, and soon sleeps.
 class Crew {
  public:
   /// Whether every thread has a processor, and OMP_WAIT_POLICY lets it spin.

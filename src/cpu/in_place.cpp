@@ -7,10 +7,10 @@
 #include <utility>
 
 #include "backend/gather.h"
+#include "core/system.h"
 #include "cpu/pack.h"
 #include "cpu/passes.h"
 #include "cpu/paths.h"
-#include "cpu/processor.h"
 
 namespace switchglu::cpu::in_place {
 namespace {

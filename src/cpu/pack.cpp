@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/floats.h"
-#include "cpu/processor.h"
+#include "core/system.h"
 
 namespace switchglu::cpu {
 namespace {

@@ -2,8 +2,8 @@
 
 // How operators get their threads. `is_worth` says whether the work repays waking the others.
 
+#include "core/system.h"
 #include "cpu/crew.h"
-#include "cpu/processor.h"
 
 namespace switchglu::cpu {
 

@@ -26,10 +26,12 @@ set_source_files_properties(cpu/quantizing.cpp TARGET_DIRECTORY switchglu
 # Kernels are optimised in every kind of build: inlining is what keeps the standard library's
 # functions, compiled with wide instructions, from reaching the linker. They fuse a product with a
 # sum only where they say so, since their bits must not depend on how a loop was unrolled.
+set(SWITCHGLU_KERNEL_OPTIONS -O3 CACHE STRING "For the CPU's kernels; they must leave no weak symbols")
+mark_as_advanced(SWITCHGLU_KERNEL_OPTIONS)
 function(switchglu_add_isa name)
   target_sources(switchglu PRIVATE cpu/isa/${name}.cpp)
   set_source_files_properties(cpu/isa/${name}.cpp TARGET_DIRECTORY switchglu
-    PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=off;${ARGN}")
+    PROPERTIES COMPILE_OPTIONS "${SWITCHGLU_KERNEL_OPTIONS};-ffp-contract=off;${ARGN}")
 endfunction()
 
 switchglu_add_isa(portable)

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/system.h"
 #include "formats/activate.h"
 
 namespace switchglu::reference {
@@ -56,7 +57,7 @@ std::vector<double> linear(const StoredProjection& projection, std::int64_t expe
   if (!is_expert(projection, expert)) return y;
   const std::byte* bias = projection.experts[expert].bias;
   constexpr std::int64_t kWorthThreads = 1 << 18;
-#pragma omp parallel for if (spec.rows * spec.columns > kWorthThreads)
+#pragma omp parallel for num_threads(thread_count()) if (spec.rows * spec.columns > kWorthThreads)
   for (std::int64_t row = 0; row < spec.rows; ++row) {
     const std::vector<double> weights = dequantize_row(projection, expert, row);
     const double start = spec.has_bias ? read_float(bias, projection.bias_type, row) : 0;

@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "core/random.h"
 #include "core/refuse.h"
+#include "core/system.h"
 #include "formats/activate.h"
 
 namespace switchglu {
@@ -17,7 +18,7 @@ namespace {
 template <class Fill>
 void fill_in_parallel(std::int64_t count, std::uint64_t seed, const Fill& fill) {
   constexpr std::int64_t kBlock = 1 << 16;
-#pragma omp parallel for if (count > kBlock)
+#pragma omp parallel for num_threads(thread_count()) if (count > kBlock)
   for (std::int64_t block = 0; block < ceil_div(count, kBlock); ++block) {
     Random random(seed, block);
     const std::int64_t end = std::min(count, (block + 1) * kBlock);

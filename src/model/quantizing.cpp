@@ -8,6 +8,7 @@
 
 #include "core/arena.h"
 #include "core/refuse.h"
+#include "core/system.h"
 #include "formats/quantizer.h"
 #include "formats/rearrange.h"
 #include "layer/backends.h"
@@ -21,7 +22,7 @@ float global_scale_of(const StoredMatrix& matrix, const MatrixSpec& spec, DType 
   const CodecInfo& codec = spec.format.info();
   if (!codec.has_global_scale) return 1;
   float largest = 0;
-#pragma omp parallel for reduction(max : largest)
+#pragma omp parallel for num_threads(thread_count()) reduction(max : largest)
   for (std::int64_t i = 0; i < spec.rows * spec.columns; ++i) {
     largest = std::max(largest, std::abs(read_float(matrix.codes, dtype, i)));
   }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/system.h"
 #include "model/settings.h"
 
 namespace switchglu::model {
@@ -50,7 +51,7 @@ void apply_yarn(Rope& rope, const Json& scaling, double theta, double original, 
 
 std::vector<Rotation::Turn> Rope::turns(int positions) const {
   std::vector<Rotation::Turn> turns(positions * frequencies.size());
-#pragma omp parallel for if (positions > 1024)
+#pragma omp parallel for num_threads(thread_count()) if (positions > 1024)
   for (int position = 0; position < positions; ++position) {
     for (std::size_t i = 0; i < frequencies.size(); ++i) {
       // Models were trained with the angle rounded to float32.

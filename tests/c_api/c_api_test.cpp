@@ -73,7 +73,7 @@ TEST_P(CApi, ALayerGivesTheSameBits) {
   options.swiglu_limit = 0.5F;
   options.first_expert = 2;
   options.expert_count = 5;
-  options.batch_invariant = true;
+  options.batch_invariant = 1;
   ASSERT_EQ(make(), SWITCHGLU_OK) << error.message;
   EXPECT_EQ(switchglu_layer_num_experts(layer.get()), 5);
   EXPECT_EQ(switchglu_layer_hidden_size(layer.get()), 192);
@@ -129,6 +129,7 @@ TEST_P(CApi, EachFaultIsNamed) {
     field = right;
   };
   expect_named(options.size, 0, "options.size is 0");
+  expect_named(options.reserved, 1, "options.reserved is 1");
   expect_named(options.device, "tpu", "tpu");
   expect_named(options.mode, "int4", "int4");
   expect_named(options.bits, 33, "33 bits");

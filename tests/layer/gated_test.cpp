@@ -61,6 +61,9 @@ TEST_P(Gated, EveryActivationInEveryType) {
   }
 }
 
+static_assert(Activation{Kind::kClippedSwiGLU}.limit == 7 &&
+              Activation{Kind::kClampedSwiGLU}.limit == 10);
+
 TEST_P(Gated, AnyWidthAtAnyAlignment) {
   for (const std::int64_t width : {1, 7, 16, 33, 2048, 4104}) {
     for (const DType dtype : kFloatTypes) {

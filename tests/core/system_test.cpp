@@ -1,4 +1,4 @@
-#include "cpu/processor.h"
+#include "core/system.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>
@@ -19,7 +19,7 @@ std::optional<int> quota_of(const char* membership, std::map<std::string, std::s
     fs::create_directories((root / name).parent_path());
     std::ofstream(root / name) << text << '\n';
   }
-  const std::optional<int> quota = cpu::cpu_quota(root / "membership", root);
+  const std::optional<int> quota = cpu_quota(root / "membership", root);
   fs::remove_all(root);
   return quota;
 }

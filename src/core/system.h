@@ -1,0 +1,24 @@
+#pragma once
+
+// The threads and memory that the system allows this process.
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+
+namespace switchglu {
+
+/// OpenMP's number, which follows the affinity. Unless OMP_NUM_THREADS gives that, no more than the
+/// container has time for: surplus threads would all be stopped while they wait for each other.
+int thread_count();
+
+/// The processors' worth of time that the tightest of a process's control groups allows, rounded
+/// up.
+std::optional<int> cpu_quota(const std::filesystem::path& membership = "/proc/self/cgroup",
+                             const std::filesystem::path& mount = "/sys/fs/cgroup");
+
+/// The bytes that the system has available, and that those groups still allow this process.
+std::size_t free_memory(const std::filesystem::path& membership = "/proc/self/cgroup",
+                        const std::filesystem::path& mount = "/sys/fs/cgroup");
+
+}  // namespace switchglu
