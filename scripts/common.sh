@@ -4,6 +4,11 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
+# The tests run in other folders.
+if [[ -n ${SWITCHGLU_REFERENCE:-} ]]; then
+  SWITCHGLU_REFERENCE=$(realpath -e "$SWITCHGLU_REFERENCE")
+fi
+
 # Installs those of the Debian packages that are missing.
 apt_install() {
   if ! command -v apt-get >/dev/null; then
