@@ -89,14 +89,14 @@ void run_attention(const Kernels& kernels, const Attention& attention) {
       const int first = task % parts * step;
       const int rows = std::min(stretch.count * heads.group() - first, step);
       if (rows <= 0) continue;
-      kernels.attend(attention,
-                     {.stretch = stretch,
-                      .key_head = share / splits / attention.count,
-                      .first = first,
-                      .count = rows,
-                      .split = share % splits,
-                      .splits = splits,
-                      .partials = splits > 1 ? partials + share * heads.group() + first : nullptr});
+      const int first_partial = share * heads.group() + first;
+      kernels.attend(attention, {.stretch = stretch,
+                                 .key_head = share / splits / attention.count,
+                                 .first = first,
+                                 .count = rows,
+                                 .split = share % splits,
+                                 .splits = splits,
+                                 .partials = splits > 1 ? partials + first_partial : nullptr});
     }
     if (splits > 1) merge_splits(attention, splits);
   });
