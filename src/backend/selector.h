@@ -46,7 +46,7 @@ class Selector {
     for (int slot = 0; slot < rule_.top_k; ++slot) {
       take_best(keys, [&](int place, int) { slots[place] = slot; });
     }
-    if (is_softmax) exponentiate(scores, slots);
+    if (is_softmax && !kIsShort) exponentiate(scores, slots);
     write_routed(scores, slots);
     if (selection_.shared.count > 0) write_shared();
   }
@@ -105,7 +105,7 @@ class Selector {
     return expert < selection_.experts ? key : kTaken;
   }
 
-  /// The first step of softmax. It keeps the order of the logits, and would only lose some
+  /// Softmax, but for its denominator. It keeps the order of the logits, and would only lose some
   /// of their differences, so they are the keys.
   SWITCHGLU_INLINE void score_together(Share<float>& values, Share<Key>& keys) const {
     Key top = kTaken;
@@ -114,14 +114,15 @@ class Selector {
       top = std::max(top, keys[place]);
     });
     const float largest = value_of(Team::max(top));
-    for_each([&](int place, int) { values[place] -= largest; });
+    for_each([&](int place, int) {
+      values[place] = kIsShort ? scoring::exp(values[place] - largest) : values[place] - largest;
+    });
   }
 
-  /// A long share skips the values that no score depends on.
+  /// A long share puts this off, to skip the values that no score depends on.
   SWITCHGLU_INLINE void exponentiate(Share<float>& values, const Share<int>& slots) const {
     for_each([&](int place, int) {
-      const bool is_needed = kIsShort || !rule_.normalize || slots[place] != kNone;
-      if (is_needed) values[place] = scoring::exp(values[place]);
+      if (!rule_.normalize || slots[place] != kNone) values[place] = scoring::exp(values[place]);
     });
   }
 
