@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/parallel.h"
+#include "tests/support/threads.h"
 #include "tests/support/variable.h"
 
 namespace switchglu::cpu {
@@ -48,11 +49,8 @@ TEST(Crew, AJobHasEveryThreadOnlyIfItIsWorthThem) {
 TEST(Crew, SpinsOnlyIfItMayAndEveryThreadHasAProcessor) {
   const auto may_spin = [](const char* policy, int threads) {
     const test::Variable variable("OMP_WAIT_POLICY", policy);
-    const int usual = omp_get_max_threads();
-    omp_set_num_threads(threads);
-    const std::pair result{Crew::may_spin(), thread_count()};
-    omp_set_num_threads(usual);
-    return result;
+    const test::Threads scope(threads);
+    return std::pair{Crew::may_spin(), thread_count()};
   };
   EXPECT_TRUE(may_spin("", 1).first);
   EXPECT_FALSE(may_spin("PASSIVE", 1).first);

@@ -1,12 +1,11 @@
 // What the contract promises about bits.
 
-#include <omp.h>
-
 #include <algorithm>
 #include <numeric>
 #include <thread>
 
 #include "tests/support/target.h"
+#include "tests/support/threads.h"
 
 namespace switchglu::test {
 namespace {
@@ -54,15 +53,13 @@ TEST_P(Determinism, TheSameCallGivesTheSameBits) {
 TEST_P(Determinism, AnyNumberOfThreadsGivesTheSameBits) {
   const SyntheticGlu synthetic(spec());
   const Layer layer = load(synthetic);
-  const int usual = omp_get_max_threads();
   for (const int tokens : {1, 7, 100}) {
     const Batch batch = random_batch(spec(), tokens, 3, DType::kFloat32);
     const std::vector<double> first = run(layer.packed, batch);
     for (const int threads : {1, 3, 7}) {
-      omp_set_num_threads(threads);
+      const Threads scope(threads);
       EXPECT_TRUE(run(layer.packed, batch) == first) << threads << " threads";
     }
-    omp_set_num_threads(usual);
   }
 }
 

@@ -1,10 +1,9 @@
 #include "switchglu/switch_linear.h"
 
-#include <omp.h>
-
 #include "checkpoint/import.h"
 #include "formats/reference.h"
 #include "tests/support/target.h"
+#include "tests/support/threads.h"
 
 namespace switchglu::test {
 namespace {
@@ -79,12 +78,10 @@ TEST_P(Linear, MoreThreadsThanBlocks) {
       SwitchLinear::from_weights(synthetic.weights(), "switch_mlp.up_proj", options);
   const StoredProjection stored =
       import_projection(synthetic.weights(), "switch_mlp.up_proj", options);
-  const int usual = omp_get_max_threads();
   for (const int threads : {9, 13, 26}) {
-    omp_set_num_threads(threads);
+    const Threads scope(threads);
     for (const DType dtype : kFloatTypes) expect_right(linear, stored, spec, 1, dtype, false);
   }
-  omp_set_num_threads(usual);
 }
 
 }  // namespace

@@ -2,8 +2,6 @@
 
 #include "backend/attention.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -14,6 +12,7 @@
 #include "core/arithmetic.h"
 #include "layer/backends.h"
 #include "model/step.h"
+#include "tests/support/threads.h"
 
 namespace switchglu::test {
 namespace {
@@ -157,12 +156,10 @@ TEST_P(Attending, AnyNumberOfThreadsGivesTheSameBits) {
   const Sequence sequence({{12, 2, 64}, 200, 170, true}, DType::kFloat32);
   std::ignore = sequence.run(0, 199, false);
   const std::vector<double> first = sequence.run(199, 1, false);
-  const int usual = omp_get_max_threads();
   for (const int threads : {1, 5, 16}) {
-    omp_set_num_threads(threads);
+    const Threads scope(threads);
     EXPECT_TRUE(sequence.run(199, 1, false) == first) << threads << " threads";
   }
-  omp_set_num_threads(usual);
 }
 
 TEST_P(Attending, BatchInvariantBitsDoNotDependOnTheChunks) {
