@@ -66,7 +66,9 @@ Json Config::find(std::initializer_list<std::string_view> keys) const {
     if (Json value = model_["text_config"][key]) return value;
     if (Json value = model_[key]) return value;
   }
-  return model_[*keys.begin()];  // absent, but with a name for a refusal
+  // Absent, but with a name for a refusal.
+  const Json text = model_["text_config"][*keys.begin()];
+  return text.is_null() ? text : model_[*keys.begin()];
 }
 
 std::string Config::family() const {

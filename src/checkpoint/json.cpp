@@ -88,7 +88,8 @@ Json Json::parse(std::string_view text, std::string file) {
 Json Json::member(std::string_view key, const nlohmann::json* value) const {
   Json json;
   json.document_ = document_;
-  json.value_ = value == nullptr || value->is_null() ? nullptr : value;
+  json.is_null_ = value != nullptr && value->is_null();
+  json.value_ = json.is_null_ ? nullptr : value;
   json.key_ = key_.empty() ? std::string(key) : fmt::format("{}.{}", key_, key);
   return json;
 }

@@ -13,7 +13,7 @@
 namespace switchglu {
 
 /// A value in a JSON document that knows its place, so that a refusal names the file and the key.
-/// A member that is null and one that is absent are the same thing. Copies share the document.
+/// A member that is null counts as absent. Copies share the document.
 class Json {
  public:
   static constexpr std::size_t kMaxBytes = std::size_t{64} << 20;
@@ -26,6 +26,8 @@ class Json {
   static Json parse(std::string_view text, std::string file);
 
   explicit operator bool() const { return value_ != nullptr; }
+  /// Whether it is absent by being written as null.
+  [[nodiscard]] bool is_null() const { return is_null_; }
 
   /// Any member of an absent value is absent too.
   Json operator[](std::string_view key) const;
@@ -53,6 +55,7 @@ class Json {
 
   std::shared_ptr<const Document> document_;
   const nlohmann::json* value_ = nullptr;
+  bool is_null_ = false;
   std::string key_;
 };
 

@@ -29,7 +29,9 @@ struct Family {
   // Where the configuration is silent.
   double epsilon = 1e-6;
   double theta = 1e4;
-  std::optional<int> window = kMaxContext;  ///< none if a null and a missing one would differ
+  int key_heads = 0;  ///< 0 for one to each query head
+  int head_size = 0;  ///< 0 for a query head's share of the hidden size
+  int window = kMaxContext;
   int window_layers = kMaxLayers;
   bool needs_rope_scaling = false;  ///< since its implementations differ over that
 };
@@ -40,22 +42,27 @@ constexpr std::array kFamilies{
            .has_sinks = true,
            .epsilon = 1e-5,
            .theta = 1.5e5,
+           .key_heads = 8,
+           .head_size = 64,
            .window = 128,
            .needs_rope_scaling = true},
     Family{.name = "granitemoe", .has_multipliers = true},
-    Family{.name = "mixtral", .sliding = Sliding::kAll, .epsilon = 1e-5, .theta = 1e6},
+    Family{
+        .name = "mixtral", .sliding = Sliding::kAll, .epsilon = 1e-5, .theta = 1e6, .key_heads = 8},
     Family{.name = "olmoe", .head_norm = HeadNorm::kAllHeads, .has_clip = true, .epsilon = 1e-5},
     Family{.name = "qwen2_moe",
            .sliding = Sliding::kEveryOther,
            .slides_on_request = true,
-           .window = std::nullopt,
+           .key_heads = 16,
+           .window = 4096,
            .window_layers = 28},
     Family{.name = "qwen3_moe",
            .head_norm = HeadNorm::kEachHead,
            .sliding = Sliding::kAll,
            .slides_on_request = true,
-           .window = std::nullopt},
-    Family{.name = "qwen3_vl_moe", .head_norm = HeadNorm::kEachHead, .theta = 5e5},
+           .key_heads = 4,
+           .window = 4096},
+    Family{.name = "qwen3_vl_moe", .head_norm = HeadNorm::kEachHead, .theta = 5e5, .key_heads = 16},
 };
 
 const Family& family_of(const Config& config) {
@@ -68,13 +75,19 @@ const Family& family_of(const Config& config) {
   refuse("the checkpoint has no config.json with a model_type: expected {}", expected);
 }
 
-Heads read_heads(const Config& config, int hidden) {
+/// A missing value is the family's `usual` one, if it has one. A null is always the `derived` one.
+int read_size(const Json& value, int most, int usual, int derived) {
+  return read_count(value, most, usual == 0 || value.is_null() ? derived : usual);
+}
+
+Heads read_heads(const Config& config, const Family& family, int hidden) {
   constexpr int kMostHeads = 512;
   Heads heads{.queries = read_count(config.find({"num_attention_heads"}), kMostHeads)};
   const Json keys = config.find({"num_key_value_heads"});
-  heads.keys = read_count(keys, kMostHeads, heads.queries);
+  heads.keys = read_size(keys, kMostHeads, family.key_heads, heads.queries);
   if (heads.queries % heads.keys != 0) keys.reject("a divisor of num_attention_heads");
-  heads.size = read_count(config.find({"head_dim"}), kMaxHeadSize, hidden / heads.queries);
+  heads.size =
+      read_size(config.find({"head_dim"}), kMaxHeadSize, family.head_size, hidden / heads.queries);
   if (heads.size == 0 || heads.size % kHeadGranule != 0 || heads.size > kMaxHeadSize) {
     refuse("config.json gives heads of size {}: expected a multiple of {} up to {}", heads.size,
            kHeadGranule, kMaxHeadSize);
@@ -89,9 +102,10 @@ std::vector<int> read_windows(const Config& config, const Family& family) {
       (family.slides_on_request && !config.find({"use_sliding_window"}).flag(false))) {
     return windows;
   }
-  const int window = read_count(config.find({"sliding_window"}), INT32_MAX, family.window);
+  const Json size = config.find({"sliding_window"});
+  const int window = read_count(size, INT32_MAX, family.window);
   if (family.sliding == Sliding::kAll) {
-    std::ranges::fill(windows, window);
+    if (!size.is_null()) std::ranges::fill(windows, window);
   } else if (const Json list = config.find({"layer_types"})) {
     const std::vector<Json> types = list.elements();
     if (std::ssize(types) != layers) list.reject(fmt::format("{} entries", layers));
@@ -122,7 +136,7 @@ Architecture::Architecture(const Config& config) {
   vocabulary = read_count(config.find({"vocab_size"}), kMaxWidth);
   epsilon = positive("rms_norm_eps", facts.epsilon);
 
-  heads = read_heads(config, hidden);
+  heads = read_heads(config, facts, hidden);
   head_norm = facts.head_norm;
   has_sinks = facts.has_sinks;
   if (facts.has_clip) clip = positive("clip_qkv", 0);

@@ -28,6 +28,8 @@ SIZES = {
     "pad_token_id": None,
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 37}
+KEY_HEADS = "num_key_value_heads"
+NO_KEY_HEADS = {"without": [KEY_HEADS]}
 GRANITE = {
     "tie_word_embeddings": True,
     "embedding_multiplier": 3.0,
@@ -40,6 +42,10 @@ GRANITE = {
 def yarn(**more):
     usual = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0}
     return {"rope_parameters": usual | {"original_max_position_embeddings": 128} | more}
+
+
+def heads(queries, keys):
+    return {"hidden_size": 16 * queries, "num_attention_heads": queries, KEY_HEADS: keys}
 
 
 CASES = [
@@ -114,6 +120,13 @@ def saved_with(folder, theirs, *, without=(), **settings):
             {"without": ["layer_types", "max_window_layers"]},
         ),
         ("qwen3_moe", yarn(), {"original_max_position_embeddings": 32}),
+        ("qwen3_moe", WINDOW, {"sliding_window": None}),
+        ("qwen3_moe", WINDOW, {"without": ["sliding_window"]}),
+        ("qwen3_moe", heads(8, 4), NO_KEY_HEADS),
+        ("qwen2_moe", heads(32, 16), NO_KEY_HEADS),
+        ("mixtral", heads(16, 8), NO_KEY_HEADS),
+        ("olmoe", heads(4, 4), NO_KEY_HEADS),
+        ("gpt_oss", heads(16, 8) | {"head_dim": 64}, {"without": [KEY_HEADS, "head_dim"]}),
     ],
 )
 def test_an_edited_config_means_what_it_does_in_transformers(family, settings, edits, tmp_path):
@@ -121,9 +134,9 @@ def test_an_edited_config_means_what_it_does_in_transformers(family, settings, e
     assert_same(Model.load(folder), transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
-def test_a_window_that_is_asked_for_needs_a_size(tmp_path):
-    with pytest.raises(ValueError, match="sliding_window is missing"):
-        Model.load(saved_with(tmp_path, their_model("qwen3_moe", **WINDOW), sliding_window=None))
+def test_null_key_heads_are_one_for_each_query_head(tmp_path):
+    theirs = their_model("mixtral", **heads(16, 16))
+    assert_same(Model.load(saved_with(tmp_path, theirs, num_key_value_heads=None)), theirs)
 
 
 def test_tensors_that_do_not_suit_their_model(tmp_path):
