@@ -19,8 +19,9 @@ from switchglu.cli.shapes import Shape
 
 from . import log
 from .arms import PEERS
+from .arms.arm import Arm
 from .trial import Trial
-from .workload import Workload, draw_calls
+from .workload import Inputs, Workload, draw_calls
 
 # An upper estimate of a rehearsal's memory, in bytes for each of the layer's weights.
 _BYTES_PER_WEIGHT = 3.5
@@ -60,15 +61,20 @@ def _in_child(name: str, workload: Workload, timeout: float) -> str | None:
     return reason
 
 
-def _perform(name: str, workload: Workload) -> None:
-    """Raises if the peer cannot load or ruins the context. The run records any lesser failure."""
-    arm = PEERS[name].load(workload)
-    calls = {tokens: draw_calls(workload, tokens, 1, turn=1)[:2] for tokens in workload.tokens}
-    # A first call compiles. Its exception is left in the future, since the trial meets it again.
+def _compile_side_by_side(arm: Arm, calls: dict[int, list[Inputs]]) -> None:
+    """A first call compiles. Its exception is left in the future: the trial meets it again."""
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for tokens, (inputs, _) in calls.items():
             for stage in arm.variants(tokens).values():
                 pool.submit(stage(inputs, 0))
+
+
+def _perform(name: str, workload: Workload) -> None:
+    """Raises if the peer cannot load or ruins the context. The run records any lesser failure."""
+    arm = PEERS[name].load(workload)
+    calls = {tokens: draw_calls(workload, tokens, 1, turn=1)[:2] for tokens in workload.tokens}
+    if workload.device == "cuda":  # ggml's calls share a buffer, and have nothing to compile.
+        _compile_side_by_side(arm, calls)
     for tokens in workload.tokens:
         results = Trial({name: arm}, calls[tokens]).results
         verdicts = (f"{r['variant']}: {r['reason'] or format(r['error'], '.1e')}" for r in results)

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -151,6 +153,20 @@ def test_ggml(peer, shape, bits):
     assert {result["status"] for result in results["rows"][0]["results"]} == {"ok"}
     assert report.speedup(results["rows"][0]) > 0
     assert results["arms"][peer]["features"]
+
+
+def test_a_rehearsal_on_the_cpu_keeps_to_one_thread(monkeypatch):
+    weights, callers = random_weights(PLAIN, Format.AFFINE, "cpu"), set()
+
+    def call(inputs):
+        callers.add(threading.current_thread())
+        return reference.expected_output(weights, inputs)
+
+    stages = {"only": lambda inputs, copy: functools.partial(call, inputs)}
+    arm = Arm(weights, 1, lambda tokens: stages)
+    monkeypatch.setitem(arms.PEERS, "peer", SimpleNamespace(load=lambda workload: arm))
+    rehearsal._perform("peer", workload())
+    assert callers == {threading.current_thread()}
 
 
 def test_rehearsal_gives_the_reason(capfd):
