@@ -63,8 +63,11 @@ struct Avx2Integers : Avx2 {
   using Sums = Vector<std::int16_t, 2 * kLanes>;
 
   static Sums dot(Sums sums, Words a, Words b) {
-    return sums + reinterpret_cast<Sums>(_mm256_maddubs_epi16(reinterpret_cast<__m256i>(a),
-                                                              reinterpret_cast<__m256i>(b)));
+    sums += reinterpret_cast<Sums>(
+        _mm256_maddubs_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
+    // Or GCC puts the additions off, and keeps the products in registers and the sums on the stack.
+    asm("" : "+x"(sums));
+    return sums;
   }
 
   static Floats total(const Sums (&sums)[fixed_point::kDigits]) {
