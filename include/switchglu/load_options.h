@@ -28,6 +28,7 @@ struct ExpertRange {
 struct LoadOptions {
   Device device = {};
 
+  // These three describe the weights as they are stored. Loading does not quantize.
   std::optional<std::string> mode = {};  ///< "affine", "mxfp4", "mxfp8", "nvfp4", "fp8" or "none"
   std::optional<int> group_size = {};
   std::optional<int> bits = {};  ///< must be valid for the mode, but the shapes have the last word

@@ -48,6 +48,8 @@ class SwitchGLU(Loaded[_core.Layer]):
             weights: Tensors under their checkpoint names. The layer keeps its own repacked copy.
             prefix: What comes before ".gate_proj.weight" or ".0.gate_proj.weight".
 
+        The first three keywords describe the weights, and do not quantize them.
+
         Keyword Args:
             group_size: Must agree with the shapes, which give it if it is None.
             bits: Must be valid for the mode, but the shapes have the last word.

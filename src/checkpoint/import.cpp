@@ -26,6 +26,20 @@ Projection find_projection(const Weights& weights, const ProjectionNames& names,
   return Projection(std::move(modules));
 }
 
+/// A checkpoint's own declaration may pass over a whole layer, but a caller who gives a format for
+/// one expects it to be quantized.
+void check_quantized(const LoadOptions& options, bool is_quantized, const Part& weight) {
+  const bool gives_format =
+      options.mode ? *options.mode != "none"
+                   : options.bits.value_or(0) != 0 || options.group_size.value_or(0) != 0;
+  if (gives_format && !is_quantized) {
+    refuse(
+        "{} is not quantized: mode, bits and group_size describe a layer's weights, and do not "
+        "quantize them",
+        weight.name);
+  }
+}
+
 /// A layer whose shapes and types are sound, and whose values are not yet read.
 class Layer {
  public:
@@ -37,8 +51,7 @@ class Layer {
     const auto declared = [&](const ProjectionNames& projection) {
       return config.format(std::array{projection.modules.front(), projection.alias}, options);
     };
-    describe({declared(names[0]), declared(names[1]), declared(names[2])},
-             config.activation(options));
+    describe({declared(names[0]), declared(names[1]), declared(names[2])}, config, options);
   }
 
   Layer(const std::array<Module, 3>& stacks, const Config& config, const LoadOptions& options)
@@ -46,7 +59,7 @@ class Layer {
         up_(stacks[1], options.experts),
         down_(stacks[2], options.experts) {
     const DeclaredFormat declared = Config().format({}, options);
-    describe({declared, declared, declared}, config.activation(options));
+    describe({declared, declared, declared}, config, options);
   }
 
   [[nodiscard]] const GluSpec& spec() const { return spec_; }
@@ -56,7 +69,9 @@ class Layer {
   }
 
  private:
-  void describe(const std::array<DeclaredFormat, 3>& declared, const Activation& activation) {
+  void describe(const std::array<DeclaredFormat, 3>& declared, const Config& config,
+                const LoadOptions& options) {
+    const Activation activation = config.activation(options);
     check_match(up_, "experts", up_.stored_experts(), gate_.stored_experts());
     check_match(down_, "experts", down_.stored_experts(), gate_.stored_experts());
     check_match(up_, "rows", up_.rows(), gate_.rows());
@@ -64,6 +79,8 @@ class Layer {
     spec_ = {gate_.describe(declared[0], outputs_of(down_)),
              up_.describe(declared[1], outputs_of(down_)),
              down_.describe(declared[2], outputs_of(gate_)), activation};
+    check_quantized(options, gate_.module().scales || up_.module().scales || down_.module().scales,
+                    gate_.module().weight);
   }
 
   static mlx::Columns outputs_of(const Projection& projection) {
@@ -171,9 +188,11 @@ StoredProjection import_projection(const Weights& weights, std::string_view name
                                    const LoadOptions& options) {
   const Projection projection =
       find_projection(weights, {.modules = {std::string(name)}}, Config(), options.experts);
+  const Module& module = projection.module();
   const DeclaredFormat declared = Config().format({}, options);
-  return projection.read(
-      projection.describe(declared, mlx::solve_columns(projection.module(), declared)));
+  const MatrixSpec spec = projection.describe(declared, mlx::solve_columns(module, declared));
+  check_quantized(options, static_cast<bool>(module.scales), module.weight);
+  return projection.read(spec);
 }
 
 }  // namespace switchglu

@@ -103,7 +103,8 @@ std::optional<LayerNames> find_unstacked(const Catalog& catalog, std::string_vie
 }
 
 std::vector<std::string> meanings_of(std::string_view prefix) {
-  std::vector<std::string> meanings{std::string(prefix), join_name(prefix, kUnstacked)};
+  std::vector<std::string> meanings{std::string(prefix), join_name(prefix, kUnstacked),
+                                    join_name(prefix, kStacked)};
   if (const auto [parent, last] = split_name(prefix); last == kStacked) {
     meanings.push_back(join_name(parent, kUnstacked));
   }

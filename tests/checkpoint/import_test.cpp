@@ -64,6 +64,15 @@ TEST(ImportProjection, NeedsGroupSizeOrBitsWhereSeveralFit) {
   EXPECT_THAT([&] { columns({}); }, refuses_with("gate_proj.weight", "2, 4 or 8 bits"));
 }
 
+TEST(ImportProjection, RefusesAFormatForUnquantizedWeights) {
+  const SyntheticGlu layer = layer_in("none");
+  const auto load = [&](const LoadOptions& options) {
+    import_projection(layer.weights(), kGate, options);
+  };
+  EXPECT_NO_THROW(load({.mode = "none", .group_size = 0, .bits = 0}));
+  EXPECT_THAT([&] { load({.bits = 4}); }, refuses_with("gate_proj.weight", "is not quantized"));
+}
+
 TEST(ImportProjection, RefusesShapesThatNoFormatFits) {
   const SyntheticGlu layer = layer_in("affine", 4, 64);
   Weights weights = layer.weights();

@@ -37,6 +37,18 @@ def test_format_may_be_declared_or_inferred(form):
     assert_computes(load(weights, **form), weights)
 
 
+@pytest.mark.parametrize("form", [{"mode": "mxfp4"}, {"bits": 4}, {"group_size": 32}])
+def test_a_format_is_refused_unless_something_is_quantized(form):
+    weights = samples.layer(mode="none")
+    assert_refused(weights, f"{GATE}.weight is not quantized", **form)
+    weights |= samples.projection(DOWN, HIDDEN, WIDTH, mode="mxfp4")
+    assert_computes(load(weights, **form), weights)
+
+
+def test_a_stacked_layer_is_found_from_its_block(weights):
+    assert_computes(SwitchGLU.from_weights(weights, PREFIX.removesuffix(".switch_mlp")), weights)
+
+
 def test_each_projection_has_its_own_format():
     weights = (
         samples.projection(GATE, WIDTH, HIDDEN, bits=3, bias=True)
