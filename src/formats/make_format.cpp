@@ -1,6 +1,9 @@
 #include "formats/make_format.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <set>
 
 #include "core/refuse.h"
 
@@ -10,6 +13,14 @@ namespace {
 template <class T>
 bool contains(const std::vector<T>& values, T value) {
   return std::ranges::find(values, value) != values.end();
+}
+
+std::set<int> bits_of(std::string_view mode) {
+  std::set<int> bits;
+  for (const CodecInfo& codec : codecs()) {
+    if (codec.mode == mode) bits.insert(codec.bits);
+  }
+  return bits;
 }
 
 }  // namespace
@@ -23,7 +34,10 @@ Format make_format(std::string_view mode, int bits, int group_size, DType dtype)
     if (!candidate.is_scaled()) return bits == 0 && candidate.code_type == dtype;
     return bits == 0 ? count == 1 || candidate.bits == 4 : candidate.bits == bits;
   });
-  if (codec == all.end()) refuse("mode {} has no {}-bit form", mode, bits);
+  if (codec == all.end()) {
+    if (mode == "none") refuse("mode none has no {}-bit form: it keeps the weights' type", bits);
+    refuse("mode {} has no {}-bit form, only {}", mode, bits, fmt::join(bits_of(mode), ", "));
+  }
 
   Format format{.codec = codec->index};
   if (codec->is_scaled()) {
@@ -33,7 +47,9 @@ Format make_format(std::string_view mode, int bits, int group_size, DType dtype)
   }
   if (group_size != 0) {
     if (!contains(codec->group_sizes, group_size)) {
-      refuse("mode {} has no groups of {}", mode, group_size);
+      if (!codec->is_scaled()) refuse("mode {} has no groups", mode);
+      refuse("mode {} has no groups of {}, only of {}", mode, group_size,
+             fmt::join(codec->group_sizes, ", "));
     }
     format.group_size = group_size;
   }

@@ -57,7 +57,10 @@ void check_parts(const Quantized& parts, const PartNames& names, const Shape& sh
       refuse("{} is {}: expected {} in mode {}", name, to_string(part.dtype),
              to_string(model.dtype), mode);
     }
-    check_shape(name, part.shape, model.shape);
+    if (part.shape != model.shape) {
+      refuse("{} has shape {}: expected {} for {} bits in groups of {}", name,
+             to_string(part.shape), to_string(model.shape), format.info().bits, format.group_size);
+    }
   };
   check(names.scales, parts.scales, layout.scales, format.scale_type);
   check(names.codes, parts.codes, layout.codes, DType::kInt32);
