@@ -25,7 +25,7 @@ struct Quantization {
 template <class Void>
 struct BasicQuantized {
   BasicTensorView<Void> codes;   ///< uint32 [..., K * bits / 32]
-  BasicTensorView<Void> scales;  ///< [..., K / group_size]: floats for affine, and otherwise uint8
+  BasicTensorView<Void> scales;  ///< [..., K / group_size]: floats for affine and fp8, else uint8
   std::optional<BasicTensorView<Void>> biases;  ///< like the scales; affine only
 };
 

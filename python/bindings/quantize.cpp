@@ -47,7 +47,8 @@ nb::object dequantize_array(nb::handle w_q, nb::handle scales, nb::handle biases
 nb::tuple settle_format(std::optional<int> group_size, std::optional<int> bits,
                         const std::string& mode) {
   const Format format = format_of({mode, group_size, bits}, DType::kFloat32);
-  return nb::make_tuple(format.group_size, format.info().bits, format.info().has_offsets);
+  return nb::make_tuple(format.group_size, format.info().bits, format.info().has_offsets,
+                        to_string(storage_of(format.scale_type)));
 }
 
 }  // namespace

@@ -13,8 +13,10 @@ def layer_tensors(ranks: dict[str, int], prefix: str, /) -> list[str]:
     """The names of the tensors that make up the layer `prefix`."""
 
 def top_k_of(block_layout: str, /) -> int: ...
-def settle_format(group_size: int | None, bits: int | None, mode: str, /) -> tuple[int, int, bool]:
-    """The group size, the bits, and whether there are biases."""
+def settle_format(
+    group_size: int | None, bits: int | None, mode: str, /
+) -> tuple[int, int, bool, str]:
+    """The group size, the bits, whether there are biases, and the type of float32's scales."""
 
 # Each schema in torch/_operators.py also has a function here, which `_dispatch.call` finds by name.
 

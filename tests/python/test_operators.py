@@ -77,6 +77,7 @@ def test_opcheck(device):
         (ops.scatter_unsort, x, indices),
         (ops.quantize, x),
         (ops.quantize, x, None, None, "nvfp4", 9.0),
+        (ops.quantize, x, None, None, "fp8"),
         (ops.dequantize, *model.gate, 32, 4, "affine", None, "float16"),
         (ops.route, x, x[0], 3, "sigmoid", False, 4, 2, 2.5),
         (ops.switch_glu, x, indices, scores, *layer),

@@ -84,10 +84,11 @@ def _scatter_unsort(x: Tensor, inv_order: Tensor) -> Tensor:
 
 @operator(f"quantize(Tensor w, {_FORMAT}) -> Tensor[]")
 def _quantize(w: Tensor, *how: Any) -> list[Tensor]:
-    group_size, bits, is_affine = _core.settle_format(*how[:3])
+    group_size, bits, is_affine, scale_type = _core.settle_format(*how[:3])
+    dtype = w.dtype if is_affine else getattr(torch, scale_type)
     *rows, columns = w.shape
     codes = w.new_empty((*rows, columns * bits // 32), dtype=torch.uint32)
-    scales = w.new_empty((*rows, columns // group_size), dtype=None if is_affine else torch.uint8)
+    scales = w.new_empty((*rows, columns // group_size), dtype=dtype)
     return [codes, scales, torch.empty_like(scales)] if is_affine else [codes, scales]
 
 
@@ -96,7 +97,7 @@ def _quantize(w: Tensor, *how: Any) -> list[Tensor]:
     "str dtype='float32') -> Tensor"
 )
 def _dequantize(w_q: Tensor, scales: Tensor, _b: Any, *how: Any) -> Tensor:
-    group_size, _, _ = _core.settle_format(*how[:3])
+    group_size, *_ = _core.settle_format(*how[:3])
     *rows, groups = scales.shape
     return w_q.new_empty((*rows, groups * group_size), dtype=getattr(torch, how[-1]))
 
