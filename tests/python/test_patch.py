@@ -121,7 +121,8 @@ def test_a_second_call_changes_nothing(patched):
     layers = layers_of(patched)
     assert switchglu.patch(patched, bits=8) == 0
     assert layers_of(patched) == layers
-    assert switchglu.can_fuse(patched) == (True, "it is already patched")
+    assert switchglu.can_fuse(patched)
+    assert switchglu.can_fuse(patched).reason == "it is already patched"
 
 
 def test_each_modules_weights_are_freed_before_the_next_is_built(model, monkeypatch):

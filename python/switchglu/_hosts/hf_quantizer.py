@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import hf_experts, hf_rules
@@ -26,6 +27,11 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     is_compileable = True
 
     def is_serializable(self) -> bool:
+        # transformers' refusal sends the user to the log.
+        logging.get_logger().warning(
+            "switchglu holds the experts repacked for one device, so they cannot be saved. "
+            "`switchglu quantize` writes a checkpoint."
+        )
         return False
 
     def validate_environment(self, **_: Any) -> None:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 import warnings
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from .._quantize import Format
 from .layers import DeclinedError, PathWatch
 
 
-class Verdict(NamedTuple):
+@dataclass(frozen=True)
+class Verdict:
     """True or false as `ok` is."""
 
     ok: bool
