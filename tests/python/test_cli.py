@@ -161,6 +161,8 @@ def test_bench_of_another_width():
         (["bench", "--width", "100"], "a width of 100 cannot be stored in groups of 64"),
         (["bench", "--dtype", "int8"], "--dtype"),
         (["bench", "--device", "cuda:99"], "cuda"),
+        (["bench", "-m", "gpt-oss-20b", "--tokens", "1"], "give --shape gpt-oss-20b"),
+        (["bench", "-m", "Qwen3-30B-A3B", "--tokens", "1"], "give --shape Qwen3-30B-A3B"),
         (["bench", "--layer", "x"], "--layer needs --model"),
         (["bench", "-m", SHARDED, "--tokens", "1", "--bits", "8"], "do not apply to --model"),
         (["bench", "-m", SHARDED, "--bits", "8"], "is already quantized"),

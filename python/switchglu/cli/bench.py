@@ -8,7 +8,7 @@ import typer
 from .. import _core
 from .._hub import find_model
 from . import bench_layer, bench_model, models, options
-from .shapes import DEFAULT_SHAPE, MODELS, SHAPES
+from .shapes import DEFAULT_SHAPE, MODELS, SHAPES, is_random_model
 
 _WHOLE = "For a whole model"
 _LAYER = "For one layer"
@@ -106,6 +106,8 @@ def bench(
             raise ValueError("--layer needs --model")
         name = shape or DEFAULT_SHAPE
         subject = bench_layer.of_shape(name, top_k, dtype, mode, bits, group_size, width)
+    elif is_random_model(model):
+        raise ValueError(f"{_first_flag(for_layer)} is for one layer: give --shape {model}, not -m")
     elif (shape, mode, bits, group_size, width) == (None,) * 5:
         subject = bench_layer.of_model(find_model(model, whole=False), layer, top_k)
     else:

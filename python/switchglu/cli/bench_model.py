@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from .. import _core
 from .._generation import NOT_FINITE, Sampling
 from .._hub import find_model
 from . import models, options, terminal
-from .shapes import MODELS, SHAPES
+from .shapes import MODELS, SHAPES, is_random_model
 
 _MOST_STREAMS = 256
 _LEAST_CHUNK = 256  # of prompts, in a step in which the most streams decode
@@ -35,12 +34,8 @@ class Source:
     mode: str | None
     batch_invariant: bool
 
-    @property
-    def is_random(self) -> bool:
-        return self.name.lower() in MODELS and not Path(self.name).exists()
-
     def load(self) -> _core.Model:
-        if not self.is_random:
+        if not is_random_model(self.name):
             how = (self.bits, self.group_size, self.mode, self.batch_invariant)
             return models.load(find_model(self.name), self.device, self.dtype, *how)
         name = self.name.lower()
@@ -167,7 +162,7 @@ def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
     report = {
         "name": source.name,
         "family": model.family,
-        "random_weights": source.is_random,
+        "random_weights": is_random_model(source.name),
         "dtype": model.dtype,
         "device": model.device,
         "machine": _core.machine_name(source.device),

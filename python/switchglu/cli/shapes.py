@@ -1,6 +1,7 @@
 """Published models and their expert layers, for benchmarks that need no weights."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -59,3 +60,8 @@ def find_shape(name: str) -> Shape:
     if shape := SHAPES.get(name.lower()):
         return shape
     raise ValueError(f"unknown shape {name!r}: expected one of {', '.join(SHAPES)}")
+
+
+def is_random_model(name: str) -> bool:
+    """Whether `name` means one of MODELS. A path of that name comes first."""
+    return name.lower() in MODELS and not Path(name).exists()
