@@ -15,7 +15,7 @@ from . import _core
 def call(name: str, *arguments: Any) -> Any:
     """Runs the operator `name`, which takes the same arguments in `_core` and `torch.ops`."""
     torch: Any = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_compiling():
+    if torch is not None and torch.compiler.is_dynamo_compiling():
         is_watched = isinstance(arguments[0], torch.Tensor)
     else:
         is_watched = _core.is_watched(arguments)
