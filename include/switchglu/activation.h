@@ -19,7 +19,8 @@ struct Activation {
 
   Kind kind = Kind::kSwiGLU;
   float alpha = 1.702F;  ///< clipped SwiGLU only
-  /// Clipped and clamped SwiGLU only.
+  /// Clipped and clamped SwiGLU only. Its default follows the `kind` given at construction, and
+  /// stays when another is assigned.
   float limit = kind == Kind::kClampedSwiGLU ? kClampedLimit : 7.0F;
 
   /// Reads "swiglu", "geglu", "clipped_swiglu" or "clamped_swiglu".
