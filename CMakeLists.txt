@@ -6,6 +6,8 @@ set(SWITCHGLU_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO 
 option(SWITCHGLU_PYTHON "Build the Python extension, as pip does" OFF)
 option(SWITCHGLU_TESTS "Build the tests" OFF)
 option(SWITCHGLU_WERROR "Treat warnings as errors" OFF)
+option(SWITCHGLU_PRECOMPILE "Precompile common headers, which clang-tidy cannot read" OFF)
+mark_as_advanced(SWITCHGLU_PRECOMPILE)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -29,6 +31,10 @@ target_compile_options(switchglu_internal INTERFACE
 if(SWITCHGLU_WERROR)
   target_compile_options(switchglu_internal INTERFACE
     "$<$<COMPILE_LANGUAGE:CXX>:-Werror>" "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings>")
+endif()
+if(SWITCHGLU_PRECOMPILE)
+  target_precompile_headers(switchglu_internal INTERFACE <algorithm> <filesystem> <functional> <map>
+    <optional> <set> <span> <vector> <fmt/format.h> <fmt/ranges.h>)
 endif()
 if(SWITCHGLU_WITH_CUDA)
   target_compile_definitions(switchglu_internal INTERFACE SWITCHGLU_WITH_CUDA)

@@ -10,7 +10,8 @@ add_library(switchglu_bench STATIC EXCLUDE_FROM_ALL
   staged_call.cpp)
 target_include_directories(switchglu_bench PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(switchglu_bench PUBLIC switchglu switchglu_internal)
-set_source_files_properties(cpu_machine.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(cpu_machine.cpp
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -ffp-contract=fast)
 if(SWITCHGLU_WITH_CUDA)
   target_sources(switchglu_bench PRIVATE cuda_machine.cu dense_rate.cpp)
   target_link_libraries(switchglu_bench PRIVATE ${CMAKE_DL_LIBS})

@@ -11,6 +11,9 @@ target_link_libraries(switchglu_tests PRIVATE switchglu_bench switchglu_c
   GTest::gmock GTest::gtest_main)
 # The library does the heavy work, so the tests are compiled for a quick build instead.
 target_compile_options(switchglu_tests PRIVATE -O0)
+if(SWITCHGLU_PRECOMPILE)
+  target_precompile_headers(switchglu_tests PRIVATE <gmock/gmock.h>)
+endif()
 # In shards, for `ctest -j`. Their number is prime to that of the targets, which cost unequally.
 foreach(shard RANGE 6)
   add_test(NAME switchglu_tests_${shard} COMMAND switchglu_tests --gtest_brief=1)

@@ -21,7 +21,8 @@ target_sources(switchglu PRIVATE
   cpu/rows.cpp
   cpu/selection.cpp)
 set_source_files_properties(cpu/quantizing.cpp TARGET_DIRECTORY switchglu
-  PROPERTIES COMPILE_OPTIONS -ffp-contract=off)  # see formats/quantizer.h
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+             COMPILE_OPTIONS -ffp-contract=off)  # see formats/quantizer.h
 
 # Kernels are optimised in every kind of build: inlining is what keeps the standard library's
 # functions, compiled with wide instructions, from reaching the linker. They fuse a product with a
@@ -31,7 +32,8 @@ mark_as_advanced(SWITCHGLU_KERNEL_OPTIONS)
 function(switchglu_add_isa name)
   target_sources(switchglu PRIVATE cpu/isa/${name}.cpp)
   set_source_files_properties(cpu/isa/${name}.cpp TARGET_DIRECTORY switchglu
-    PROPERTIES COMPILE_OPTIONS "${SWITCHGLU_KERNEL_OPTIONS};-ffp-contract=off;${ARGN}")
+    PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+               COMPILE_OPTIONS "${SWITCHGLU_KERNEL_OPTIONS};-ffp-contract=off;${ARGN}")
 endfunction()
 
 switchglu_add_isa(portable)
