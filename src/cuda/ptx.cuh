@@ -14,6 +14,14 @@
 #define SWITCHGLU_HOPPER 0
 #endif
 
+// The destination of a bulk copy. sm_120 turns a copy to `shared::cluster` into a call to the
+// driver, but CUDA before 12.8 knows no other spelling.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define SWITCHGLU_BULK_DESTINATION "shared::cta"
+#else
+#define SWITCHGLU_BULK_DESTINATION "shared::cluster"
+#endif
+
 /// For a lambda, as `__forceinline__` is for a function.
 #define SWITCHGLU_INLINED __attribute__((always_inline))
 
@@ -216,11 +224,11 @@ __device__ inline void copy_bulk(std::uint32_t to, const void* from, int bytes,
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(shared));
   const std::uint64_t policy = is_shared ? shared : once;
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
-      : "memory");
+  asm volatile("cp.async.bulk." SWITCHGLU_BULK_DESTINATION
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+               : "memory");
 }
 #endif
 
