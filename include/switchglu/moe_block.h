@@ -45,6 +45,7 @@ class MoeBlock {
   /// Those that the router chooses from.
   [[nodiscard]] std::int64_t num_experts() const;
   [[nodiscard]] std::int64_t hidden_size() const;
+  [[nodiscard]] Activation activation() const;
   [[nodiscard]] RoutingRule rule() const;
   [[nodiscard]] Device device() const;
   [[nodiscard]] std::size_t weight_bytes() const;

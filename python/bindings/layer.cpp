@@ -84,11 +84,7 @@ void bind_layer(nb::module_& module) {
            [](const SwitchGLU& layer, std::int64_t tokens, int top_k, std::string_view dtype) {
              return to_dict(layer.plan(tokens, top_k, parse_dtype("dtype", dtype)));
            })
-      .def_prop_ro("intermediate_size", &SwitchGLU::intermediate_size)
-      .def_prop_ro("activation",
-                   [](const SwitchGLU& layer) { return to_string(layer.activation().kind); })
-      .def_prop_ro("swiglu_alpha", [](const SwitchGLU& layer) { return layer.activation().alpha; })
-      .def_prop_ro("swiglu_limit", [](const SwitchGLU& layer) { return layer.activation().limit; });
+      .def_prop_ro("intermediate_size", &SwitchGLU::intermediate_size);
 }
 
 }  // namespace switchglu::python

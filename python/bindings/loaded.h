@@ -68,6 +68,10 @@ nb::class_<Loaded> bind_loaded(nb::module_& module, const char* name) {
       .def("__deepcopy__", [](const Loaded& loaded, nb::handle /*memo*/) { return loaded; })
       .def_prop_ro("num_experts", &Loaded::num_experts)
       .def_prop_ro("hidden_size", &Loaded::hidden_size)
+      .def_prop_ro("activation",
+                   [](const Loaded& loaded) { return to_string(loaded.activation().kind); })
+      .def_prop_ro("swiglu_alpha", [](const Loaded& loaded) { return loaded.activation().alpha; })
+      .def_prop_ro("swiglu_limit", [](const Loaded& loaded) { return loaded.activation().limit; })
       .def_prop_ro("weight_bytes", &Loaded::weight_bytes)
       .def_prop_ro("device", [](const Loaded& loaded) { return to_string(loaded.device()); });
   return type;

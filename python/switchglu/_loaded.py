@@ -70,6 +70,22 @@ class Loaded(Generic[Inner]):
         return int(self._facts["hidden_size"])
 
     @property
+    def activation(self) -> str:
+        """One of "swiglu", "geglu", "clipped_swiglu" and "clamped_swiglu"."""
+        return str(self._facts["activation"])
+
+    @property
+    def swiglu_alpha(self) -> float | None:
+        """None unless the activation is clipped SwiGLU."""
+        return float(self._facts["swiglu_alpha"]) if self.activation == "clipped_swiglu" else None
+
+    @property
+    def swiglu_limit(self) -> float | None:
+        """None unless the activation is clipped or clamped SwiGLU."""
+        has_limit = self.activation in ("clipped_swiglu", "clamped_swiglu")
+        return float(self._facts["swiglu_limit"]) if has_limit else None
+
+    @property
     def device(self) -> str:
         """Either "cpu" or "cuda:N"."""
         return str(self._facts["device"])

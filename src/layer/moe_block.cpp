@@ -90,6 +90,7 @@ MoeBlock MoeBlock::relocated(const void* weights) const {
 
 std::int64_t MoeBlock::num_experts() const { return state_->routed_experts(); }
 std::int64_t MoeBlock::hidden_size() const { return state_->experts().spec().hidden(); }
+Activation MoeBlock::activation() const { return state_->experts().spec().activation; }
 RoutingRule MoeBlock::rule() const { return state_->rule(); }
 Device MoeBlock::device() const { return state_->experts().device(); }
 std::size_t MoeBlock::weight_bytes() const { return state_->weight_bytes(); }

@@ -62,6 +62,10 @@ def test_checkpoints_that_mlx_wrote(folder):
     assert block.rule == rule
     x = inputs(hidden=block.hidden_size)[0]
     activation = "clipped_swiglu" if folder.name == "gpt_oss" else "swiglu"
+    assert (block.activation, block.swiglu_limit) == (
+        activation,
+        7 if "clip" in activation else None,
+    )
     oracle.assert_close(block(x), expected_y(weights, prefix, x, rule, activation=activation))
 
 
