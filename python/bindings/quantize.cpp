@@ -2,9 +2,11 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 
 #include "arrays.h"
 #include "layer/quantized.h"
+#include "model/quantization_policy.h"
 
 namespace switchglu::python {
 namespace {
@@ -51,12 +53,39 @@ nb::tuple settle_format(std::optional<int> group_size, std::optional<int> bits,
                         to_string(storage_of(format.scale_type)));
 }
 
+/// The group size, the bits and the mode.
+using FormatFields = std::tuple<int, int, std::string>;
+
+Quantization to_quantization(const FormatFields& fields) {
+  const auto& [group_size, bits, mode] = fields;
+  return {mode, group_size, bits};
+}
+
+std::optional<FormatFields> policy_format(const FormatFields& requested, std::string_view family,
+                                          std::string_view role, std::string_view name,
+                                          std::int64_t columns) {
+  const model::QuantizationPolicy policy(to_quantization(requested), family);
+  const std::optional<Format> format =
+      policy.format_for(model::parse_tensor_role(role), name, columns, DType::kFloat32);
+  if (!format) return std::nullopt;
+  return FormatFields{format->group_size, format->info().bits, format->info().mode};
+}
+
+void check_quantization_error(std::string_view name, const FormatFields& format,
+                              std::string_view dtype, bool has_global_scale, double error) {
+  model::check_quantization_error(name,
+                                  format_of(to_quantization(format), parse_dtype("dtype", dtype)),
+                                  has_global_scale, error);
+}
+
 }  // namespace
 
 void bind_quantize(nb::module_& module) {
   define(module, "quantize", quantize_array);
   define(module, "dequantize", dequantize_array);
   define(module, "settle_format", settle_format);
+  module.def("policy_format", policy_format);
+  module.def("check_quantization_error", check_quantization_error);
 }
 
 }  // namespace switchglu::python

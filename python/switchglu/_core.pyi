@@ -18,6 +18,13 @@ def settle_format(
 ) -> tuple[int, int, bool, str]:
     """The group size, the bits, whether there are biases, and the type of float32's scales."""
 
+def policy_format(
+    requested: tuple[int, int, str], family: str, role: str, name: str, columns: int, /
+) -> tuple[int, int, str] | None: ...
+def check_quantization_error(
+    name: str, format: tuple[int, int, str], dtype: str, has_global_scale: bool, error: float, /
+) -> None: ...
+
 # Each schema in torch/_operators.py also has a function here, which `_dispatch.call` finds by name.
 
 MAX_BENCH_TOKENS: int

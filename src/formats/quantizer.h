@@ -135,6 +135,11 @@ class GroupQuantizer {
     consider_rounded(step, least);
     if (step == 0) return;
 
+    // A subnormal float16 scale has few digits. Rounded down, even to zero, it clips the weights.
+    if constexpr (std::is_same_v<Scale, Float16>) {
+      if (step < 0x1p-14) consider_rounded(std::ceil(step * 0x1p24) * 0x1p-24, least);
+    }
+
     // MLX starts from the end of larger magnitude, and stretches the step until zero has a code.
     const double edge = -least > most ? least : most;
     const double steps_to_zero = std::round(std::abs(edge) / step);

@@ -4,15 +4,18 @@
 #include <array>
 #include <cfloat>
 #include <cmath>
+#include <iterator>
 #include <utility>
+#include <vector>
 
+#include "checkpoint/finite.h"
 #include "core/arena.h"
 #include "core/refuse.h"
 #include "core/system.h"
 #include "formats/quantizer.h"
 #include "formats/rearrange.h"
+#include "formats/reference.h"
 #include "layer/backends.h"
-#include "layer/quantized.h"
 
 namespace switchglu::model {
 namespace {
@@ -29,29 +32,65 @@ float global_scale_of(const StoredMatrix& matrix, const MatrixSpec& spec, DType 
   return std::max(largest / codec.global_scale_divisor, FLT_MIN);
 }
 
+/// Rounds weights to `dtype`, and refuses those that overflow it.
+std::vector<std::byte> cast_weights(std::string_view name, const TensorView& weights, DType dtype) {
+  const std::int64_t count = weights.shape.elements();
+  std::vector<std::byte> result(count * size_of(dtype));
+  for (std::int64_t i = 0; i < count; ++i) {
+    write_float(result.data(), dtype, i, read_float(weights.data, weights.dtype, i));
+  }
+  check_finite(fmt::format("{}, in the model's type of {},", name, to_string(dtype)),
+               {result.data(), dtype, {count}}, dtype);
+  return result;
+}
+
+/// The relative L2 error of rows sampled evenly from all the experts. Reading every row again would
+/// take longer than a GPU takes to quantize them.
+double sampled_error(const StoredProjection& original, const StoredProjection& quantized) {
+  const MatrixSpec& spec = original.spec;
+  const std::int64_t rows = spec.experts * spec.rows;
+  const std::int64_t samples = std::min<std::int64_t>(rows, 128);
+  std::vector<double> expected;
+  std::vector<double> actual;
+  for (std::int64_t sample = 0; sample < samples; ++sample) {
+    const std::int64_t row = sample * (rows - 1) / std::max<std::int64_t>(samples - 1, 1);
+    const auto append = [&](std::vector<double>& values, const StoredProjection& projection) {
+      std::ranges::copy(reference::dequantize_row(projection, row / spec.rows, row % spec.rows),
+                        std::back_inserter(values));
+    };
+    append(expected, original);
+    append(actual, quantized);
+  }
+  return reference::relative_error(actual, expected);
+}
+
 }  // namespace
 
-Quantizer::Quantizer(Quantization how, Device device)
-    : how_(std::move(how)), device_(device), stream_(backend_for(device).make_stream()) {
-  if (how_.global_scale) refuse("each matrix of a model gets a global_scale of its own: give none");
-  format_of(how_, DType::kFloat32);
-}
+Quantizer::Quantizer(QuantizationPolicy policy, DType dtype, Device device)
+    : policy_(std::move(policy)),
+      dtype_(dtype),
+      device_(device),
+      stream_(backend_for(device).make_stream()) {}
 
-std::size_t Quantizer::bytes_of(const TensorView& matrices) const {
+std::size_t Quantizer::bytes_of(TensorRole role, const TensorView& matrices) const {
   if (!is_float(matrices.dtype)) return matrices.bytes();
-  const Format format = format_of(how_, matrices.dtype);
   // A stack of experts may be transposed, and is refused later if it cannot be quantized.
-  if (matrices.shape.rank() == 2 && matrices.shape[-1] % format.group_size != 0)
-    return matrices.bytes();
-  return MatrixSpec{format, 1, 1, matrices.shape.elements()}.expert_bytes();
+  constexpr std::int64_t kWholeGroups = 128;
+  const std::int64_t columns = role == TensorRole::kExperts ? kWholeGroups : matrices.shape[-1];
+  const std::optional<Format> format = policy_.format_for(role, "", columns, dtype_);
+  if (!format) return matrices.bytes();
+  return MatrixSpec{*format, 1, 1, matrices.shape.elements()}.expert_bytes();
 }
 
-StoredProjection Quantizer::operator()(const StoredProjection& projection) const {
-  const DType dtype = projection.spec.format.info().code_type.value_or(DType::kFloat32);
+StoredProjection Quantizer::operator()(TensorRole role, std::string_view name,
+                                       const StoredProjection& projection) const {
+  const auto format = policy_.format_for(role, name, projection.spec.columns, dtype_);
+  if (!format) return projection;
   StoredProjection result = projection;
   MatrixSpec& spec = result.spec;
-  spec.format = format_of(how_, dtype);
-  if (spec.columns % spec.format.group_size != 0) return projection;
+  spec.format = *format;
+  const DType stored_type = projection.spec.format.info().code_type.value_or(DType::kFloat32);
+  const std::size_t input_bytes = spec.rows * spec.columns * size_of(dtype_);
 
   const Backend& backend = backend_for(device_);
   const auto lay_out = [&](Arena& arena) {
@@ -64,20 +103,25 @@ StoredProjection Quantizer::operator()(const StoredProjection& projection) const
   Arena sizes;
   lay_out(sizes);
   const auto bytes = static_cast<std::int64_t>(sizes.used());
-  const std::shared_ptr<void> input = backend.allocate(projection.spec.expert_bytes());
+  const std::shared_ptr<void> input = backend.allocate(input_bytes);
   const std::shared_ptr<void> output = backend.allocate(bytes);
   Arena on_device(output.get());
   const auto [codes, scales, offsets] = lay_out(on_device);
 
   for (StoredMatrix& matrix : result.experts) {
-    const float global_scale = global_scale_of(matrix, spec, dtype);
-    stream_->copy(input.get(), matrix.codes, projection.spec.expert_bytes());
+    std::vector<std::byte> cast;
+    if (stored_type != dtype_) {
+      cast = cast_weights(name, {matrix.codes, stored_type, {spec.rows, spec.columns}}, dtype_);
+      matrix.codes = cast.data();
+    }
+    const float global_scale = global_scale_of(matrix, spec, dtype_);
+    stream_->copy(input.get(), matrix.codes, input_bytes);
     backend.run(GroupsToQuantize{.format = spec.format,
                                  .global_scale = global_scale,
                                  .reach = FLT_MAX,
                                  .count = spec.rows * spec.groups(),
                                  .weights = input.get(),
-                                 .dtype = dtype,
+                                 .dtype = dtype_,
                                  .codes = codes,
                                  .scales = scales,
                                  .offsets = offsets,
@@ -88,6 +132,7 @@ StoredProjection Quantizer::operator()(const StoredProjection& projection) const
     stream_->wait();
     matrix = {parts[0], parts[1], parts[2], matrix.bias, global_scale};
   }
+  check_quantization_error(name, spec.format, true, sampled_error(projection, result));
   return result;
 }
 

@@ -50,7 +50,8 @@ Reader::Reader(const Checkpoint& checkpoint, const Architecture& architecture,
   check_all_known();
 
   if (!options.quantization) return;
-  quantizer_.emplace(*options.quantization, options.device);
+  quantizer_.emplace(QuantizationPolicy(*options.quantization, architecture.family), dtype(),
+                     options.device);
   for (const auto& [name, rank] : entries_under(checkpoint.catalog(), body_)) {
     if (importers::marks_quantized(name)) {
       refuse(
@@ -105,12 +106,26 @@ void Reader::check_all_known() const {
   }
 }
 
+TensorRole Reader::role_of(std::string_view tensor) const {
+  const auto contains = [&](std::string_view part) { return tensor.find(part) != tensor.npos; };
+  if (contains(kEmbedding)) {
+    return head_.ends_with(kEmbedding) ? TensorRole::kTiedEmbedding : TensorRole::kEmbedding;
+  }
+  if (tensor.starts_with(head_)) return TensorRole::kHead;
+  if (contains(".o_proj")) return TensorRole::kAttentionOutput;
+  if (contains(".self_attn.")) return TensorRole::kAttention;
+  if (contains("gate.") || contains(".router.")) return TensorRole::kRouter;
+  const bool is_mlp = contains(".shared_expert") || contains(".mlp.gate_proj") ||
+                      contains(".mlp.up_proj") || contains(".mlp.down_proj");
+  return is_mlp ? TensorRole::kMlp : TensorRole::kExperts;
+}
+
 std::size_t Reader::estimate_bytes() const {
   std::size_t bytes = 0;
   for (const std::string& prefix : {body_, head_}) {
     for (const auto& [name, tensor] : entries_under(checkpoint_.tensors(), prefix)) {
-      bytes +=
-          quantizer_ && tensor.shape.rank() > 1 ? quantizer_->bytes_of(tensor) : tensor.bytes();
+      bytes += quantizer_ && tensor.shape.rank() > 1 ? quantizer_->bytes_of(role_of(name), tensor)
+                                                     : tensor.bytes();
     }
   }
   return bytes;
@@ -127,20 +142,22 @@ StoredProjection Reader::matrix(const std::string& name, int rows, int columns) 
                        {columns, "config.json says"});
 }
 
-StoredProjection Reader::converted(StoredProjection projection) const {
-  return quantizer_ ? (*quantizer_)(projection) : std::move(projection);
+StoredProjection Reader::converted(TensorRole role, std::string_view name,
+                                   StoredProjection projection) const {
+  return quantizer_ ? (*quantizer_)(role, name, projection) : std::move(projection);
 }
 
 StoredProjection Reader::embedding() const {
   const std::string name = body_ + std::string(kEmbedding);
   StoredProjection table = matrix(name, architecture_.vocabulary, architecture_.hidden);
   if (table.spec.has_bias) refuse("{}.bias has no place in an embedding", name);
-  return converted(std::move(table));
+  return converted(role_of(name), name, std::move(table));
 }
 
 std::optional<StoredProjection> Reader::head() const {
   if (head_.ends_with(kEmbedding)) return std::nullopt;
-  return converted(matrix(head_, architecture_.vocabulary, architecture_.hidden));
+  return converted(TensorRole::kHead, head_,
+                   matrix(head_, architecture_.vocabulary, architecture_.hidden));
 }
 
 std::vector<float> Reader::final_norm() const {
@@ -160,8 +177,9 @@ std::vector<float> Reader::head_norm(const std::string& name, int heads) const {
 }
 
 StoredBlock Reader::block(const std::string& name) const {
+  const bool is_dense = has(name + ".gate_proj");
   StoredBlock block =
-      has(name + ".gate_proj")
+      is_dense
           ? as_block(import_glu(checkpoint_.tensors(), find_expert(checkpoint_.catalog(), name),
                                 checkpoint_.config(), {}))
           : import_block(checkpoint_, name, {}, {});
@@ -169,22 +187,13 @@ StoredBlock Reader::block(const std::string& name) const {
     refuse("{} has {} inputs, but config.json says {}", name, block.experts.spec().hidden(),
            architecture_.hidden);
   }
-  const auto convert = [&](StoredGlu& glu) {
+  const auto convert = [&](TensorRole role, StoredGlu& glu) {
     for (StoredProjection* projection : {&glu.gate, &glu.up, &glu.down}) {
-      *projection = converted(std::move(*projection));
+      *projection = converted(role, name, std::move(*projection));
     }
   };
-  convert(block.experts);
-  // They are most of a model, so to leave them would be to ignore the request.
-  for (const StoredProjection* experts : {&block.experts.gate, &block.experts.down}) {
-    if (quantizer_ && experts->spec.experts > 1 && !experts->spec.format.info().is_scaled()) {
-      refuse(
-          "the experts of {} have rows of {} weights, which are not whole groups: give a group "
-          "size that divides that",
-          name, experts->spec.columns);
-    }
-  }
-  if (block.shared) convert(*block.shared);
+  convert(is_dense ? TensorRole::kMlp : TensorRole::kExperts, block.experts);
+  if (block.shared) convert(TensorRole::kMlp, *block.shared);
   return block;
 }
 
@@ -197,8 +206,12 @@ StoredLayer Reader::layer(int index) const {
                           matrix(attention + "k_proj", model.key_columns(), model.hidden),
                           matrix(attention + "v_proj", model.key_columns(), model.hidden)};
   if (can_stack(projections)) projections = {stack(projections)};
-  projections.push_back(matrix(attention + "o_proj", model.hidden, model.query_columns()));
-  for (StoredProjection& projection : projections) projection = converted(std::move(projection));
+  for (StoredProjection& projection : projections) {
+    projection = converted(TensorRole::kAttention, name + ".self_attn", std::move(projection));
+  }
+  const std::string output = attention + "o_proj";
+  projections.push_back(converted(TensorRole::kAttentionOutput, output,
+                                  matrix(output, model.hidden, model.query_columns())));
   return {
       .projections = std::move(projections),
       .attention_norm = import_floats(tensors, name + ".input_layernorm.weight", model.hidden),

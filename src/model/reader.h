@@ -49,7 +49,9 @@ class Reader {
   [[nodiscard]] StoredProjection matrix(const std::string& name, int rows, int columns) const;
   [[nodiscard]] std::vector<float> head_norm(const std::string& name, int heads) const;
   [[nodiscard]] StoredBlock block(const std::string& name) const;
-  [[nodiscard]] StoredProjection converted(StoredProjection projection) const;
+  [[nodiscard]] StoredProjection converted(TensorRole role, std::string_view name,
+                                           StoredProjection projection) const;
+  [[nodiscard]] TensorRole role_of(std::string_view tensor) const;
 
   const Checkpoint& checkpoint_;
   const Architecture& architecture_;

@@ -6,6 +6,7 @@ target_sources(switchglu PRIVATE
   model/network.cpp
   model/pass.cpp
   model/profiler.cpp
+  model/quantization_policy.cpp
   model/quantizing.cpp
   model/reader.cpp
   model/rope.cpp

@@ -55,6 +55,8 @@ def config_of(folder):
 
 
 def weight_of(folder, tensors, module):
+    if f"{module}.scales" not in tensors:
+        return tensors[f"{module}.weight"].astype(np.float32)
     declared = config_of(folder)["quantization"]
     how = declared.get(module, declared)
     parts = (tensors.get(f"{module}.{suffix}") for suffix in ("weight", "scales", "biases"))
@@ -206,12 +208,12 @@ def test_a_write_that_fails(tmp_path):
 
 
 def test_a_disk_that_is_too_small(tmp_path, monkeypatch):
-    usage = shutil.disk_usage(tmp_path)._replace(free=500_000)
+    usage = shutil.disk_usage(tmp_path)._replace(free=520_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(OSError, match="and its disk has 500,000 free"):
+    with pytest.raises(OSError, match="and its disk has 520,000 free"):
         command(str(QWEN), tmp_path)
     command(str(QWEN), tmp_path, bits=2)
-    assert (tmp_path / "model.safetensors").stat().st_size < 500_000
+    assert (tmp_path / "model.safetensors").stat().st_size < 520_000
 
 
 def test_nothing_is_overwritten(tmp_path):

@@ -10,11 +10,11 @@ import pytest
 
 import samples
 import test_families
-from switchglu import Model, dequantize, from_pretrained, quantize
+from switchglu import Model, from_pretrained
 from switchglu._convert.families import FAMILIES
 from switchglu.cli.quantize import quantize as command
 from test_convert_command import config_of, tensors_of, weight_of
-from test_families import GRANITE, SIZES, error, randomized, their_logits, yarn
+from test_families import GRANITE, SIZES, error, randomized, round_weights, their_logits, yarn
 from with_torch import to_array, torch
 
 transformers = pytest.importorskip("transformers")
@@ -48,9 +48,8 @@ CASES = [
     ("qwen3_moe", WIDE | ROPE | {"mlp_only_layers": [0], "tie_word_embeddings": True}),
     ("qwen3_next", NEXT),
 ]
-PLAIN_ROUTERS = {"deepseek_v2", "deepseek_v3", "glm4_moe"}
-NOT_IN_MODEL = PLAIN_ROUTERS | {"gemma4", "gemma4_text", "phimoe", "qwen3_next"}
-EIGHT_BIT = r"(mlp\.(gate|router|shared_expert_gate)|router\.proj)\.weight"
+NOT_IN_MODEL = {"deepseek_v2", "deepseek_v3", "glm4_moe"}
+NOT_IN_MODEL |= {"gemma4", "gemma4_text", "phimoe", "qwen3_next"}
 
 
 @pytest.fixture(scope="module")
@@ -69,24 +68,6 @@ def mlx_logits(mlx_lm, folder):
     model, _ = mlx_lm.utils.load_model(folder)
     model.set_dtype(mx.float32)
     return np.array(model(mx.array([PROMPT]))[0])
-
-
-def round_weights(model, family, **how):
-    """Gives the model the values that the result should hold."""
-    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-    eight_bit, kept = EIGHT_BIT, "visual|vision|conv1d"
-    if family == "granitemoe":  # Its head is the embedding.
-        eight_bit = r"router\.|o_proj"
-    elif family in PLAIN_ROUTERS:
-        kept = r"mlp\.gate\." + ("|kv_b_proj" if family == "deepseek_v3" else "")
-    for name, tensor in model.state_dict().items():
-        if tensor.ndim < 2 or name.endswith("bias") or re.search(kept, name):
-            continue
-        own = {"bits": 8} if re.search(eight_bit, name) else how
-        matrix = tensor.mT if family == "gpt_oss" and ".experts." in name else tensor
-        if matrix.shape[-1] % own.get("group_size", 16 if "mode" in own else 64) == 0:
-            matrix.copy_(dequantize(*quantize(matrix, **own), **own))
-    return model
 
 
 def assert_holds(mlx_lm, folder, theirs, family, **how):
@@ -184,7 +165,9 @@ def test_names_types_and_entries_are_those_of_mlx_lm(dtype, mlx_lm, tmp_path):
     model, config = mlx_lm.utils.load_model(
         source, model_config={"rope_theta": 1e4, "num_experts": 6}
     )
-    model, config = mlx_lm.utils.quantize_model(model, config, None, None)
+    model, config = mlx_lm.utils.quantize_model(
+        model, config, None, None, quant_predicate=lambda path, _: not path.endswith("mlp.gate")
+    )
     mlx_lm.utils.save_model(tmp_path / "theirs", model)
 
     ours, theirs = (

@@ -1,6 +1,7 @@
 """Hugging Face checkpoints of each family, in each layout, against the model's own code."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -85,6 +86,31 @@ def their_logits(model, ids):
 
 def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def round_weights(model, family, **how):
+    """Gives the model the values that the quantization policy should leave it with."""
+    mode = how.get("mode", "affine")
+    bits = how.get("bits", 8 if "fp8" in mode else 4)
+    kept = r"visual|vision|conv1d|router|mlp\.gate\.|shared_expert_gate"
+    kept += "|kv_b_proj" if family == "deepseek_v3" else ""
+    is_tied = model.lm_head.weight is model.get_input_embeddings().weight
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim < 2 or name.endswith("bias") or re.search(kept, name):
+            continue
+        own = {"group_size": {"affine": 64, "nvfp4": 16, "fp8": 64}.get(mode, 32)} | how
+        is_table = re.search("embed_tokens|lm_head", name)
+        if (is_table and (is_tied or mode != "affine" or bits < 4)) or (
+            family == "granitemoe" and re.search("o_proj|lm_head", name)
+        ):
+            own = own if (mode, bits) == ("affine", 8) else {"bits": 8, "group_size": 64}
+        elif bits < 4 and ".experts." not in name:
+            own = {"bits": 4, "group_size": 32 if tensor.shape[-1] % 64 else 64}
+        matrix = tensor.mT if family == "gpt_oss" and ".experts." in name else tensor
+        if matrix.shape[-1] % own["group_size"] == 0:
+            matrix.copy_(dequantize(*quantize(matrix, **own), **own))
+    return model
 
 
 def assert_same(ours, theirs):
@@ -196,11 +222,7 @@ def test_quantizing_while_loading(how, device, tmp_path):
     assert ours.weight_bytes < Model.load(tmp_path, device=device).weight_bytes / 2
     assert error(ours.logits(PROMPT), their_logits(theirs, PROMPT)[-1]) > 1e-3
 
-    group_size = how.get("group_size", 32 if "mode" in how else 64)
-    for name, tensor in theirs.state_dict().items():
-        if tensor.ndim > 1 and tensor.shape[-1] % group_size == 0 and "gate.weight" not in name:
-            tensor.copy_(dequantize(*quantize(tensor, **how), **how, dtype="float32"))
-    assert_same(ours, theirs)
+    assert_same(ours, round_weights(theirs, "qwen2_moe", **how))
 
 
 def test_experts_that_cannot_be_quantized_are_refused(tmp_path):
@@ -215,9 +237,11 @@ def test_nvfp4_gets_a_global_scale_for_tiny_weights(tmp_path):
     theirs.save_pretrained(tmp_path)
     logits = Model.load(tmp_path, mode="nvfp4").logits(PROMPT)
     assert np.corrcoef(logits, their_logits(theirs, PROMPT)[-1])[0, 1] > 0.5
-    theirs.lm_head.weight.data *= 2**-20
+    for layer in theirs.model.layers:
+        layer.mlp.experts.gate_up_proj.data[:, 96:] *= 2**-20
+        layer.mlp.experts.down_proj.data *= 2**20
     theirs.save_pretrained(tmp_path)
-    assert error(Model.load(tmp_path, mode="nvfp4").logits(PROMPT) * 2**20, logits) < 1e-6
+    assert error(Model.load(tmp_path, mode="nvfp4").logits(PROMPT), logits) < 1e-6
 
 
 def test_a_joint_layer_loads_alone_only_where_its_order_is_known(tmp_path):

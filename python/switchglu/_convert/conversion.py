@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._files import read_object, read_text
+from .._policy import check_error
 from .._quantize import Format, dequantize, quantize
 from . import floats
 from .config import Config
@@ -77,6 +78,7 @@ class Conversion:
             self._checkpoint.release()
             append(target, target.adapt(values) if target.adapt else values)
             del values
+            self._check_error(target)
         for prefix, stacks in self.targets.experts.items():
             for index in range(stacks[0].shape[0]):
                 expert = self._checkpoint.read_expert(prefix, index)
@@ -85,6 +87,8 @@ class Conversion:
                     append(target, expert.pop(target.source))
                 if any(bias.any() for bias in expert.values()):
                     raise ValueError(f"{prefix} has learned biases, which its family lacks")
+            for target in stacks:
+                self._check_error(target)
 
         sizes = {"total_size": self.bytes, "total_parameters": self.weights}
         index_text = json.dumps({"metadata": sizes, "weight_map": shards.files()}, indent=4)
@@ -104,6 +108,11 @@ class Conversion:
         miss = dequantize(parts[0], parts[1], biases, *target.format) - rows
         self.losses[target] += Loss(_squares(rows), _squares(miss))
         return parts
+
+    def _check_error(self, target: Target) -> None:
+        if target.format:
+            error = self.losses[target].relative
+            check_error(target.module, target.format, target.dtype, error, has_global_scale=False)
 
     def _declaration(self) -> dict[str, Any]:
         """A module's own entry is affine without a mode, and one without scales needs none."""

@@ -34,8 +34,7 @@ class Family:
 
     # The only modules with learned biases. None leaves that, and the experts', to the checkpoint.
     biased: tuple[str, ...] | None = None
-    eight_bit: tuple[str, ...] = ()  # Beside the router.
-    unquantized: tuple[str, ...] = ()
+    unquantized: tuple[str, ...] = ()  # Matrices that mlx-lm cannot load quantized.
     can_tie: bool = False  # Whether mlx-lm can use the embedding as the head.
     has_draft_layers: bool = False  # After the last layer, to predict further tokens.
     # Tensors to which transformers adds 1 when it runs, and mlx-lm when it converts.
@@ -74,7 +73,6 @@ FAMILIES = {
     "deepseek_v2": Family(
         _DEEPSEEK_MODULES,
         needed=("self_attn.kv_b_proj", "self_attn.o_proj"),
-        unquantized=("mlp.gate",),
         experts_key="n_routed_experts",
         # mlx-lm has only YaRN here, and a factor of 1 turns that off.
         defaults={"rope_scaling": {"type": "yarn", "factor": 1.0}},
@@ -84,7 +82,7 @@ FAMILIES = {
         # mlx-lm splits kv_b_proj into these two at load, and would quantize it a second time.
         (*_DEEPSEEK_MODULES, "self_attn.embed_q", "self_attn.unembed_out"),
         needed=("self_attn.kv_a_proj_with_mqa", "self_attn.o_proj"),
-        unquantized=("mlp.gate", "self_attn.kv_b_proj"),
+        unquantized=("self_attn.kv_b_proj",),
         has_draft_layers=True,
         experts_key="n_routed_experts",
         fixed={"rope_interleave": True},
@@ -93,7 +91,6 @@ FAMILIES = {
     "gemma4_text": _GEMMA,
     "glm4_moe": Family(
         (*_QWEN3_MODULES, *_mlp("mlp.shared_experts")),
-        unquantized=("mlp.gate",),
         has_draft_layers=True,
         experts_key="n_routed_experts",
         defaults={"attention_bias": False, "partial_rotary_factor": 0.5, "use_qk_norm": False},
@@ -110,7 +107,6 @@ FAMILIES = {
     "granitemoe": Family(
         experts="block_sparse_moe.switch_mlp",
         router="block_sparse_moe.router.layer",
-        eight_bit=("self_attn.o_proj", "lm_head"),
         can_tie=True,
         experts_key="num_local_experts",
         defaults={"attention_bias": False, "logits_scaling": 1.0}
@@ -142,7 +138,6 @@ FAMILIES = {
     "qwen2_moe": Family(
         (*_ATTENTION, *_mlp("mlp"), *_SHARED_EXPERT),
         biased=_ATTENTION[:3],
-        eight_bit=("mlp.shared_expert_gate",),
         fixed=_QWEN3_DEFAULTS
         | {"qkv_bias": True, "rope_scaling": None, "use_sliding_window": False},
     ),
@@ -157,7 +152,6 @@ FAMILIES = {
     "qwen3_next": Family(
         (*_QWEN3_MODULES, *_SHARED_EXPERT, *_DELTA_NET),
         needed=(),
-        eight_bit=("mlp.shared_expert_gate",),
         can_tie=True,
         shifted=("_layernorm.weight", ".q_norm.weight", ".k_norm.weight", "model.norm.weight"),
         defaults=_QWEN3_DEFAULTS

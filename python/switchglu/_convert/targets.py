@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from .. import _core
+from .._policy import QuantizationPolicy, Role
 from .._quantize import Format
 from .config import Config
 from .floats import Floats
@@ -26,7 +27,6 @@ _EXPERTS = re.compile(r"(mlp|block_sparse_moe)(\.experts|\.switch_mlp)?|experts(
 _ROUTER = re.compile(r"^(mlp|block_sparse_moe)\.(gate|router\.layer|router)\.")
 # Towers for images and sound, a draft model, and a table that follows from config.json.
 _UNUSED = re.compile(r"(^|\.)(visual|(vision|audio)_tower|embed_(vision|audio)|mtp|rotary_emb)\.")
-_EIGHT_BIT = Format(group_size=64, bits=8)
 
 
 def settle_format(group_size: int | None, bits: int | None, mode: str) -> Format:
@@ -41,7 +41,7 @@ class Target:
     source: str  # A tensor's name, or a key of what `read_expert` gives.
     shape: tuple[int, ...]
     dtype: str  # Of the values, or of an affine format's scales.
-    kind: str = "others"  # Under which its error is reported.
+    role: Role | None = None  # Of a quantized tensor.
     format: Format | None = None
     adapt: Callable[[Floats], Floats] | None = None  # From the source's values to mlx-lm's.
 
@@ -65,7 +65,8 @@ class Targets:
     """`plain` has the tensors outside the experts, and `experts` those of each source prefix."""
 
     def __init__(self, checkpoint: _core.Checkpoint, config: Config, how: Format) -> None:
-        self._config, self._family, self._how = config, config.family, how
+        self._config, self._family = config, config.family
+        self._policy = QuantizationPolicy(how, config.whole["model_type"])
         self.left_out: list[str] = []
         tensors = checkpoint.tensors()
         sources = self._renamed(name for name in tensors if not self._is_idle(name, checkpoint))
@@ -75,7 +76,8 @@ class Targets:
         self._check_whole(sources.keys() | layers.keys())
 
         # As in transformers, a head that has weights of its own is not tied.
-        self.is_tied = _HEAD not in sources and self._family.can_tie
+        self._shares_embedding = _HEAD not in sources
+        self.is_tied = self._shares_embedding and self._family.can_tie
         if not self.is_tied:
             sources.setdefault(_HEAD, sources[_EMBEDDING])
         self.dtype = tensors[sources[_FINAL_NORM]][0]
@@ -158,14 +160,21 @@ class Targets:
             shape = (shape[0], *shape[:0:-1])  # MLX has the channels last.
             return replace(target, shape=shape, adapt=lambda values: values.reshape(shape))
         module = _LAYER.sub(r"\2", name).removesuffix(".weight")
-        is_router = module == family.router
-        how = _EIGHT_BIT if is_router or module in family.eight_bit else self._how
-        if len(shape) != 2 or module in family.unquantized or shape[1] % how.group_size:
+        if len(shape) != 2 or module in family.unquantized:
             return target
-        kind = "routers" if is_router else "others"
-        kind = "attention" if module.startswith(("self_attn.", "linear_attn.")) else kind
-        kind = "embedding, head" if name in (_EMBEDDING, _HEAD) else kind
-        return replace(target, kind=kind, format=how)
+        role = self._role_of(module)
+        return replace(target, role=role, format=self._policy.format_for(role, source, shape[1]))
+
+    def _role_of(self, module: str) -> Role:
+        if module in ("model.embed_tokens", "lm_head"):
+            if self._shares_embedding:
+                return "tied_embedding"
+            return "head" if module == "lm_head" else "embedding"
+        if module in (self._family.router, "mlp.shared_expert_gate"):
+            return "router"
+        if module == "self_attn.o_proj":
+            return "attention_output"
+        return "mlp" if module.startswith("mlp.") else "attention"
 
     def _stacks(self, prefix: str, spec: _core.LayerSpec) -> list[Target]:
         facts = spec.describe()
@@ -173,17 +182,12 @@ class Targets:
         stacks = []
         for name in ("gate", "up", "down"):
             rows, columns = (hidden, width) if name == "down" else (width, hidden)
-            # They are most of a model, so to leave them would be to ignore the request.
-            if columns % self._how.group_size:
-                raise ValueError(
-                    f"the experts of {prefix} have rows of {columns} weights, which are not "
-                    f"whole groups of {self._how.group_size}: give a group size that divides that"
-                )
+            how = self._policy.format_for("experts", prefix, columns)
             module, shape = f"{self._family.root}{prefix}.{name}_proj", (spec.num_experts, rows)
             weight = Target(
                 f"{module}.weight", f"{name}_proj.weight", (*shape, columns), self.dtype
             )
-            stacks.append(replace(weight, kind="experts", format=self._how))
+            stacks.append(replace(weight, role="experts", format=how))
             if facts[name]["bias"] and self._family.biased is None:
                 stacks.append(Target(f"{module}.bias", f"{name}_proj.bias", shape, self.dtype))
         return stacks

@@ -75,10 +75,10 @@ def _show(conversion: Conversion, out: Path) -> None:
     table = Table("tensors", "format", box=None, pad_edge=False)
     table.add_column("weights", justify="right")
     table.add_column("relative error", justify="right")
-    for kind, how in sorted({(target.kind, target.format) for target in losses if target.format}):
-        alike = [target for target in losses if (target.kind, target.format) == (kind, how)]
+    for role, how in sorted({(str(t.role), t.format) for t in losses if t.format}):
+        alike = [target for target in losses if (target.role, target.format) == (role, how)]
         table.add_row(
-            kind,
+            role.replace("_", " "),
             f"{how.mode} {how.bits}-bit, group {how.group_size}",
             f"{sum(math.prod(target.shape) for target in alike):,}",
             f"{sum((losses[target] for target in alike), Loss()).relative:.2%}",

@@ -1,0 +1,46 @@
+"""The format that each matrix of a model gets. The rules are in src/model/quantization_policy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from . import _core
+from ._quantize import Format
+
+Role: TypeAlias = Literal[
+    "experts",
+    "mlp",
+    "attention",
+    "attention_output",
+    "router",
+    "embedding",
+    "head",
+    "tied_embedding",
+]
+
+
+@dataclass(frozen=True)
+class QuantizationPolicy:
+    """`family` is config.json's `model_type`. The experts' format does not depend on it."""
+
+    requested: Format
+    family: str = ""
+
+    def format_for(self, role: Role, name: str, columns: int) -> Format | None:
+        """The format for a matrix with rows of `columns` weights, or None if it stays as it is.
+
+        Experts never stay as they are: those that cannot be quantized raise `ValueError`.
+        """
+        fields = _core.policy_format(self.requested, self.family, role, name, columns)
+        return None if fields is None else Format(*fields)
+
+
+def check_error(
+    name: str, form: Format, dtype: str, error: float, *, has_global_scale: bool
+) -> None:
+    """Raises `ValueError` if a tensor's relative L2 `error` is far above its format's usual one.
+
+    `dtype` is the type of affine scales.
+    """
+    _core.check_quantization_error(name, form, dtype, has_global_scale, error)
