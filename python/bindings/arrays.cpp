@@ -25,11 +25,16 @@ std::shared_ptr<void> kept_workspace(Device device, std::size_t bytes, const All
   static auto& all = *new std::map<std::pair<Device::Kind, int>, Kept>;
   Kept& kept = all[{device.kind, device.index}];
   if (kept.memory.use_count() > 1) return allocate();
-  if (!kept.memory || kept.bytes < bytes) {
-    kept = {};
-    kept = {allocate(), bytes};
-  }
-  return kept.memory;
+  if (kept.memory && kept.bytes >= bytes) return kept.memory;
+  // PyTorch may release the interpreter's lock while it frees or allocates, so that happens only to
+  // locals, and `kept` changes in swaps.
+  Kept local;
+  std::swap(kept, local);
+  local = {};
+  local = {allocate(), bytes};
+  std::shared_ptr<void> memory = local.memory;
+  std::swap(kept, local);
+  return memory;
 }
 
 bool suits(DType dtype, Arrays::Role role) {

@@ -57,7 +57,8 @@ PyTorch::PyTorch(nb::handle torch)
                private_function(torch, {"_is_tracing"})},
       forward_ad_(nb::module_::import_("torch.autograd.forward_ad")) {
   for (const auto& [dtype, code] : kCodes) {
-    dtypes_[dtype] = torch.attr(nb::cast(to_string(dtype)));
+    // Older releases lack some of the types.
+    dtypes_[dtype] = nb::getattr(torch, nb::cast(to_string(dtype)), nb::none());
   }
   const nb::object capsule = nb::getattr(tensor_, "__dlpack_c_exchange_api__", nb::none());
   if (!nb::isinstance<nb::capsule>(capsule)) return;
@@ -124,7 +125,8 @@ std::optional<MutableTensorView> PyTorch::borrow(nb::handle value) const {
 nb::object PyTorch::empty(const Shape& shape, DType dtype, Device device) const {
   const bool on_gpu = device.kind == Device::Kind::kCuda;
   const nb::object& make = on_gpu ? empty_cuda_ : empty_cpu_;
-  if (make.is_none() || (on_gpu && !is_current_gpu(device))) return {};
+  const nb::object& type = dtypes_.at(dtype);
+  if (make.is_none() || type.is_none() || (on_gpu && !is_current_gpu(device))) return {};
   const nb::object extents = nb::steal(PyTuple_New(shape.rank()));
   const nb::object strides = nb::steal(PyTuple_New(shape.rank()));
   std::int64_t stride = 1;
@@ -133,7 +135,7 @@ nb::object PyTorch::empty(const Shape& shape, DType dtype, Device device) const 
     PyTuple_SetItem(strides.ptr(), axis, PyLong_FromLongLong(stride));
     stride *= std::max<std::int64_t>(shape[axis], 1);
   }
-  return make(extents, strides, dtypes_.at(dtype));
+  return make(extents, strides, type);
 }
 
 std::shared_ptr<void> PyTorch::allocate(std::size_t bytes, Device device, void* stream) const {

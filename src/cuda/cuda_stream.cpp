@@ -18,7 +18,7 @@ class CudaStream final : public Stream {
     const DeviceScope scope(device_);
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
-    stream_ = {stream, cudaStreamDestroy};
+    stream_ = own(stream, cudaStreamDestroy);
   }
 
   [[nodiscard]] void* handle() const override { return stream_.get(); }
@@ -27,7 +27,7 @@ class CudaStream final : public Stream {
     const DeviceScope scope(device_);
     void* memory = nullptr;
     check(cudaMallocHost(&memory, bytes), "allocating on the host");
-    return {memory, cudaFreeHost};
+    return own(memory, cudaFreeHost);
   }
 
   void copy(void* to, const void* from, std::size_t bytes) override {
@@ -35,14 +35,17 @@ class CudaStream final : public Stream {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");
   }
 
-  void wait() override { check(cudaStreamSynchronize(stream_.get()), "running a model"); }
+  void wait() override {
+    const DeviceScope scope(device_);
+    check(cudaStreamSynchronize(stream_.get()), "running a model");
+  }
 
   Work record(Work work) override {
     const DeviceScope scope(device_);
     const Owned<cudaGraph_t> graph = capture(work);
     cudaGraphExec_t made = nullptr;
     check(cudaGraphInstantiateWithFlags(&made, graph.get(), 0), "preparing a graph");
-    return [this, ready = Owned<cudaGraphExec_t>(made, cudaGraphExecDestroy)] {
+    return [this, ready = own(made, cudaGraphExecDestroy)] {
       const DeviceScope replay_scope(device_);
       check(cudaGraphLaunch(ready.get(), stream_.get()), "replaying a graph");
     };
@@ -53,7 +56,7 @@ class CudaStream final : public Stream {
     while (number >= std::ssize(marks_)) {
       cudaEvent_t event = nullptr;
       check(cudaEventCreate(&event), "making an event");
-      marks_.emplace_back(event, cudaEventDestroy);
+      marks_.push_back(own(event, cudaEventDestroy));
     }
     check(
         cudaEventRecordWithFlags(marks_[number].get(), stream_.get(),
@@ -62,6 +65,7 @@ class CudaStream final : public Stream {
   }
 
   [[nodiscard]] double seconds(int from, int to) const override {
+    const DeviceScope scope(device_);
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, marks_[from].get(), marks_[to].get()),
           "reading the time");
@@ -82,8 +86,7 @@ class CudaStream final : public Stream {
     is_capturing_ = false;
     cudaGraph_t graph = nullptr;
     const cudaError_t status = cudaStreamEndCapture(stream_.get(), &graph);
-    Owned<cudaGraph_t> owned =
-        graph == nullptr ? nullptr : Owned<cudaGraph_t>(graph, cudaGraphDestroy);
+    Owned<cudaGraph_t> owned = graph == nullptr ? nullptr : own(graph, cudaGraphDestroy);
     if (failure) std::rethrow_exception(failure);
     check(status, "capturing a graph");
     return owned;

@@ -1,12 +1,44 @@
 #include "cuda/runtime.h"
 
+#include <cuda.h>
+#include <dlfcn.h>
 #include <fmt/format.h>
 
+#include <map>
+#include <mutex>
 #include <new>
 
 #include "switchglu/error.h"
 
 namespace switchglu::cuda {
+namespace {
+
+/// The runtime has loaded the driver by now. Linking to it would fail on machines without one.
+template <class Function>
+Function* driver_function(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name));
+}
+
+/// The driver and the runtime number their errors alike.
+void check_driver(CUresult status, std::string_view doing) {
+  check(static_cast<cudaError_t>(status), doing);
+}
+
+/// The context that the runtime, and so PyTorch, uses for a device. It stays open.
+CUcontext primary_context(int device) {
+  static std::mutex mutex;
+  static auto& contexts = *new std::map<int, CUcontext>;
+  const std::scoped_lock lock(mutex);
+  CUcontext& context = contexts[device];
+  if (context == nullptr) {
+    const auto retain =
+        driver_function<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+    check_driver(retain(&context, device), "opening the device");
+  }
+  return context;
+}
+
+}  // namespace
 
 void check(cudaError_t status, std::string_view doing) {
   if (status == cudaSuccess) return;
@@ -15,21 +47,29 @@ void check(cudaError_t status, std::string_view doing) {
   throw DeviceError(fmt::format("CUDA failed while {}: {}", doing, cudaGetErrorString(status)));
 }
 
-DeviceScope::DeviceScope(int device) {
-  check(cudaGetDevice(&previous_), "asking for the current device");
-  switched_ = previous_ != device;
-  if (switched_) check(cudaSetDevice(device), "choosing the device");
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "asking for the current device");
+  return device;
+}
+
+// Switching back with `cudaSetDevice` would open a context on the previous device, which takes
+// hundreds of megabytes there. The driver's stack restores what was current, even if nothing was.
+DeviceScope::DeviceScope(int device) : switched_(current_device() != device) {
+  static const auto push = driver_function<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent_v2");
+  if (switched_) check_driver(push(primary_context(device)), "choosing the device");
 }
 
 DeviceScope::~DeviceScope() {
-  // A failure must not be reported as that of a later launch.
-  if (switched_ && cudaSetDevice(previous_) != cudaSuccess) cudaGetLastError();
+  static const auto pop = driver_function<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent_v2");
+  CUcontext context = nullptr;
+  if (switched_) pop(&context);
 }
 
 std::shared_ptr<void> device_memory(std::size_t bytes) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), "allocating");
-  return {memory, cudaFree};
+  return own(memory, cudaFree);
 }
 
 void upload(void* to, const void* from, std::size_t bytes) {

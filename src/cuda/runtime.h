@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <exception>
 #include <memory>
 #include <string_view>
 
@@ -13,7 +14,9 @@ namespace switchglu::cuda {
 /// Throws `std::bad_alloc` or `DeviceError` unless `status` is success.
 void check(cudaError_t status, std::string_view doing);
 
-/// Makes a device current for a scope.
+int current_device();
+
+/// Makes a device current for a scope, and opens no context on any other.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
@@ -22,9 +25,21 @@ class DeviceScope {
   ~DeviceScope();
 
  private:
-  int previous_ = 0;
-  bool switched_ = false;
+  bool switched_;
 };
+
+/// Owns a handle of the current device. That device is current again when the handle is destroyed,
+/// or else the runtime would open a context on the thread's default device.
+template <class Resource>
+std::shared_ptr<Resource> own(Resource* handle, cudaError_t (*destroy)(Resource*)) {
+  return {handle, [destroy, device = current_device()](Resource* resource) {
+            try {
+              const DeviceScope scope(device);
+              destroy(resource);
+            } catch (const std::exception&) {  // NOLINT(*-empty-catch): CUDA has already shut down
+            }
+          }};
+}
 
 /// On the current device.
 std::shared_ptr<void> device_memory(std::size_t bytes);

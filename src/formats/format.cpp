@@ -40,7 +40,8 @@ std::vector<CodecInfo> describe(TypeList<Codec...> /*codecs*/) {
 }  // namespace
 
 std::span<const CodecInfo> codecs() {
-  static const std::vector<CodecInfo> table = describe(Codecs{});
+  // It is never destroyed, since other threads may be in a call while the process exits.
+  static const auto& table = *new std::vector<CodecInfo>(describe(Codecs{}));
   return table;
 }
 

@@ -188,3 +188,25 @@ def test_repr(layer):
 def test_import_is_light():
     code = "import sys, switchglu; print(*{'torch', 'typer', 'rich'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+OLD_PYTORCH_PROGRAM = """
+import sys, types
+import numpy as np
+
+torch = sys.modules["torch"] = types.ModuleType("torch")
+sys.modules["torch.autograd.forward_ad"] = types.ModuleType("forward_ad")
+torch.Tensor = type("Tensor", (), {})
+torch.nn = types.SimpleNamespace(Parameter=torch.Tensor)
+torch._C = torch.compile = torch.is_grad_enabled = None
+for name in ("bfloat16", "float16", "float32", "int32", "int64", "uint8"):
+    setattr(torch, name, name)
+
+import switchglu
+
+print(switchglu.swiglu(np.full(2, 100, np.float32))[0])
+"""
+
+
+def test_a_pytorch_without_the_newer_types_does_not_disturb_numpy():
+    assert float(subprocess.check_output([sys.executable, "-c", OLD_PYTORCH_PROGRAM])) == 1e4
