@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -28,13 +29,17 @@ struct ModelOptions {
   std::function<void(int loaded, int layers)> progress = {};
 };
 
-/// The filters apply in this order. What is unset comes from generation_config.json.
+/// The penalty applies first, and then the others in this order. What is unset comes from
+/// generation_config.json.
 struct Sampling {
   std::optional<float> temperature = {};  ///< from 0, which takes the likeliest token, to 100
   std::optional<int> top_k = {};          ///< 0 keeps all
   std::optional<float> top_p = {};
   std::optional<float> min_p = {};
   std::optional<std::uint64_t> seed = {};  ///< random if unset
+  /// From 0.01 to 100. It divides the positive logits, and multiplies the negative ones, of the
+  /// tokens that are in the prompt or have been generated.
+  std::optional<float> repetition_penalty = {};
 };
 
 struct Generation {
@@ -70,6 +75,8 @@ class Model {
   [[nodiscard]] int vocab_size() const;
   [[nodiscard]] int context_length() const;
   [[nodiscard]] std::vector<int> eos_ids() const;
+  /// The settings in generation_config.json that `generate` does not follow, such as "num_beams".
+  [[nodiscard]] std::vector<std::string> ignored_settings() const;
   [[nodiscard]] Device device() const;
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] std::size_t weight_bytes() const;

@@ -76,9 +76,12 @@ std::vector<float> logits(const Model& model, const std::vector<int>& prompt) {
 void init_request(Generation* self, std::vector<int> prompt, int max_tokens,
                   std::optional<float> temperature, std::optional<int> top_k,
                   std::optional<float> top_p, std::optional<float> min_p,
-                  std::optional<std::uint64_t> seed, bool ignore_eos) {
-  new (self) Generation{
-      std::move(prompt), max_tokens, {temperature, top_k, top_p, min_p, seed}, ignore_eos};
+                  std::optional<std::uint64_t> seed, bool ignore_eos,
+                  std::optional<float> repetition_penalty) {
+  new (self) Generation{std::move(prompt),
+                        max_tokens,
+                        {temperature, top_k, top_p, min_p, seed, repetition_penalty},
+                        ignore_eos};
 }
 
 auto step(Batcher& batcher) {
@@ -127,6 +130,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("vocab_size", &Model::vocab_size)
       .def_prop_ro("context_length", &Model::context_length)
       .def_prop_ro("eos_ids", &Model::eos_ids)
+      .def_prop_ro("ignored_settings", &Model::ignored_settings)
       .def_prop_ro("device", [](const Model& model) { return to_string(model.device()); })
       .def_prop_ro("dtype", [](const Model& model) { return to_string(model.dtype()); })
       .def_prop_ro("weight_bytes", &Model::weight_bytes)
@@ -134,7 +138,8 @@ void bind_model(nb::module_& module) {
 
   nb::class_<Generation>(module, "Request")
       .def("__init__", init_request, "prompt"_a, "max_tokens"_a, "temperature"_a.none(),
-           "top_k"_a.none(), "top_p"_a.none(), "min_p"_a.none(), "seed"_a.none(), "ignore_eos"_a);
+           "top_k"_a.none(), "top_p"_a.none(), "min_p"_a.none(), "seed"_a.none(), "ignore_eos"_a,
+           "repetition_penalty"_a.none());
 
   nb::class_<Batcher>(module, "Batcher")
       .def(

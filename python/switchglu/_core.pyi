@@ -193,6 +193,7 @@ class Model:
     vocab_size: int
     context_length: int
     eos_ids: list[int]
+    ignored_settings: list[str]
     device: str
     dtype: str
     weight_bytes: int
@@ -209,6 +210,7 @@ class Request:
         min_p: float | None,
         seed: int | None,
         ignore_eos: bool,
+        repetition_penalty: float | None,
     ) -> None: ...
 
 class Batcher:

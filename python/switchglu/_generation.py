@@ -27,6 +27,7 @@ class Sampling:
     min_p: float | None = None
     seed: int | None = None
     ignore_eos: bool = False
+    repetition_penalty: float | None = None
 
     def request(self, prompt: list[int]) -> _core.Request:
         return _core.Request(
@@ -38,6 +39,7 @@ class Sampling:
             _real("min_p", self.min_p),
             None if self.seed is None else whole("seed", self.seed, width=65) % 2**64,
             bool(self.ignore_eos),
+            _real("repetition_penalty", self.repetition_penalty),
         )
 
 

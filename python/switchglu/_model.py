@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,6 +63,7 @@ class Model:
         top_k: int | None = None,
         top_p: float | None = None,
         min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
         ignore_eos: bool = False,
     ) -> list[int]:
@@ -70,7 +72,9 @@ class Model:
         `prompt_ids` is a list, an array or a tensor. A sampling value of None is that of
         generation_config.json, or else greedy; a `seed` of None is random.
         """
-        sampling = Sampling(max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos)
+        sampling = Sampling(
+            max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos, repetition_penalty
+        )
         prompt = token_ids("prompt_ids", prompt_ids)
         return [token for token, _ in Generation(self._inner, prompt, sampling)]
 
@@ -135,6 +139,10 @@ def load_decoder(
     name = None if dtype is None else dtype_name(dtype)
     # Python hears Ctrl-C only while it runs, so it is called after each layer even for nothing.
     progress = progress or (lambda done, layers: None)
-    return _core.Model.load(
+    model = _core.Model.load(
         os.fsencode(path), str(device), name, how, bool(batch_invariant), progress
     )
+    if ignored := ", ".join(model.ignored_settings):
+        message = f"these of the model's generation settings are not followed: {ignored}"
+        warnings.warn(message, stacklevel=3)
+    return model

@@ -27,6 +27,7 @@ struct GroupsToQuantize;
 struct Linear;
 struct Norm;
 struct Ordering;
+struct Penalties;
 struct Rotation;
 struct Selection;
 struct Taking;
@@ -124,6 +125,7 @@ class Backend {
   virtual void run(const Norm& norm) const = 0;
   virtual void run(const Rotation& rotation) const = 0;
   virtual void run(const Attention& attention) const = 0;
+  virtual void run(const Penalties& penalties) const = 0;
   virtual void run(const Drawing& drawing) const = 0;
 };
 

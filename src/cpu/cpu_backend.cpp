@@ -142,6 +142,7 @@ class CpuBackend final : public Backend {
   void run(const Embedding& embedding) const override { run_embedding(embedding); }
   void run(const Norm& norm) const override { run_norm(norm); }
   void run(const Rotation& rotation) const override { run_rotation(rotation); }
+  void run(const Penalties& penalties) const override { run_penalties(penalties); }
   void run(const Drawing& drawing) const override { run_drawing(drawing); }
 
   void run(const Attention& attention) const override {
@@ -152,7 +153,8 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 const Backend& backend() {
-  static const CpuBackend instance;
+  // It is never destroyed, since other threads may be in a call while the process exits.
+  static const auto& instance = *new CpuBackend;
   return instance;
 }
 

@@ -56,6 +56,7 @@ void run_norm(const Norm& norm);
 void run_rotation(const Rotation& rotation);
 std::size_t workspace_bytes(const Attention& attention);
 void run_attention(const Kernels& kernels, const Attention& attention);
+void run_penalties(const Penalties& penalties);
 void run_drawing(const Drawing& drawing);
 
 }  // namespace switchglu::cpu

@@ -6,6 +6,7 @@
 
 #include "backend/linear.h"
 #include "core/refuse.h"
+#include "core/system.h"
 #include "cuda/cost_model.h"
 #include "cuda/cuda_stream.h"
 #include "cuda/forward.h"
@@ -16,13 +17,15 @@
 namespace switchglu::cuda {
 namespace {
 
+int device_attribute(int device, cudaDeviceAttr which) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "asking about the device");
+  return value;
+}
+
 Gpu describe(int device) {
   const DeviceScope scope(device);
-  const auto attribute = [&](cudaDeviceAttr which) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, which, device), "asking about the device");
-    return value;
-  };
+  const auto attribute = [&](cudaDeviceAttr which) { return device_attribute(device, which); };
   const int architecture = compiled_architecture();
   if (architecture == 0) {
     refuse("device cuda:{} has compute capability {}.{}, for which this build has no kernels",
@@ -50,6 +53,8 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] std::size_t free_bytes() const override {
+    // An integrated GPU shares the system's memory, whose page cache CUDA counts as used.
+    if (device_attribute(device_, cudaDevAttrIntegrated) != 0) return free_memory();
     const DeviceScope scope(device_);
     std::size_t free = 0;
     std::size_t total = 0;
@@ -64,6 +69,7 @@ class CudaBackend final : public Backend {
       prepare_rotation(dtype, gpu_);
       prepare_attention(dtype, gpu_);
     }
+    prepare_penalties(gpu_);
     prepare_drawing(gpu_);
     return cuda::make_stream(device_);
   }
@@ -131,6 +137,7 @@ class CudaBackend final : public Backend {
   void run(const Norm& norm) const override { launch_here(norm); }
   void run(const Rotation& rotation) const override { launch_here(rotation); }
   void run(const Attention& attention) const override { launch_here(attention); }
+  void run(const Penalties& penalties) const override { launch_here(penalties); }
   void run(const Drawing& drawing) const override { launch_here(drawing); }
 
  private:
@@ -155,7 +162,8 @@ int device_count() {
 
 const Backend& backend(int device) {
   static std::mutex mutex;
-  static std::map<int, CudaBackend> backends;
+  // They are never destroyed, since other threads may be in a call while the process exits.
+  static auto& backends = *new std::map<int, CudaBackend>;
   const std::scoped_lock lock(mutex);
   if (const auto known = backends.find(device); known != backends.end()) return known->second;
   const int count = device_count();

@@ -22,6 +22,7 @@ void launch(const Embedding& embedding, const Gpu& gpu);
 void launch(const Norm& norm, const Gpu& gpu);
 void launch(const Rotation& rotation, const Gpu& gpu);
 void launch(const Attention& attention, const Gpu& gpu);
+void launch(const Penalties& penalties, const Gpu& gpu);
 void launch(const Drawing& drawing, const Gpu& gpu);
 
 std::size_t workspace_bytes(const Attention& attention, const Gpu& gpu);
@@ -35,6 +36,7 @@ void prepare_adding(const Gpu& gpu);
 void prepare_norm(DType dtype, const Gpu& gpu);
 void prepare_rotation(DType dtype, const Gpu& gpu);
 void prepare_attention(DType dtype, const Gpu& gpu);
+void prepare_penalties(const Gpu& gpu);
 void prepare_drawing(const Gpu& gpu);
 
 }  // namespace switchglu::cuda

@@ -24,6 +24,7 @@ target_sources(switchglu PRIVATE
   cuda/layout.cpp
   cuda/ordering.cu
   cuda/pack.cu
+  cuda/penalties.cu
   cuda/quantizing.cu
   cuda/residual.cu
   cuda/rotation.cu

@@ -10,6 +10,7 @@
 #include "core/refuse.h"
 #include "layer/backends.h"
 #include "model/decoder.h"
+#include "model/sampling.h"
 
 namespace switchglu {
 namespace {
@@ -20,7 +21,7 @@ struct Sequence {
   Batcher::Id id = 0;
   std::vector<int> ids;  ///< the prompt, and the new tokens so far
   int most_ids = 0;
-  Draw draw;
+  model::SamplingState sampling;
   bool ignore_eos = false;
   bool is_cancelled = false;
   int cached = 0;  ///< of the ids
@@ -66,10 +67,11 @@ class Batcher::State {
     if (generation.max_tokens < 1)
       refuse("max_tokens is {}: expected 1 or more", generation.max_tokens);
     const std::int64_t wanted = std::ssize(generation.prompt) + generation.max_tokens;
+    model::SamplingState sampling(generation, network.defaults, network.architecture.vocabulary);
     Sequence sequence{
         .ids = std::move(generation.prompt),
         .most_ids = static_cast<int>(std::min<std::int64_t>(wanted, decoder.max_length())),
-        .draw = model::resolve(generation.sampling, network.defaults.draw),
+        .sampling = std::move(sampling),
         .ignore_eos = generation.ignore_eos};
     const std::scoped_lock lock(mutex);
     sequence.id = next_id_++;
@@ -126,9 +128,9 @@ class Batcher::State {
       if (!give_pages(place)) break;
       const int count = std::min(place->length() - place->cached, room);
       const bool draws = place->cached + count == place->length();
-      pieces.push_back(
-          {std::span(place->ids).subspan(place->cached, count), place->cached, place->pages,
-           draws ? std::optional(model::draw_at(place->draw, place->length())) : std::nullopt});
+      pieces.push_back({std::span(place->ids).subspan(place->cached, count), place->cached,
+                        place->pages, draws ? std::optional(place->sampling.draw()) : std::nullopt,
+                        draws ? place->sampling.penalty() : model::Penalty{}});
       room -= count;
     }
     return pieces;
@@ -173,6 +175,7 @@ class Batcher::State {
       Finish finish = Finish::kNotYet;
       if (piece.draw) {
         place->ids.push_back(*token++);
+        place->sampling.append(place->ids.back());
         finish = finish_of(*place);
         if (!place->is_cancelled) outputs.push_back({place->id, place->ids.back(), finish});
       }

@@ -14,10 +14,18 @@ namespace {
 StepSize largest_step(const Network& network, int pages, int sequences) {
   const int chunk = network.device == Device::cpu() ? 512 : 4096;
   const int tokens = std::max(std::min(chunk / kPageTokens, pages) * kPageTokens, sequences);
+  // A sequence's repeated tokens are distinct, and all of them have a place in the cache.
+  const std::int64_t repeated = std::min(std::int64_t{pages} * kPageTokens,
+                                         std::int64_t{sequences} * network.architecture.vocabulary);
+  const GenerationConfig& config = network.defaults;
+  const std::int64_t suppressed = std::ssize(config.suppress_tokens) +
+                                  std::ssize(config.begin_suppress_tokens) +
+                                  std::ssize(config.eos_ids);
   return {.tokens = tokens,
           .stretches = tokens / kPageTokens + sequences,
           .draws = sequences,
-          .pages = pages};
+          .pages = pages,
+          .penalized = static_cast<int>(repeated + sequences * suppressed)};
 }
 
 Options without_trace(Options options) {
@@ -85,7 +93,7 @@ std::span<const int> Decoder::run(std::span<const Piece> pieces) {
                   .profiler = profiler_};
   stream_->copy(parts_.step, host_step_.get(), on_host.bytes);
   if (size.is_decoding()) {
-    Stream::Work& replay = recordings_[size.tokens];
+    Stream::Work& replay = recordings_[{size.tokens, size.penalized > 0}];
     if (!replay) replay = stream_->record([pass] { pass.run(); });
     replay();
   } else {

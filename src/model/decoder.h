@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "model/pass.h"
@@ -57,7 +58,8 @@ class Decoder {
   std::unique_ptr<Stream> stream_;
   std::shared_ptr<void> host_step_, drawn_;
   Profiler profiler_;
-  std::map<int, Stream::Work> recordings_;  ///< of decoding, by the number of sequences
+  /// Of decoding, by the number of sequences and whether any is penalized.
+  std::map<std::pair<int, bool>, Stream::Work> recordings_;
 };
 
 /// Refuses an empty prompt, an id that is not in the vocabulary, and more than `most` of them.

@@ -69,6 +69,7 @@ std::string_view Model::family() const { return state_->architecture.family; }
 int Model::vocab_size() const { return state_->architecture.vocabulary; }
 int Model::context_length() const { return state_->architecture.context; }
 std::vector<int> Model::eos_ids() const { return state_->defaults.eos_ids; }
+std::vector<std::string> Model::ignored_settings() const { return state_->defaults.ignored; }
 Device Model::device() const { return state_->device; }
 DType Model::dtype() const { return state_->dtype; }
 std::size_t Model::weight_bytes() const { return state_->weight_bytes(); }

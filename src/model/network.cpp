@@ -51,7 +51,7 @@ Layer::Layer(const StoredLayer& stored, const LoadOptions& options) : block(stor
 
 Network::Network(const Checkpoint& checkpoint, const ModelOptions& options)
     : architecture(checkpoint.config()),
-      defaults(read_defaults(checkpoint)),
+      defaults(checkpoint, architecture),
       device(options.device),
       batch_invariant(options.batch_invariant) {
   const Reader reader(checkpoint, architecture, options);

@@ -9,7 +9,7 @@
 #include "checkpoint/checkpoint.h"
 #include "layer/block.h"
 #include "model/architecture.h"
-#include "model/sampling.h"
+#include "model/generation_config.h"
 #include "switchglu/model.h"
 
 namespace switchglu::model {
@@ -43,7 +43,7 @@ struct Network {
   [[nodiscard]] std::size_t token_bytes() const;
 
   Architecture architecture;
-  Defaults defaults;
+  GenerationConfig defaults;
   Device device;
   DType dtype = DType::kFloat32;
   bool batch_invariant;

@@ -53,7 +53,10 @@ void Pass::run() const {
     attend(index);
     run_block(index);
   }
-  if (step.size.draws > 0) draw();
+  if (step.size.draws > 0) {
+    compute_logits();
+    sample();
+  }
   profiler.mark_end();
 }
 
@@ -125,7 +128,7 @@ void Pass::attend(int index) const {
                         .count = step.size.stretches,
                         .singles = step.size.singles,
                         .stretches = step.stretches,
-                        .pages = step.pages,
+                        .pages = step.lists,
                         .queries = arrays.queries,
                         .y = arrays.projected,
                         .batch_invariant = network.batch_invariant,
@@ -156,7 +159,7 @@ void Pass::run_block(int index) const {
   profiler.mark(Stage::kAttention, index + 1);
 }
 
-void Pass::draw() const {
+void Pass::compute_logits() const {
   const Backend& backend = backend_for(network.device);
   Norm last = norm(network.head.floats);
   last.count = step.size.draws;
@@ -166,8 +169,17 @@ void Pass::draw() const {
   head.tokens = step.size.draws;
   head.y_type = DType::kFloat32;
   backend.run(head);
-  backend.run(Drawing{step.size.draws, network.architecture.vocabulary, arrays.logits, step.draws,
-                      drawn, stream.handle()});
+}
+
+void Pass::sample() const {
+  const Backend& backend = backend_for(network.device);
+  const int vocabulary = network.architecture.vocabulary;
+  if (step.size.penalized > 0) {
+    backend.run(Penalties{step.size.draws, vocabulary, arrays.logits, step.penalties, step.lists,
+                          stream.handle()});
+  }
+  backend.run(
+      Drawing{step.size.draws, vocabulary, arrays.logits, step.draws, drawn, stream.handle()});
 }
 
 }  // namespace switchglu::model

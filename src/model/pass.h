@@ -45,7 +45,8 @@ struct Pass {
                               const PackedMatrix* next = nullptr) const;
   void attend(int index) const;
   void run_block(int index) const;
-  void draw() const;
+  void compute_logits() const;
+  void sample() const;
 };
 
 }  // namespace switchglu::model

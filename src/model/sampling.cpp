@@ -1,6 +1,7 @@
 #include "model/sampling.h"
 
 #include <algorithm>
+#include <iterator>
 #include <random>
 
 #include "core/random.h"
@@ -9,42 +10,9 @@
 namespace switchglu::model {
 namespace {
 
-/// Above it, the sampler's fixed point would not tell neighbouring logits apart.
-constexpr float kHottest = 100;
-
-float checked(std::string_view name, float value, float most) {
-  if (value >= 0 && value <= most) return value;
-  refuse("{} is {}: expected a number from 0 to {}", name, value, most);
-}
-
-float read_share(const Json& value, float most, float otherwise) {
-  if (!value) return otherwise;
-  if (value.number() < 0 || value.number() > most)
-    value.reject(fmt::format("a number from 0 to {}", most));
-  return static_cast<float>(value.number());
-}
-
-}  // namespace
-
-Defaults read_defaults(const Checkpoint& checkpoint) {
-  const Json file = checkpoint.companion("generation_config.json");
-  const auto get = [&](std::string_view key) {
-    return file ? file[key] : checkpoint.config().find({key});
-  };
-  Defaults defaults;
-  defaults.draw = {
-      .temperature = get("do_sample").flag(false) ? read_share(get("temperature"), kHottest, 1) : 0,
-      .top_k = get("top_k") ? std::max(get("top_k").integer(), 0) : 0,
-      .top_p = read_share(get("top_p"), 1, 1),
-      .min_p = read_share(get("min_p"), 1, 0)};
-  for (const Json& ends : {file["eos_token_id"], checkpoint.config().find({"eos_token_id"})}) {
-    if (!ends) continue;
-    for (const Json& end : ends.is_list() ? ends.elements() : std::vector{ends}) {
-      if (std::ranges::count(defaults.eos_ids, end.integer()) == 0)
-        defaults.eos_ids.push_back(end.integer());
-    }
-  }
-  return defaults;
+float checked(std::string_view name, float value, float least, float most) {
+  if (value >= least && value <= most) return value;
+  refuse("{} is {}: expected a number from {} to {}", name, value, least, most);
 }
 
 Draw resolve(const Sampling& sampling, const Draw& defaults) {
@@ -54,17 +22,59 @@ Draw resolve(const Sampling& sampling, const Draw& defaults) {
     std::random_device entropy;
     return std::uint64_t{entropy()} << 32 | entropy();
   };
-  return {.temperature =
-              checked("temperature", sampling.temperature.value_or(defaults.temperature), kHottest),
+  const float temperature = sampling.temperature.value_or(defaults.temperature);
+  return {.temperature = checked("temperature", temperature, 0, kMaxTemperature),
           .top_k = top_k,
-          .top_p = checked("top_p", sampling.top_p.value_or(defaults.top_p), 1),
-          .min_p = checked("min_p", sampling.min_p.value_or(defaults.min_p), 1),
+          .top_p = checked("top_p", sampling.top_p.value_or(defaults.top_p), 0, 1),
+          .min_p = checked("min_p", sampling.min_p.value_or(defaults.min_p), 0, 1),
           .noise = sampling.seed ? *sampling.seed : random_seed()};
 }
 
-Draw draw_at(Draw draw, int position) {
-  draw.noise = Random(draw.noise, position).bits();
-  return draw;
+}  // namespace
+
+SamplingState::SamplingState(const Generation& generation, const GenerationConfig& config,
+                             int vocabulary)
+    : config_(&config),
+      vocabulary_(vocabulary),
+      draw_(resolve(generation.sampling, config.draw)),
+      repetition_penalty_(
+          checked("repetition_penalty",
+                  generation.sampling.repetition_penalty.value_or(config.repetition_penalty),
+                  kMinPenalty, kMaxPenalty)),
+      prompt_length_(static_cast<int>(generation.prompt.size())),
+      length_(prompt_length_) {
+  if (repetition_penalty_ != 1) {
+    repeated_ = generation.prompt;
+    std::ranges::sort(repeated_);
+    repeated_.erase(std::ranges::unique(repeated_).begin(), repeated_.end());
+  }
+  update_mask();
+}
+
+void SamplingState::append(int token) {
+  ++length_;
+  if (repetition_penalty_ != 1) {
+    const auto place = std::ranges::lower_bound(repeated_, token);
+    if (place == repeated_.end() || *place != token) repeated_.insert(place, token);
+  }
+  update_mask();
+}
+
+Draw SamplingState::draw() const {
+  Draw next = draw_;
+  next.noise = Random(draw_.noise, length_).bits();
+  return next;
+}
+
+void SamplingState::update_mask() {
+  const int new_tokens = length_ - prompt_length_;
+  suppressed_ = config_->suppress_tokens;
+  const auto more = std::back_inserter(suppressed_);
+  if (new_tokens == 0) std::ranges::copy(config_->begin_suppress_tokens, more);
+  if (new_tokens < config_->min_new_tokens || length_ < config_->min_length) {
+    std::ranges::copy_if(config_->eos_ids, more,
+                         [&](int id) { return id >= 0 && id < vocabulary_; });
+  }
 }
 
 }  // namespace switchglu::model

@@ -1,27 +1,46 @@
 #pragma once
 
-// From what a caller and a checkpoint say of sampling to what a device needs.
+// From a request and the checkpoint's defaults to the sampling parameters of each new token.
 
+#include <span>
 #include <vector>
 
-#include "backend/drawing.h"
-#include "checkpoint/checkpoint.h"
+#include "model/generation_config.h"
+#include "model/step.h"
 #include "switchglu/model.h"
 
 namespace switchglu::model {
 
-struct Defaults {
-  Draw draw;
-  std::vector<int> eos_ids;
+/// Above it, the sampler's fixed point would not tell neighbouring logits apart.
+inline constexpr float kMaxTemperature = 100;
+inline constexpr float kMinPenalty = 0.01F;
+inline constexpr float kMaxPenalty = 100;
+
+/// One sequence's sampling. It depends only on the sequence's tokens, so neither the batch nor
+/// preemption changes it.
+class SamplingState {
+ public:
+  /// Refuses a value out of range. `config` must outlive this.
+  SamplingState(const Generation& generation, const GenerationConfig& config, int vocabulary);
+
+  /// Moves on past a token that was drawn.
+  void append(int token);
+
+  // These are for the next token, and last until `append`.
+  [[nodiscard]] Draw draw() const;
+  [[nodiscard]] Penalty penalty() const { return {repetition_penalty_, repeated_, suppressed_}; }
+
+ private:
+  void update_mask();
+
+  const GenerationConfig* config_;
+  int vocabulary_;
+  Draw draw_;  ///< whose noise is the seed
+  float repetition_penalty_;
+  int prompt_length_;
+  int length_;
+  std::vector<int> repeated_;  ///< the distinct tokens so far, sorted; empty without a penalty
+  std::vector<int> suppressed_;
 };
-
-/// From generation_config.json, and the end tokens from config.json too.
-Defaults read_defaults(const Checkpoint& checkpoint);
-
-/// Refuses a value out of range. The result's noise is the seed.
-Draw resolve(const Sampling& sampling, const Draw& defaults);
-
-/// For the token at one position, whatever the batch.
-Draw draw_at(Draw draw, int position);
 
 }  // namespace switchglu::model

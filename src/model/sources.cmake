@@ -2,6 +2,7 @@ target_sources(switchglu PRIVATE
   model/architecture.cpp
   model/batcher.cpp
   model/decoder.cpp
+  model/generation_config.cpp
   model/model.cpp
   model/network.cpp
   model/pass.cpp

@@ -15,6 +15,8 @@ StepSize StepSize::of(std::span<const Piece> pieces) {
     size.stretches += ceil_div(count, kPageTokens);
     size.draws += piece.draw ? 1 : 0;
     size.pages += static_cast<int>(piece.pages.size());
+    size.penalized +=
+        static_cast<int>(piece.penalty.repeated.size() + piece.penalty.suppressed.size());
   }
   return size;
 }
@@ -26,7 +28,8 @@ Step::Step(void* buffer, const StepSize& step_size) : size(step_size) {
   stretches = arena.take<Stretch>(size.stretches);
   drawing_rows = arena.take<int>(size.draws);
   draws = arena.take<Draw>(size.draws);
-  pages = arena.take<int>(size.pages);
+  penalties = arena.take<Penalties::Row>(size.penalized > 0 ? size.draws : 0);
+  lists = arena.take<int>(std::int64_t{size.pages} + size.penalized);
   bytes = arena.used();
 }
 
@@ -45,9 +48,18 @@ void Step::fill(std::span<const Piece> pieces) const {
     }
     if (const std::optional<Draw> draw = piece.draw) {
       drawing_rows[done.draws] = done.tokens - 1;
+      if (size.penalized > 0) {
+        const auto& [repetition_penalty, repeated, suppressed] = piece.penalty;
+        penalties[done.draws] = {size.pages + done.penalized, static_cast<int>(repeated.size()),
+                                 static_cast<int>(suppressed.size()), repetition_penalty};
+        for (const std::span<const int> list : {repeated, suppressed}) {
+          std::ranges::copy(list, lists + size.pages + done.penalized);
+          done.penalized += static_cast<int>(list.size());
+        }
+      }
       draws[done.draws++] = *draw;
     }
-    for (const int page : piece.pages) pages[done.pages++] = page;
+    for (const int page : piece.pages) lists[done.pages++] = page;
   }
 }
 

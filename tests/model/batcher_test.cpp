@@ -63,6 +63,25 @@ TEST_P(Batching, ASequenceGetsTheSameTokensInAnyCompany) {
   }
 }
 
+TEST_P(Batching, APenaltyStaysWithItsSequenceInABatchAndThroughPreemption) {
+  const Model model = load(DType::kFloat32);
+  const std::vector plain{request(5, 130), request(60, 100), request(61, 20), request(70, 90)};
+  std::vector requests = plain;
+  requests[1].sampling.repetition_penalty = 50;
+  requests[3].sampling.repetition_penalty = 0.3F;
+  // The smaller cache preempts. Steps of one size run both with penalties and without.
+  for (const BatcherLimits limits : {BatcherLimits{4096, 2}, BatcherLimits{320, 4}}) {
+    Batcher batcher(model, limits);
+    for (const Generation& generation : requests) batcher.submit(generation);
+    const Results results = finish(batcher);
+    ASSERT_EQ(results.size(), requests.size());
+    for (const auto& [id, tokens] : results) {
+      EXPECT_EQ(tokens, model.generate(requests[id])) << id;
+      EXPECT_EQ(tokens == model.generate(plain[id]), id % 2 == 0) << id;
+    }
+  }
+}
+
 TEST_P(Batching, ThreadsThatSpinGiveTheTokensOfThoseThatSleep) {
   const Model model = load(DType::kFloat32, false);
   const auto tokens_under = [&](const char* policy) {

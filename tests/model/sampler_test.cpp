@@ -5,6 +5,7 @@
 
 #include "../support/target.h"
 #include "backend/drawing.h"
+#include "backend/penalties.h"
 #include "core/random.h"
 #include "layer/backends.h"
 
@@ -75,6 +76,32 @@ TEST_P(Sampler, FollowsTheFilteredDistribution) {
       ASSERT_NEAR(counts[token], mean, mean == 0 ? 0 : 4.5 * std::sqrt(mean) + 2) << token;
     }
   }
+}
+
+TEST_P(Sampler, PenaltiesAndMasksChangeOnlyTheirRowsTokens) {
+  constexpr int kVocabulary = 3000;
+  Random random(2);
+  std::vector<float> logits(std::size_t{3} * kVocabulary);
+  std::ranges::generate(logits, [&] { return random.normal(); });
+  // Row 0 penalizes tokens 0 to 2499 and masks 7 and 2999, row 1 has nothing, and row 2 masks 2999.
+  std::vector<int> tokens(2500);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  tokens.insert(tokens.end(), {7, 2999});
+  const std::vector<Penalties::Row> rows{{0, 2500, 2, 1.3F}, {}, {2501, 0, 1, 2}};
+  std::vector<float> expected = logits;
+  for (float& logit : std::span(expected).first(2500))
+    logit = logit < 0 ? logit * 1.3F : logit / 1.3F;
+  expected[7] = expected[2999] = expected.back() = -INFINITY;
+
+  const bench::Array changed = copy_of({logits.data(), DType::kFloat32, {std::ssize(logits)}});
+  const bench::Array lists = copy_of({tokens.data(), DType::kInt32, {std::ssize(tokens)}});
+  const bench::Array settings =
+      copy_of({rows.data(), DType::kUInt8, {3 * std::int64_t{sizeof(Penalties::Row)}}});
+  backend_for(GetParam().device)
+      .run(Penalties{3, kVocabulary, static_cast<float*>(changed.mutable_view().data),
+                     static_cast<const Penalties::Row*>(settings.view().data),
+                     static_cast<const int*>(lists.view().data)});
+  EXPECT_EQ(changed.read(), expected);
 }
 
 TEST_P(Sampler, TiesGoToTheFirstOrStayTogether) {

@@ -115,6 +115,7 @@ def test_the_context_bounds_a_sequence(tmp_path):
         ([1], {"top_k": -1}, "top_k is -1"),
         ([1], {"top_p": 1.5}, "top_p is 1.5"),
         ([1], {"min_p": 2}, "min_p is 2"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty is 0: expected a number from 0.01"),
     ],
 )
 def test_a_bad_request_is_refused(prompt, keywords, message):
@@ -193,7 +194,7 @@ def test_a_random_model_spreads_its_tokens(name, device, monkeypatch):
     model = random_model(name, device, hidden_size=128, moe_intermediate_size=128)
     monkeypatch.setenv("SWITCHGLU_PROFILE", "1")
     batcher = _core.Batcher(model, 512, 1)
-    batcher.submit(_core.Request(list(range(400)), 2, None, None, None, None, None, False))
+    batcher.submit(_core.Request(list(range(400)), 2, None, None, None, None, None, False, None))
     assert [len(batcher.step()) for _ in range(3)] == [1, 1, 0]
     prefill, decode = (batcher.profile()[phase] for phase in ("prefill", "decode"))
     assert (prefill["tokens"], decode["tokens"]) == (400, 1)

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 from typing import Annotated, NoReturn
 
 import typer
@@ -10,6 +11,7 @@ from .. import __version__
 from .bench import bench
 from .generate import generate
 from .inspect import inspect
+from .models import ERASE_LINE
 from .quantize import quantize
 from .serve import serve
 from .terminal import printable
@@ -41,6 +43,7 @@ def main() -> NoReturn:
     """Runs the command, and turns whatever the user can mend into one line."""
     # Python's own handler would wait for a benchmark to return from C++.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    warnings.showwarning = _show_warning
     try:
         sys.exit(app(prog_name="switchglu", standalone_mode=False))
     except MemoryError:
@@ -52,6 +55,11 @@ def main() -> NoReturn:
         if not hasattr(error, "format_message"):
             raise
         _fail(error.format_message(), status=2)
+
+
+def _show_warning(message: Warning | str, *origin: object, **more: object) -> None:
+    start = ERASE_LINE if sys.stderr.isatty() else ""  # It may show the progress of loading.
+    print(f"{start}switchglu: warning: {printable(str(message))}", file=sys.stderr)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

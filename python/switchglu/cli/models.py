@@ -16,7 +16,7 @@ from .._model import load_decoder
 from . import options, terminal
 
 _STAGES = ("attention", "router", "experts", "head")
-_ERASE_LINE = "\r\x1b[K"
+ERASE_LINE = "\r\x1b[K"
 
 ModelOption = Annotated[
     str, typer.Option("--model", "-m", help="A checkpoint folder or a Hugging Face id.")
@@ -67,7 +67,7 @@ def loading() -> Iterator[Callable[[int, int], None]]:
 
     def show(text: str) -> None:
         if is_shown:
-            print(_ERASE_LINE + text, end="", file=sys.stderr, flush=True)
+            print(ERASE_LINE + text, end="", file=sys.stderr, flush=True)
 
     show("Loading")
     try:
