@@ -101,7 +101,7 @@ TEST_P(Sampler, PenaltiesAndMasksChangeOnlyTheirRowsTokens) {
       .run(Penalties{3, kVocabulary, static_cast<float*>(changed.mutable_view().data),
                      static_cast<const Penalties::Row*>(settings.view().data),
                      static_cast<const int*>(lists.view().data)});
-  EXPECT_EQ(changed.read(), expected);
+  EXPECT_EQ(changed.read(), std::vector<double>(expected.begin(), expected.end()));
 }
 
 TEST_P(Sampler, TiesGoToTheFirstOrStayTogether) {

@@ -198,6 +198,7 @@ torch = sys.modules["torch"] = types.ModuleType("torch")
 sys.modules["torch.autograd.forward_ad"] = types.ModuleType("forward_ad")
 torch.Tensor = type("Tensor", (), {})
 torch.nn = types.SimpleNamespace(Parameter=torch.Tensor)
+torch.compiler = types.SimpleNamespace(is_dynamo_compiling=lambda: False)
 torch._C = torch.compile = torch.is_grad_enabled = None
 for name in ("bfloat16", "float16", "float32", "int32", "int64", "uint8"):
     setattr(torch, name, name)
