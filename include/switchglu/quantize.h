@@ -14,7 +14,8 @@ namespace switchglu {
 
 struct Quantization {
   std::string mode = "affine";  ///< or "mxfp4", "mxfp8", "nvfp4" or "fp8"
-  /// Both default to the mode's own, which for affine are 64 and 4.
+  /// To quantize, both default to the mode's own, which for affine are 64 and 4. To read quantized
+  /// weights they come from the shapes, which are refused where they fit several formats.
   std::optional<int> group_size = {};
   std::optional<int> bits = {};
   /// nvfp4 only: the largest magnitude that a weight may have. Without it, that is 2688.

@@ -46,6 +46,15 @@ nb::object dequantize_array(nb::handle w_q, nb::handle scales, nb::handle biases
   return w.array;
 }
 
+/// The row length of `dequantize`'s result, from those of the codes and the scales.
+std::int64_t dequantized_columns(std::int64_t words, std::int64_t groups,
+                                 std::optional<int> group_size, std::optional<int> bits,
+                                 const std::string& mode) {
+  return dequantized_shape(
+      {.codes = {.shape = {words}}, .scales = {.shape = {groups}}, .biases = {}},
+      {mode, group_size, bits})[-1];
+}
+
 nb::tuple settle_format(std::optional<int> group_size, std::optional<int> bits,
                         const std::string& mode) {
   const Format format = format_of({mode, group_size, bits}, DType::kFloat32);
@@ -84,6 +93,7 @@ void bind_quantize(nb::module_& module) {
   define(module, "quantize", quantize_array);
   define(module, "dequantize", dequantize_array);
   define(module, "settle_format", settle_format);
+  define(module, "dequantized_columns", dequantized_columns);
   module.def("policy_format", policy_format);
   module.def("check_quantization_error", check_quantization_error);
 }

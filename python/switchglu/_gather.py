@@ -36,7 +36,8 @@ def gather_qmm(
         rhs_indices: The same for w. The two broadcast. An index out of range gives zeros.
         transpose: Must be True.
         group_size: From the shapes if None.
-        bits: If None, from the shapes and `group_size`, or without that the mode's own.
+        bits: From the shapes if None. Shapes that 4 bits in groups of 64 would also fit, with
+            another width of x, need `bits` or `group_size`.
         sorted_indices: MLX's hint. It changes nothing here, so a wrong one does no harm.
 
     Returns:

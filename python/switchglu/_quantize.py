@@ -59,7 +59,11 @@ def dequantize(
     global_scale: float | None = None,
     dtype: Any = "float32",
 ) -> Array:
-    """The weights that `quantize`'s results stand for, given the same settings, as `dtype`."""
+    """The weights that `quantize`'s results stand for, given the same settings, as `dtype`.
+
+    A `group_size` or `bits` of None comes from the shapes. Those tell only the product of the two,
+    so affine weights usually need one of them: shapes that fit several formats are refused.
+    """
     how = quantization(group_size, bits, mode, global_scale)
     name = dtype_name(dtype)
     if name not in ("float32", "float16", "bfloat16"):

@@ -32,20 +32,29 @@ Shape batch_of(std::string_view name, const Shape& shape) {
   return without_last(without_last(shape));
 }
 
-/// `how`, with what it leaves open taken from the shapes. If both came from there, they would also
-/// fit an x of half or twice the right width.
+/// `how`, with what it leaves open taken from the shapes. Weights in the default format also fit
+/// an x of half or twice the right width, as another format, so that reading needs to be asked for.
 Format format_for(const GatherQmm& product, const PartNames& names) {
   const std::int64_t columns = product.x.shape[-1];
   const std::int64_t code_bits = product.w.codes.shape[-1] * kWordBits;
   const std::int64_t groups = product.w.scales.shape[-1];
   Quantization how = product.how;
-  if (!how.bits && !how.group_size) how.bits = format_of(how, product.w.scales.dtype).info().bits;
   if (groups == 0 || columns % groups != 0 || code_bits % columns != 0 ||
       code_bits / columns > kWordBits || (how.bits && code_bits / columns != *how.bits)) {
     refuse("{} has shape {} and {} has shape {}, which do not hold the {} columns of x{}",
            names.codes, to_string(product.w.codes.shape), names.scales,
            to_string(product.w.scales.shape), columns,
            how.bits ? fmt::format(" with bits={}", *how.bits) : "");
+  }
+  if (!how.bits && !how.group_size) {
+    const Format usual = format_of(how, product.w.scales.dtype);
+    const int bits = usual.info().bits;
+    if (code_bits == groups * usual.group_size * bits && code_bits != columns * bits) {
+      refuse(
+          "the format is ambiguous: {} holds {} columns with bits={}, but x has {}. Give bits or "
+          "group_size if that x is right",
+          names.codes, code_bits / bits, bits, columns);
+    }
   }
   if (!how.bits) how.bits = static_cast<int>(code_bits / columns);
   if (!how.group_size) how.group_size = static_cast<int>(columns / groups);

@@ -78,14 +78,15 @@ void quantize(const TensorView& w, const MutableQuantized& out, const Quantizati
 Shape dequantized_shape(const Quantized& quantized, const Quantization& how) {
   const Shape& groups = quantized.scales.shape;
   if (groups.rank() == 0) refuse("scales has shape []: expected [..., groups]");
-  return with_last(without_last(groups), groups[-1] * format_of(how, DType::kFloat32).group_size);
+  const Format format = format_of(solve_format(quantized, how), DType::kFloat32);
+  return with_last(without_last(groups), groups[-1] * format.group_size);
 }
 
 void dequantize(const Quantized& quantized, const MutableTensorView& w, const Quantization& how,
                 void* stream) {
   check_float("the result", w.dtype);
   const Shape shape = dequantized_shape(quantized, how);
-  const Format format = format_of(how, quantized.scales.dtype);
+  const Format format = format_of(solve_format(quantized, how), quantized.scales.dtype);
   check_parts(quantized, kNames, shape, format);
   const Operands operands{"w", w, kNames.codes, quantized.codes.device};
   for_each_part(quantized, kNames, [&](std::string_view name, const TensorView& part) {

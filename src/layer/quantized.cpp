@@ -1,6 +1,10 @@
 #include "layer/quantized.h"
 
+#include <fmt/ranges.h>
+
 #include <cmath>
+#include <string>
+#include <vector>
 
 #include "core/refuse.h"
 #include "formats/make_format.h"
@@ -23,6 +27,34 @@ Format format_of(const Quantization& how, DType dtype) {
     }
   }
   return format;
+}
+
+Quantization solve_format(const Quantized& parts, const Quantization& how) {
+  if ((how.bits && how.group_size) || parts.codes.shape.rank() == 0 ||
+      parts.scales.shape.rank() == 0) {
+    return how;
+  }
+  Quantization solved = how;
+  std::vector<std::string> fits;
+  for (const CodecInfo& codec : codecs()) {
+    if (codec.mode != how.mode || codec.bits != how.bits.value_or(codec.bits)) continue;
+    for (const int group_size : codec.group_sizes) {
+      if (group_size != how.group_size.value_or(group_size) ||
+          parts.scales.shape[-1] * group_size * codec.bits != parts.codes.shape[-1] * kWordBits) {
+        continue;
+      }
+      solved.bits = codec.bits;
+      solved.group_size = group_size;
+      fits.push_back(fmt::format("{} bits in groups of {}", codec.bits, group_size));
+    }
+  }
+  if (fits.size() > 1) {
+    refuse(
+        "the format is ambiguous: codes of shape {} with scales of shape {} may be {}. Give bits "
+        "or group_size",
+        to_string(parts.codes.shape), to_string(parts.scales.shape), fmt::join(fits, ", or "));
+  }
+  return solved;
 }
 
 float multiplier_of(const Quantization& how, const Format& format) {

@@ -17,6 +17,11 @@ struct PartNames {
 /// Affine scales are of `dtype`, if it is one that they may have.
 Format format_of(const Quantization& how, DType dtype);
 
+/// `how` with the bits and group size that `parts` determine. The shapes tell only the product
+/// of the two, so it refuses those that fit several formats. Shapes that fit no format leave it as
+/// it is, for `check_parts` to refuse.
+Quantization solve_format(const Quantized& parts, const Quantization& how);
+
 /// What multiplies every weight.
 float multiplier_of(const Quantization& how, const Format& format);
 

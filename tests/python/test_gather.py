@@ -79,6 +79,24 @@ def test_mlx_reads_what_quantize_wrote(mx, mode, bits):
     np.testing.assert_allclose(ours, np.array(theirs), rtol=0, atol=2.0**-20)
 
 
+@pytest.mark.parametrize("group_size", [32, 64, 128])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_the_format_comes_from_the_shapes_unless_it_is_ambiguous(bits, group_size):
+    x, up, parts = normal(1, 1, 128), normal(1, 1, 8), quantize(normal(2, 8, 128), group_size, bits)
+    for product in (
+        lambda **how: gather_qmm(x, *parts, rhs_indices=[1], **how),
+        lambda **how: fused_gate_qmv_silu_mul(x, *parts, [1], up, **how),
+    ):
+        expected = product(bits=bits, group_size=group_size)
+        np.testing.assert_array_equal(product(bits=bits), expected)
+        np.testing.assert_array_equal(product(group_size=group_size), expected)
+        if (bits, group_size) in [(2, 128), (8, 32)]:
+            with pytest.raises(ValueError, match="ambiguous"):
+                product()
+        else:
+            np.testing.assert_array_equal(product(), expected)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
 def test_sorted_or_not_fused_or_not(dtype):
     x, indices = normal(2, 5, 1, 1, K, dtype=dtype), ids(E, 2, 5, 3)
@@ -126,7 +144,7 @@ X, IDS, UP = normal(5, 1, 1, K), ids(E, 5, 2), normal(5, 2, 1, N)
         (lambda: gather_qmm(X[..., :80], *PARTS), "do not hold the 80 columns"),
         (
             lambda: gather_qmm(normal(1, 64), *quantize(normal(2, 128))),
-            "64 columns of x with bits=4",
+            "ambiguous: w holds 128 columns with bits=4, but x has 64",
         ),
         (lambda: gather_qmm(X, *PARTS[:2]), "mode affine needs biases"),
         (lambda: gather_qmm(X, *PARTS, bits=8), "w has shape"),

@@ -74,14 +74,51 @@ def test_every_form_comes_close(mode, bits, group_size, dtype):
 @pytest.mark.parametrize("magnitude", [0, 1e-36, 1e37])
 def test_weights_of_any_magnitude(mode, magnitude):
     w = (np.random.default_rng(0).normal(size=(2, 3, 128)) * magnitude).astype(np.float32)
-    back = dequantize(*quantize(w, mode=mode), mode=mode).astype(np.float64)
+    back = dequantize(*quantize(w, mode=mode), bits=8 if mode == "mxfp8" else 4, mode=mode).astype(
+        np.float64
+    )
     assert np.linalg.norm(back - w) <= 0.15 * np.linalg.norm(w.astype(np.float64))
+
+
+@pytest.mark.parametrize("deviation", [1e-7, 1e-6, 1e-5, 1e-4])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_float16_scales_do_not_underflow(bits, deviation, device):
+    torch = pytest.importorskip("torch")
+    w = torch.tensor(np.random.default_rng(0).normal(0, deviation, (16, 256))).half().to(device)
+    miss = dequantize(*quantize(w, bits=bits), bits=bits).double() - w.double()
+    assert miss.norm() < 2.0 ** (1 - bits) * w.double().norm()
+
+
+@pytest.mark.parametrize(("mode", "bits", "group_size"), [*FORMS, ("fp8", 8, 32), ("fp8", 8, 128)])
+def test_dequantize_solves_the_format_or_calls_it_ambiguous(mode, bits, group_size):
+    w = np.random.default_rng(0).normal(size=(4, 128)).astype(np.float32)
+    how = {"bits": bits, "group_size": group_size}
+    parts = quantize(w, mode=mode, **how)
+    expected = dequantize(*parts, mode=mode, **how)
+    for key, value in how.items():
+        np.testing.assert_array_equal(dequantize(*parts, mode=mode, **{key: value}), expected)
+    if mode == "affine" and bits * group_size in (128, 192, 256, 384, 512):
+        with pytest.raises(ValueError, match=f"ambiguous.*{bits} bits in groups of {group_size}"):
+            dequantize(*parts)
+    else:
+        np.testing.assert_array_equal(dequantize(*parts, mode=mode), expected)
+
+
+def test_tracing_solves_the_format_too():
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("switchglu.torch")
+    parts = quantize(torch.ones(4, 128), bits=8, group_size=32)
+    fakes = [part.to("meta") for part in parts]
+    for operands in (parts, fakes):
+        assert torch.ops.switchglu.dequantize(*operands, bits=8).shape == (4, 128)
+        with pytest.raises(ValueError, match="ambiguous"):
+            torch.ops.switchglu.dequantize(*operands)
 
 
 def test_no_weights():
     parts = quantize(np.empty((0, 128), np.float16))
     assert [part.shape for part in parts] == [(0, 16), (0, 2), (0, 2)]
-    assert dequantize(*parts).shape == (0, 128)
+    assert dequantize(*parts, bits=4).shape == (0, 128)
 
 
 def test_a_layer_loads_the_result():
@@ -131,14 +168,18 @@ def test_quantize_refuses(w, settings, message):
 
 def test_dequantize_refuses_parts_that_do_not_fit_the_settings():
     codes, scales, biases = quantize(ONES)
-    assert np.array_equal(dequantize(codes, scales, biases), ONES)
+    assert np.array_equal(dequantize(codes, scales, biases, bits=4), ONES)
     for parts, settings, message in [
-        ((codes, scales), {}, "mode affine needs biases"),
+        ((codes, scales), {"bits": 4}, "mode affine needs biases"),
         ((codes, scales, biases), {"mode": "mxfp4"}, "has no biases"),
         ((codes, scales), {"mode": "mxfp4"}, "scales is float32: expected uint8"),
-        ((codes, scales, biases), {"bits": 8}, r"w_q has shape \[2, 8\]: expected \[2, 16\] for 8"),
-        ((codes, scales, biases[:1]), {}, "biases has shape"),
-        ((codes, scales * np.nan, biases), {}, "scales holds"),
+        (
+            (codes, scales, biases),
+            {"bits": 8, "group_size": 64},
+            r"w_q has shape \[2, 8\]: expected \[2, 16\] for 8",
+        ),
+        ((codes, scales, biases[:1]), {"bits": 4}, "biases has shape"),
+        ((codes, scales * np.nan, biases), {"bits": 4}, "scales holds"),
         ((codes, scales, biases), {"dtype": "int8"}, "dtype is int8"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -111,7 +111,9 @@ def layers_of(model):
 def rounded(matrix, **form):
     if form.get("mode") == "nvfp4":
         form["global_scale"] = float(matrix.abs().max())
-    return switchglu.dequantize(*switchglu.quantize(matrix, **form), **form)
+    parts = switchglu.quantize(matrix, **form)
+    form["group_size"] = matrix.shape[-1] // parts[1].shape[-1]
+    return switchglu.dequantize(*parts, **form)
 
 
 def with_rounded_experts(model, **form):

@@ -97,9 +97,9 @@ def _quantize(w: Tensor, *how: Any) -> list[Tensor]:
     "str dtype='float32') -> Tensor"
 )
 def _dequantize(w_q: Tensor, scales: Tensor, _b: Any, *how: Any) -> Tensor:
-    group_size, *_ = _core.settle_format(*how[:3])
     *rows, groups = scales.shape
-    return w_q.new_empty((*rows, groups * group_size), dtype=getattr(torch, how[-1]))
+    columns = _core.dequantized_columns(int(w_q.shape[-1]), int(groups), *how[:3])
+    return w_q.new_empty((*rows, columns), dtype=getattr(torch, how[-1]))
 
 
 @operator(
