@@ -144,8 +144,15 @@ void bind_checkpoint(nb::module_& module) {
              return describe_glu(self.get(), prefix, options);
            })
       .def("tensors", &OpenCheckpoint::tensors)
-      .def("read", &OpenCheckpoint::read)
-      .def("read_expert", &OpenCheckpoint::read_expert)
+      .def("read",
+           [](OpenCheckpoint& self, std::string_view name) {
+             return self.get().read_consistently([&] { return self.read(name); });
+           })
+      .def("read_expert",
+           [](Self self, std::string_view prefix, int index) {
+             return self.get().read_consistently([&] { return self.read_expert(prefix, index); });
+           })
+      .def("check_unchanged", [](Self self) { self.get().check_unchanged(); })
       .def("release", [](Self self) { self.get().release(); });
 }
 

@@ -18,6 +18,9 @@ def settle_format(
 ) -> tuple[int, int, bool, str]:
     """The group size, the bits, whether there are biases, and the type of float32's scales."""
 
+def dequantized_columns(
+    words: int, groups: int, group_size: int | None, bits: int | None, mode: str, /
+) -> int: ...
 def policy_format(
     requested: tuple[int, int, str], family: str, role: str, name: str, columns: int, /
 ) -> tuple[int, int, str] | None: ...
@@ -132,6 +135,9 @@ class Checkpoint:
 
     def read_expert(self, prefix: str, index: int, /) -> dict[str, Any]:
         """One expert's "gate_proj.weight" and so on, and any biases, in float32."""
+
+    def check_unchanged(self) -> None:
+        """Raises ValueError if a file changed since it was opened, as the two readers do."""
 
     def release(self) -> None:
         """Lets go of the pages that have been read."""

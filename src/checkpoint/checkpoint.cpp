@@ -108,6 +108,9 @@ Checkpoint::Checkpoint(const fs::path& path) {
   const bool describes_itself =
       !is_folder && !is_indexed && (metadata_["mode"] || metadata_["activation"]);
   folder_ = folder;
+  if (!describes_itself && is_present(folder / "config.json")) {
+    files_.emplace_back(folder / "config.json");  // for `check_unchanged`
+  }
   const Json config = describes_itself ? Json() : companion("config.json");
   config_ = config ? Config::of_model(config, quantizer_settings()) : Config::of_layer(metadata_);
 }

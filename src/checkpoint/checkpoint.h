@@ -42,6 +42,25 @@ class Checkpoint {
     for (const MappedFile& file : files_) file.release();
   }
 
+  /// Refuses a checkpoint whose files have changed since it was opened.
+  void check_unchanged() const {
+    for (const MappedFile& file : files_) file.check_unchanged();
+  }
+
+  /// Returns `read()`, which reads tensors, unless the files changed before it ended. That refusal
+  /// also replaces any error that the changed bytes caused.
+  template <class Read>
+  auto read_consistently(const Read& read) const {
+    try {
+      auto result = read();
+      check_unchanged();
+      return result;
+    } catch (...) {
+      check_unchanged();
+      throw;
+    }
+  }
+
  private:
   void add_indexed(const std::filesystem::path& index, bool may_be_stale);
   void add(const std::filesystem::path& path);

@@ -7,8 +7,11 @@
 
 #include <cerrno>
 #include <new>
+#include <optional>
 #include <system_error>
+#include <tuple>
 
+#include "checkpoint/fault_guard.h"
 #include "core/refuse.h"
 
 namespace switchglu {
@@ -40,24 +43,54 @@ class Descriptor {
   int number_;
 };
 
+/// What tells one version of a file from another. Unlike the modification time, the change time
+/// cannot be set back.
+auto version_of(const struct stat& status) {
+  return std::tuple(status.st_dev, status.st_ino, status.st_size, status.st_ctim.tv_sec,
+                    status.st_ctim.tv_nsec, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+}
+
 }  // namespace
+
+struct MappedFile::Mapping {
+  std::filesystem::path path;
+  struct stat status{};
+  std::shared_ptr<void> pages;  ///< null for an empty file
+  std::optional<FaultGuard> guard;
+};
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const Descriptor file(path);
-  struct stat status{};
-  if (fstat(file.number(), &status) != 0) throw_errno(path);
-  if (!S_ISREG(status.st_mode)) refuse("{} is not a regular file", path.string());
-  const auto size = static_cast<std::size_t>(status.st_size);
+  const auto mapping = std::make_shared<Mapping>();
+  mapping_ = mapping;
+  mapping->path = std::filesystem::absolute(path);
+  if (fstat(file.number(), &mapping->status) != 0) throw_errno(path);
+  if (!S_ISREG(mapping->status.st_mode)) refuse("{} is not a regular file", path.string());
+  const auto size = static_cast<std::size_t>(mapping->status.st_size);
   if (size == 0) return;
 
   void* start = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number(), 0);
   if (start == MAP_FAILED) throw_errno(path);
-  mapping_ = std::shared_ptr<void>(start, [size](void* mapping) { munmap(mapping, size); });
+  mapping->pages = std::shared_ptr<void>(start, [size](void* pages) { munmap(pages, size); });
+  mapping->guard.emplace(std::span(static_cast<std::byte*>(start), size));
   bytes_ = {static_cast<const char*>(start), size};
 }
 
 void MappedFile::release() const {
-  if (mapping_) madvise(mapping_.get(), bytes_.size(), MADV_DONTNEED);
+  if (mapping_->pages) madvise(mapping_->pages.get(), bytes_.size(), MADV_DONTNEED);
+}
+
+void MappedFile::check_unchanged() const {
+  const Mapping& mapping = *mapping_;
+  struct stat status{};
+  if (stat(mapping.path.c_str(), &status) != 0 ||
+      version_of(status) != version_of(mapping.status)) {
+    refuse("{} changed while it was being read: try again once nothing is writing to it",
+           mapping.path.string());
+  }
+  if (mapping.guard && mapping.guard->has_faulted()) {
+    refuse("{} cannot be read: its file system reported an error", mapping.path.string());
+  }
 }
 
 }  // namespace switchglu

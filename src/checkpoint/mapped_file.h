@@ -7,6 +7,9 @@
 namespace switchglu {
 
 /// A file's bytes, mapped read-only. Copies share the mapping.
+///
+/// If another program changes the file, the bytes change too, and truncated ones read as zeros. So
+/// a reader calls `check_unchanged` after its last read.
 class MappedFile {
  public:
   /// Throws `FileNotFound`, and refuses what is not a readable, regular file.
@@ -15,9 +18,13 @@ class MappedFile {
   [[nodiscard]] std::string_view bytes() const { return bytes_; }
   /// Takes its pages out of the process's resident memory, until they are read again.
   void release() const;
+  /// Refuses a file that was written to, replaced or removed since it was mapped.
+  void check_unchanged() const;
 
  private:
-  std::shared_ptr<void> mapping_;
+  struct Mapping;
+
+  std::shared_ptr<const Mapping> mapping_;
   std::string_view bytes_;
 };
 

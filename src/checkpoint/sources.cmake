@@ -1,6 +1,7 @@
 target_sources(switchglu PRIVATE
   checkpoint/checkpoint.cpp
   checkpoint/config.cpp
+  checkpoint/fault_guard.cpp
   checkpoint/finite.cpp
   checkpoint/import.cpp
   checkpoint/import_block.cpp

@@ -45,8 +45,9 @@ MoeBlock::MoeBlock(std::shared_ptr<const State> state) : state_(std::move(state)
 MoeBlock MoeBlock::load(const std::filesystem::path& path, std::string_view prefix,
                         const LoadOptions& options, const std::optional<RoutingRule>& rule) {
   const Checkpoint checkpoint(path);
-  return MoeBlock(
-      std::make_shared<State>(import_block(checkpoint, prefix, rule, options), options));
+  return MoeBlock(checkpoint.read_consistently([&] {
+    return std::make_shared<State>(import_block(checkpoint, prefix, rule, options), options);
+  }));
 }
 
 MoeBlock MoeBlock::from_weights(const Weights& weights, std::string_view prefix,

@@ -24,7 +24,8 @@ SwitchGLU::SwitchGLU(std::shared_ptr<const State> state) : state_(std::move(stat
 SwitchGLU SwitchGLU::load(const std::filesystem::path& path, std::string_view prefix,
                           const LoadOptions& options) {
   const Checkpoint checkpoint(path);
-  return SwitchGLU(std::make_shared<State>(import_glu(checkpoint, prefix, options), options));
+  return SwitchGLU(checkpoint.read_consistently(
+      [&] { return std::make_shared<State>(import_glu(checkpoint, prefix, options), options); }));
 }
 
 SwitchGLU SwitchGLU::from_weights(const Weights& weights, std::string_view prefix,

@@ -16,7 +16,9 @@ namespace switchglu {
 Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Model Model::load(const std::filesystem::path& path, const ModelOptions& options) {
-  return Model(std::make_shared<State>(Checkpoint(path), options));
+  const Checkpoint checkpoint(path);
+  return Model(
+      checkpoint.read_consistently([&] { return std::make_shared<State>(checkpoint, options); }));
 }
 
 Model Model::from_weights(const Weights& weights, std::string_view config,

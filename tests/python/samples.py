@@ -10,7 +10,8 @@ from ml_dtypes import bfloat16
 
 import oracle
 
-REFERENCE = Path(os.environ.get("SWITCHGLU_REFERENCE") or Path(__file__).parents[1] / "data")
+DATA = Path(__file__).parents[1] / "data"
+REFERENCE = Path(os.environ.get("SWITCHGLU_REFERENCE") or DATA)
 LAYERS = sorted((REFERENCE / "layers").glob("*.safetensors"))
 MODELS = sorted((REFERENCE / "models").iterdir())
 

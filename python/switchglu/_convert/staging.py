@@ -11,7 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# The signals that end a process unless it handles them. A Python handler cannot survive those of a
+# crash, since it runs only after the faulting instruction has been tried again.
+_HARMLESS = ("CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "WINCH")
+_UNHANDLED = ("KILL", "BUS", "FPE", "ILL", "SEGV")
+_FATAL = signal.valid_signals() - {signal.Signals[f"SIG{name}"] for name in _HARMLESS + _UNHANDLED}
 
 
 def check_unused(out: Path, own: Path | None = None) -> None:
@@ -38,7 +42,10 @@ def staged(out: Path, size: int) -> Iterator[Path]:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
 
-    with _handling(stop):
+    # A signal that is ignored, as under nohup, or that the program handles, stays so.
+    defaults = (signal.SIG_DFL, signal.default_int_handler)
+    fatal = [number for number in _FATAL if signal.getsignal(number) in defaults]
+    with _handling(fatal, stop):
         try:
             folder.mkdir()
             yield folder
@@ -46,7 +53,7 @@ def staged(out: Path, size: int) -> Iterator[Path]:
             for path in folder.iterdir():
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
-            with _handling(signal.SIG_IGN):
+            with _handling(fatal, signal.SIG_IGN):
                 _publish(folder, out)
         except OSError as error:
             is_ours = str(error.filename or folder).startswith(str(folder))
@@ -79,10 +86,8 @@ def _publish(folder: Path, out: Path) -> None:
 
 
 @contextmanager
-def _handling(handler: Any) -> Iterator[None]:
-    """A signal that is ignored, as under nohup, stays so."""
-    heard = [number for number in _STOPS if signal.getsignal(number) is not signal.SIG_IGN]
-    before = {number: signal.signal(number, handler) for number in heard}
+def _handling(numbers: list[signal.Signals], handler: Any) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:

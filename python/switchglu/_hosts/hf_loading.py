@@ -77,6 +77,7 @@ def load(name: str | os.PathLike[str], device: object, dtype: Any, revision: str
         hf_guards.guard(model, key, layer.device)
         hf_experts.attach(module, layer, watch)
     _finish(model, name, folder)
+    checkpoint.check_unchanged()  # Each layer opened the files anew.
     return model
 
 
