@@ -18,6 +18,7 @@ from ._hub import find_model
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+from ._policy import quality_warning
 
 
 class Model:
@@ -136,6 +137,8 @@ def load_decoder(
     how = None
     if (bits, group_size, mode) != (None, None, None):
         how = quantization(group_size, bits, "affine" if mode is None else mode, None)
+        if warning := quality_warning(how[1]):
+            warnings.warn(warning, stacklevel=3)
     name = None if dtype is None else dtype_name(dtype)
     # Python hears Ctrl-C only while it runs, so it is called after each layer even for nothing.
     progress = progress or (lambda done, layers: None)

@@ -36,6 +36,13 @@ class QuantizationPolicy:
         return None if fields is None else Format(*fields)
 
 
+def quality_warning(bits: int | None) -> str | None:
+    """What to tell a user who asks for a format that harms any model."""
+    if bits != 2:
+        return None
+    return "2 bits change the experts' weights by over 30%, which ruins most models' answers"
+
+
 def check_error(
     name: str, form: Format, dtype: str, error: float, *, has_global_scale: bool
 ) -> None:

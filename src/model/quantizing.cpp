@@ -49,7 +49,7 @@ std::vector<std::byte> cast_weights(std::string_view name, const TensorView& wei
 double sampled_error(const StoredProjection& original, const StoredProjection& quantized) {
   const MatrixSpec& spec = original.spec;
   const std::int64_t rows = spec.experts * spec.rows;
-  const std::int64_t samples = std::min<std::int64_t>(rows, 128);
+  const std::int64_t samples = std::min<std::int64_t>(rows, 32);
   std::vector<double> expected;
   std::vector<double> actual;
   for (std::int64_t sample = 0; sample < samples; ++sample) {

@@ -176,15 +176,17 @@ def test_a_bar_on_a_terminal(tmp_path):
     assert shown.index(b"\x1b[?25h") < shown.index(b"100%")  # The cursor stays visible.
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_an_interruption(number, tmp_path):
+@pytest.mark.parametrize("name", ["INT", "TERM", "HUP", "QUIT", "XCPU", "KILL"])
+def test_an_interruption(name, tmp_path):
+    def prepare():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        for ignored in (signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(ignored, signal.SIG_DFL)
+
+    number = signal.Signals[f"SIG{name}"]
     out = tmp_path / "a" / "out"
     arguments = [sys.executable, "-c", INTERRUPTED, "quantize", QWEN, out, str(int(number))]
-    result = subprocess.run(
-        arguments,
-        capture_output=True,
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
-    )
+    result = subprocess.run(arguments, capture_output=True, preexec_fn=prepare)
     assert (result.returncode, result.stderr) == (-number, b"")
     left = [path.name[:17] for path in tmp_path.iterdir()]
     assert left == (["switchglu-partial"] if number == signal.SIGKILL else [])
@@ -278,6 +280,15 @@ def test_bad_options(how, message, tmp_path):
         ({f"{BODY}.layers.0.adapter.weight": np.ones(2, bfloat16)}, {}, "adapter.weight has no"),
         ({}, {"num_hidden_layers": 1}, "has no place in a qwen3_vl_moe model of 1 layers"),
         ({}, {"num_hidden_layers": 3}, "has no model.layers.2.input_layernorm.weight"),
+        ({}, {"num_hidden_layers": 10**9}, "expected at most 1024"),
+        (
+            {},
+            {"num_key_value_heads": 64},
+            r"k_proj.weight has shape .* num_key_value_heads \* head",
+        ),
+        ({}, {"attention_bias": True}, "has no .*_proj.bias, which its model needs"),
+        ({}, {"mlp_only_layers": 1}, "mlp_only_layers is 1: expected a list"),
+        ({"lm_head.bias": np.ones(2, bfloat16)}, {}, "lm_head.bias has no place"),
         ({}, {"hidden_size": None}, "hidden_size is None"),
         ({}, {"rope_scaling": "yarn"}, "rope_scaling is 'yarn': expected an object"),
     ],

@@ -9,10 +9,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._arguments import whole
+from .defaults import DEFAULTS
 from .families import Family, family_of
 
 _DROPPED = ("_name_or_path", "compression_config", "quantization", "quantization_config")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_MAX_LAYERS = 1024
+_NEVER_NULL = ("decoder_sparse_step", "mlp_only_layers", "rms_norm_eps", "rope_theta")
 _GLOBAL = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
 _COUNT = re.compile(
     r"(n|num)_.*|.*_(dim|embeddings|group|id|rank|replace|size|step|window|freq|layers)"
@@ -37,22 +40,38 @@ class Config:
             if _COUNT.fullmatch(key) and isinstance(value, float) and value.is_integer():
                 self.text[key] = int(value)
 
-        self.layers = self._count("num_hidden_layers")
+        self.defaults = copy.deepcopy(DEFAULTS[source["model_type"]])
         self._spell_rope()
+        self._fill_defaults()
+        self.layers = self.count("num_hidden_layers")
+        if self.layers > _MAX_LAYERS:
+            raise ValueError(
+                f"config.json has {self.layers} layers: expected at most {_MAX_LAYERS}"
+            )
+        if not isinstance(dense := self.text.get("mlp_only_layers") or [], list):
+            raise ValueError(f"config.json's mlp_only_layers is {dense!r}: expected a list")
         self._spell_layers()
-        heads = self._count("num_attention_heads")
-        self._head_size = self._count("hidden_size") // heads
-        defaults = {
-            "head_dim": self._head_size,
-            "num_key_value_heads": heads,
-            "rms_norm_eps": 1e-6,
-            "rope_theta": 1e4,
-            self.family.experts_key: next(filter(None, map(self.text.get, _EXPERTS)), None),
-        }
-        self._fill((defaults | dict(self.family.defaults)).items())
+        heads = self.count("num_attention_heads")
+        self._head_size = self.count("hidden_size") // heads
+        derived = {"head_dim": self._head_size, "num_key_value_heads": heads}
+        self._fill((derived | dict(self.family.needs)).items())
         self.is_tied = any(part.get("tie_word_embeddings") for part in (self.whole, self.text))
-        if "vocab_size" in self.text:  # mlx-lm's Gemma looks for it outside.
-            self.whole["vocab_size"] = self.text["vocab_size"]
+        self.whole["vocab_size"] = self.text["vocab_size"]  # mlx-lm's Gemma looks for it outside.
+
+    def count(self, key: str, least: int = 1) -> int:
+        if (count := whole(f"config.json's {key}", self.text.get(key))) < least:
+            raise ValueError(f"config.json's {key} is {count}: expected at least {least}")
+        return count
+
+    def has_bias(self, module: str) -> bool:
+        """Whether the model gives `module`, as mlx-lm names it, a learned bias."""
+        optional = (names for key, names in self.family.biased_if.items() if self.text.get(key))
+        return any(module.endswith(names) for names in (self.family.biased, *optional))
+
+    def is_global_attention(self, layer: int) -> bool:
+        """Whether `layer` is one of Gemma's with full attention, whose heads have other sizes."""
+        is_gemma = "attention_k_eq_v" in self.defaults
+        return is_gemma and self.text["layer_types"][layer : layer + 1] == ["full_attention"]
 
     def unread(self) -> list[str]:
         """The settings that mlx-lm's code for the family has no place for."""
@@ -66,7 +85,18 @@ class Config:
         entries = {"quantization": quantization, "quantization_config": quantization}
         return json.dumps(dict(sorted((self.whole | entries).items())), indent=4) + "\n"
 
+    def _fill_defaults(self) -> None:
+        """A null usually means something other than the default, and then stays."""
+        if experts := next(filter(None, map(self.text.get, _EXPERTS)), None):
+            self._fill([(self.family.experts_key, experts)])
+        for key, value in self.defaults.items():
+            if key not in self.text or (key in _NEVER_NULL and self.text[key] is None):
+                self.text[key] = value
+
     def _spell_rope(self) -> None:
+        usual = self.defaults.pop("rope_parameters", None)
+        if usual and not self._object("rope_scaling"):
+            self._fill([("rope_parameters", usual)])
         scaling = dict(self._object("rope_scaling") or self._object("rope_parameters"))
         for key in ("rope_theta", "partial_rotary_factor"):
             if (value := scaling.pop(key, None)) is not None:
@@ -85,6 +115,10 @@ class Config:
     def _spell_layers(self) -> None:
         """transformers 5 lists by layer what sets those of full attention apart."""
         kinds = self.text.get("layer_types")
+        if "attention_k_eq_v" in self.defaults:  # Gemma's last layer always has full attention.
+            usual = (["sliding_attention"] * 5 + ["full_attention"]) * (self.layers // 6 + 1)
+            given = kinds if isinstance(kinds, list) else usual
+            self.text["layer_types"] = [*given[: self.layers - 1], "full_attention"]
         if isinstance(kinds, list) and "linear_attention" in kinds:
             first = [*kinds, "full_attention"].index("full_attention")
             self._fill([("full_attention_interval", first + 1)])
@@ -98,11 +132,6 @@ class Config:
         for key, value in defaults:
             if self.text.get(key) is None:
                 self.text[key] = value
-
-    def _count(self, key: str) -> int:
-        if (count := whole(f"config.json's {key}", self.text.get(key))) < 1:
-            raise ValueError(f"config.json's {key} is {count}: expected at least 1")
-        return count
 
     def _object(self, key: str) -> dict[str, Any]:
         value = self.text.get(key) or {}

@@ -53,11 +53,13 @@ class Conversion:
         if not (source / "config.json").is_file():
             raise FileNotFoundError(f"{source} is not a folder with a config.json")
         self._source, self._how = source, how
-        self.config = Config(read_object(source / "config.json"))
         self._checkpoint = _core.Checkpoint(os.fsencode(source))
+        self.config = Config(read_object(source / "config.json"))
         self.targets = Targets(self._checkpoint, self.config, how)
         self.weights = sum(math.prod(target.shape) for target in self.targets.all())
         self.bytes = sum(e.bytes for t in self.targets.all() for e in t.entries().values())
+        layers = (self._checkpoint.spec(prefix).describe() for prefix in self.targets.experts)
+        self.requantizes = any(layer["down"]["mode"] != "none" for layer in layers)
         self.losses = {target: Loss() for target in self.targets.all() if target.format}
 
     def write(self, folder: Path, advance: Callable[[int], None]) -> None:

@@ -32,8 +32,11 @@ class Family:
     router: str = "mlp.gate"
     root: str = ""  # Of all names, in a model that also has a vision tower.
 
-    # The only modules with learned biases. None leaves that, and the experts', to the checkpoint.
-    biased: tuple[str, ...] | None = None
+    # Modules with a learned bias: always, and where a setting of config.json is true.
+    biased: tuple[str, ...] = ()
+    biased_if: Mapping[str, tuple[str, ...]] = field(
+        default_factory=lambda: {"attention_bias": _ATTENTION}
+    )
     unquantized: tuple[str, ...] = ()  # Matrices that mlx-lm cannot load quantized.
     can_tie: bool = False  # Whether mlx-lm can use the embedding as the head.
     has_draft_layers: bool = False  # After the last layer, to predict further tokens.
@@ -41,14 +44,16 @@ class Family:
     shifted: tuple[str, ...] = ()
 
     experts_key: str = "num_experts"
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # Those of transformers.
+    width_key: str = "moe_intermediate_size"
+    top_k_key: str = "num_experts_per_tok"
+    needs: Mapping[str, Any] = field(default_factory=dict)  # Settings that only mlx-lm requires.
     fixed: Mapping[str, Any] = field(default_factory=dict)  # Whatever config.json says.
 
 
 _QWEN3_MODULES = (*_NORMED, *_mlp("mlp"))
-_QWEN3_DEFAULTS = {"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": False}
 _QWEN3_FIXED = {"attention_bias": False, "rope_scaling": None, "use_sliding_window": False}
 _DEEPSEEK_MODULES = (*_LATENT, *_mlp("mlp"), *_mlp("mlp.shared_experts"))
+_LATENT_BIASES = {"attention_bias": ("q_a_proj", "kv_a_proj_with_mqa", "o_proj")}
 _SHARED_EXPERT = (*_mlp("mlp.shared_expert"), "mlp.shared_expert_gate")
 _DELTA_NET = tuple(
     f"linear_attn.{name}"
@@ -63,9 +68,9 @@ _GEMMA = Family(
     needed=("self_attn.q_proj", "self_attn.o_proj", *_mlp("mlp")),
     experts="experts.switch_glu",
     router="router.proj",
+    top_k_key="top_k_experts",
+    needs={"global_head_dim": 512},
     can_tie=True,
-    defaults={"head_dim": 256, "sliding_window_pattern": 6, "tie_word_embeddings": True}
-    | {"final_logit_softcapping": None, "num_kv_shared_layers": 0, "use_double_wide_mlp": False},
     fixed={"attention_bias": False, "hidden_activation": "gelu_pytorch_tanh"},
 )
 
@@ -75,7 +80,8 @@ FAMILIES = {
         needed=("self_attn.kv_b_proj", "self_attn.o_proj"),
         experts_key="n_routed_experts",
         # mlx-lm has only YaRN here, and a factor of 1 turns that off.
-        defaults={"rope_scaling": {"type": "yarn", "factor": 1.0}},
+        needs={"rope_scaling": {"type": "yarn", "factor": 1.0}},
+        biased_if=_LATENT_BIASES,
         fixed={"norm_topk_prob": False},
     ),
     "deepseek_v3": Family(
@@ -83,6 +89,7 @@ FAMILIES = {
         (*_DEEPSEEK_MODULES, "self_attn.embed_q", "self_attn.unembed_out"),
         needed=("self_attn.kv_a_proj_with_mqa", "self_attn.o_proj"),
         unquantized=("self_attn.kv_b_proj",),
+        biased_if=_LATENT_BIASES,
         has_draft_layers=True,
         experts_key="n_routed_experts",
         fixed={"rope_interleave": True},
@@ -91,17 +98,18 @@ FAMILIES = {
     "gemma4_text": _GEMMA,
     "glm4_moe": Family(
         (*_QWEN3_MODULES, *_mlp("mlp.shared_experts")),
+        biased_if={"attention_bias": _ATTENTION[:3]},
         has_draft_layers=True,
         experts_key="n_routed_experts",
-        defaults={"attention_bias": False, "partial_rotary_factor": 0.5, "use_qk_norm": False},
         fixed={"rope_scaling": None},
     ),
     "gpt_oss": Family(
         (*_ATTENTION, "self_attn.sinks"),
         experts="mlp.experts",
         router="mlp.router",
+        biased=("mlp.router", *_mlp("mlp.experts")),
         experts_key="num_local_experts",
-        defaults={"head_dim": 64, "rms_norm_eps": 1e-5, "rope_theta": 1.5e5},
+        width_key="intermediate_size",
         fixed={"attention_bias": True, "swiglu_alpha": 1.702, "swiglu_limit": 7},
     ),
     "granitemoe": Family(
@@ -109,44 +117,43 @@ FAMILIES = {
         router="block_sparse_moe.router.layer",
         can_tie=True,
         experts_key="num_local_experts",
-        defaults={"attention_bias": False, "logits_scaling": 1.0}
-        | {f"{name}_multiplier": 1.0 for name in ("attention", "embedding", "residual")},
+        width_key="intermediate_size",
     ),
     "mixtral": Family(
         experts="block_sparse_moe.switch_mlp",
         router="block_sparse_moe.gate",
-        biased=(),
         can_tie=True,
         experts_key="num_local_experts",
-        defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+        width_key="intermediate_size",
+        biased_if={},
         fixed={"rope_scaling": None, "sliding_window": None},
     ),
     "olmoe": Family(
         _NORMED,
         needed=_NORMED,
         can_tie=True,
-        defaults={"rms_norm_eps": 1e-5},
+        width_key="intermediate_size",
         fixed={"clip_qkv": None},
     ),
     "phimoe": Family(
         experts="block_sparse_moe.switch_mlp",
         router="block_sparse_moe.gate",
         experts_key="num_local_experts",
-        defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6},
-        fixed={"attention_bias": True, "lm_head_bias": True},
+        width_key="intermediate_size",
+        biased=("input_layernorm", "post_attention_layernorm", "model.norm"),
+        biased_if={"attention_bias": _ATTENTION, "lm_head_bias": ("lm_head",)},
+        fixed={"attention_bias": True, "lm_head_bias": True, "sliding_window": None},
     ),
     "qwen2_moe": Family(
         (*_ATTENTION, *_mlp("mlp"), *_SHARED_EXPERT),
-        biased=_ATTENTION[:3],
-        fixed=_QWEN3_DEFAULTS
+        biased_if={"qkv_bias": _ATTENTION[:3]},
+        fixed={"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": False}
         | {"qkv_bias": True, "rope_scaling": None, "use_sliding_window": False},
     ),
     "qwen3_moe": Family(
         _QWEN3_MODULES,
         needed=_NORMED,
-        biased=(),
         can_tie=True,
-        defaults=_QWEN3_DEFAULTS,
         fixed=_QWEN3_FIXED,
     ),
     "qwen3_next": Family(
@@ -154,14 +161,13 @@ FAMILIES = {
         needed=(),
         can_tie=True,
         shifted=("_layernorm.weight", ".q_norm.weight", ".k_norm.weight", "model.norm.weight"),
-        defaults=_QWEN3_DEFAULTS
-        | {"head_dim": 256, "norm_topk_prob": True, "partial_rotary_factor": 0.25},
+        needs={"full_attention_interval": 4},
     ),
     "qwen3_vl_moe": Family(
         _QWEN3_MODULES,
         needed=_NORMED,
         root="language_model.",
-        defaults=_QWEN3_DEFAULTS | {"norm_topk_prob": True, "rope_theta": 5e5},
+        needs={"norm_topk_prob": True},
         fixed=_QWEN3_FIXED,
     ),
 }

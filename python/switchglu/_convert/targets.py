@@ -10,6 +10,7 @@ from .. import _core
 from .._policy import QuantizationPolicy, Role
 from .._quantize import Format
 from .config import Config
+from .consistency import check_consistent
 from .floats import Floats
 from .shards import Entry
 
@@ -91,18 +92,17 @@ class Targets:
         self.experts = {
             prefix: self._stacks(name, checkpoint.spec(prefix)) for name, prefix in layers.items()
         }
+        check_consistent(config, {target.name: target.shape for target in self.all()})
 
     def all(self) -> list[Target]:
         return [*self.plain, *(target for stacks in self.experts.values() for target in stacks)]
 
     def _is_idle(self, source: str, checkpoint: _core.Checkpoint) -> bool:
         """AutoGPTQ gives a bias of zeros to each module that had none, and mlx-lm refuses those."""
-        biased = self._family.biased
-        if biased is None or not source.endswith(".bias"):
+        if not source.endswith(".bias") or not (name := self._rename(source, are_experts=False)):
             return False
-        return (
-            not source.removesuffix(".bias").endswith(biased) and not checkpoint.read(source).any()
-        )
+        is_needed = self._config.has_bias(name.removesuffix(".bias"))
+        return not is_needed and not checkpoint.read(source).any()
 
     def _renamed(self, sources: Iterable[str], are_experts: bool = False) -> dict[str, str]:
         """From mlx-lm's names, without any root, to the source's."""
@@ -188,6 +188,6 @@ class Targets:
                 f"{module}.weight", f"{name}_proj.weight", (*shape, columns), self.dtype
             )
             stacks.append(replace(weight, role="experts", format=how))
-            if facts[name]["bias"] and self._family.biased is None:
+            if facts[name]["bias"] and self._config.has_bias(module):
                 stacks.append(Target(f"{module}.bias", f"{name}_proj.bias", shape, self.dtype))
         return stacks

@@ -14,6 +14,7 @@ from rich.table import Table
 from .._convert import Conversion, Loss, check_unused, family_of, settle_format, staged
 from .._files import read_object
 from .._hub import find_model
+from .._policy import quality_warning
 from . import terminal
 
 
@@ -41,6 +42,8 @@ def quantize(
     check_unused(out)
     source = find_model(model, whole=False, check=lambda config: family_of(read_object(config)))
     conversion = Conversion(source, how)
+    if warning := quality_warning(how.bits):
+        print(f"switchglu: warning: {warning}", file=sys.stderr)
     if unread := conversion.config.unread():
         print(
             f"switchglu: warning: mlx-lm does not follow this model's {', '.join(unread)}, "
@@ -87,6 +90,8 @@ def _show(conversion: Conversion, out: Path) -> None:
     if losses:
         worst = max(losses, key=lambda target: losses[target].relative)
         console.print(f"Largest error: {losses[worst].relative:.2%}, in {worst.module}")
+    if conversion.requantizes:
+        console.print("The source was already quantized, so these errors add to its own")
     if left_out := conversion.targets.left_out:
         console.print(
             f"Left out: {terminal.plural(len(left_out), 'tensor')} that text generation does not "
