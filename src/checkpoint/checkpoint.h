@@ -50,7 +50,7 @@ class Checkpoint {
   /// Returns `read()`, which reads tensors, unless the files changed before it ended. That refusal
   /// also replaces any error that the changed bytes caused.
   template <class Read>
-  auto read_consistently(const Read& read) const {
+  [[nodiscard]] auto read_consistently(const Read& read) const {
     try {
       auto result = read();
       check_unchanged();

@@ -107,7 +107,9 @@ void Reader::check_all_known() const {
 }
 
 TensorRole Reader::role_of(std::string_view tensor) const {
-  const auto contains = [&](std::string_view part) { return tensor.find(part) != tensor.npos; };
+  const auto contains = [&](std::string_view part) {
+    return tensor.find(part) != std::string_view::npos;
+  };
   if (contains(kEmbedding)) {
     return head_.ends_with(kEmbedding) ? TensorRole::kTiedEmbedding : TensorRole::kEmbedding;
   }
