@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "formats/stored.h"
+#include "formats/stored_layer.h"
 
 namespace switchglu::bench {
 

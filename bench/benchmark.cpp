@@ -53,19 +53,22 @@ struct Routings {
   double total_bytes = 0;
 };
 
-Routings draw_routings(const GluSpec& spec, const Settings& settings, std::int64_t tokens,
+Routings draw_routings(const StoredGlu& layer, const Settings& settings, std::int64_t tokens,
                        std::size_t copies) {
   Routings routings;
   // Whole turns over the copies, so that the next sample starts on the coldest.
   for (std::size_t call = 0;
        call % copies != 0 || (call < kMaxCalls && routings.total_bytes < kSampleBytes); ++call) {
-    std::vector<std::int64_t> ids = random_ids(tokens, settings.top_k, spec.experts(), call);
+    std::vector<std::int64_t> ids = random_ids(tokens, settings.top_k, layer.experts(), call);
     if (settings.skewed) {
       for (std::size_t pair = 0; pair < ids.size(); ++pair) ids[pair] = ids[pair % settings.top_k];
     }
     routings.ids.emplace_back(settings.device, DType::kInt32, Shape{tokens, settings.top_k})
         .write(ids);
-    routings.bytes.push_back(std::set(ids.begin(), ids.end()).size() * spec.expert_bytes());
+    std::size_t& bytes = routings.bytes.emplace_back();
+    for (const std::int64_t id : std::set(ids.begin(), ids.end())) {
+      bytes += layer.spec(layer.find(id).bank - layer.banks.data()).expert_bytes();
+    }
     routings.total_bytes += static_cast<double>(routings.bytes.back());
   }
   return routings;
@@ -111,7 +114,8 @@ Comparison Benchmark::measure(std::int64_t tokens) const {
     refuse("cannot time {} tokens: expected between 1 and {}", tokens, kMaxTokens);
   }
   Machine& machine = machine_for(settings_.device);
-  const GluSpec spec = subject_.stored.spec();
+  GluSpec spec = subject_.stored.spec(0);
+  spec.gate.experts = subject_.stored.experts();
   const SwitchGLU& layer = copies_.front().layer;
   const Batch batch = random_batch(spec, tokens, settings_.top_k, settings_.dtype);
 
@@ -122,7 +126,7 @@ Comparison Benchmark::measure(std::int64_t tokens) const {
     arms.emplace_back(layer, batch, options);
   }
 
-  const Routings routings = draw_routings(spec, settings_, tokens, copies_.size());
+  const Routings routings = draw_routings(subject_.stored, settings_, tokens, copies_.size());
   const std::size_t calls = routings.ids.size();
   std::vector<Timer> timers;
   timers.reserve(arms.size() + machine.read_styles());

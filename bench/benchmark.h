@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "formats/stored.h"
+#include "formats/stored_layer.h"
 #include "switchglu/switch_glu.h"
 
 namespace switchglu::bench {

@@ -7,10 +7,14 @@ target_sources(switchglu PRIVATE
   formats/make_format.cpp
   formats/rearrange.cpp
   formats/reference.cpp
+  formats/scale_range.cpp
   formats/scoring.cpp
+  formats/stored_layer.cpp
   formats/synthetic.cpp
+  layer/act_order.cpp
   layer/arguments.cpp
   layer/backends.cpp
+  layer/banks.cpp
   layer/block.cpp
   layer/block_weights.cpp
   layer/execute.cpp

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "switchglu/activation.h"
 #include "switchglu/device.h"
@@ -17,6 +18,12 @@ namespace switchglu {
 /// Tensors in host memory under their checkpoint names, at any alignment. A layer keeps its own
 /// repacked copy, so they need only outlive the call that loads them.
 using Weights = std::map<std::string, TensorView, std::less<>>;
+
+/// Such tensors with their memory. Copies share it.
+struct OwnedWeights {
+  Weights tensors;
+  std::vector<std::shared_ptr<std::byte[]>> memory;
+};
 
 /// Experts `first` up to, and without, `end`.
 struct ExpertRange {

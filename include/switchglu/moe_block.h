@@ -42,6 +42,9 @@ class MoeBlock {
   /// See `SwitchGLU::relocated`.
   [[nodiscard]] MoeBlock relocated(const void* weights) const;
 
+  /// See `SwitchGLU::unpack`. The rule is not among the tensors.
+  [[nodiscard]] OwnedWeights unpack() const;
+
   /// Those that the router chooses from.
   [[nodiscard]] std::int64_t num_experts() const;
   [[nodiscard]] std::int64_t hidden_size() const;

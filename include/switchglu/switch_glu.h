@@ -49,6 +49,10 @@ class SwitchGLU {
   /// may read weights while the kernel before it still runs, so that one must not write them.
   [[nodiscard]] SwitchGLU relocated(const void* weights) const;
 
+  /// Copies the weights to host memory, in a layout that depends on neither the device nor the
+  /// release. `from_weights` with an empty prefix and the same activation gives this layer again.
+  [[nodiscard]] OwnedWeights unpack() const;
+
   [[nodiscard]] std::int64_t num_experts() const;
   [[nodiscard]] std::int64_t hidden_size() const;
   [[nodiscard]] std::int64_t intermediate_size() const;
@@ -57,7 +61,7 @@ class SwitchGLU {
   /// The size of the repacked weights.
   [[nodiscard]] std::size_t weight_bytes() const;
 
-  /// All but the weights' values: layers with the same text can run each other's weights.
+  /// The shapes, formats and settings: layers with the same text can run each other's weights.
   friend std::string to_string(const SwitchGLU& layer);
 
  private:

@@ -16,6 +16,7 @@
 #include "core/system.h"
 #include "formats/reference.h"
 #include "formats/synthetic.h"
+#include "layer_spec.h"
 
 namespace switchglu::python {
 namespace {
@@ -26,8 +27,8 @@ using nb::literals::operator""_a;
 
 // In both subjects the loader owns the memory that `stored` points into.
 
-Benchmark of_seed(const GluSpec& spec, const Settings& settings) {
-  const auto synthetic = std::make_shared<SyntheticGlu>(spec);
+Benchmark of_seed(const LayerSpec& spec, const Settings& settings) {
+  const auto synthetic = std::make_shared<SyntheticGlu>(spec.banks.front());
   const auto load = [synthetic](const LoadOptions& placement) {
     LoadOptions options = synthetic->options(placement.device);
     options.allocate = placement.allocate;
@@ -47,11 +48,11 @@ Benchmark of_checkpoint(const nb::bytes& path, const std::string& prefix,
   return {{import_glu(*checkpoint, prefix, {}), load}, settings};
 }
 
-GluSpec make_spec(std::int64_t experts, std::int64_t hidden, std::int64_t width, bool bias,
-                  std::string_view activation, std::string_view mode, int bits, int group_size,
-                  std::string_view dtype) {
-  return make_glu_spec(make_format(mode, bits, group_size, parse_dtype("dtype", dtype)), experts,
-                       hidden, width, bias, {.kind = Activation::parse(activation)});
+LayerSpec make_spec(std::int64_t experts, std::int64_t hidden, std::int64_t width, bool bias,
+                    std::string_view activation, std::string_view mode, int bits, int group_size,
+                    std::string_view dtype) {
+  return {{make_glu_spec(make_format(mode, bits, group_size, parse_dtype("dtype", dtype)), experts,
+                         hidden, width, bias, {.kind = Activation::parse(activation)})}};
 }
 
 nb::list measure(const Benchmark& benchmark, std::int64_t tokens) {

@@ -12,7 +12,9 @@
 #include "checkpoint/plain.h"
 #include "core/refuse.h"
 #include "formats/dequantizer.h"
+#include "formats/rearrange.h"
 #include "layer/backends.h"
+#include "layer_spec.h"
 
 namespace switchglu::python {
 namespace {
@@ -32,12 +34,14 @@ void widen(const void* values, DType dtype, std::int64_t count, float* to) {
 }
 
 nb::object dequantized(const StoredProjection& projection, const Extents& shape) {
+  if (projection.spec.is_permuted()) return dequantized(in_float32(projection), shape);
   const MatrixSpec& spec = projection.spec;
   const CodecInfo& codec = spec.format.info();
   const std::int64_t count = spec.rows * spec.columns;
   return filled(shape, DType::kFloat32, [&](void* data) {
     auto* to = static_cast<float*>(data);
-    for (const StoredMatrix& matrix : projection.experts) {
+    for (std::int64_t expert = 0; expert < spec.experts; ++expert) {
+      const HostMatrix matrix = projection.read(expert);
       if (codec.code_type && !codec.is_scaled()) {
         widen(matrix.codes, *codec.code_type, count, to);
       } else {
@@ -105,7 +109,8 @@ class OpenCheckpoint {
   }
 
   [[nodiscard]] nb::dict read_expert(std::string_view prefix, int index) const {
-    const StoredGlu expert = import_glu(checkpoint_, prefix, {.experts = {{index, index + 1L}}});
+    const StoredBank expert =
+        import_glu(checkpoint_, prefix, {.experts = {{index, index + 1L}}}).banks.front();
     nb::dict result;
     for (const auto& [name, stored] : {std::pair{"gate_proj", &expert.gate},
                                        {"up_proj", &expert.up},
@@ -113,8 +118,9 @@ class OpenCheckpoint {
       const MatrixSpec& spec = stored->spec;
       result[join_name(name, "weight").c_str()] = dequantized(*stored, {spec.rows, spec.columns});
       if (!spec.has_bias) continue;
+      const HostMatrix matrix = stored->read(0);
       result[join_name(name, "bias").c_str()] =
-          values_of(name, TensorView{stored->experts[0].bias, stored->bias_type, {spec.rows}});
+          values_of(name, TensorView{matrix.bias, matrix.bias_type, {spec.rows}});
     }
     return result;
   }
@@ -138,10 +144,12 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro("top_k", [](Self self) { return self.get().config().top_k(); })
       .def("layers", [](Self self) { return list_layers(self.get()); })
       .def("spec",
-           [](Self self, std::string_view prefix) { return describe_glu(self.get(), prefix, {}); })
+           [](Self self, std::string_view prefix) {
+             return LayerSpec{import_glu(self.get(), prefix, {}).specs()};
+           })
       .def("spec",
            [](Self self, std::string_view prefix, const LoadOptions& options) {
-             return describe_glu(self.get(), prefix, options);
+             return LayerSpec{import_glu(self.get(), prefix, options).specs()};
            })
       .def("tensors", &OpenCheckpoint::tensors)
       .def("read",

@@ -2,14 +2,15 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
-#include "layer/planner.h"
+#include "layer/banks.h"
+#include "layer_spec.h"
 
 namespace switchglu::python {
 namespace {
 
 nb::dict describe(const MatrixSpec& spec) {
   nb::dict fields;
-  fields["format"] = to_string(spec.format);
+  fields["format"] = to_string(spec.format) + (spec.is_permuted() ? ", act-order" : "");
   fields["mode"] = spec.format.info().mode;
   fields["bits"] = spec.format.info().bits;
   fields["group_size"] = spec.format.group_size;
@@ -17,34 +18,55 @@ nb::dict describe(const MatrixSpec& spec) {
   return fields;
 }
 
-nb::dict describe(const GluSpec& spec) {
+nb::dict describe(const GluSpec& bank) {
   nb::dict fields;
-  fields["num_experts"] = spec.experts();
-  fields["hidden_size"] = spec.hidden();
-  fields["intermediate_size"] = spec.width();
-  fields["activation"] = to_string(spec.activation.kind);
-  fields["weight_bytes"] = spec.experts() * spec.expert_bytes();
-  fields["gate"] = describe(spec.gate);
-  fields["up"] = describe(spec.up);
-  fields["down"] = describe(spec.down);
+  fields["num_experts"] = bank.experts();
+  fields["gate"] = describe(bank.gate);
+  fields["up"] = describe(bank.up);
+  fields["down"] = describe(bank.down);
   return fields;
 }
 
-nb::dict plan_call(const GluSpec& spec, std::int64_t tokens, int top_k, std::string_view dtype,
+std::int64_t count_experts(const LayerSpec& layer) {
+  std::int64_t count = 0;
+  for (const GluSpec& bank : layer.banks) count += bank.experts();
+  return count;
+}
+
+/// Gate, up and down are those of the largest bank.
+nb::dict describe(const LayerSpec& layer) {
+  const GluSpec& largest = layer.banks.front();
+  std::int64_t bytes = 0;
+  nb::list others;
+  for (const GluSpec& bank : layer.banks) {
+    bytes += bank.experts() * bank.expert_bytes();
+    if (&bank != &largest) others.append(describe(bank));
+  }
+  nb::dict fields = describe(largest);
+  fields["num_experts"] = count_experts(layer);
+  fields["hidden_size"] = largest.hidden();
+  fields["intermediate_size"] = largest.width();
+  fields["activation"] = to_string(largest.activation.kind);
+  fields["weight_bytes"] = bytes;
+  if (others.size() > 0) fields["other_experts"] = others;
+  return fields;
+}
+
+nb::dict plan_call(const LayerSpec& layer, std::int64_t tokens, int top_k, std::string_view dtype,
                    std::string_view device) {
-  return to_dict(plan(spec, {.tokens = tokens,
-                             .top_k = top_k,
-                             .dtype = parse_dtype("dtype", dtype),
-                             .device = Device::parse(device),
-                             .options = Options::from_environment()}));
+  return to_dict(plan_banks(layer.banks, {.tokens = tokens,
+                                          .top_k = top_k,
+                                          .dtype = parse_dtype("dtype", dtype),
+                                          .device = Device::parse(device),
+                                          .options = Options::from_environment()}));
 }
 
 }  // namespace
 
 void bind_inspect(nb::module_& module) {
-  nb::class_<GluSpec>(module, "LayerSpec")
-      .def_prop_ro("num_experts", &GluSpec::experts)
-      .def("describe", [](const GluSpec& spec) { return describe(spec); })
+  nb::class_<LayerSpec>(module, "LayerSpec")
+      .def_prop_ro("num_experts", count_experts)
+      .def("describe", [](const LayerSpec& layer) { return describe(layer); })
       .def("plan", plan_call);
 }
 

@@ -1,7 +1,9 @@
 #include "loaded.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
 
 #include <bit>
 #include <memory>
@@ -45,6 +47,24 @@ Weights view_all(Arrays& arrays, const NamedArrays& named) {
   Weights weights;
   for (const auto& [name, array] : named) weights.emplace(name, arrays.view(name, array));
   return weights;
+}
+
+nb::dict to_arrays(const OwnedWeights& weights) {
+  using Memory = std::shared_ptr<std::byte[]>;
+  std::map<const void*, Memory> owners;
+  for (const Memory& memory : weights.memory) owners.emplace(memory.get(), memory);
+  nb::dict arrays;
+  for (const auto& [name, tensor] : weights.tensors) {
+    const Memory& memory = owners.at(tensor.data);
+    const nb::capsule owner(new Memory(memory),
+                            [](void* kept) noexcept { delete static_cast<Memory*>(kept); });
+    nb::list shape;
+    for (const std::int64_t extent : tensor.shape) shape.append(extent);
+    arrays[name.c_str()] =
+        nb::make_tuple(nb::ndarray<nb::numpy, std::uint8_t>(memory.get(), {tensor.bytes()}, owner),
+                       to_string(tensor.dtype), nb::tuple(shape));
+  }
+  return arrays;
 }
 
 void refuse_if_watched(nb::handle x, nb::handle scores) {

@@ -19,6 +19,9 @@ using NamedArrays = std::map<std::string, nb::handle>;
 
 Weights view_all(Arrays& arrays, const NamedArrays& named);
 
+/// Each name's bytes as a flat NumPy array that owns them, with its type's name and its shape.
+nb::dict to_arrays(const OwnedWeights& weights);
+
 /// For the calls that never go through PyTorch's dispatcher.
 void refuse_if_watched(nb::handle x, nb::handle scores = nb::none());
 
@@ -41,7 +44,10 @@ class Layouts {
   }
 
   static Loaded over(Arrays& arrays, nb::handle packed, std::string_view layout) {
-    const Loaded& like = model(layout);
+    return relocate(model(layout), arrays, packed);
+  }
+
+  static Loaded relocate(const Loaded& like, Arrays& arrays, nb::handle packed) {
     const TensorView weights = arrays.view("packed", packed);
     if (weights.bytes() != like.weight_bytes() || weights.device != like.device()) {
       refuse("packed has {} bytes on {}: expected {} on {}", weights.bytes(),
@@ -61,6 +67,17 @@ template <class Loaded>
 nb::class_<Loaded> bind_loaded(nb::module_& module, const char* name) {
   nb::class_<Loaded> type(module, name);
   type.def("add_layout", Layouts<Loaded>::add)
+      .def(
+          "unpack",
+          [](const Loaded& loaded, nb::handle packed) {
+            Arrays arrays;
+            const Loaded source =
+                packed.is_none() ? loaded : Layouts<Loaded>::relocate(loaded, arrays, packed);
+            OwnedWeights weights;
+            unlocked([&] { weights = source.unpack(); });
+            return to_arrays(weights);
+          },
+          nb::arg().none())
       .def("__reduce__",
            [](const Loaded&) {
              throw nb::type_error("cannot pickle repacked weights: keep the checkpoint instead");

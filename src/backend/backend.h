@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "backend/routing.h"
@@ -18,12 +19,14 @@ namespace switchglu {
 // The operators' arguments, each in a header of its own.
 struct Adding;
 struct Attention;
+struct ColumnGather;
 struct Drawing;
 struct Embedding;
 struct Gather;
 struct Gating;
 struct GroupsToDequantize;
 struct GroupsToQuantize;
+struct IdMapping;
 struct Linear;
 struct Norm;
 struct Ordering;
@@ -32,6 +35,7 @@ struct Rotation;
 struct Selection;
 struct Taking;
 class Stream;
+struct HostMatrix;
 
 /// A chunk has at most this many pairs. Offsets into its rows still need 64 bits.
 inline constexpr int kMaxChunkPairs = 1 << 15;
@@ -40,6 +44,8 @@ inline constexpr int kMaxChunkPairs = 1 << 15;
 struct PackedMatrix {
   MatrixSpec spec;
   const std::byte* data = nullptr;
+  /// `StoredProjection::column_order` on the device. The layers apply it, not the back ends.
+  const std::int32_t* column_order = nullptr;
 };
 
 struct PackedGlu {
@@ -57,6 +63,8 @@ struct Problem {
   Path path = Path::kFused;  ///< fused only where gate and up have the same format
   bool batch_invariant = false;
   std::optional<Isa> max_isa = {};
+  /// Whether a kernel may dequantize the weights to `dtype`. See formats/scale_range.h.
+  bool may_round_weights = true;
 };
 
 struct Kernel {
@@ -73,7 +81,9 @@ struct Call {
   Kernel kernel;
   DType dtype = DType::kFloat32;  ///< of x and y, which are aligned only to their elements
   const void* x = nullptr;
-  bool x_per_pair = false;  ///< a row of x for each pair, not each token; never for a GLU
+  /// Whether x has a row for each pair, not each token. A GLU's has if its gate is permuted.
+  bool x_per_pair = false;
+  const void* up_x = nullptr;  ///< up's rows where they differ from gate's, on the unfused path
   Routing routing;
   void* y = nullptr;  ///< a row for each token with scores, and for each pair without
   void* workspace = nullptr;
@@ -94,10 +104,17 @@ class Backend {
   [[nodiscard]] virtual std::unique_ptr<Stream> make_stream() const = 0;
   /// From host memory. It has finished when it returns.
   virtual void upload(void* to, const void* from, std::size_t bytes) const = 0;
+  /// To host memory, after all the work that the device has been given.
+  virtual void download(void* to, const void* from, std::size_t bytes) const = 0;
 
   [[nodiscard]] virtual std::size_t packed_bytes(const MatrixSpec& spec) const = 0;
-  /// Repacks losslessly into `packed_bytes` bytes at `out`, with little memory besides.
-  virtual void pack(const StoredProjection& projection, std::byte* out) const = 0;
+  /// Repacks the experts from `first` on losslessly, into their part of the `packed_bytes` at
+  /// `out`.
+  virtual void pack(const MatrixSpec& spec, std::int64_t first, std::span<const HostMatrix> experts,
+                    std::byte* out) const = 0;
+  /// Restores what `pack` was given, with any learned biases as float32.
+  [[nodiscard]] virtual HostMatrix unpack(const PackedMatrix& matrix,
+                                          std::int64_t expert) const = 0;
 
   /// Pure: the same arguments give the same kernel.
   [[nodiscard]] virtual Kernel select(const GluSpec& spec, const Problem& problem) const = 0;
@@ -119,6 +136,8 @@ class Backend {
   virtual void run(const Ordering& ordering) const = 0;
   virtual void run(const Taking& taking) const = 0;
   virtual void run(const Adding& adding) const = 0;
+  virtual void run(const IdMapping& mapping) const = 0;
+  virtual void run(const ColumnGather& gather) const = 0;
   virtual void run(const GroupsToQuantize& groups) const = 0;
   virtual void run(const GroupsToDequantize& groups) const = 0;
   virtual void run(const Embedding& embedding) const = 0;

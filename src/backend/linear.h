@@ -23,7 +23,8 @@ struct Linear {
 
   /// The same as a call of a layer that has one expert.
   [[nodiscard]] Problem problem() const {
-    return {tokens, 1, dtype, Path::kGatherQmm, batch_invariant, max_isa};
+    return {
+        tokens, 1, dtype, Path::kGatherQmm, batch_invariant, max_isa, !weights.spec.exceeds(dtype)};
   }
   [[nodiscard]] Call call() const {
     return {.path = Path::kGatherQmm,

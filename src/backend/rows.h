@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "backend/ids.h"
+#include "backend/routing.h"
 #include "core/floats.h"
 #include "switchglu/plan.h"
 
@@ -45,16 +45,58 @@ struct Taking {
   }
 };
 
-/// sum += term
-struct Adding {
+template <class Void>
+struct TensorElements {
+  Void* data = nullptr;
   DType dtype = DType::kFloat32;
+};
+
+/// sum = addend + term, in float32. The sum may overwrite the addend.
+struct Adding {
   std::int64_t count = 0;
-  const void* term = nullptr;
-  void* sum = nullptr;
+  TensorElements<const void> addend, term;
+  TensorElements<void> sum;
   void* stream = nullptr;
 
-  SWITCHGLU_INLINE void add(std::int64_t i) const {
-    write_float(sum, dtype, i, read_float(sum, dtype, i) + read_float(term, dtype, i));
+  SWITCHGLU_INLINE void operator()(std::int64_t i) const {
+    write_float(sum.data, sum.dtype, i,
+                read_float(addend.data, addend.dtype, i) + read_float(term.data, term.dtype, i));
+  }
+};
+
+/// mapped[i] = map[ids[i]], or `kNowhere` for an id outside the map.
+struct IdMapping {
+  std::int64_t count = 0;
+  Ids ids;
+  const std::int32_t* map = nullptr;
+  int map_size = 0;
+  std::int32_t* mapped = nullptr;
+  void* stream = nullptr;
+
+  SWITCHGLU_INLINE void operator()(std::int64_t i) const {
+    const int id = ids.below(map_size, i);
+    mapped[i] = id == kNowhere ? kNowhere : map[id];
+  }
+};
+
+/// Gives each pair its row of x in its expert's column order:
+/// y[pair, k] = x[pair / pairs_per_row, order[expert, k]]. A pair without an expert gets zeros.
+struct ColumnGather {
+  Routing routing;
+  int pairs_per_row = 1;
+  int columns = 0;
+  const std::int32_t* order = nullptr;
+  DType dtype = DType::kFloat32;
+  const void* x = nullptr;
+  void* y = nullptr;
+  void* stream = nullptr;
+
+  /// `Word` is an unsigned integer of `dtype`'s size.
+  template <class Word>
+  SWITCHGLU_INLINE void copy(int pair, int expert, int column) const {
+    const Word* row = static_cast<const Word*>(x) + std::int64_t{pair / pairs_per_row} * columns;
+    static_cast<Word*>(y)[std::int64_t{pair} * columns + column] =
+        expert == Routing::kNoExpert ? Word{} : row[order[std::int64_t{expert} * columns + column]];
   }
 };
 

@@ -53,4 +53,12 @@ void check_finite(std::string_view name, const TensorView& tensor, DType dtype, 
   }
 }
 
+bool has_huge(const void* values, DType dtype, std::int64_t count) {
+  constexpr std::uint32_t kTopExponentBits = 0x78000000;
+  const TensorView tensor{values, dtype, {count}};
+  if (dtype == DType::kFloat32) return find_masked(tensor, kTopExponentBits).has_value();
+  return dtype == DType::kBFloat16 &&
+         find_masked<std::uint16_t>(tensor, kTopExponentBits >> 16).has_value();
+}
+
 }  // namespace switchglu

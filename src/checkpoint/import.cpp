@@ -1,6 +1,9 @@
 #include "checkpoint/import.h"
 
+#include <algorithm>
 #include <array>
+#include <functional>
+#include <numeric>
 #include <utility>
 
 #include "checkpoint/finite.h"
@@ -11,19 +14,8 @@
 namespace switchglu {
 namespace {
 
-Projection find_projection(const Weights& weights, const ProjectionNames& names,
-                           const Config& config, const std::optional<ExpertRange>& wanted) {
-  const Scheme scheme = config.scheme();
-  const auto import = [&](const std::string& name) {
-    return importers::import_module({weights, scheme, name});
-  };
-  if (names.is_stacked) return {import(names.modules.front()), wanted};
-  const auto [first, end] =
-      choose_experts(wanted, std::ssize(names.modules), "the layer of " + names.modules.front());
-  std::vector<Module> modules;
-  for (auto expert = first; expert < end; ++expert)
-    modules.push_back(import(names.modules[expert]));
-  return Projection(std::move(modules));
+Module import_module(const Weights& weights, const Scheme& scheme, const std::string& name) {
+  return importers::import_module({weights, scheme, name});
 }
 
 /// A checkpoint's own declaration may pass over a whole layer, but a caller who gives a format for
@@ -40,49 +32,48 @@ void check_quantized(const LoadOptions& options, bool is_quantized, const Part& 
   }
 }
 
-/// A layer whose shapes and types are sound, and whose values are not yet read.
-class Layer {
+/// Like experts whose shapes and types are sound, and whose values are not yet read.
+class Bank {
  public:
-  Layer(const Weights& weights, const LayerNames& names, const Config& config,
-        const LoadOptions& options)
-      : gate_(find_projection(weights, names[0], config, options.experts)),
-        up_(find_projection(weights, names[1], config, options.experts)),
-        down_(find_projection(weights, names[2], config, options.experts)) {
-    const auto declared = [&](const ProjectionNames& projection) {
-      return config.format(std::array{projection.modules.front(), projection.alias}, options);
-    };
-    describe({declared(names[0]), declared(names[1]), declared(names[2])}, config, options);
-  }
-
-  Layer(const std::array<Module, 3>& stacks, const Config& config, const LoadOptions& options)
-      : gate_(stacks[0], options.experts),
-        up_(stacks[1], options.experts),
-        down_(stacks[2], options.experts) {
-    const DeclaredFormat declared = Config().format({}, options);
-    describe({declared, declared, declared}, config, options);
-  }
-
-  [[nodiscard]] const GluSpec& spec() const { return spec_; }
-
-  [[nodiscard]] StoredGlu read() const {
-    return {gate_.read(spec_.gate), up_.read(spec_.up), down_.read(spec_.down), spec_.activation};
-  }
-
- private:
-  void describe(const std::array<DeclaredFormat, 3>& declared, const Config& config,
-                const LoadOptions& options) {
-    const Activation activation = config.activation(options);
+  Bank(std::array<Projection, 3> projections, std::vector<std::int32_t> ids,
+       const std::array<DeclaredFormat, 3>& declared)
+      : gate_(std::move(projections[0])),
+        up_(std::move(projections[1])),
+        down_(std::move(projections[2])),
+        ids_(std::move(ids)) {
     check_match(up_, "experts", up_.stored_experts(), gate_.stored_experts());
     check_match(down_, "experts", down_.stored_experts(), gate_.stored_experts());
     check_match(up_, "rows", up_.rows(), gate_.rows());
     // A packed row does not tell its length, but each projection's inputs are another's outputs.
-    spec_ = {gate_.describe(declared[0], outputs_of(down_)),
-             up_.describe(declared[1], outputs_of(down_)),
-             down_.describe(declared[2], outputs_of(gate_)), activation};
-    check_quantized(options, gate_.module().scales || up_.module().scales || down_.module().scales,
-                    gate_.module().weight);
+    spec_.gate = gate_.describe(declared[0], outputs_of(down_));
+    spec_.up = up_.describe(declared[1], outputs_of(down_));
+    spec_.down = down_.describe(declared[2], outputs_of(gate_));
+    if (spec_.gate.is_permuted() || spec_.up.is_permuted()) {
+      const bool is_same = gate_.column_order(spec_.hidden()) == up_.column_order(spec_.hidden());
+      spec_.gate.column_order = ColumnOrder::kPermuted;
+      spec_.up.column_order = is_same ? ColumnOrder::kLikeGate : ColumnOrder::kPermuted;
+    }
+    if (ids_.empty()) {
+      ids_.resize(spec_.experts());
+      std::iota(ids_.begin(), ids_.end(), 0);
+    }
   }
 
+  [[nodiscard]] const Part& weight() const { return gate_.module().weight; }
+  [[nodiscard]] bool is_quantized() const {
+    return gate_.module().scales || up_.module().scales || down_.module().scales;
+  }
+
+  void check_shapes_like(const Bank& first) const {
+    first.check_match(gate_, "rows", spec_.width(), first.spec_.width());
+    first.check_match(gate_, "columns", spec_.hidden(), first.spec_.hidden());
+  }
+
+  [[nodiscard]] StoredBank read() const {
+    return {gate_.read(spec_.gate), up_.read(spec_.up), down_.read(spec_.down), ids_};
+  }
+
+ private:
   static mlx::Columns outputs_of(const Projection& projection) {
     return {projection.rows(), "the rows of " + projection.module().weight.name};
   }
@@ -91,12 +82,86 @@ class Layer {
                    std::int64_t gate_count) const {
     if (count == gate_count) return;
     refuse("{} has {} {}: expected {}, like {}", projection.module().weight.name, count, what,
-           gate_count, gate_.module().weight.name);
+           gate_count, weight().name);
   }
 
   Projection gate_, up_, down_;
+  std::vector<std::int32_t> ids_;
   GluSpec spec_;
 };
+
+StoredGlu layer_of(const std::vector<Bank>& banks, const Config& config,
+                   const LoadOptions& options) {
+  StoredGlu layer{{}, config.activation(options)};
+  check_quantized(options, std::ranges::any_of(banks, &Bank::is_quantized), banks.front().weight());
+  for (const Bank& bank : banks) {
+    bank.check_shapes_like(banks.front());
+    layer.banks.push_back(bank.read());
+  }
+  std::ranges::stable_sort(layer.banks, std::greater(),
+                           [](const StoredBank& bank) { return bank.ids.size(); });
+  return layer;
+}
+
+Bank stacked_bank(const std::array<Module, 3>& stacks,
+                  const std::array<DeclaredFormat, 3>& declared,
+                  const std::optional<ExpertRange>& wanted) {
+  return {
+      {Projection(stacks[0], wanted), Projection(stacks[1], wanted), Projection(stacks[2], wanted)},
+      {},
+      declared};
+}
+
+/// What is declared of gate, up and down of the module or expert number `index`.
+std::array<DeclaredFormat, 3> declared_formats(const LayerNames& names, std::size_t index,
+                                               const Config& config, const LoadOptions& options) {
+  std::array<DeclaredFormat, 3> declared;
+  std::ranges::transform(names, declared.begin(), [&](const ProjectionNames& projection) {
+    return config.format(std::array{projection.modules[index], projection.alias}, options);
+  });
+  return declared;
+}
+
+std::array<Module, 3> import_modules(const Weights& weights, const Scheme& scheme,
+                                     const LayerNames& names, std::size_t index) {
+  return {import_module(weights, scheme, names[0].modules[index]),
+          import_module(weights, scheme, names[1].modules[index]),
+          import_module(weights, scheme, names[2].modules[index])};
+}
+
+/// Sorts experts that have a module each into banks, in the order of their first experts.
+std::vector<Bank> unstacked_banks(const Weights& weights, const LayerNames& names,
+                                  const Config& config, const LoadOptions& options) {
+  struct Members {
+    std::string key;
+    std::array<std::vector<Module>, 3> modules = {};
+    std::vector<std::int32_t> ids = {};
+  };
+  const Scheme scheme = config.scheme();
+  const auto [first, end] = choose_experts(options.experts, std::ssize(names[0].modules),
+                                           "the layer of " + names[0].modules.front());
+  std::vector<Members> all;
+  for (std::int64_t expert = first; expert < end; ++expert) {
+    std::array<Module, 3> modules = import_modules(weights, scheme, names, expert);
+    const std::string key =
+        format_key(modules[0]) + format_key(modules[1]) + format_key(modules[2]);
+    auto members = std::ranges::find(all, key, &Members::key);
+    if (members == all.end()) members = all.insert(members, {key});
+    for (std::size_t i = 0; i < modules.size(); ++i)
+      members->modules[i].push_back(std::move(modules[i]));
+    members->ids.push_back(static_cast<std::int32_t>(expert - first));
+  }
+
+  std::vector<Bank> banks;
+  banks.reserve(all.size());
+  for (auto& [key, modules, ids] : all) {
+    banks.emplace_back(
+        std::array{Projection(std::move(modules[0])), Projection(std::move(modules[1])),
+                   Projection(std::move(modules[2]))},
+        ids, declared_formats(names, first + ids.front(), config, options));
+  }
+  return banks;
+}
 
 /// Without this a layer that lost its last experts would load, and give zeros for their ids.
 void check_none_lost(const Config& config, const ProjectionNames& names) {
@@ -106,22 +171,6 @@ void check_none_lost(const Config& config, const ProjectionNames& names) {
     refuse("the experts end at {}, but config.json says that there are {}", names.modules.back(),
            stated);
   }
-}
-
-Layer open_layer(const Checkpoint& checkpoint, std::string_view prefix,
-                 const LoadOptions& options) {
-  const Config& config = checkpoint.config();
-  config.check_scheme();
-  if (const auto joint = find_joint(checkpoint.catalog(), prefix)) {
-    check_none_foreign(checkpoint, prefix);
-    return {importers::from_joint(checkpoint.tensors(), *joint, config), config, options};
-  }
-  const LayerNames names = find_layer(checkpoint.catalog(), prefix);
-  for (const ProjectionNames& projection : names) {
-    for (const std::string& module : projection.modules) check_none_foreign(checkpoint, module);
-  }
-  check_none_lost(config, names.front());
-  return {checkpoint.tensors(), names, config, options};
 }
 
 }  // namespace
@@ -144,24 +193,37 @@ StoredGlu import_glu(const Weights& weights, std::string_view prefix, const Load
 
 StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Config& config,
                      const LoadOptions& options) {
-  return Layer(weights, names, config, options).read();
+  if (!names[0].is_stacked) {
+    return layer_of(unstacked_banks(weights, names, config, options), config, options);
+  }
+  return layer_of({stacked_bank(import_modules(weights, config.scheme(), names, 0),
+                                declared_formats(names, 0, config, options), options.experts)},
+                  config, options);
 }
 
 StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options) {
-  return open_layer(checkpoint, prefix, options).read();
-}
-
-GluSpec describe_glu(const Checkpoint& checkpoint, std::string_view prefix,
-                     const LoadOptions& options) {
-  return open_layer(checkpoint, prefix, options).spec();
+  const Config& config = checkpoint.config();
+  config.check_scheme();
+  if (const auto joint = find_joint(checkpoint.catalog(), prefix)) {
+    check_none_foreign(checkpoint, prefix);
+    const DeclaredFormat declared = Config().format({}, options);
+    return layer_of({stacked_bank(importers::from_joint(checkpoint.tensors(), *joint, config),
+                                  {declared, declared, declared}, options.experts)},
+                    config, options);
+  }
+  const LayerNames names = find_layer(checkpoint.catalog(), prefix);
+  for (const ProjectionNames& projection : names) {
+    for (const std::string& module : projection.modules) check_none_foreign(checkpoint, module);
+  }
+  check_none_lost(config, names.front());
+  return import_glu(checkpoint.tensors(), names, config, options);
 }
 
 StoredProjection import_matrix(const Weights& weights, const Config& config,
                                const std::string& name, std::int64_t rows,
                                const mlx::Columns& columns) {
-  const Projection projection =
-      find_projection(weights, {.modules = {name}, .is_stacked = false}, config, {});
+  const Projection projection({import_module(weights, config.scheme(), name)});
   if (projection.rows() != rows) {
     refuse("{} has {} rows: expected {}", projection.module().weight.name, projection.rows(), rows);
   }
@@ -186,8 +248,7 @@ std::vector<float> import_floats(const Weights& weights, const std::string& name
 
 StoredProjection import_projection(const Weights& weights, std::string_view name,
                                    const LoadOptions& options) {
-  const Projection projection =
-      find_projection(weights, {.modules = {std::string(name)}}, Config(), options.experts);
+  const Projection projection(import_module(weights, Scheme(), std::string(name)), options.experts);
   const Module& module = projection.module();
   const DeclaredFormat declared = Config().format({}, options);
   const MatrixSpec spec = projection.describe(declared, mlx::solve_columns(module, declared));

@@ -6,7 +6,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/mlx_format.h"
-#include "formats/stored.h"
+#include "formats/stored_layer.h"
 #include "switchglu/load_options.h"
 
 namespace switchglu {
@@ -17,15 +17,12 @@ void check_none_foreign(const Checkpoint& checkpoint, std::string_view prefix);
 /// The prefixes of a checkpoint's layers of experts, in order. Refuses a checkpoint with none.
 std::vector<std::string> list_layers(const Checkpoint& checkpoint);
 
-/// Finds and validates the layer `prefix`. The result points into `weights`' memory.
+/// Finds the layer `prefix` and validates its shapes and types. The result points into `weights`'
+/// memory, and validates an expert's values when that is read.
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options);
 
 /// Likewise, with what the checkpoint's configuration says wherever `options` is silent.
 StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
-                     const LoadOptions& options);
-
-/// The same without reading any tensor's data, so values go unchecked.
-GluSpec describe_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options);
 
 /// Validates the modules `names`, which are one expert or a layer of them.

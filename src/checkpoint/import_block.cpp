@@ -76,7 +76,7 @@ BlockNames find_block(const Catalog& catalog, std::string_view prefix) {
 class BlockReader {
  public:
   BlockReader(const Weights& weights, const Catalog& catalog, const Config& config,
-              const LoadOptions& options, const GluSpec& experts)
+              const LoadOptions& options, const StoredGlu& experts)
       : weights_(weights),
         catalog_(catalog),
         config_(config),
@@ -103,8 +103,8 @@ class BlockReader {
                                  .swiglu_alpha = options_.swiglu_alpha,
                                  .swiglu_limit = options_.swiglu_limit};
     StoredGlu expert = import_glu(weights_, find_expert(catalog_, name), config_, activation);
-    if (expert.spec().hidden() != experts_.hidden()) {
-      refuse("{} has {} inputs: expected {}, like the experts", name, expert.spec().hidden(),
+    if (expert.hidden() != experts_.hidden()) {
+      refuse("{} has {} inputs: expected {}, like the experts", name, expert.hidden(),
              experts_.hidden());
     }
     return expert;
@@ -115,12 +115,12 @@ class BlockReader {
   const Catalog& catalog_;
   const Config& config_;
   const LoadOptions& options_;
-  GluSpec experts_;
+  const StoredGlu& experts_;
 };
 
 StoredBlock read_block(const BlockReader& reader, const BlockNames& names, const StoredGlu& experts,
                        const RoutingRule& rule) {
-  const std::int64_t count = experts.spec().experts();
+  const std::int64_t count = experts.experts();
   StoredBlock block{
       .rule = rule,
       .experts = experts,
@@ -147,7 +147,7 @@ StoredBlock import_block(const Weights& weights, std::string_view prefix, const 
   const BlockNames names = find_block(catalog, prefix);
   const StoredGlu experts = import_glu(weights, names.experts, options);
   const Config silent;
-  return read_block({weights, catalog, silent, options, experts.spec()}, names, experts, rule);
+  return read_block({weights, catalog, silent, options, experts}, names, experts, rule);
 }
 
 StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
@@ -159,8 +159,8 @@ StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
   check_none_foreign(checkpoint, prefix);
   const RoutingRule chosen = rule ? *rule : config.routing_rule();
   const StoredGlu experts = import_glu(checkpoint, names.experts, options);
-  return read_block({checkpoint.tensors(), checkpoint.catalog(), config, options, experts.spec()},
-                    names, experts, chosen);
+  return read_block({checkpoint.tensors(), checkpoint.catalog(), config, options, experts}, names,
+                    experts, chosen);
 }
 
 }  // namespace switchglu

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "formats/stored.h"
+#include "formats/stored_layer.h"
 #include "switchglu/routing_rule.h"
 
 namespace switchglu {

@@ -8,6 +8,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "switchglu/tensor.h"
 
@@ -41,6 +42,8 @@ struct Module {
   /// What an importer knows, and MLX's shapes leave open.
   std::optional<std::string> mode = {};
   std::optional<std::int64_t> columns = {};
+  /// [..., columns], or empty for the natural order. See `StoredProjection::column_order`.
+  std::vector<std::int32_t> column_order = {};
 };
 
 }  // namespace switchglu

@@ -1,14 +1,15 @@
 #include "checkpoint/projection.h"
 
+#include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cmath>
-#include <exception>
+#include <numeric>
 #include <utility>
 
 #include "checkpoint/finite.h"
 #include "checkpoint/importers/source.h"
 #include "core/refuse.h"
-#include "core/system.h"
 #include "switchglu/plan.h"
 
 namespace switchglu {
@@ -56,15 +57,11 @@ std::string summary(const Part& part) {
 }
 
 void check_alike(const Module& module, const Module& first) {
-  if (module.mode != first.mode) {
-    refuse("{} is not in the format of {}: a projection's experts must be alike",
-           module.weight.name, first.weight.name);
-  }
   for (const auto member : kParts) {
     const Part& part = module.*member;
     const Part& model = first.*member;
     if (summary(part) != summary(model)) {
-      refuse("{} is {}, but {} is {}: a projection's experts must be alike", part.name,
+      refuse("{} is {}, but {} is {}: experts of one format must have the same tensors", part.name,
              summary(part), model.name, summary(model));
     }
   }
@@ -83,26 +80,24 @@ struct Slice {
     return static_cast<std::int64_t>(part->bytes()) / count;
   }
 
-  /// Its share of `part`, with finite values if they have a `type`. A copy advances `room`.
-  const std::byte* take(const Part& part, std::optional<DType> type, std::byte*& room) const {
-    if (!part) return nullptr;
+  /// Points `member` at this matrix's share of `part`, and checks that values of `type` are finite.
+  void take(HostMatrix& matrix, MatrixMember member, const Part& part,
+            std::optional<DType> type) const {
+    if (!part) return;
     const std::int64_t bytes = bytes_of(part);
-    const std::byte* data = room;
     if (part.convert) {
-      part.convert(index, std::exchange(room, room + bytes));
+      part.convert(index, matrix.allocate(member, bytes));
     } else {
-      data = static_cast<const std::byte*>(part->data) +
-             index * (part.stride != 0 ? part.stride : bytes);
+      matrix.*member = importers::bytes_of(part) + index * (part.stride != 0 ? part.stride : bytes);
     }
-    if (!type) return data;
-    const TensorView share{data, DType::kUInt8, {bytes}};
+    if (!type) return;
+    const TensorView share{matrix.*member, DType::kUInt8, {bytes}};
     if (part.convert || part.stride != 0) {
       check_finite(fmt::format("{}, as matrix {} of it is rearranged,", part.name, index), share,
                    *type);
     } else {
       check_finite(part.name, share, *type, index * bytes / size_of(*type));
     }
-    return data;
   }
 
   [[nodiscard]] float global_scale(const CodecInfo& codec) const {
@@ -116,18 +111,34 @@ struct Slice {
     return 1 / stored;
   }
 
-  [[nodiscard]] StoredMatrix read(const Format& format, DType bias_type, std::byte* room) const {
-    return {take(module.weight, format.info().code_type, room),
-            take(module.scales, format.scale_type, room),
-            take(module.offsets, format.offset_type, room), take(module.bias, bias_type, room),
-            global_scale(format.info())};
+  /// A kernel adds up to 256 to an integer code before it scales it, and takes that away again.
+  void check_no_overflow(const MatrixSpec& spec, const StoredMatrix& matrix) const {
+    const Format& format = spec.format;
+    const std::int64_t groups = spec.rows * spec.groups();
+    if (!format.info().has_offsets || !(has_huge(matrix.scales, format.scale_type, groups) ||
+                                        has_huge(matrix.offsets, format.offset_type, groups))) {
+      return;
+    }
+    const double reach = std::max(128, 1 << format.info().bits);
+    for (std::int64_t i = 0; i < groups; ++i) {
+      const float scale = read_float(matrix.scales, format.scale_type, i);
+      const float offset = read_float(matrix.offsets, format.offset_type, i);
+      if (reach * std::abs(scale) + std::abs(offset) <= FLT_MAX) continue;
+      refuse("{} holds the scale {} with the offset {}, whose weights are at the end of float32",
+             module.scales.name, scale, offset);
+    }
   }
 
-  /// What `read` needs.
-  [[nodiscard]] std::int64_t room() const {
-    std::int64_t bytes = 0;
-    for (const auto part : kParts) bytes += (module.*part).convert ? bytes_of(module.*part) : 0;
-    return bytes;
+  [[nodiscard]] HostMatrix read(const MatrixSpec& spec) const {
+    const Format& format = spec.format;
+    HostMatrix matrix{{.global_scale = global_scale(format.info())}};
+    if (module.bias) matrix.bias_type = module.bias->dtype;
+    take(matrix, &StoredMatrix::codes, module.weight, format.info().code_type);
+    take(matrix, &StoredMatrix::scales, module.scales, format.scale_type);
+    take(matrix, &StoredMatrix::offsets, module.offsets, format.offset_type);
+    take(matrix, &StoredMatrix::bias, module.bias, matrix.bias_type);
+    check_no_overflow(spec, matrix);
+    return matrix;
   }
 };
 
@@ -144,54 +155,64 @@ ExpertRange choose_experts(const std::optional<ExpertRange>& wanted, std::int64_
   return wanted.value_or(ExpertRange{0, count});
 }
 
+std::string format_key(const Module& module) {
+  return fmt::format("{}, {}, {}, {}", module.mode.value_or(""), summary(module.weight),
+                     summary(module.scales), summary(module.offsets));
+}
+
 Projection::Projection(std::vector<Module> modules)
-    : modules_(std::move(modules)), wanted_{0, std::ssize(modules_)} {
+    : modules_(std::make_shared<std::vector<Module>>(std::move(modules))),
+      wanted_{0, std::ssize(*modules_)} {
   check_shapes(module(), false);
-  for (const Module& other : modules_) check_alike(other, module());
+  for (const Module& other : *modules_) check_alike(other, module());
   check_limit(module().weight, rows(), "rows", kMaxWidth);
 }
 
 Projection::Projection(Module stack, const std::optional<ExpertRange>& wanted)
-    : modules_{std::move(stack)} {
+    : modules_(std::make_shared<std::vector<Module>>(1, std::move(stack))) {
   check_shapes(module(), true);
   stacked_ = module().weight->shape[0];
   wanted_ = choose_experts(wanted, stacked_, module().weight.name);
   check_limit(module().weight, rows(), "rows", kMaxWidth);
 }
 
-std::int64_t Projection::stored_experts() const { return std::ssize(modules_) * stacked_; }
+std::int64_t Projection::stored_experts() const { return std::ssize(*modules_) * stacked_; }
 
 MatrixSpec Projection::describe(const DeclaredFormat& declared, const mlx::Columns& columns) const {
   check_limit(module().weight, columns.count, "columns", kMaxWidth);
-  return {mlx::solve_format(module(), declared, columns), wanted_.end - wanted_.first, rows(),
-          columns.count, static_cast<bool>(module().bias)};
+  MatrixSpec spec{mlx::solve_format(module(), declared, columns), wanted_.end - wanted_.first,
+                  rows(), columns.count, static_cast<bool>(module().bias)};
+  for (const Module& each : *modules_) {
+    if (each.column_order.empty()) continue;
+    if (std::ssize(each.column_order) != stacked_ * columns.count) {
+      refuse("{} has an order of {} columns: expected {}", each.weight.name,
+             std::ssize(each.column_order), stacked_ * columns.count);
+    }
+    spec.column_order = ColumnOrder::kPermuted;
+  }
+  return spec;
+}
+
+std::vector<std::int32_t> Projection::column_order(std::int64_t columns) const {
+  std::vector<std::int32_t> order((wanted_.end - wanted_.first) * columns);
+  auto to = order.begin();
+  for (std::int64_t expert = wanted_.first; expert < wanted_.end; ++expert, to += columns) {
+    const std::vector<std::int32_t>& own = (*modules_)[expert / stacked_].column_order;
+    if (own.empty()) {
+      std::iota(to, to + columns, 0);
+    } else {
+      std::copy_n(own.begin() + expert % stacked_ * columns, columns, to);
+    }
+  }
+  return order;
 }
 
 StoredProjection Projection::read(const MatrixSpec& spec) const {
-  StoredProjection stored{spec, std::vector<StoredMatrix>(spec.experts)};
-  if (module().bias) stored.bias_type = module().bias->dtype;
-  const auto slice = [&](std::int64_t expert) {
-    const std::int64_t number = wanted_.first + expert;
-    return Slice{modules_[number / stacked_], number % stacked_, stacked_};
+  const auto read_expert = [*this, spec](std::int64_t index) {
+    const std::int64_t expert = wanted_.first + index;
+    return Slice{(*modules_)[expert / stacked_], expert % stacked_, stacked_}.read(spec);
   };
-  std::vector<std::byte*> rooms(spec.experts);
-  for (std::int64_t expert = 0; expert < spec.experts; ++expert) {
-    if (const std::int64_t bytes = slice(expert).room()) rooms[expert] = stored.add_storage(bytes);
-  }
-
-  std::vector<std::exception_ptr> refusals(spec.experts);
-#pragma omp parallel for num_threads(thread_count()) if (stored.storage.size() > 1)
-  for (std::int64_t expert = 0; expert < spec.experts; ++expert) {
-    try {
-      stored.experts[expert] = slice(expert).read(spec.format, stored.bias_type, rooms[expert]);
-    } catch (...) {
-      refusals[expert] = std::current_exception();
-    }
-  }
-  for (const std::exception_ptr& refusal : refusals) {
-    if (refusal) std::rethrow_exception(refusal);
-  }
-  return stored;
+  return {spec, read_expert, column_order(spec.is_permuted() ? spec.columns : 0)};
 }
 
 }  // namespace switchglu

@@ -1,6 +1,7 @@
 target_sources(switchglu PRIVATE
   checkpoint/checkpoint.cpp
   checkpoint/config.cpp
+  checkpoint/export.cpp
   checkpoint/fault_guard.cpp
   checkpoint/finite.cpp
   checkpoint/import.cpp
@@ -13,6 +14,7 @@ target_sources(switchglu PRIVATE
   checkpoint/importers/nvfp4.cpp
   checkpoint/importers/pack_quantized.cpp
   checkpoint/importers/source.cpp
+  checkpoint/importers/zero_points.cpp
   checkpoint/json.cpp
   checkpoint/mapped_file.cpp
   checkpoint/mlx_format.cpp

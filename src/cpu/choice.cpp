@@ -48,7 +48,8 @@ constexpr std::array kCandidates{
               "the codes fit the processor's integer products"},
     Candidate{"matrix/amx", Isa::kAmx, &avx512_kernels, &amx_codecs,
               [](const MatrixSpec& spec, const Problem& problem) {
-                return problem.dtype == DType::kBFloat16 && has_tokens_per_expert(spec, problem, 4);
+                return problem.dtype == DType::kBFloat16 && problem.may_round_weights &&
+                       has_tokens_per_expert(spec, problem, 4);
               },
               "experts have bfloat16 tokens enough for the matrix unit"},
 #endif

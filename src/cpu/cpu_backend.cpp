@@ -74,12 +74,22 @@ class CpuBackend final : public Backend {
     std::memcpy(to, from, bytes);
   }
 
+  void download(void* to, const void* from, std::size_t bytes) const override {
+    std::memcpy(to, from, bytes);
+  }
+
   [[nodiscard]] std::size_t packed_bytes(const MatrixSpec& spec) const override {
     return static_cast<std::size_t>(spec.experts * Layout(spec).expert_bytes);
   }
 
-  void pack(const StoredProjection& projection, std::byte* out) const override {
-    cpu::pack(projection, out);
+  void pack(const MatrixSpec& spec, std::int64_t first, std::span<const HostMatrix> experts,
+            std::byte* out) const override {
+    const Layout layout(spec);
+    cpu::pack(experts, layout, out + first * layout.expert_bytes);
+  }
+
+  [[nodiscard]] HostMatrix unpack(const PackedMatrix& matrix, std::int64_t expert) const override {
+    return cpu::unpack(matrix.spec, matrix.data + expert * Layout(matrix.spec).expert_bytes);
   }
 
   [[nodiscard]] Kernel select(const GluSpec& spec, const Problem& problem) const override {
@@ -137,6 +147,8 @@ class CpuBackend final : public Backend {
   void run(const Ordering& ordering) const override { run_ordering(ordering); }
   void run(const Taking& taking) const override { run_taking(taking); }
   void run(const Adding& adding) const override { run_adding(adding); }
+  void run(const IdMapping& mapping) const override { run_id_mapping(mapping); }
+  void run(const ColumnGather& gather) const override { run_column_gather(gather); }
   void run(const GroupsToQuantize& groups) const override { run_quantizing(groups); }
   void run(const GroupsToDequantize& groups) const override { run_dequantizing(groups); }
   void run(const Embedding& embedding) const override { run_embedding(embedding); }

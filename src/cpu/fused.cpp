@@ -15,7 +15,7 @@ namespace {
 struct Workspace {
   Workspace(Arena& arena, const GluSpec& spec, int tokens, int top_k)
       : batches(arena, tokens * top_k, static_cast<int>(spec.experts())),
-        x(arena, spec.gate, tokens),
+        x(arena, spec.gate, rows_of_x(spec, tokens, top_k)),
         hidden(arena, spec.down, tokens * top_k),
         sums(arena.take<BlockRow>(std::int64_t{Layout(spec.down).blocks} * tokens)) {}
 
@@ -83,8 +83,8 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
   const int top_k = call.routing.top_k;
   Arena arena(call.workspace);
   Workspace workspace(arena, weights.spec(), call.routing.tokens, top_k);
-  const Product gate(weights.gate, kernels, workspace.x, RowOf::kToken, top_k);
-  const Product up(weights.up, kernels, workspace.x, RowOf::kToken, top_k);
+  const Product gate(weights.gate, kernels, workspace.x, row_of_x(call), top_k);
+  const Product up(weights.up, kernels, workspace.x, row_of_x(call), top_k);
   const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
   Dealer dealer(thread_count());
   run_passes(call, workspace.batches, gate, [&] {

@@ -20,11 +20,16 @@ class Outputs {
   BlockRow* rows_;
 };
 
+/// Whether up can read the rows of x that were staged for gate.
+bool shares_x(const GluSpec& spec) {
+  return spec.up.format == spec.gate.format && spec.up.column_order != ColumnOrder::kPermuted;
+}
+
 struct Workspace {
   Workspace(Arena& arena, const GluSpec& spec, int tokens, int top_k)
       : batches(arena, tokens * top_k, static_cast<int>(spec.experts())),
-        gate_x(arena, spec.gate, tokens),
-        up_x(spec.up.format == spec.gate.format ? gate_x : StagedRows(arena, spec.up, tokens)),
+        gate_x(arena, spec.gate, rows_of_x(spec, tokens, top_k)),
+        up_x(shares_x(spec) ? gate_x : StagedRows(arena, spec.up, rows_of_x(spec, tokens, top_k))),
         hidden(arena, spec.down, tokens * top_k),
         gate(arena, spec.gate, tokens * top_k),
         up(arena, spec.up, tokens * top_k),
@@ -72,12 +77,12 @@ void run(const Kernels& kernels, const PackedGlu& weights, const Call& call) {
   const int top_k = call.routing.top_k;
   Arena arena(call.workspace);
   Workspace workspace(arena, weights.spec(), call.routing.tokens, top_k);
-  const Product gate(weights.gate, kernels, workspace.gate_x, RowOf::kToken, top_k);
-  const Product up(weights.up, kernels, workspace.up_x, RowOf::kToken, top_k);
+  const Product gate(weights.gate, kernels, workspace.gate_x, row_of_x(call), top_k);
+  const Product up(weights.up, kernels, workspace.up_x, row_of_x(call), top_k);
   const Product down(weights.down, kernels, workspace.hidden, RowOf::kSortedPair, top_k);
   Dealer dealer(thread_count());
   run_passes(call, workspace.batches, gate, [&] {
-    if (weights.up.spec.format != weights.gate.spec.format) stage_x(call, up);
+    if (!shares_x(weights.spec())) stage_x(call, call.up_x != nullptr ? call.up_x : call.x, up);
     multiply(dealer, workspace.batches, gate, workspace.gate);
     multiply(dealer, workspace.batches, up, workspace.up);
     for_each_block(dealer, workspace.batches, gate.layout().blocks,

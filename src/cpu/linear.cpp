@@ -25,8 +25,7 @@ void multiply(const Kernels& kernels, const PackedMatrix& weights, const Call& c
   const int top_k = call.routing.top_k;
   Arena arena(call.workspace);
   Workspace workspace(arena, weights.spec, call.routing.tokens, top_k);
-  const Product product(weights, kernels, workspace.x,
-                        call.x_per_pair ? RowOf::kPair : RowOf::kToken, top_k);
+  const Product product(weights, kernels, workspace.x, row_of_x(call), top_k);
   Dealer dealer(thread_count());
   run_passes(call, workspace.batches, product,
              [&] { multiply_into_y(dealer, call, y_type, workspace.batches, product); });

@@ -94,27 +94,25 @@ void pack_tile(const StoredMatrix& matrix, const Layout& layout, int first_row, 
 }
 
 /// What follows an expert's tiles.
-void pack_trailer(const StoredMatrix& matrix, DType bias_type, const Layout& layout,
-                  std::byte* expert) {
+void pack_trailer(const StoredMatrix& matrix, const Layout& layout, std::byte* expert) {
   std::fill(expert + layout.tiles * layout.tile_bytes, expert + layout.expert_bytes, std::byte{});
   for (int row = 0; matrix.bias != nullptr && row < layout.rows; ++row) {
     write_float(expert + layout.bias_at, DType::kFloat32, row,
-                read_float(matrix.bias, bias_type, row));
+                read_float(matrix.bias, matrix.bias_type, row));
   }
   write_float(expert + layout.global_scale_at, DType::kFloat32, 0, matrix.global_scale);
 }
 
 }  // namespace
 
-void pack(const StoredProjection& projection, std::byte* out) {
-  const Layout layout(projection.spec);
+void pack(std::span<const HostMatrix> experts, const Layout& layout, std::byte* out) {
 #pragma omp parallel for num_threads(thread_count()) collapse(2) schedule(static)
-  for (std::int64_t expert = 0; expert < projection.spec.experts; ++expert) {
+  for (std::int64_t expert = 0; expert < std::ssize(experts); ++expert) {
     for (int tile = 0; tile < layout.tiles; ++tile) {
-      const StoredMatrix& matrix = projection.experts[expert];
+      const StoredMatrix& matrix = experts[expert];
       std::byte* packed = out + expert * layout.expert_bytes;
       pack_tile(matrix, layout, tile * kTileRows, layout.rows, packed + tile * layout.tile_bytes);
-      if (tile == layout.tiles - 1) pack_trailer(matrix, projection.bias_type, layout, packed);
+      if (tile == layout.tiles - 1) pack_trailer(matrix, layout, packed);
     }
   }
 }
@@ -123,7 +121,35 @@ void pack_rows(const StoredMatrix& matrix, int rows, const Layout& layout, std::
   for (int tile = 0; tile < layout.tiles; ++tile) {
     pack_tile(matrix, layout, tile * kTileRows, rows, out + tile * layout.tile_bytes);
   }
-  pack_trailer(matrix, DType::kFloat32, layout, out);
+  pack_trailer(matrix, layout, out);
+}
+
+HostMatrix unpack(const MatrixSpec& spec, const std::byte* packed) {
+  const Layout layout(spec);
+  const std::int64_t groups = layout.columns / layout.group_columns;
+  const std::array<std::int64_t, 3> starts{layout.codes_at, 0, layout.offsets_at};  // in a group
+  HostMatrix matrix{{.global_scale = load_unaligned<float>(packed + layout.global_scale_at)}};
+  for (std::size_t i = 0; const auto& [part, row_bytes] : parts_of(spec)) {
+    const std::int64_t start = starts[i++];
+    std::byte* to = matrix.allocate(part, spec.rows * row_bytes);
+    if (row_bytes == 0) continue;
+    // A group holds several words of each row's codes, but one scale and one offset.
+    const std::int64_t group_bytes = row_bytes / groups;
+    const std::int64_t size = part == &StoredMatrix::codes ? layout.word_bytes : group_bytes;
+    for (std::int64_t row = 0; row < spec.rows; ++row) {
+      const std::byte* from =
+          packed + row / kTileRows * layout.tile_bytes + start + row % kTileRows * size;
+      for (std::int64_t group = 0; group < groups; ++group, to += group_bytes) {
+        copy_strided(from + group * layout.group_bytes, kTileRows * size, to, size, size,
+                     group_bytes / size);
+      }
+    }
+  }
+  if (spec.has_bias) {
+    std::memcpy(matrix.allocate(&StoredMatrix::bias, spec.rows * 4), packed + layout.bias_at,
+                spec.rows * 4);
+  }
+  return matrix;
 }
 
 }  // namespace switchglu::cpu

@@ -25,10 +25,10 @@ bool is_worth_threads(int pairs, const MatrixSpec& spec) {
   return pairs * spec.rows * spec.columns >= kLeastWeights;
 }
 
-void stage_x(const Call& call, const Product& product) {
+void stage_x(const Call& call, const void* x, const Product& product) {
   const int rows = call.x_per_pair ? call.routing.pairs() : call.routing.tokens;
 #pragma omp for schedule(guided)
-  for (int row = 0; row < rows; ++row) product.stage(call.x, call.dtype, row, row);
+  for (int row = 0; row < rows; ++row) product.stage(x, call.dtype, row, row);
 }
 
 void write_y(const Call& call, DType y_type, const Layout& layout, int row, int block,

@@ -17,8 +17,13 @@ namespace switchglu::cpu {
 /// Whether a product is long enough to repay waking the other threads.
 bool is_worth_threads(int pairs, const MatrixSpec& spec);
 
-/// A pass that stages the rows of x.
-void stage_x(const Call& call, const Product& product);
+inline RowOf row_of_x(const Call& call) { return call.x_per_pair ? RowOf::kPair : RowOf::kToken; }
+inline int rows_of_x(const GluSpec& spec, int tokens, int top_k) {
+  return spec.gate.is_permuted() ? tokens * top_k : tokens;
+}
+
+/// A pass that stages the rows of `x`.
+void stage_x(const Call& call, const void* x, const Product& product);
 
 /// Sorts the pairs and stages the rows of x for `first`, and then has every thread call `passes`.
 template <class Passes>
@@ -33,7 +38,7 @@ void run_passes(const Call& call, Batches& batches, const Product& first, const 
     if (!is_one_row) {
 #pragma omp single nowait
       batches.sort(call.routing);
-      stage_x(call, first);
+      stage_x(call, call.x, first);
     }
     passes();
   });

@@ -47,6 +47,8 @@ std::size_t ordering_workspace_bytes();
 void run_ordering(const Ordering& ordering);
 void run_taking(const Taking& taking);
 void run_adding(const Adding& adding);
+void run_id_mapping(const IdMapping& mapping);
+void run_column_gather(const ColumnGather& gather);
 
 void run_quantizing(const GroupsToQuantize& groups);
 void run_dequantizing(const GroupsToDequantize& groups);

@@ -40,8 +40,21 @@ void run_taking(const Taking& taking) {
 }
 
 void run_adding(const Adding& adding) {
-  parallel_for(adding.count > kWorthThreads / 4, adding.count,
-               [&](std::int64_t i) { adding.add(i); });
+  parallel_for(adding.count > kWorthThreads / 4, adding.count, adding);
+}
+
+void run_id_mapping(const IdMapping& mapping) { parallel_for(false, mapping.count, mapping); }
+
+void run_column_gather(const ColumnGather& gather) {
+  const int pairs = gather.routing.pairs();
+  parallel_for(std::int64_t{pairs} * gather.columns > kWorthThreads / 4, pairs, [&](int pair) {
+    const int expert = gather.routing.expert(pair);
+    const auto copy_row = [&]<class Word>(Word) {
+      for (int column = 0; column < gather.columns; ++column)
+        gather.copy<Word>(pair, expert, column);
+    };
+    size_of(gather.dtype) == 2 ? copy_row(std::uint16_t{}) : copy_row(std::uint32_t{});
+  });
 }
 
 }  // namespace switchglu::cpu

@@ -53,6 +53,9 @@ Kernel choose_kernel(const Problem& problem, std::span<const MatrixSpec> matrice
     if (problem.dtype == DType::kFloat32) {
       return kernel(KernelKind::kStream, "the prefill kernel takes only 16-bit activations");
     }
+    if (!problem.may_round_weights) {
+      return kernel(KernelKind::kStream, "the prefill kernel would lose digits of such scales");
+    }
     return kernel(KernelKind::kPrefill, "experts have tokens enough for warpgroup MMAs");
   }
   if (problem.tokens > 1 && sorting_pays(problem, matrices, gpu)) {

@@ -80,14 +80,27 @@ class CudaBackend final : public Backend {
     check(cudaStreamSynchronize(nullptr), "uploading weights");
   }
 
+  void download(void* to, const void* from, std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    check(cudaDeviceSynchronize(), "waiting for the device");
+    cuda::download(to, from, bytes);
+  }
+
   [[nodiscard]] std::size_t packed_bytes(const MatrixSpec& spec) const override {
     return matrix_in(nullptr, spec).bytes;
   }
 
-  void pack(const StoredProjection& projection, std::byte* out) const override {
+  void pack(const MatrixSpec& spec, std::int64_t first, std::span<const HostMatrix> experts,
+            std::byte* out) const override {
     const DeviceScope scope(device_);
-    prepare_forward(projection.spec.format, gpu_);
-    cuda::pack(projection, matrix_in(out, projection.spec));
+    if (first == 0) prepare_forward(spec.format, gpu_);
+    cuda::pack(spec, static_cast<int>(first), experts, matrix_in(out, spec));
+  }
+
+  [[nodiscard]] HostMatrix unpack(const PackedMatrix& matrix, std::int64_t expert) const override {
+    const DeviceScope scope(device_);
+    check(cudaDeviceSynchronize(), "waiting for the device");
+    return cuda::unpack(matrix.spec, static_cast<int>(expert), matrix_in(matrix.data, matrix.spec));
   }
 
   [[nodiscard]] Kernel select(const GluSpec& spec, const Problem& problem) const override {
@@ -131,6 +144,8 @@ class CudaBackend final : public Backend {
   void run(const Ordering& ordering) const override { launch_here(ordering); }
   void run(const Taking& taking) const override { launch_here(taking); }
   void run(const Adding& adding) const override { launch_here(adding); }
+  void run(const IdMapping& mapping) const override { launch_here(mapping); }
+  void run(const ColumnGather& gather) const override { launch_here(gather); }
   void run(const GroupsToQuantize& groups) const override { launch_here(groups); }
   void run(const GroupsToDequantize& groups) const override { launch_here(groups); }
   void run(const Embedding& embedding) const override { launch_here(embedding); }

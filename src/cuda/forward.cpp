@@ -131,8 +131,10 @@ class GluCall {
   void run_unfused() {
     products_.launch(products_.plan(
         {.x = x_, .epilogue = Epilogue::kKeep, .floats = workspace_.gate}, weights_.gate));
-    products_.launch(products_.plan({.x = x_, .epilogue = Epilogue::kKeep, .floats = workspace_.up},
-                                    weights_.up));
+    Input up_x = x_;
+    if (call_.up_x != nullptr) up_x.data = call_.up_x;
+    products_.launch(products_.plan(
+        {.x = up_x, .epilogue = Epilogue::kKeep, .floats = workspace_.up}, weights_.up));
     launch_activate(launch_,
                     {weights_.activation, workspace_.gate, workspace_.up, workspace_.hidden,
                      call_.routing.pairs(), hidden_.pitch},
@@ -241,7 +243,7 @@ void prepare_forward(const Format& format, const Gpu& gpu) {
   prepare_sort(gpu);
   prepare_elementwise(gpu);
   prepare_selection(gpu);
-  prepare_adding(gpu);
+  prepare_rows(gpu);
 }
 
 }  // namespace switchglu::cuda

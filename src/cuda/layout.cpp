@@ -6,6 +6,10 @@ namespace switchglu::cuda {
 
 static_assert(kMaxExperts * (kMaxWidth / kStripRows) <= INT32_MAX, "strips are counted in an int");
 
+bool is_scattered(const Format& format) {
+  return visit_codec(format, []<class Codec>(Codec) { return kIsScattered<typename Codec::Code>; });
+}
+
 Layout::Layout(const MatrixSpec& spec)
     : slab(spec.format.info().bits, spec.format.group_size, spec.format.scale_type,
            spec.format.info().has_offsets ? std::optional(spec.format.offset_type) : std::nullopt),

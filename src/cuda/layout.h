@@ -45,6 +45,8 @@ constexpr int words_per_vector(int bits) { return bits % 4 == 0 ? 4 : 2 - bits %
 template <class Code>
 inline constexpr bool kIsScattered = std::is_same_v<Code, E2M1Code>;
 
+bool is_scattered(const Format& format);
+
 /// Where a left code has that bit. The right code has it 16 places further round the word.
 constexpr int scattered_place(int couple, int bit) {
   constexpr int kPlaces[4][4] = {{6, 7, 8, 15}, {2, 3, 4, 11}, {12, 13, 14, 21}, {0, 1, 10, 9}};

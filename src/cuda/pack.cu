@@ -129,8 +129,9 @@ __global__ void __launch_bounds__(kThreads) range_kernel(const __grid_constant__
   if (lane_index() == 0) piece.ranges[row] = min(max(range, kLeast), kMost);
 }
 
-void pack_strips(const StoredProjection& projection, const Layout& layout, const Matrix& matrix) {
-  const MatrixSpec& spec = projection.spec;
+void pack_strips(const MatrixSpec& spec, int first, std::span<const HostMatrix> experts,
+                 const Matrix& matrix) {
+  const Layout layout(spec);
   const auto scale_bytes = static_cast<std::int64_t>(spec.format.scale_bytes());
   const auto offset_bytes = static_cast<std::int64_t>(spec.format.offset_bytes());
   const int strips = std::clamp<int>(kStagingBytes / layout.strip_bytes, 1, layout.strips);
@@ -138,8 +139,7 @@ void pack_strips(const StoredProjection& projection, const Layout& layout, const
 
   Piece piece{};
   piece.layout = layout;
-  piece.is_scattered = visit_codec(
-      spec.format, []<class Codec>(Codec) { return kIsScattered<typename Codec::Code>; });
+  piece.is_scattered = is_scattered(spec.format);
   const CodecInfo& codec = spec.format.info();
   piece.magnitude_type = codec.is_scaled() ? spec.format.scale_type : codec.code_type.value();
   const auto stage_in = [&](void* buffer) {
@@ -152,8 +152,8 @@ void pack_strips(const StoredProjection& projection, const Layout& layout, const
   const std::shared_ptr<void> staging = device_memory(stage_in(nullptr));
   stage_in(staging.get());
 
-  for (int expert = 0; expert < spec.experts; ++expert) {
-    const StoredMatrix& stored = projection.experts[expert];
+  for (int expert = first; expert < first + std::ssize(experts); ++expert) {
+    const StoredMatrix& stored = experts[expert - first];
     for (piece.first_row = 0; piece.first_row < layout.rows; piece.first_row += most_rows) {
       piece.rows = std::min(most_rows, layout.rows - piece.first_row);
       piece.out = matrix.strips + layout.strip_at(expert, piece.first_row / kStripRows);
@@ -172,19 +172,23 @@ void pack_strips(const StoredProjection& projection, const Layout& layout, const
 
 }  // namespace
 
-void pack(const StoredProjection& projection, const Matrix& matrix) {
-  const Layout layout(projection.spec);
-  std::vector<float> global_scales;
-  std::vector<float> biases;
-  for (const StoredMatrix& stored : projection.experts) {
-    if (matrix.global_scales != nullptr) global_scales.push_back(stored.global_scale);
-    for (int row = 0; matrix.biases != nullptr && row < layout.padded_rows(); ++row) {
-      biases.push_back(row < layout.rows ? read_float(stored.bias, projection.bias_type, row) : 0);
+void pack(const MatrixSpec& spec, int first, std::span<const HostMatrix> experts,
+          const Matrix& matrix) {
+  const int padded_rows = Layout(spec).padded_rows();
+  for (std::int64_t expert = first; const StoredMatrix& stored : experts) {
+    if (matrix.global_scales != nullptr) {
+      upload(matrix.global_scales + expert, &stored.global_scale, sizeof(float));
     }
+    if (matrix.biases != nullptr) {
+      std::vector<float> biases(padded_rows);
+      for (int row = 0; row < spec.rows; ++row) {
+        biases[row] = read_float(stored.bias, stored.bias_type, row);
+      }
+      upload(matrix.biases + expert * padded_rows, biases.data(), padded_rows * sizeof(float));
+    }
+    ++expert;
   }
-  upload(matrix.global_scales, global_scales.data(), global_scales.size() * sizeof(float));
-  upload(matrix.biases, biases.data(), biases.size() * sizeof(float));
-  pack_strips(projection, layout, matrix);
+  pack_strips(spec, first, experts, matrix);
 }
 
 int compiled_architecture() {

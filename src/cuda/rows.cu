@@ -20,10 +20,15 @@ struct TakePiece {
   }
 };
 
-struct AddElement {
-  Adding adding;
+template <class Word>
+struct GatherElement {
+  ColumnGather gather;
 
-  __device__ void operator()(std::int64_t index) const { adding.add(index); }
+  __device__ void operator()(std::int64_t index) const {
+    const auto pair = static_cast<int>(index / gather.columns);
+    gather.copy<Word>(pair, gather.routing.expert(pair),
+                      index - std::int64_t{pair} * gather.columns);
+  }
 };
 
 struct ListRow {
@@ -54,13 +59,31 @@ void launch(const Taking& taking, const Gpu& gpu) {
 }
 
 void launch(const Adding& adding, const Gpu& gpu) {
-  launch_each({gpu, adding.stream}, adding.count, AddElement{adding});
+  launch_each({gpu, adding.stream}, adding.count, adding);
+}
+
+void launch(const IdMapping& mapping, const Gpu& gpu) {
+  launch_each({gpu, mapping.stream}, mapping.count, mapping);
+}
+
+void launch(const ColumnGather& gather, const Gpu& gpu) {
+  const std::int64_t count = std::int64_t{gather.routing.pairs()} * gather.columns;
+  if (size_of(gather.dtype) == 2) {
+    launch_each({gpu, gather.stream}, count, GatherElement<std::uint16_t>{gather});
+  } else {
+    launch_each({gpu, gather.stream}, count, GatherElement<std::uint32_t>{gather});
+  }
 }
 
 void launch_listing(const Launcher& launch, const Listing& listing) {
   launch_each(launch, listing.rows, ListRow{listing});
 }
 
-void prepare_adding(const Gpu& gpu) { prepare(each_kernel<AddElement>, gpu); }
+void prepare_rows(const Gpu& gpu) {
+  prepare(each_kernel<Adding>, gpu);
+  prepare(each_kernel<IdMapping>, gpu);
+  prepare(each_kernel<GatherElement<std::uint16_t>>, gpu);
+  prepare(each_kernel<GatherElement<std::uint32_t>>, gpu);
+}
 
 }  // namespace switchglu::cuda

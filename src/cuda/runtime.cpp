@@ -72,6 +72,10 @@ std::shared_ptr<void> device_memory(std::size_t bytes) {
   return own(memory, cudaFree);
 }
 
+void download(void* to, const void* from, std::size_t bytes) {
+  check(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToHost), "copying from the device");
+}
+
 void upload(void* to, const void* from, std::size_t bytes) {
   if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyHostToDevice), "uploading weights");
 }

@@ -47,6 +47,9 @@ std::shared_ptr<void> device_memory(std::size_t bytes);
 /// From host memory, in the order of the default stream.
 void upload(void* to, const void* from, std::size_t bytes);
 
+/// To host memory, in the order of the default stream. It has finished when it returns.
+void download(void* to, const void* from, std::size_t bytes);
+
 /// What the cost model knows of a card.
 struct Gpu {
   int multiprocessors = 0;

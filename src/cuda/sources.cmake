@@ -33,6 +33,7 @@ target_sources(switchglu PRIVATE
   cuda/selection.cu
   cuda/sort.cu
   cuda/tiling.cpp
+  cuda/unpack.cu
   cuda/workspace.cpp)
 set_source_files_properties(cuda/quantizing.cu TARGET_DIRECTORY switchglu
   PROPERTIES COMPILE_OPTIONS --fmad=false)  # see formats/quantizer.h

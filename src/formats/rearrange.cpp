@@ -1,99 +1,196 @@
 #include "formats/rearrange.h"
 
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "formats/make_format.h"
 #include "formats/reference.h"
 
 namespace switchglu {
+namespace {
 
-std::array<StoredPart, 3> parts_of(const MatrixSpec& spec) {
-  const auto groups = [&](std::size_t bytes) {
-    return spec.groups() * static_cast<std::int64_t>(bytes);
-  };
-  return {{{&StoredMatrix::codes, spec.row_bytes()},
-           {&StoredMatrix::scales, groups(spec.format.scale_bytes())},
-           {&StoredMatrix::offsets, groups(spec.format.offset_bytes())}}};
+/// Copies `count` learned biases, or zeros for a matrix without any, as float32.
+std::byte* copy_biases(const StoredMatrix& from, std::int64_t first, std::int64_t count,
+                       std::byte* to) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    const float bias = from.bias != nullptr ? read_float(from.bias, from.bias_type, first + i) : 0;
+    write_float(to, DType::kFloat32, i, bias);
+  }
+  return to + count * sizeof(float);
 }
+
+HostMatrix permute_rows(const MatrixSpec& spec, const StoredMatrix& from,
+                        std::span<const std::int32_t> order) {
+  HostMatrix permuted{{.global_scale = from.global_scale}};
+  for (const auto& [part, row_bytes] : parts_of(spec)) {
+    std::byte* to = permuted.allocate(part, spec.rows * row_bytes);
+    for (const std::int32_t row : order)
+      to = std::copy_n(from.*part + row * row_bytes, row_bytes, to);
+  }
+  if (spec.has_bias) {
+    std::byte* to = permuted.allocate(&StoredMatrix::bias, spec.rows * 4);
+    for (const std::int32_t row : order) to = copy_biases(from, row, 1, to);
+  }
+  return permuted;
+}
+
+}  // namespace
 
 bool can_stack(std::span<const StoredProjection> matrices) {
   const StoredProjection& first = matrices.front();
   return std::ranges::all_of(matrices, [&](const StoredProjection& matrix) {
-    return matrix.spec.format == first.spec.format &&
-           matrix.experts[0].global_scale == first.experts[0].global_scale;
+    return matrix.spec.format == first.spec.format && matrix.column_order == first.column_order &&
+           (!first.spec.format.info().has_global_scale ||
+            matrix.read(0).global_scale == first.read(0).global_scale);
   });
 }
 
 StoredProjection stack(std::span<const StoredProjection> matrices) {
-  StoredProjection stacked{matrices.front().spec,
-                           {{.global_scale = matrices.front().experts[0].global_scale}}};
-  MatrixSpec& spec = stacked.spec;
+  StoredProjection stacked = matrices.front();
   for (const StoredProjection& matrix : matrices.subspan(1)) {
-    spec.rows += matrix.spec.rows;
-    spec.has_bias |= matrix.spec.has_bias;
+    stacked.spec.rows += matrix.spec.rows;
+    stacked.spec.has_bias |= matrix.spec.has_bias;
   }
-
-  for (const auto& [part, row_bytes] : parts_of(spec)) {
-    std::byte* to = stacked.add_storage(spec.rows * row_bytes);
-    stacked.experts[0].*part = to;
-    for (const StoredProjection& matrix : matrices) {
-      to = std::copy_n(matrix.experts[0].*part, matrix.spec.rows * row_bytes, to);
+  stacked.read = [spec = stacked.spec,
+                  all = std::vector(matrices.begin(), matrices.end())](std::int64_t /*expert*/) {
+    HostMatrix whole;
+    const auto parts = parts_of(spec);
+    std::array<std::byte*, parts.size()> to{};
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      to[i] = whole.allocate(parts[i].member, spec.rows * parts[i].row_bytes);
     }
-  }
-  if (!spec.has_bias) return stacked;
-  std::byte* bias = stacked.add_storage(spec.rows * 4);
-  stacked.experts[0].bias = bias;
-  std::int64_t at = 0;
-  for (const StoredProjection& matrix : matrices) {
-    for (std::int64_t row = 0; row < matrix.spec.rows; ++row) {
-      write_float(
-          bias, DType::kFloat32, at++,
-          matrix.spec.has_bias ? read_float(matrix.experts[0].bias, matrix.bias_type, row) : 0);
+    std::byte* biases =
+        spec.has_bias ? whole.allocate(&StoredMatrix::bias, spec.rows * 4) : nullptr;
+    for (const StoredProjection& projection : all) {
+      const HostMatrix matrix = projection.read(0);
+      const std::int64_t rows = projection.spec.rows;
+      for (std::size_t i = 0; i < parts.size(); ++i) {
+        to[i] = std::copy_n(matrix.*parts[i].member, rows * parts[i].row_bytes, to[i]);
+      }
+      if (spec.has_bias) biases = copy_biases(matrix, 0, rows, biases);
+      whole.global_scale = matrix.global_scale;
     }
-  }
+    return whole;
+  };
   return stacked;
 }
 
-StoredProjection in_float32(const StoredProjection& matrix) {
-  StoredProjection floats = matrix;
-  floats.spec.format = make_format("none", 0, 0, DType::kFloat32);
-  std::byte* values = floats.add_storage(floats.spec.expert_bytes());
-  floats.experts = {{.codes = values, .bias = matrix.experts[0].bias}};
-  for (std::int64_t row = 0, at = 0; row < matrix.spec.rows; ++row) {
-    for (const double value : reference::dequantize_row(matrix, 0, row)) {
-      write_float(values, DType::kFloat32, at++, static_cast<float>(value));
-    }
-  }
-  return floats;
+StoredProjection join_columns(std::span<const StoredProjection> matrices) {
+  MatrixSpec spec = matrices.front().spec;
+  for (const StoredProjection& matrix : matrices.subspan(1)) spec.columns += matrix.spec.columns;
+  return {spec, [spec, all = std::vector(matrices.begin(), matrices.end())](std::int64_t expert) {
+            HostMatrix whole;
+            const auto parts = parts_of(spec);
+            std::array<std::byte*, parts.size()> to{};
+            for (std::size_t i = 0; i < parts.size(); ++i) {
+              to[i] = whole.allocate(parts[i].member, spec.rows * parts[i].row_bytes);
+            }
+            for (const StoredProjection& projection : all) {
+              const HostMatrix matrix = projection.read(expert);
+              for (std::size_t i = 0; i < parts.size(); ++i) {
+                const auto [member, bytes] = parts_of(projection.spec)[i];
+                for (std::int64_t row = 0; row < spec.rows; ++row) {
+                  std::copy_n(matrix.*member + row * bytes, bytes,
+                              to[i] + row * parts[i].row_bytes);
+                }
+                to[i] += bytes;
+              }
+              whole.global_scale = matrix.global_scale;
+            }
+            return whole;
+          }};
 }
 
-/// A slice is some rows of gate and up, which stay where they are, and some columns of down.
-void append_slices(StoredGlu& layer, const StoredGlu& wide, int count) {
-  const GluSpec spec = layer.spec();
-  const auto append_rows = [&](StoredProjection& to, const StoredProjection& from) {
-    for (int slice = 0; slice < count; ++slice) {
-      to.experts.push_back(from.experts[0].from_row(from.spec, slice * spec.width()));
-    }
-    to.storage.insert(to.storage.end(), from.storage.begin(), from.storage.end());
-  };
-  append_rows(layer.gate, wide.gate);
-  append_rows(layer.up, wide.up);
+StoredProjection take_experts(const StoredProjection& from, std::int64_t first,
+                              std::int64_t count) {
+  StoredProjection taken{
+      from.spec, [read = from.read, first](std::int64_t expert) { return read(first + expert); }};
+  taken.spec.experts = count;
+  for (std::int64_t expert = first; expert < first + count; ++expert) {
+    const auto order = from.order_of(expert);
+    taken.column_order.insert(taken.column_order.end(), order.begin(), order.end());
+  }
+  return taken;
+}
 
-  const StoredMatrix& down = wide.down.experts[0];
-  for (int slice = 0; slice < count; ++slice) {
-    StoredMatrix columns{.global_scale = down.global_scale};
-    for (const auto& [part, row_bytes] : parts_of(spec.down)) {
-      std::byte* to = layer.down.add_storage(spec.hidden() * row_bytes);
-      columns.*part = to;
-      for (std::int64_t row = 0; row < spec.hidden(); ++row) {
-        to = std::copy_n(down.*part + (row * count + slice) * row_bytes, row_bytes, to);
-      }
-    }
-    layer.down.experts.push_back(columns);
+StoredProjection take_rows(const StoredProjection& from, std::int64_t first, std::int64_t count) {
+  StoredProjection taken = from;
+  taken.spec.rows = count;
+  taken.read = [read = from.read, spec = from.spec, first](std::int64_t expert) {
+    HostMatrix matrix = read(expert);
+    for (const auto& [part, row_bytes] : parts_of(spec)) matrix.*part += first * row_bytes;
+    if (spec.has_bias) matrix.bias += first * size_of(matrix.bias_type);
+    return matrix;
+  };
+  return taken;
+}
+
+StoredProjection take_columns(const StoredProjection& from, std::int64_t first,
+                              std::int64_t count) {
+  const auto with_columns = [&](std::int64_t columns) {
+    return MatrixSpec{from.spec.format, from.spec.experts, from.spec.rows, columns};
+  };
+  return {with_columns(count),
+          [read = from.read, rows = from.spec.rows, whole = parts_of(from.spec),
+           skipped = parts_of(with_columns(first)),
+           kept = parts_of(with_columns(count))](std::int64_t expert) {
+            const HostMatrix matrix = read(expert);
+            HostMatrix taken{{.global_scale = matrix.global_scale}};
+            for (std::size_t i = 0; i < kept.size(); ++i) {
+              const auto [part, bytes] = kept[i];
+              std::byte* to = taken.allocate(part, rows * bytes);
+              for (std::int64_t row = 0; row < rows; ++row) {
+                to = std::copy_n(matrix.*part + row * whole[i].row_bytes + skipped[i].row_bytes,
+                                 bytes, to);
+              }
+            }
+            return taken;
+          }};
+}
+
+StoredProjection append_experts(const StoredProjection& first, const StoredProjection& second) {
+  StoredProjection both = first;
+  both.spec.experts += second.spec.experts;
+  both.read = [head = first.read, tail = second.read,
+               count = first.spec.experts](std::int64_t expert) {
+    return expert < count ? head(expert) : tail(expert - count);
+  };
+  both.column_order.insert(both.column_order.end(), second.column_order.begin(),
+                           second.column_order.end());
+  return both;
+}
+
+StoredProjection in_float32(const StoredProjection& projection) {
+  MatrixSpec spec = projection.spec;
+  spec.format = make_format("none", 0, 0, DType::kFloat32);
+  spec.column_order = ColumnOrder::kNatural;
+  return {spec, [spec, projection](std::int64_t expert) {
+            const reference::Matrix exact(projection, expert);
+            HostMatrix floats = exact.stored();
+            floats.global_scale = 1;
+            std::byte* values = floats.allocate(&StoredMatrix::codes, spec.expert_bytes());
+            for (std::int64_t row = 0, at = 0; row < spec.rows; ++row) {
+              for (const double value : exact.row(row)) {
+                write_float(values, DType::kFloat32, at++, static_cast<float>(value));
+              }
+            }
+            return floats;
+          }};
+}
+
+StoredBank fold_down_order(StoredBank bank) {
+  if (!bank.down.spec.is_permuted()) return bank;
+  const auto down = std::make_shared<const StoredProjection>(bank.down);
+  for (StoredProjection* projection : {&bank.gate, &bank.up}) {
+    projection->read = [down, spec = projection->spec,
+                        read = projection->read](std::int64_t expert) {
+      return permute_rows(spec, read(expert), down->order_of(expert));
+    };
   }
-  for (StoredProjection* projection : {&layer.gate, &layer.up, &layer.down}) {
-    projection->spec.experts += count;
-  }
+  bank.down.spec.column_order = ColumnOrder::kNatural;
+  bank.down.column_order.clear();
+  return bank;
 }
 
 }  // namespace switchglu

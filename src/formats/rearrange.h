@@ -1,32 +1,35 @@
 #pragma once
 
-// Stored matrices, joined and cut. Only `in_float32` changes a format.
+// Stored projections, joined, cut and reordered. Only `in_float32` changes a format. Nothing is
+// copied until the result is read.
 
-#include <array>
+#include <cstdint>
 #include <span>
 
-#include "formats/stored.h"
+#include "formats/stored_layer.h"
 
 namespace switchglu {
 
-struct StoredPart {
-  const std::byte* StoredMatrix::* member;
-  std::int64_t row_bytes;
-};
-
-/// Codes, scales and offsets.
-std::array<StoredPart, 3> parts_of(const MatrixSpec& spec);
-
-/// Whether lone matrices with as many columns can be stacked.
+/// Whether projections of one matrix each, with as many columns, can be stacked.
 bool can_stack(std::span<const StoredProjection> matrices);
-/// One above the other.
+/// Puts such matrices one above the other.
 StoredProjection stack(std::span<const StoredProjection> matrices);
+/// Puts matrices of one format and global scale side by side. They have no learned biases.
+StoredProjection join_columns(std::span<const StoredProjection> matrices);
 
-/// A lone matrix, dequantized.
-StoredProjection in_float32(const StoredProjection& matrix);
+// These take `count` experts, rows or columns from `first` on. Columns are whole groups, and leave
+// any learned bias behind.
+StoredProjection take_experts(const StoredProjection& from, std::int64_t first, std::int64_t count);
+StoredProjection take_rows(const StoredProjection& from, std::int64_t first, std::int64_t count);
+StoredProjection take_columns(const StoredProjection& from, std::int64_t first, std::int64_t count);
 
-/// Appends `count` experts to `layer`, whose sum is the lone expert `wide`. That has their formats,
-/// `count` times their width, and no learned biases.
-void append_slices(StoredGlu& layer, const StoredGlu& wide, int count);
+/// The experts of `first` and then those of `second`, which differ only in their number.
+StoredProjection append_experts(const StoredProjection& first, const StoredProjection& second);
+
+/// Dequantizes a projection, and puts its columns in their natural order.
+StoredProjection in_float32(const StoredProjection& projection);
+
+/// Moves down's permutation into the rows of gate and up, where it costs a call nothing.
+StoredBank fold_down_order(StoredBank bank);
 
 }  // namespace switchglu

@@ -7,12 +7,32 @@
 #include <span>
 #include <vector>
 
-#include "formats/stored.h"
+#include "formats/stored_layer.h"
 
 namespace switchglu::reference {
 
-std::vector<double> dequantize_row(const StoredProjection& projection, std::int64_t expert,
-                                   std::int64_t row);
+/// One expert's matrix. The projection must outlive it.
+class Matrix {
+ public:
+  Matrix(const StoredProjection& projection, std::int64_t expert);
+
+  [[nodiscard]] const HostMatrix& stored() const { return stored_; }
+  /// The exact weights of a row, in the order of the inputs.
+  [[nodiscard]] std::vector<double> row(std::int64_t index) const;
+  /// For each of those, the largest magnitude that its group can hold. An unquantized row is one
+  /// group, and that is its largest weight.
+  [[nodiscard]] std::vector<double> row_magnitudes(std::int64_t index) const;
+  /// 0 if there is none.
+  [[nodiscard]] double bias(std::int64_t row) const;
+
+ private:
+  template <class Weight>
+  [[nodiscard]] std::vector<double> map_row(std::int64_t index, const Weight& weight) const;
+
+  const MatrixSpec& spec_;
+  HostMatrix stored_;
+  std::span<const std::int32_t> order_;
+};
 
 /// W x + bias. An expert outside [0, E) gives zeros.
 std::vector<double> linear(const StoredProjection& projection, std::int64_t expert,
@@ -23,10 +43,17 @@ std::vector<double> switch_glu(const StoredGlu& layer, std::span<const double> x
                                std::span<const std::int64_t> experts,
                                std::span<const double> scores);
 
+/// How far each element of that result may be off in `dtype`, whatever the weights and inputs.
+/// docs/numerics.md has the formula.
+std::vector<double> worst_error(const StoredGlu& layer, std::span<const double> x,
+                                std::span<const std::int64_t> experts,
+                                std::span<const double> scores, DType dtype);
+
 /// ‖actual − expected‖ / ‖expected‖, or 0 if they are equal. NaN if either holds one.
 double relative_error(std::span<const double> actual, std::span<const double> expected);
 
-/// The most that the numerical contract allows `relative_error` to be.
+/// The ε of `worst_error`. Where sums cancel no more than random ones do, it also bounds
+/// `relative_error`.
 double error_bound(DType dtype);
 
 }  // namespace switchglu::reference

@@ -1,11 +1,9 @@
 #pragma once
 
-// Weights as a checkpoint stores them: what importers produce and back ends repack.
+// The shapes and formats of weights, and a view of one matrix in MLX's layout.
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <vector>
 
 #include "formats/format.h"
 #include "switchglu/activation.h"
@@ -18,6 +16,14 @@ inline constexpr int kWordBits = 32;
 /// MLX keeps 8-bit floats as plain bytes.
 constexpr DType storage_of(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 : dtype; }
 
+/// Act-order GPTQ quantizes a matrix's columns in an order of its own. Such a matrix is stored in
+/// that order, so that its groups are contiguous, and its input is permuted to match.
+enum class ColumnOrder : std::uint8_t {
+  kNatural,
+  kPermuted,  ///< Each expert has a permutation.
+  kLikeGate,  ///< An up projection has gate's permutations, so the two can share their input.
+};
+
 /// One projection of every expert, without its data.
 struct MatrixSpec {
   Format format;
@@ -25,7 +31,17 @@ struct MatrixSpec {
   std::int64_t rows = 0;     ///< outputs
   std::int64_t columns = 0;  ///< inputs; a multiple of the group size
   bool has_bias = false;     ///< a learned one
+  ColumnOrder column_order = ColumnOrder::kNatural;
+  /// Packing sets these where the scales lie too far apart for a kernel that dequantizes weights to
+  /// that type. See formats/scale_range.h.
+  bool exceeds_float16 = false;
+  bool exceeds_bfloat16 = false;
 
+  [[nodiscard]] bool is_permuted() const { return column_order != ColumnOrder::kNatural; }
+  [[nodiscard]] bool exceeds(DType dtype) const {
+    return dtype == DType::kFloat16 ? exceeds_float16
+                                    : dtype == DType::kBFloat16 && exceeds_bfloat16;
+  }
   [[nodiscard]] std::int64_t groups() const {
     return format.group_size == 0 ? 0 : columns / format.group_size;
   }
@@ -39,7 +55,7 @@ struct MatrixSpec {
   }
 };
 
-/// A layer without its data. Gate and up are [I, H] and down is [H, I].
+/// Experts that share their formats, without their data. Gate and up are [I, H] and down is [H, I].
 struct GluSpec {
   MatrixSpec gate, up, down;
   Activation activation;
@@ -59,6 +75,7 @@ struct StoredMatrix {
   const std::byte* offsets = nullptr;  ///< like the scales
   const std::byte* bias = nullptr;     ///< [rows]
   float global_scale = 1;              ///< multiplies every weight
+  DType bias_type = DType::kFloat32;
 
   /// The matrix from `row` on, without any bias.
   [[nodiscard]] StoredMatrix from_row(const MatrixSpec& spec, std::int64_t row) const {
@@ -68,26 +85,6 @@ struct StoredMatrix {
             .offsets = offsets + group * spec.format.offset_bytes(),
             .global_scale = global_scale};
   }
-};
-
-struct StoredProjection {
-  MatrixSpec spec;
-  std::vector<StoredMatrix> experts;
-  DType bias_type = DType::kFloat32;
-  /// What `experts` point into, where that is not the checkpoint. Copies share it.
-  std::vector<std::shared_ptr<std::byte[]>> storage = {};
-
-  /// Uninitialised, and as lasting as the projection.
-  std::byte* add_storage(std::int64_t bytes) {
-    return storage.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
-  }
-};
-
-struct StoredGlu {
-  StoredProjection gate, up, down;
-  Activation activation;
-
-  [[nodiscard]] GluSpec spec() const { return {gate.spec, up.spec, down.spec, activation}; }
 };
 
 }  // namespace switchglu

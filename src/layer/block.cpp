@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 
 #include "backend/rows.h"
 #include "core/arena.h"
@@ -11,41 +12,49 @@
 namespace switchglu {
 namespace {
 
-// Where the parts lie among the packed matrices, after the router.
-constexpr std::size_t kExpertsAt = 1;
-constexpr std::size_t kApartAt = 4;
-
+/// The matrices are the router, the experts', and those of a shared expert that is not folded.
 PackedBuffer pack_block(const BlockWeights& weights, std::span<const float> selection_bias,
                         const LoadOptions& options) {
-  const StoredGlu& experts = weights.experts;
-  std::vector projections{&weights.router, &experts.gate, &experts.up, &experts.down};
-  if (const auto& apart = weights.apart) {
-    projections.insert(projections.end(), {&apart->gate, &apart->up, &apart->down});
+  std::vector projections = projections_to_pack(weights.experts);
+  projections.insert(projections.begin(), weights.router);
+  if (weights.apart) {
+    std::ranges::move(projections_to_pack(*weights.apart), std::back_inserter(projections));
   }
-  return pack(projections, options, selection_bias);
+  return pack(projections, options, selection_bias, bank_maps(weights.experts));
 }
 
 }  // namespace
 
 Block::Block(const StoredBlock& stored, const LoadOptions& options)
-    : Block(stored, BlockWeights(stored), options) {}
+    : Block(stored, BlockWeights::of(stored), options) {}
 
 Block::Block(const StoredBlock& stored, const BlockWeights& weights, const LoadOptions& options)
     : buffer_(pack_block(weights, stored.selection_bias, options)),
-      experts_(matrices(kExpertsAt), weights.experts.activation, options),
+      experts_(matrices().subspan(1, 3 * weights.experts.banks.size()), buffer_.integers,
+               weights.experts.activation, options),
       rule_(stored.rule),
       routed_experts_(static_cast<int>(stored.router.spec.rows)),
       shared_(weights.shared) {
-  if (weights.apart) apart_.emplace(matrices(kApartAt), weights.apart->activation, options);
+  if (weights.apart)
+    apart_.emplace(matrices().last(3), nullptr, weights.apart->activation, options);
 }
 
 Block::Block(const Block& model, const void* weights)
     : buffer_(model.buffer_.relocated(weights)),
-      experts_(model.experts_.over(matrices(kExpertsAt))),
+      experts_(model.experts_.over(matrices().subspan(1, model.experts_.matrix_count()),
+                                   buffer_.integers)),
       rule_(model.rule_),
       routed_experts_(model.routed_experts_),
       shared_(model.shared_) {
-  if (model.apart_) apart_ = model.apart_->over(matrices(kApartAt));
+  if (model.apart_) apart_ = model.apart_->over(matrices().last(3), nullptr);
+}
+
+StoredBlock Block::unpack() const {
+  const Device device = experts_.device();
+  const BlockWeights weights{switchglu::unpack(router(), device), experts_.unpack(),
+                             apart_ ? std::optional(apart_->unpack()) : std::nullopt, shared_};
+  return weights.restore(rule_, download(backend_for(device), buffer_.floats,
+                                         buffer_.floats != nullptr ? routed_experts_ : 0));
 }
 
 Plan Block::plan(std::int64_t tokens, DType dtype, const Options& options) const {
@@ -59,8 +68,8 @@ Plan Block::plan(std::int64_t tokens, DType dtype, const Options& options) const
 }
 
 std::size_t Block::token_bytes() const {
-  return router().spec.expert_bytes() + slots() * experts_.spec().expert_bytes() +
-         (apart_ ? apart_->spec().expert_bytes() : 0);
+  return router().spec.expert_bytes() + slots() * experts_.expert_bytes() +
+         (apart_ ? apart_->expert_bytes() : 0);
 }
 
 std::string Block::describe() const {
@@ -81,15 +90,12 @@ Block::Run::Run(const Block& block, std::int64_t tokens, DType dtype, const Cont
       rest_(context) {
   constexpr std::int64_t kMostBytes = 256 << 20;
   const std::int64_t logits = block.router().spec.rows;
-  const std::int64_t apart_columns = block.apart_ ? block.experts_.spec().hidden() : 0;
+  const std::int64_t apart_columns = block.apart_ ? block.experts_.hidden() : 0;
   const std::int64_t chunk =
       std::min({tokens, kMostBytes / 4 / (logits + apart_columns), std::int64_t{kMaxChunkPairs}});
-  const auto bytes_of = [&](const Experts& experts, int top_k) {
-    return choose(experts.spec(), experts.request(chunk, top_k, dtype, options))
-        .kernel.workspace_bytes;
-  };
-  const std::size_t expert_bytes = std::max(bytes_of(block.experts_, block.slots()),
-                                            block.apart_ ? bytes_of(*block.apart_, 1) : 0);
+  const std::size_t expert_bytes =
+      std::max(block.experts_.workspace_bytes(chunk, block.slots(), dtype, options),
+               block.apart_ ? block.apart_->workspace_bytes(chunk, 1, dtype, options) : 0);
 
   Arena arena(context.workspace);
   const auto take_slots = [&](int count) {
@@ -123,7 +129,8 @@ void Block::Run::apply(const TensorView& x, void* y) const {
   run(block_.experts_, x, routed_, y);
   if (!block_.apart_) return;
   run(*block_.apart_, x, apart_, apart_y_);
-  backend_.run(Adding{x.dtype, x.shape.elements(), apart_y_, y, rest_.stream});
+  backend_.run(
+      Adding{x.shape.elements(), {y, x.dtype}, {apart_y_, x.dtype}, {y, x.dtype}, rest_.stream});
 }
 
 void Block::Run::select(const TensorView& x, const Slots& routed, const SharedExperts& shared,

@@ -24,6 +24,9 @@ class Block {
 
   [[nodiscard]] Plan plan(std::int64_t tokens, DType dtype, const Options& options) const;
 
+  /// The block must outlive the result.
+  [[nodiscard]] StoredBlock unpack() const;
+
   [[nodiscard]] const Experts& experts() const { return experts_; }
   [[nodiscard]] const RoutingRule& rule() const { return rule_; }
   [[nodiscard]] int routed_experts() const { return routed_experts_; }
@@ -37,9 +40,7 @@ class Block {
  private:
   Block(const StoredBlock& stored, const BlockWeights& weights, const LoadOptions& options);
 
-  [[nodiscard]] std::span<const PackedMatrix> matrices(std::size_t first) const {
-    return std::span(buffer_.matrices).subspan(first);
-  }
+  [[nodiscard]] std::span<const PackedMatrix> matrices() const { return buffer_.matrices; }
   [[nodiscard]] const PackedMatrix& router() const { return buffer_.matrices.front(); }
 
   PackedBuffer buffer_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "backend/selection.h"
 #include "checkpoint/import_block.h"
@@ -11,10 +12,13 @@ namespace switchglu {
 ///
 /// The shared expert's gate is one more row of the router. And an expert is the sum of its slices
 /// by width, so the shared one is *folded* into the others: its slices become experts that every
-/// token goes to. That needs the experts' formats, a multiple of their width, and no learned
-/// biases.
+/// token goes to. That needs the experts' formats, a multiple of their width, and neither learned
+/// biases nor act-order.
 struct BlockWeights {
-  explicit BlockWeights(const StoredBlock& block);
+  static BlockWeights of(const StoredBlock& block);
+  /// The inverse, but that a router which `of` dequantized stays so.
+  [[nodiscard]] StoredBlock restore(const RoutingRule& rule,
+                                    std::vector<float> selection_bias) const;
 
   StoredProjection router;
   StoredGlu experts;

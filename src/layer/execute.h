@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "layer/act_order.h"
 #include "layer/arguments.h"
 #include "layer/backends.h"
 #include "layer/operands.h"
@@ -30,7 +31,8 @@ void execute(const Packed& weights, const Spec& spec, const Signature& signature
   if (options.trace) trace(request, plan(spec, request));
   const Backend& backend = backend_for(signature.device);
   for (std::int64_t first = 0; first < request.tokens; first += choice.chunk_tokens) {
-    backend.run(weights, chunk_at(first, arguments, signature, choice, context));
+    const Call call = chunk_at(first, arguments, signature, choice, context);
+    backend.run(weights, with_gathered_input(backend, weights, call));
   }
 }
 

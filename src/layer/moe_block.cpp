@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "checkpoint/export.h"
 #include "core/refuse.h"
 #include "layer/block.h"
 #include "layer/operands.h"
@@ -89,9 +90,11 @@ MoeBlock MoeBlock::relocated(const void* weights) const {
   return MoeBlock(std::make_shared<State>(*state_, weights));
 }
 
+OwnedWeights MoeBlock::unpack() const { return export_block(state_->unpack()); }
+
 std::int64_t MoeBlock::num_experts() const { return state_->routed_experts(); }
-std::int64_t MoeBlock::hidden_size() const { return state_->experts().spec().hidden(); }
-Activation MoeBlock::activation() const { return state_->experts().spec().activation; }
+std::int64_t MoeBlock::hidden_size() const { return state_->experts().hidden(); }
+Activation MoeBlock::activation() const { return state_->experts().activation(); }
 RoutingRule MoeBlock::rule() const { return state_->rule(); }
 Device MoeBlock::device() const { return state_->experts().device(); }
 std::size_t MoeBlock::weight_bytes() const { return state_->weight_bytes(); }

@@ -1,44 +1,94 @@
 #include "layer/packing.h"
 
-#include <cstdint>
+#include <algorithm>
+#include <exception>
 
 #include "core/arena.h"
 #include "core/refuse.h"
+#include "core/system.h"
+#include "formats/scale_range.h"
 #include "layer/backends.h"
 
 namespace switchglu {
+namespace {
 
-PackedBuffer pack(const std::vector<const StoredProjection*>& projections,
-                  const LoadOptions& options, std::span<const float> floats) {
+/// Packs a projection's matrices at `out`, and returns the range of their scales.
+ScaleRange pack_experts(const Backend& backend, const StoredProjection& projection,
+                        std::byte* out) {
+  const MatrixSpec& spec = projection.spec;
+  const std::int64_t batch = std::max<std::int64_t>(spec.experts / 8, 1);
+  ScaleRange range;
+  for (std::int64_t first = 0; first < spec.experts; first += batch) {
+    const std::int64_t count = std::min(batch, spec.experts - first);
+    std::vector<HostMatrix> matrices(count);
+    std::vector<ScaleRange> ranges(count);
+    std::vector<std::exception_ptr> refusals(count);
+    // A lone matrix leaves the threads to its importer.
+#pragma omp parallel for num_threads(thread_count()) if (count > 1)
+    for (std::int64_t i = 0; i < count; ++i) {
+      try {
+        matrices[i] = projection.read(first + i);
+        ranges[i] = ScaleRange::of(spec, matrices[i]);
+      } catch (...) {
+        refusals[i] = std::current_exception();
+      }
+    }
+    for (std::int64_t i = 0; i < count; ++i) {
+      if (refusals[i]) std::rethrow_exception(refusals[i]);
+      range.include(ranges[i]);
+    }
+    backend.pack(spec, first, matrices, out);
+  }
+  return range;
+}
+
+}  // namespace
+
+PackedBuffer pack(std::span<const StoredProjection> projections, const LoadOptions& options,
+                  std::span<const float> floats, std::span<const std::int32_t> integers) {
   const Backend& backend = backend_for(options.device);
-  const auto place = [&](Arena& arena, const StoredProjection& projection) {
-    return arena.take<std::byte>(static_cast<std::int64_t>(backend.packed_bytes(projection.spec)));
+  PackedBuffer packed;
+  // The first pass has no memory, and only finds the size.
+  const auto lay_out = [&](void* memory) {
+    Arena arena(memory);
+    const auto place = [&]<class T>(std::span<const T> values) -> const T* {
+      T* data = arena.take<T>(std::ssize(values));
+      if (memory == nullptr || values.empty()) return nullptr;
+      backend.upload(data, values.data(), values.size_bytes());
+      return data;
+    };
+    for (const StoredProjection& projection : projections) {
+      MatrixSpec spec = projection.spec;
+      auto* data = arena.take<std::byte>(static_cast<std::int64_t>(backend.packed_bytes(spec)));
+      const std::int32_t* column_order = place(std::span(projection.column_order));
+      if (memory == nullptr) continue;
+      const ScaleRange range = pack_experts(backend, projection, data);
+      spec.exceeds_float16 = range.exceeds(DType::kFloat16, spec.format);
+      spec.exceeds_bfloat16 = range.exceeds(DType::kBFloat16, spec.format);
+      packed.matrices.push_back({spec, data, column_order});
+    }
+    packed.floats = place(floats);
+    packed.integers = place(integers);
+    return arena.used();
   };
 
-  Arena sizes;
-  for (const StoredProjection* projection : projections) place(sizes, *projection);
-  sizes.take<float>(std::ssize(floats));
-  PackedBuffer packed;
-  packed.bytes = sizes.used();
+  packed.bytes = lay_out(nullptr);
   packed.memory =
       options.allocate ? options.allocate(packed.bytes) : backend.allocate(packed.bytes);
   if (!packed.memory || !is_aligned(packed.memory.get(), kAlignment)) {
     refuse("the allocator returned {}: expected memory aligned to {} bytes",
            fmt::ptr(packed.memory.get()), kAlignment);
   }
-
-  Arena arena(packed.memory.get());
-  for (const StoredProjection* projection : projections) {
-    std::byte* data = place(arena, *projection);
-    backend.pack(*projection, data);
-    packed.matrices.push_back({projection->spec, data});
-  }
-  if (!floats.empty()) {
-    auto* data = arena.take<float>(std::ssize(floats));
-    backend.upload(data, floats.data(), floats.size_bytes());
-    packed.floats = data;
-  }
+  lay_out(packed.memory.get());
   return packed;
+}
+
+StoredProjection unpack(const PackedMatrix& matrix, Device device) {
+  const Backend& backend = backend_for(device);
+  const MatrixSpec& spec = matrix.spec;
+  return {
+      spec, [&backend, matrix](std::int64_t expert) { return backend.unpack(matrix, expert); },
+      download(backend, matrix.column_order, spec.is_permuted() ? spec.experts * spec.columns : 0)};
 }
 
 PackedBuffer PackedBuffer::relocated(const void* copy) const {
@@ -46,13 +96,18 @@ PackedBuffer PackedBuffer::relocated(const void* copy) const {
   if (copy == nullptr || !is_aligned(copy, kLeastAlignment)) {
     refuse("the weights are at {}: expected memory aligned to {} bytes", copy, kLeastAlignment);
   }
-  const auto move = [&](const void* part) {
-    return static_cast<const std::byte*>(copy) +
-           (static_cast<const std::byte*>(part) - matrices.front().data);
+  const auto move = [&]<class T>(const T*& part) {
+    if (part == nullptr) return;
+    const std::ptrdiff_t offset = reinterpret_cast<const std::byte*>(part) - matrices.front().data;
+    part = reinterpret_cast<const T*>(static_cast<const std::byte*>(copy) + offset);
   };
-  PackedBuffer moved{.memory = nullptr, .bytes = bytes, .matrices = matrices};
-  for (PackedMatrix& matrix : moved.matrices) matrix.data = move(matrix.data);
-  if (floats != nullptr) moved.floats = reinterpret_cast<const float*>(move(floats));
+  PackedBuffer moved{nullptr, bytes, matrices, floats, integers};
+  for (PackedMatrix& matrix : moved.matrices) {
+    move(matrix.data);
+    move(matrix.column_order);
+  }
+  move(moved.floats);
+  move(moved.integers);
   return moved;
 }
 

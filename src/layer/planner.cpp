@@ -1,9 +1,11 @@
 #include "layer/planner.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "core/refuse.h"
+#include "layer/act_order.h"
 #include "layer/backends.h"
 #include "layer/operands.h"
 
@@ -17,12 +19,13 @@ std::size_t most_workspace_bytes(std::int64_t weight_bytes) {
 }
 
 /// Why the fused path is declined.
-enum class Guard : std::uint8_t { kNone, kSwitchedOff, kTooWide, kMixedFormats };
+enum class Guard : std::uint8_t { kNone, kSwitchedOff, kTooWide, kMixedFormats, kTwoOrders };
 
 Guard first_guard(const GluSpec& spec, const Options& options) {
   if (!options.fused) return Guard::kSwitchedOff;
   if (spec.width() > options.fused_max_dff.value_or(kMaxWidth)) return Guard::kTooWide;
   if (spec.gate.format != spec.up.format) return Guard::kMixedFormats;
+  if (spec.up.column_order == ColumnOrder::kPermuted) return Guard::kTwoOrders;
   return Guard::kNone;
 }
 
@@ -36,6 +39,7 @@ std::string explain(const GluSpec& spec, const Options& options) {
     case Guard::kMixedFormats:
       return fmt::format("gate ({}) and up ({}) differ in format", to_string(spec.gate.format),
                          to_string(spec.up.format));
+    case Guard::kTwoOrders: return "gate and up differ in their act-order permutation";
   }
   return "gate and up share a format";
 }
@@ -47,6 +51,11 @@ void check_limits(const Request& request) {
   }
   check_float("x", request.dtype);
 }
+
+std::array<const MatrixSpec*, 3> matrices_of(const GluSpec& spec) {
+  return {&spec.gate, &spec.up, &spec.down};
+}
+std::array<const MatrixSpec*, 1> matrices_of(const MatrixSpec& spec) { return {&spec}; }
 
 template <class Spec>
 Choice choose_kernel(const Spec& spec, std::int64_t experts, const Request& request, Path path) {
@@ -60,12 +69,23 @@ Choice choose_kernel(const Spec& spec, std::int64_t experts, const Request& requ
       .path = path,
       .batch_invariant = request.batch_invariant,
       .max_isa = request.options.max_isa};
-  Kernel kernel = backend.select(spec, problem);
+  const auto matrices = matrices_of(spec);
+  problem.may_round_weights = std::ranges::none_of(
+      matrices, [&](const MatrixSpec* matrix) { return matrix->exceeds(request.dtype); });
+  const auto select = [&] {
+    Kernel kernel = backend.select(spec, problem);
+    for (const MatrixSpec* matrix : matrices) {
+      kernel.workspace_bytes +=
+          gathered_bytes(*matrix, std::int64_t{problem.tokens} * problem.top_k, problem.dtype);
+    }
+    return kernel;
+  };
+  Kernel kernel = select();
   if (kernel.workspace_bytes <= most) return {path, kernel, problem.tokens};
   while (kernel.workspace_bytes > most && problem.tokens > 1) {
     const std::size_t fitting = problem.tokens * most / kernel.workspace_bytes;
     problem.tokens = std::max(static_cast<int>(fitting), 1);
-    kernel = backend.select(spec, problem);
+    kernel = select();
   }
   // All of it, since a call of fewer tokens or of a narrower type may come closer to the bound.
   kernel.workspace_bytes = std::max(kernel.workspace_bytes, most);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "checkpoint/export.h"
 #include "checkpoint/import.h"
 #include "layer/experts.h"
 #include "layer/packing.h"
@@ -10,10 +11,11 @@ namespace switchglu {
 
 struct SwitchGLU::State {
   State(const StoredGlu& stored, const LoadOptions& options)
-      : buffer(pack({&stored.gate, &stored.up, &stored.down}, options)),
-        experts(buffer.matrices, stored.activation, options) {}
+      : buffer(pack(projections_to_pack(stored), options, {}, bank_maps(stored))),
+        experts(buffer.matrices, buffer.integers, stored.activation, options) {}
   State(const State& model, const void* weights)
-      : buffer(model.buffer.relocated(weights)), experts(model.experts.over(buffer.matrices)) {}
+      : buffer(model.buffer.relocated(weights)),
+        experts(model.experts.over(buffer.matrices, buffer.integers)) {}
 
   PackedBuffer buffer;
   Experts experts;
@@ -47,10 +49,12 @@ SwitchGLU SwitchGLU::relocated(const void* weights) const {
   return SwitchGLU(std::make_shared<State>(*state_, weights));
 }
 
-std::int64_t SwitchGLU::num_experts() const { return state_->experts.spec().experts(); }
-std::int64_t SwitchGLU::hidden_size() const { return state_->experts.spec().hidden(); }
-std::int64_t SwitchGLU::intermediate_size() const { return state_->experts.spec().width(); }
-Activation SwitchGLU::activation() const { return state_->experts.spec().activation; }
+OwnedWeights SwitchGLU::unpack() const { return export_glu(state_->experts.unpack()); }
+
+std::int64_t SwitchGLU::num_experts() const { return state_->experts.count(); }
+std::int64_t SwitchGLU::hidden_size() const { return state_->experts.hidden(); }
+std::int64_t SwitchGLU::intermediate_size() const { return state_->experts.width(); }
+Activation SwitchGLU::activation() const { return state_->experts.activation(); }
 Device SwitchGLU::device() const { return state_->experts.device(); }
 std::size_t SwitchGLU::weight_bytes() const { return state_->buffer.bytes; }
 

@@ -10,7 +10,7 @@ namespace switchglu {
 
 struct SwitchLinear::State {
   State(const StoredProjection& stored, const LoadOptions& options)
-      : buffer(pack({&stored}, options)),
+      : buffer(pack({&stored, 1}, options)),
         signature{.device = options.device,
                   .experts = stored.spec.experts,
                   .in_features = stored.spec.columns,

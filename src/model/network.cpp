@@ -5,7 +5,6 @@
 
 #include "core/arena.h"
 #include "core/refuse.h"
-#include "formats/rearrange.h"
 #include "layer/backends.h"
 #include "layer/operands.h"
 #include "model/reader.h"
@@ -20,11 +19,12 @@ void upload_embedding(Network& network, const StoredProjection& table) {
   for (const auto& [part, row_bytes] : parts_of(spec)) sizes.take<std::byte>(spec.rows * row_bytes);
   network.embedding_bytes = sizes.used();
   network.embedding_memory = backend.allocate(sizes.used());
-  network.embedding = {spec.format, table.experts[0]};
+  const HostMatrix matrix = table.read(0);
+  network.embedding = {spec.format, matrix};
   Arena arena(network.embedding_memory.get());
   for (const auto& [part, row_bytes] : parts_of(spec)) {
     auto* to = arena.take<std::byte>(spec.rows * row_bytes);
-    if (row_bytes > 0) backend.upload(to, table.experts[0].*part, spec.rows * row_bytes);
+    if (row_bytes > 0) backend.upload(to, matrix.*part, spec.rows * row_bytes);
     network.embedding.stored.*part = to;
   }
 }
@@ -38,10 +38,7 @@ Layer::Layer(const StoredLayer& stored, const LoadOptions& options) : block(stor
                          std::pair{&key_norm, &stored.key_norm}, std::pair{&sinks, &stored.sinks}};
   std::vector<float> floats;
   for (const auto& [pointer, list] : lists) floats.insert(floats.end(), list->begin(), list->end());
-  std::vector<const StoredProjection*> projections;
-  projections.reserve(stored.projections.size());
-  for (const StoredProjection& projection : stored.projections) projections.push_back(&projection);
-  attention = pack(projections, options, floats);
+  attention = pack(stored.projections, options, floats);
 
   const float* next = attention.floats;
   for (const auto& [pointer, list] : lists) {
@@ -69,7 +66,7 @@ Network::Network(const Checkpoint& checkpoint, const ModelOptions& options)
       refuse("lm_head.bias has no place in a model that scales its logits");
     }
     for (float& weight : norm) weight *= architecture.logit_scale;
-    head = pack({&output}, placement, norm);
+    head = pack({&output, 1}, placement, norm);
   }
   for (int index = 0; index < architecture.layers(); ++index) {
     checkpoint.release();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arena.h"
+#include "layer/act_order.h"
 #include "layer/backends.h"
 
 namespace switchglu::model {
@@ -11,7 +12,7 @@ namespace {
 std::size_t workspace_bytes(const Network& network, const StepSize& most, const Options& options) {
   const Backend& backend = backend_for(network.device);
   const auto bytes_for = [&](const PackedMatrix& matrix) {
-    return backend.workspace_bytes(Linear{matrix, most.tokens, network.dtype});
+    return linear_workspace_bytes(backend, {matrix, most.tokens, network.dtype});
   };
   std::size_t bytes =
       std::max(backend.workspace_bytes(Attention{.cache = {network.architecture.heads}}),
@@ -112,7 +113,7 @@ void Pass::attend(int index) const {
   for (std::size_t i = 0; i < std::size(rotation.parts); ++i) {
     const PackedMatrix& matrix = layer.inward()[is_stacked ? 0 : i];
     if (i < layer.inward().size()) {
-      backend.run(linear(matrix, arrays.normed, next, &layer.outward()));
+      run_linear(backend, linear(matrix, arrays.normed, next, &layer.outward()));
     }
     rotation.parts[i].data = next;
     rotation.parts[i].pitch = static_cast<int>(matrix.spec.rows);
@@ -138,7 +139,8 @@ void Pass::attend(int index) const {
   // The experts come sooner, but which of them is not known yet.
   const PackedBuffer& following =
       index + 1 < model.layers() ? network.layers[index + 1].attention : network.head;
-  backend.run(linear(layer.outward(), arrays.projected, arrays.term, &following.matrices.front()));
+  run_linear(backend,
+             linear(layer.outward(), arrays.projected, arrays.term, &following.matrices.front()));
 }
 
 void Pass::run_block(int index) const {
@@ -168,7 +170,7 @@ void Pass::compute_logits() const {
   Linear head = linear(network.head.matrices.front(), arrays.normed, arrays.logits);
   head.tokens = step.size.draws;
   head.y_type = DType::kFloat32;
-  backend.run(head);
+  run_linear(backend, head);
 }
 
 void Pass::sample() const {

@@ -44,23 +44,28 @@ std::vector<std::byte> cast_weights(std::string_view name, const TensorView& wei
   return result;
 }
 
-/// The relative L2 error of rows sampled evenly from all the experts. Reading every row again would
-/// take longer than a GPU takes to quantize them.
+/// The relative L2 error of rows sampled evenly from some of the experts. Reading every row again
+/// would take longer than a GPU takes to quantize them.
 double sampled_error(const StoredProjection& original, const StoredProjection& quantized) {
   const MatrixSpec& spec = original.spec;
-  const std::int64_t rows = spec.experts * spec.rows;
-  const std::int64_t samples = std::min<std::int64_t>(rows, 32);
+  // Calls `visit` with at most `most` numbers below `count`, the first and the last among them.
+  const auto sample = [](std::int64_t count, std::int64_t most, const auto& visit) {
+    const std::int64_t samples = std::min(count, most);
+    for (std::int64_t i = 0; i < samples; ++i)
+      visit(i * (count - 1) / std::max<std::int64_t>(samples - 1, 1));
+  };
+  constexpr std::int64_t kExperts = 8;
+  constexpr std::int64_t kRows = 32;  // in all
   std::vector<double> expected;
   std::vector<double> actual;
-  for (std::int64_t sample = 0; sample < samples; ++sample) {
-    const std::int64_t row = sample * (rows - 1) / std::max<std::int64_t>(samples - 1, 1);
-    const auto append = [&](std::vector<double>& values, const StoredProjection& projection) {
-      std::ranges::copy(reference::dequantize_row(projection, row / spec.rows, row % spec.rows),
-                        std::back_inserter(values));
-    };
-    append(expected, original);
-    append(actual, quantized);
-  }
+  sample(spec.experts, kExperts, [&](std::int64_t expert) {
+    const reference::Matrix before(original, expert);
+    const reference::Matrix after(quantized, expert);
+    sample(spec.rows, kRows / std::min(spec.experts, kExperts), [&](std::int64_t row) {
+      std::ranges::copy(before.row(row), std::back_inserter(expected));
+      std::ranges::copy(after.row(row), std::back_inserter(actual));
+    });
+  });
   return reference::relative_error(actual, expected);
 }
 
@@ -86,8 +91,7 @@ StoredProjection Quantizer::operator()(TensorRole role, std::string_view name,
                                        const StoredProjection& projection) const {
   const auto format = policy_.format_for(role, name, projection.spec.columns, dtype_);
   if (!format) return projection;
-  StoredProjection result = projection;
-  MatrixSpec& spec = result.spec;
+  MatrixSpec spec = projection.spec;
   spec.format = *format;
   const DType stored_type = projection.spec.format.info().code_type.value_or(DType::kFloat32);
   const std::size_t input_bytes = spec.rows * spec.columns * size_of(dtype_);
@@ -108,7 +112,9 @@ StoredProjection Quantizer::operator()(TensorRole role, std::string_view name,
   Arena on_device(output.get());
   const auto [codes, scales, offsets] = lay_out(on_device);
 
-  for (StoredMatrix& matrix : result.experts) {
+  std::vector<HostMatrix> matrices;
+  for (std::int64_t expert = 0; expert < spec.experts; ++expert) {
+    HostMatrix matrix = projection.read(expert);
     std::vector<std::byte> cast;
     if (stored_type != dtype_) {
       cast = cast_weights(name, {matrix.codes, stored_type, {spec.rows, spec.columns}}, dtype_);
@@ -126,12 +132,21 @@ StoredProjection Quantizer::operator()(TensorRole role, std::string_view name,
                                  .scales = scales,
                                  .offsets = offsets,
                                  .stream = stream_->handle()});
-    Arena on_host(result.add_storage(bytes));
+    HostMatrix& quantized = matrices.emplace_back();
+    Arena on_host(quantized.allocate(&StoredMatrix::codes, bytes));
     const auto parts = lay_out(on_host);
     stream_->copy(parts.front(), output.get(), bytes);
     stream_->wait();
-    matrix = {parts[0], parts[1], parts[2], matrix.bias, global_scale};
+    quantized.scales = parts[1];
+    quantized.offsets = parts[2];
+    quantized.global_scale = global_scale;
+    if (spec.has_bias) {
+      const auto bias_bytes = spec.rows * static_cast<std::int64_t>(size_of(matrix.bias_type));
+      std::copy_n(matrix.bias, bias_bytes, quantized.allocate(&StoredMatrix::bias, bias_bytes));
+      quantized.bias_type = matrix.bias_type;
+    }
   }
+  StoredProjection result = StoredProjection::of(spec, std::move(matrices));
   check_quantization_error(name, spec.format, true, sampled_error(projection, result));
   return result;
 }

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "backend/stream.h"
-#include "formats/stored.h"
+#include "formats/stored_layer.h"
 #include "model/quantization_policy.h"
 
 namespace switchglu::model {

@@ -22,12 +22,11 @@ constexpr std::string_view kFinalNorm = ".norm.weight";
 
 /// A router that has no choice gives its one expert a score of 1.
 StoredBlock as_block(const StoredGlu& dense) {
-  StoredProjection router{
-      {make_format("none", 0, 0, DType::kBFloat16), 1, 1, dense.spec().hidden()}, {}};
-  std::byte* zeros = router.add_storage(router.spec.row_bytes());
-  std::fill_n(zeros, router.spec.row_bytes(), std::byte{});
-  router.experts = {{.codes = zeros}};
-  return {{.top_k = 1}, dense, router, {}, {}, {}};
+  const MatrixSpec spec{make_format("none", 0, 0, DType::kBFloat16), 1, 1, dense.hidden()};
+  HostMatrix zeros;
+  std::fill_n(zeros.allocate(&StoredMatrix::codes, spec.row_bytes()), spec.row_bytes(),
+              std::byte{});
+  return {{.top_k = 1}, dense, StoredProjection::of(spec, {zeros}), {}, {}, {}};
 }
 
 }  // namespace
@@ -153,6 +152,7 @@ StoredProjection Reader::embedding() const {
   const std::string name = body_ + std::string(kEmbedding);
   StoredProjection table = matrix(name, architecture_.vocabulary, architecture_.hidden);
   if (table.spec.has_bias) refuse("{}.bias has no place in an embedding", name);
+  if (table.spec.is_permuted()) table = in_float32(table);
   return converted(role_of(name), name, std::move(table));
 }
 
@@ -185,13 +185,15 @@ StoredBlock Reader::block(const std::string& name) const {
           ? as_block(import_glu(checkpoint_.tensors(), find_expert(checkpoint_.catalog(), name),
                                 checkpoint_.config(), {}))
           : import_block(checkpoint_, name, {}, {});
-  if (block.experts.spec().hidden() != architecture_.hidden) {
-    refuse("{} has {} inputs, but config.json says {}", name, block.experts.spec().hidden(),
+  if (block.experts.hidden() != architecture_.hidden) {
+    refuse("{} has {} inputs, but config.json says {}", name, block.experts.hidden(),
            architecture_.hidden);
   }
   const auto convert = [&](TensorRole role, StoredGlu& glu) {
-    for (StoredProjection* projection : {&glu.gate, &glu.up, &glu.down}) {
-      *projection = converted(role, name, std::move(*projection));
+    for (StoredBank& bank : glu.banks) {
+      for (StoredProjection* projection : {&bank.gate, &bank.up, &bank.down}) {
+        *projection = converted(role, name, std::move(*projection));
+      }
     }
   };
   convert(is_dense ? TensorRole::kMlp : TensorRole::kExperts, block.experts);

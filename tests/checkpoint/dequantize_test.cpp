@@ -31,13 +31,14 @@ void expect_decodes_to(const StoredProjection& projection, const TensorView& exp
   const std::int64_t columns = expected.shape[1];
   ASSERT_EQ(projection.spec.rows, expected.shape[0]);
   ASSERT_EQ(projection.spec.columns, columns);
+  const reference::Matrix matrix(projection, 0);
   for (std::int64_t row = 0; row < projection.spec.rows; ++row) {
-    const std::vector<double> actual = reference::dequantize_row(projection, 0, row);
+    const std::vector<double> actual = matrix.row(row);
     for (std::int64_t column = 0; column < columns; ++column) {
       // MLX rounds the product to float32 before it adds the offset.
       const Format& format = projection.spec.format;
       const std::int64_t group = row * projection.spec.groups() + column / format.group_size;
-      const std::byte* offsets = projection.experts[0].offsets;
+      const std::byte* offsets = matrix.stored().offsets;
       const double offset = offsets ? read_float(offsets, format.offset_type, group) : 0;
       const double value = read_float(expected.data, expected.dtype, row * columns + column);
       ASSERT_NEAR(actual[column], value, 0x1p-22 * (std::abs(value) + std::abs(offset)))

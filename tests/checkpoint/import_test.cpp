@@ -38,7 +38,7 @@ TEST(ImportGlu, SolvesEveryFormatFromItsShapes) {
       // In MLX's layout, FP8 cannot be told from affine weights that have lost their offsets.
       const LoadOptions options = codec.mode == "fp8" ? LoadOptions{.mode = "fp8"} : LoadOptions{};
       const Format format =
-          import_glu(layer.weights(), SyntheticGlu::kPrefix, options).down.spec.format;
+          import_glu(layer.weights(), SyntheticGlu::kPrefix, options).spec(0).down.format;
       EXPECT_EQ(format.codec, codec.index) << to_string(format);
       EXPECT_EQ(format.group_size, group_size) << to_string(format);
     }

@@ -17,7 +17,7 @@ TEST_P(Formats, EveryFormatInEveryType) {
     const GluSpec spec = make_glu_spec(format, 3, (320 / unit | 1) * unit, (72 / unit | 1) * unit);
     const SyntheticGlu synthetic(spec);
     const Layer layer = load(synthetic);
-    ASSERT_EQ(layer.stored.gate.spec.format, format);
+    ASSERT_EQ(layer.stored.spec(0).gate.format, format);
     for (const DType dtype : kFloatTypes) {
       for (const int tokens : {1, 7, 30}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
     }
@@ -116,9 +116,9 @@ TEST_P(Formats, Nvfp4GlobalScalesBelongToOneExpertAndProjection) {
   weights["switch_mlp.up_proj.global_scale"] = {scales[1], DType::kFloat32, {2}};
   weights["switch_mlp.down_proj.global_scale"] = {scales[2], DType::kFloat32, {2}};
   const Layer layer = load(weights, {});
-  ASSERT_FLOAT_EQ(layer.stored.gate.experts[0].global_scale, 1);
-  ASSERT_FLOAT_EQ(layer.stored.up.experts[0].global_scale, 2);
-  ASSERT_LT(read_float(layer.stored.gate.experts[0].scales, DType::kE4M3, 0), 0x1p-6F)
+  ASSERT_FLOAT_EQ(layer.stored.banks[0].gate.read(0).global_scale, 1);
+  ASSERT_FLOAT_EQ(layer.stored.banks[0].up.read(0).global_scale, 2);
+  ASSERT_LT(read_float(layer.stored.banks[0].gate.read(0).scales, DType::kE4M3, 0), 0x1p-6F)
       << "the block scales should be subnormal";
   for (const DType dtype : kFloatTypes) {
     for (const int tokens : {1, 6, 18}) expect_right(layer, random_batch(spec, tokens, 2, dtype));

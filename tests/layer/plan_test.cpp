@@ -18,7 +18,7 @@ class Planning : public OnEveryTarget {
   /// The path that a call really takes, by its trace, with its result checked.
   static std::string traced_call(const Layer& layer) {
     const Variable trace("SWITCHGLU_TRACE", "1");
-    const Batch batch = bench::random_batch(layer.stored.spec(), 1, 2, DType::kFloat32);
+    const Batch batch = bench::random_batch(layer.stored.spec(0), 1, 2, DType::kFloat32);
     const bench::StagedCall call(layer.packed, batch, Options::from_environment());
     testing::internal::CaptureStderr();
     call.run(layer.packed);

@@ -85,7 +85,7 @@ class Attending : public OnEveryTarget {
           .count = size.stretches,
           .singles = size.singles,
           .stretches = step.stretches,
-          .pages = step.pages,
+          .pages = step.lists,
           .queries = queries.view().data,
           .y = y.mutable_view().data,
           .batch_invariant = batch_invariant,

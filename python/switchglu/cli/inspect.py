@@ -91,6 +91,9 @@ def _details(layer: dict[str, Any]) -> Table:
     table.add_row("shape", terminal.format_shape(layer))
     for names, text in terminal.format_projections(layer).items():
         table.add_row(names, text)
+    for bank in layer.get("other_experts", []):
+        for names, text in terminal.format_projections(bank).items():
+            table.add_row(f"{names} of {terminal.plural(bank['num_experts'], 'expert')}", text)
     for plan in layer["plans"]:
         table.add_row(
             f"{terminal.plural(plan['tokens'], 'token')}, top-{plan['top_k']}",

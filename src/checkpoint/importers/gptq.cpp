@@ -47,15 +47,12 @@ Module from_gptq(const Source& source) {
       .scales = scales,
       .is_transposed = true,
       .is_symmetric = is_symmetric};
-  const Part order = source.find("g_idx");
-  if (order) check_shape(require(order, kWords, 1), {matrix.columns}, words);
-  matrix.codes.convert = [=, block = matrix.block(source)](std::int64_t /*index*/, std::byte* to) {
-    check_in_order(order, block);
+  matrix.codes.convert = [=](std::int64_t /*index*/, std::byte* to) {
     Strided{bytes_of(words), 4, 1, rows}.copy(rows, words->shape[0], to);
   };
 
   const bool is_first = source.scheme.packing == Scheme::Packing::kGptqV1;
-  return matrix.import(source, [=](std::int64_t row, std::int64_t block) {
+  Module module = matrix.import(source, [=](std::int64_t row, std::int64_t block) {
     const std::byte* stream = bytes_of(zeros) + 4 * block * zeros->shape[1];
     const std::uint32_t zero =
         is_first ? restored_zero(stream, bits, row) : read_code(stream, bits, row);
@@ -65,6 +62,8 @@ Module from_gptq(const Source& source) {
     }
     return zero;
   });
+  sort_columns(module, source.find("g_idx"), matrix.block(source));
+  return module;
 }
 
 }  // namespace switchglu::importers

@@ -1,18 +1,53 @@
 #include "checkpoint/importers/importers.h"
 
 #include <algorithm>
+#include <cstring>
+#include <ranges>
 
 #include "core/refuse.h"
+#include "formats/codec_list.h"
 
 namespace switchglu::importers {
 namespace {
 
-/// Unquantized modules too.
+/// Refuses rows of `order` that are not permutations.
+std::vector<std::int32_t> read_column_order(const Part& order, int rank) {
+  require(order, {DType::kInt32}, std::max(rank, 1));
+  std::vector<std::int32_t> columns(order->shape.elements());
+  std::memcpy(columns.data(), order->data, order->bytes());
+  const std::int64_t length = order->shape[-1];
+  for (auto row = columns.begin(); row != columns.end(); row += length) {
+    std::vector<std::int32_t> sorted(row, row + length);
+    std::ranges::sort(sorted);
+    if (!std::ranges::equal(sorted, std::views::iota(std::int64_t{0}, length))) {
+      refuse("{} is not a permutation of {} columns", order.name, length);
+    }
+  }
+  return columns;
+}
+
+/// Unquantized modules too, and what `unpack` adds to MLX's layout.
 Module from_mlx(const Source& source) {
-  source.allow_only("an MLX", {"weight", "scales", "biases", "global_scale"});
+  source.allow_only(
+      "an MLX", {"weight", "scales", "biases", "global_scale", "global_factor", "column_order"});
   Module module{source.find("weight"), source.find("scales"), source.find("biases"),
                 source.find("bias"), source.find("global_scale")};
   if (!module.weight) refuse("{} is missing", module.weight.name);
+  const int rank = module.weight->shape.rank();
+  if (const Part factor = source.find("global_factor")) {
+    if (module.global_scale) refuse("{} is there beside {}", factor.name, module.global_scale.name);
+    module.global_scale = factor;
+    module.global = Module::Global::kFactor;
+  }
+  if (const Part order = source.find("column_order")) {
+    module.column_order = read_column_order(order, rank - 1);
+    module.columns = order->shape[-1];
+  }
+  if (module.scales && module.weight->dtype == DType::kE4M3 && rank > 0 &&
+      is_float(module.scales->dtype)) {
+    module.weight = as_words(module.weight);
+    module.mode = Fp8::kMode;
+  }
   return module;
 }
 

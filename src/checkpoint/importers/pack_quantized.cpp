@@ -50,12 +50,8 @@ Module from_pack_quantized(const Source& source) {
     check_shape(require(zeros, kWords, 2), {ceil_div(words->shape[0] * bits, kWordBits), blocks},
                 words);
   }
-  if (const Part order = source.find("weight_g_idx")) {
-    check_shape(require(order, kWords, 1), {matrix.columns}, words);
-    check_in_order(order, matrix.block(source));
-  }
 
-  return matrix.import(source, [=](std::int64_t row, std::int64_t block) {
+  Module module = matrix.import(source, [=](std::int64_t row, std::int64_t block) {
     const std::uint32_t middle = 1U << (bits - 1);
     if (!zeros) return middle;
     const auto word_at = [&](std::int64_t bit) -> std::uint64_t {
@@ -65,6 +61,8 @@ Module from_pack_quantized(const Source& source) {
     const std::uint64_t both = word_at(first) | word_at(first + bits - 1) << kWordBits;
     return static_cast<std::uint32_t>(both >> (first % kWordBits)) & (2 * middle - 1);
   });
+  sort_columns(module, source.find("weight_g_idx"), matrix.block(source));
+  return module;
 }
 
 }  // namespace switchglu::importers

@@ -49,16 +49,8 @@ struct ZeroPoints {
   }
 };
 
-/// Refuses `order`, each column's group, unless the groups are runs of `block` columns.
-inline void check_in_order(const Part& order, std::int64_t block) {
-  for (std::int64_t column = 0; order && column < order->shape[0]; ++column) {
-    const auto group = load_unaligned<std::int32_t>(bytes_of(order) + 4 * column);
-    if (group == column / block) continue;
-    refuse(
-        "{} puts column {} in group {}: groups that follow the activations' order (desc_act, or "
-        "actorder 'group') are not supported",
-        order.name, column, group);
-  }
-}
+/// Sorts a module's columns by the group that `g_idx` gives each, as act-order (`desc_act`) needs.
+/// Refuses groups that do not have `block` columns each, but for a shorter last one.
+void sort_columns(Module& module, const Part& g_idx, std::int64_t block);
 
 }  // namespace switchglu::importers

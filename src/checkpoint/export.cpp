@@ -1,0 +1,110 @@
+#include "checkpoint/export.h"
+
+#include <cstring>
+#include <string>
+
+#include "checkpoint/names.h"
+#include "formats/rearrange.h"
+
+namespace switchglu {
+namespace {
+
+class Exporter {
+ public:
+  OwnedWeights weights;
+
+  /// `is_stacked` says whether the tensors have a dimension for the experts.
+  void add_projection(const std::string& name, const StoredProjection& projection,
+                      bool is_stacked) {
+    const MatrixSpec& spec = projection.spec;
+    const Format& format = spec.format;
+    const CodecInfo& codec = format.info();
+    // fp8 is not one of MLX's modes, so the type of its codes tells it from affine.
+    const bool has_typed_codes = !codec.is_scaled() || codec.mode == Fp8::kMode;
+    const DType code_type =
+        has_typed_codes ? codec.code_type.value_or(DType::kUInt32) : DType::kUInt32;
+    const auto columns = spec.row_bytes() / static_cast<std::int64_t>(size_of(code_type));
+
+    for (std::int64_t expert = 0; expert < spec.experts; ++expert) {
+      const HostMatrix matrix = projection.read(expert);
+      const auto copy = [&](std::string_view suffix, DType dtype, const Shape& each,
+                            const void* from) {
+        Shape shape = is_stacked ? Shape{spec.experts} : Shape{};
+        for (const std::int64_t extent : each) shape.push_back(extent);
+        const std::size_t bytes = each.elements() * size_of(dtype);
+        std::memcpy(tensor(join_name(name, suffix), dtype, shape) + expert * bytes, from, bytes);
+      };
+      const Shape groups{spec.rows, spec.groups()};
+      copy("weight", code_type, {spec.rows, columns}, matrix.codes);
+      if (codec.is_scaled()) copy("scales", storage_of(format.scale_type), groups, matrix.scales);
+      if (codec.has_offsets) copy("biases", format.offset_type, groups, matrix.offsets);
+      if (spec.has_bias) copy("bias", matrix.bias_type, {spec.rows}, matrix.bias);
+      if (codec.has_global_scale) copy("global_factor", DType::kFloat32, {}, &matrix.global_scale);
+      if (spec.is_permuted()) {
+        copy("column_order", DType::kInt32, {spec.columns}, projection.order_of(expert).data());
+      }
+    }
+  }
+
+  void add_bank(std::string_view prefix, const StoredBank& bank, bool is_stacked) {
+    add_projection(join_name(prefix, "gate_proj"), bank.gate, is_stacked);
+    add_projection(join_name(prefix, "up_proj"), bank.up, is_stacked);
+    add_projection(join_name(prefix, "down_proj"), bank.down, is_stacked);
+  }
+
+  void add_layer(std::string_view prefix, const StoredGlu& layer) {
+    if (layer.banks.size() == 1) {
+      add_bank(prefix, layer.banks.front(), true);
+      return;
+    }
+    for (const StoredBank& bank : layer.banks) {
+      for (std::int64_t i = 0; i < std::ssize(bank.ids); ++i) {
+        add_bank(join_name(prefix, std::to_string(bank.ids[i])),
+                 {take_experts(bank.gate, i, 1),
+                  take_experts(bank.up, i, 1),
+                  take_experts(bank.down, i, 1),
+                  {}},
+                 false);
+      }
+    }
+  }
+
+  /// The memory of the tensor `name`, which the first call for it allocates.
+  std::byte* tensor(const std::string& name, DType dtype, const Shape& shape) {
+    std::byte*& data = memory_[name];
+    if (data != nullptr) return data;
+    TensorView view{nullptr, dtype, shape};
+    data = weights.memory.emplace_back(std::make_unique_for_overwrite<std::byte[]>(view.bytes()))
+               .get();
+    view.data = data;
+    weights.tensors.emplace(name, view);
+    return data;
+  }
+
+ private:
+  std::map<std::string, std::byte*> memory_;
+};
+
+}  // namespace
+
+OwnedWeights export_glu(const StoredGlu& layer) {
+  Exporter exporter;
+  exporter.add_layer("", layer);
+  return exporter.weights;
+}
+
+OwnedWeights export_block(const StoredBlock& block) {
+  Exporter exporter;
+  exporter.add_layer("switch_mlp", block.experts);
+  exporter.add_projection("gate", block.router, false);
+  if (const std::vector<float>& bias = block.selection_bias; !bias.empty()) {
+    std::memcpy(
+        exporter.tensor(join_name("gate", kSelectionBias), DType::kFloat32, {std::ssize(bias)}),
+        bias.data(), bias.size() * sizeof(float));
+  }
+  if (block.shared) exporter.add_bank("shared_expert", block.shared->banks.front(), false);
+  if (block.shared_gate) exporter.add_projection("shared_expert_gate", *block.shared_gate, false);
+  return exporter.weights;
+}
+
+}  // namespace switchglu

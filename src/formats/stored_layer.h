@@ -1,0 +1,78 @@
+#pragma once
+
+// A layer's weights in host memory, in MLX's layout: what importers produce and back ends repack.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "formats/stored.h"
+
+namespace switchglu {
+
+using MatrixMember = const std::byte* StoredMatrix::*;
+
+/// One of a matrix's row-major arrays.
+struct StoredPart {
+  MatrixMember member;
+  std::int64_t row_bytes;
+};
+
+/// The codes, the scales and the offsets. Those that the format lacks have rows of 0 bytes.
+std::array<StoredPart, 3> parts_of(const MatrixSpec& spec);
+
+/// A matrix with the memory of those arrays that are not the checkpoint's own. Copies share it.
+struct HostMatrix : StoredMatrix {
+  std::vector<std::shared_ptr<std::byte[]>> storage = {};
+
+  /// Points `member` at new, uninitialised memory, and returns that for writing.
+  std::byte* allocate(MatrixMember member, std::int64_t bytes);
+};
+
+struct StoredProjection {
+  MatrixSpec spec;
+  /// Converts and validates one expert's matrix, anew in each call, so that a layer is never in
+  /// memory twice. Several threads may call it at once.
+  std::function<HostMatrix(std::int64_t expert)> read;
+  /// [experts, columns] if the spec is permuted: the input that each stored column multiplies.
+  std::vector<std::int32_t> column_order = {};
+
+  static StoredProjection of(const MatrixSpec& spec, std::vector<HostMatrix> matrices);
+
+  /// Empty unless the spec is permuted.
+  [[nodiscard]] std::span<const std::int32_t> order_of(std::int64_t expert) const;
+};
+
+/// Those of a layer's experts that share their formats. Most layers are one bank, but a quantizer
+/// may leave an expert that its calibration never reached unquantized, or give some more bits.
+struct StoredBank {
+  StoredProjection gate, up, down;
+  std::vector<std::int32_t> ids;  ///< each expert's number in the layer, ascending
+};
+
+struct StoredGlu {
+  std::vector<StoredBank> banks;  ///< the largest first
+  Activation activation;
+
+  /// A layer of one bank.
+  static StoredGlu of(StoredProjection gate, StoredProjection up, StoredProjection down,
+                      const Activation& activation);
+
+  [[nodiscard]] GluSpec spec(std::size_t bank) const;
+  [[nodiscard]] std::vector<GluSpec> specs() const;
+  [[nodiscard]] std::int64_t experts() const;
+  [[nodiscard]] std::int64_t hidden() const { return spec(0).hidden(); }
+  [[nodiscard]] std::int64_t width() const { return spec(0).width(); }
+
+  struct Place {
+    const StoredBank* bank = nullptr;  ///< null if the layer has no such expert
+    std::int64_t index = 0;
+  };
+  [[nodiscard]] Place find(std::int64_t expert) const;
+};
+
+}  // namespace switchglu
