@@ -16,6 +16,10 @@ if(SWITCHGLU_WITH_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   endif()
   enable_language(CUDA)
+  if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)([1-7][0-9])($|[^0-9])")
+    message(FATAL_ERROR "The CUDA architectures include ${CMAKE_MATCH_2}, but the kernels need 80 "
+                        "or later. SWITCHGLU_CUDA=OFF builds for the CPU alone.")
+  endif()
   find_package(CUDAToolkit 12.0 REQUIRED)
   if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which learnt nvcc's flag; Debian 12 has 3.25.1
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

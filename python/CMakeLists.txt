@@ -16,7 +16,8 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/model.cpp
   bindings/module.cpp
   bindings/pytorch.cpp
-  bindings/quantize.cpp)
+  bindings/quantize.cpp
+  bindings/shutdown.cpp)
 target_link_libraries(_core PRIVATE switchglu_bench)
 target_compile_definitions(_core PRIVATE SWITCHGLU_VERSION="${PROJECT_VERSION}")
 # PyTorch brings its own CUDA runtime and fmt, so the static copies in here must stay hidden.

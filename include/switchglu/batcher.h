@@ -54,6 +54,10 @@ class Batcher {
   /// Allocates all that it will need, or refuses with the numbers.
   explicit Batcher(const Model& model, const BatcherLimits& limits = {},
                    const Options& options = Options::from_environment());
+  /// A batcher to which one generation has been submitted. Its cache has room for all of that, or
+  /// else for as many new tokens as fit in memory, which `max_length` then tells.
+  static Batcher for_one(const Model& model, Generation generation,
+                         const Options& options = Options::from_environment());
   Batcher(Batcher&& other) noexcept;
   Batcher& operator=(Batcher&& other) noexcept;
   ~Batcher();

@@ -44,7 +44,7 @@ struct Sampling {
 
 struct Generation {
   std::vector<int> prompt;
-  /// It ends sooner at an end token, or where the context does.
+  /// It ends sooner at an end token, where the context does, or when memory holds no more.
   int max_tokens = 256;
   Sampling sampling = {};
   bool ignore_eos = false;

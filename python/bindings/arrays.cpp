@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "layer/operands.h"
+#include "shutdown.h"
 
 namespace switchglu::python {
 namespace {
@@ -64,7 +65,7 @@ MutableTensorView Arrays::prepare(std::string_view name, nb::handle value, Role 
   const auto direct = pytorch_ != nullptr ? pytorch_->borrow(value) : std::nullopt;
   if (direct && suits(direct->dtype, role)) return *direct;
   static const nb::handle make_view = helper("view");
-  const nb::object fields = make_view(name, value, static_cast<int>(role), leader_);
+  const nb::object fields = call_python(make_view, name, value, static_cast<int>(role), leader_);
   copies_.push_back(fields);
   const int gpu = nb::cast<int>(fields[3]);
   MutableTensorView view{.data = std::bit_cast<void*>(nb::cast<std::uintptr_t>(fields[0])),
@@ -83,7 +84,7 @@ nb::object Arrays::empty(const Shape& shape, DType dtype) const {
   static const nb::handle make_empty = helper("empty");
   nb::list extents;
   for (const std::int64_t extent : shape) extents.append(extent);
-  return make_empty(leader_, extents, to_string(dtype));
+  return call_python(make_empty, leader_, extents, to_string(dtype));
 }
 
 Arrays::Result Arrays::result(const Shape& shape, DType dtype) {
@@ -121,7 +122,7 @@ void* Arrays::stream() const {
   if (device_ == Device::cpu()) return nullptr;
   if (is_direct_) return pytorch_->current_stream(device_.index);
   static const nb::handle stream_of = helper("stream");
-  return std::bit_cast<void*>(nb::cast<std::uintptr_t>(stream_of(leader_)));
+  return std::bit_cast<void*>(nb::cast<std::uintptr_t>(call_python(stream_of, leader_)));
 }
 
 }  // namespace switchglu::python

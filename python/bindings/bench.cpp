@@ -95,6 +95,7 @@ std::optional<double> flop_rate(std::string_view device, std::string_view dtype)
 
 void bind_bench(nb::module_& module) {
   module.def("cpu_threads", thread_count);
+  module.def("set_cpu_threads", set_thread_count);
   module.def("error_bound", [](std::string_view dtype) {
     return reference::error_bound(parse_dtype("dtype", dtype));
   });

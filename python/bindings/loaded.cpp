@@ -9,6 +9,8 @@
 #include <memory>
 #include <utility>
 
+#include "shutdown.h"
+
 namespace switchglu::python {
 namespace {
 
@@ -17,8 +19,8 @@ using nb::literals::operator""_a;
 /// `allocate` returns the address of memory that its caller keeps alive.
 void set_allocator(LoadOptions& options, const nb::callable& allocate) {
   options.allocate = [allocate](std::size_t bytes) {
-    const nb::gil_scoped_acquire locked;
-    void* memory = std::bit_cast<void*>(nb::cast<std::uintptr_t>(allocate(bytes)));
+    const CallbackScope locked;
+    void* memory = std::bit_cast<void*>(nb::cast<std::uintptr_t>(call_python(allocate, bytes)));
     return std::shared_ptr<void>(memory, [](void* /*memory*/) {});
   };
 }

@@ -1,4 +1,3 @@
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -15,23 +14,29 @@
 #include "bindings.h"
 #include "formats/make_format.h"
 #include "model/architecture.h"
+#include "shutdown.h"
 #include "switchglu/batcher.h"
 
 namespace switchglu::python {
 namespace {
 
 using nb::literals::operator""_a;
-using Progress = std::optional<std::function<void(int, int)>>;
+using Progress = std::optional<nb::callable>;
 using QuantizationFields =
     std::tuple<std::optional<int>, std::optional<int>, std::string, std::optional<float>>;
 using FormatFields = std::tuple<std::string, int, int>;
 
+/// `progress` must outlive the result.
 ModelOptions to_options(std::string_view device, const std::optional<std::string>& dtype,
                         bool batch_invariant, const Progress& progress) {
   return {.device = Device::parse(device),
           .dtype = dtype ? std::optional(parse_dtype("dtype", *dtype)) : std::nullopt,
           .batch_invariant = batch_invariant,
-          .progress = progress.value_or(nullptr)};
+          .progress = [&progress](int loaded, int layers) {
+            if (!progress) return;
+            const CallbackScope locked;
+            call_python(*progress, loaded, layers);
+          }};
 }
 
 Model load(const nb::bytes& path, std::string_view device, const std::optional<std::string>& dtype,
@@ -147,6 +152,10 @@ void bind_model(nb::module_& module) {
           [](Batcher* self, const Model& model, std::optional<std::int64_t> cache_tokens,
              int sequences) { new (self) Batcher(model, {cache_tokens, sequences}); },
           "model"_a, "cache_tokens"_a.none(), "max_sequences"_a)
+      .def_static("for_one",
+                  [](const Model& model, const Generation& request) {
+                    return Batcher::for_one(model, request);
+                  })
       .def("submit", &Batcher::submit)
       .def("cancel", &Batcher::cancel)
       .def("step", step)

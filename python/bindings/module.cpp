@@ -6,6 +6,8 @@
 
 #include "bindings.h"
 #include "core/refuse.h"
+#include "layer/backends.h"
+#include "shutdown.h"
 
 namespace switchglu::python {
 namespace {
@@ -63,6 +65,10 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(python::translate);
   module.def("cuda_device_count", switchglu::cuda_device_count);
+  module.def("check_device", [](std::string_view device) {
+    switchglu::backend_for(switchglu::Device::parse(device));
+  });
+  python::park_threads_at_exit();
   python::bind_pytorch(module);
   python::bind_load_options(module);
   python::bind_layer(module);

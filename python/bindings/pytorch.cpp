@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/arithmetic.h"
+#include "shutdown.h"
 
 namespace switchglu::python {
 namespace {
@@ -118,7 +119,7 @@ std::optional<MutableTensorView> PyTorch::borrow(nb::handle value) const {
   for (int axis = 0; axis < tensor.ndim; ++axis) view.shape.push_back(tensor.shape[axis]);
   // DLPack cannot say that PyTorch has yet to negate the values. Such a tensor is the imaginary
   // part of a conjugate, so it is contiguous only if it has one element.
-  if (view.shape.elements() == 1 && is_true(value.attr("is_neg")())) return {};
+  if (view.shape.elements() == 1 && is_true(call_python(value.attr("is_neg")))) return {};
   return view;
 }
 
@@ -135,12 +136,12 @@ nb::object PyTorch::empty(const Shape& shape, DType dtype, Device device) const 
     PyTuple_SetItem(strides.ptr(), axis, PyLong_FromLongLong(stride));
     stride *= std::max<std::int64_t>(shape[axis], 1);
   }
-  return make(extents, strides, type);
+  return call_python(make, extents, strides, type);
 }
 
 std::shared_ptr<void> PyTorch::allocate(std::size_t bytes, Device device, void* stream) const {
   if (allocate_.is_none() || free_.is_none() || !is_current_gpu(device)) return {};
-  const nb::object address = allocate_(bytes, std::bit_cast<std::uintptr_t>(stream));
+  const nb::object address = call_python(allocate_, bytes, std::bit_cast<std::uintptr_t>(stream));
   return {std::bit_cast<void*>(nb::cast<std::uintptr_t>(address)), [this, address](void*) {
             const nb::object done = nb::steal(PyObject_CallOneArg(free_.ptr(), address.ptr()));
             if (!done) PyErr_WriteUnraisable(free_.ptr());

@@ -165,6 +165,12 @@ def read_timers(
     """For each way to read, a timer of a run of calls that rotate over the addresses `copies`."""
 
 def cpu_threads() -> int: ...
+def set_cpu_threads(count: int, /) -> None:
+    """For calls from every thread. 0 restores the default."""
+
+def check_device(device: str, /) -> None:
+    """Refuses one that is missing, or for which this build has no kernels."""
+
 def error_bound(dtype: str, /) -> float:
     """The numerical contract's."""
 
@@ -223,6 +229,8 @@ class Request:
 
 class Batcher:
     def __init__(self, model: Model, cache_tokens: int | None, max_sequences: int) -> None: ...
+    @staticmethod
+    def for_one(model: Model, request: Request, /) -> Batcher: ...
     def submit(self, request: Request, /) -> int: ...
     def cancel(self, id: int, /) -> None: ...
     def step(self) -> list[tuple[int, int, str | None]]: ...

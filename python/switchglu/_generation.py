@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import reprlib
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,13 +45,12 @@ class Sampling:
 
 
 class Generation:
-    """One sequence, in a cache of its own size."""
+    """One sequence, in a cache of its own size, or of the size that fits in memory."""
 
     def __init__(self, model: _core.Model, prompt: list[int], sampling: Sampling) -> None:
-        request = sampling.request(prompt)
-        length = len(prompt) + max(int(sampling.max_tokens), 1)
-        self.batcher = _core.Batcher(model, min(length, model.context_length), 1)
-        self.batcher.submit(request)
+        self.batcher = _core.Batcher.for_one(model, sampling.request(prompt))
+        wanted = min(len(prompt) + int(sampling.max_tokens), model.context_length)
+        self.is_limited_by_memory = self.batcher.max_length < wanted
 
     def __iter__(self) -> Iterator[tuple[int, str | None]]:
         """Each token, and with the last one "stop" or "length". Signals are heard between steps."""
@@ -58,6 +58,12 @@ class Generation:
             for _, token, finish in self.batcher.step():
                 if finish == "error":
                     raise RuntimeError(NOT_FINITE)
+                if finish == "length" and self.is_limited_by_memory:
+                    warnings.warn(
+                        f"the answer is cut off: the free memory holds a KV cache of only "
+                        f"{self.batcher.max_length} tokens",
+                        stacklevel=2,
+                    )
                 yield token, finish
                 if finish is not None:
                     return

@@ -1,8 +1,12 @@
 #include "core/system.h"
 
+#include <malloc.h>
 #include <omp.h>
+#include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <climits>
 #include <cstdint>
 #include <cstdlib>
@@ -13,6 +17,10 @@
 
 namespace switchglu {
 namespace {
+
+constexpr std::int64_t kKilobyte = 1024;
+
+std::atomic<int> chosen_threads = 0;  // NOLINT(*-non-const-global-variables)
 
 /// Version 2 has both numbers in one file. No limit is "max" there, and -1 in version 1.
 std::optional<int> quota_in(const std::filesystem::path& group) {
@@ -26,10 +34,37 @@ std::optional<int> quota_in(const std::filesystem::path& group) {
   return static_cast<int>(std::min<std::int64_t>(ceil_div(quota, period), INT_MAX));
 }
 
-/// No limit is "max" in version 2, and a huge number in version 1.
-std::optional<std::int64_t> memory_in(const std::filesystem::path& group) {
-  for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
-    if (std::int64_t bytes = 0; std::ifstream(group / file) >> bytes) return bytes;
+/// The number after `key` in a file of keys and values.
+std::optional<std::int64_t> read_field(const std::filesystem::path& file, std::string_view key) {
+  std::ifstream words(file);
+  for (std::string word; words >> word;) {
+    if (std::int64_t number = 0; word == key && words >> number) return number;
+  }
+  return {};
+}
+
+/// What a version of control groups calls a group's figures, which include its descendants'.
+struct MemoryNames {
+  const char* limit;  ///< No limit is "max" in version 2, and a huge number in version 1.
+  const char* usage;
+  std::array<const char*, 2> page_cache;  ///< in memory.stat; shared memory is in neither
+};
+constexpr std::array<MemoryNames, 2> kMemoryNames{
+    {{"memory.max", "memory.current", {"active_file", "inactive_file"}},
+     {"memory.limit_in_bytes",
+      "memory.usage_in_bytes",
+      {"total_active_file", "total_inactive_file"}}}};
+
+std::optional<std::int64_t> free_in(const std::filesystem::path& group) {
+  for (const MemoryNames& names : kMemoryNames) {
+    std::int64_t limit = 0;
+    std::int64_t used = 0;
+    if (!(std::ifstream(group / names.limit) >> limit)) continue;
+    std::ifstream(group / names.usage) >> used;
+    for (const char* key : names.page_cache) {
+      used -= read_field(group / "memory.stat", key).value_or(0);
+    }
+    return limit - std::max<std::int64_t>(used, 0);
   }
   return {};
 }
@@ -61,23 +96,26 @@ std::optional<Number> tightest(const std::filesystem::path& membership,
   return least;
 }
 
-/// A line such as "MemAvailable:  1234 kB".
-std::optional<std::int64_t> kernel_bytes(const char* file, std::string_view key) {
-  std::ifstream words(file);
-  for (std::string word; words >> word;) {
-    if (std::int64_t kilobytes = 0; word == key && words >> kilobytes) return kilobytes << 10;
-  }
-  return {};
+/// What is left of a resource limit, whose use is `key` in the process's status.
+std::int64_t free_under(decltype(RLIMIT_AS) resource, std::string_view key) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0 || limit.rlim_cur > INT64_MAX) return INT64_MAX;
+  malloc_trim(0);  // What the allocator keeps of an earlier cache would count as used.
+  return static_cast<std::int64_t>(limit.rlim_cur) -
+         kKilobyte * read_field("/proc/self/status", key).value_or(0);
 }
 
 }  // namespace
+
+void set_thread_count(int count) { chosen_threads = count; }
 
 int thread_count() {
   static const int most = [] {
     const char* given = std::getenv("OMP_NUM_THREADS");
     return given != nullptr && *given != '\0' ? INT_MAX : cpu_quota().value_or(INT_MAX);
   }();
-  return std::min(omp_get_max_threads(), most);
+  const int chosen = chosen_threads;
+  return chosen > 0 ? chosen : std::min(omp_get_max_threads(), most);
 }
 
 std::optional<int> cpu_quota(const std::filesystem::path& membership,
@@ -87,11 +125,12 @@ std::optional<int> cpu_quota(const std::filesystem::path& membership,
 
 std::size_t free_memory(const std::filesystem::path& membership,
                         const std::filesystem::path& mount) {
-  const std::int64_t available = kernel_bytes("/proc/meminfo", "MemAvailable:").value_or(INT64_MAX);
-  const std::int64_t allowed =
-      tightest(membership, mount, "memory", memory_in).value_or(INT64_MAX) -
-      kernel_bytes("/proc/self/status", "RssAnon:").value_or(0);
-  return std::clamp<std::int64_t>(allowed, 0, available);
+  const auto available = read_field("/proc/meminfo", "MemAvailable:");
+  const std::int64_t least =
+      std::min({available ? kKilobyte * *available : INT64_MAX,
+                tightest(membership, mount, "memory", free_in).value_or(INT64_MAX),
+                free_under(RLIMIT_DATA, "VmData:"), free_under(RLIMIT_AS, "VmSize:")});
+  return std::max<std::int64_t>(least, 0);
 }
 
 }  // namespace switchglu

@@ -13,6 +13,7 @@
 #include "backend/stream.h"
 #include "core/system.h"
 #include "cpu/choice.h"
+#include "cpu/contention.h"
 #include "cpu/crew.h"
 #include "cpu/layout.h"
 #include "cpu/memory.h"
@@ -36,7 +37,7 @@ class CpuStream final : public Stream {
   void wait() override {}
   Work record(Work work) override {
     if (!Crew::may_spin()) return work;
-    return [work = std::move(work)] { Crew::lead(work); };
+    return [work = std::move(work)] { is_backing_off() ? work() : Crew::lead(work); };
   }
 
   void mark(int number) override {
@@ -56,8 +57,14 @@ class CpuBackend final : public Backend {
   /// A forked child has none of its parent's threads, and GCC's OpenMP would wait for them for
   /// ever. Dismissed before the fork, they are made anew on each side when next needed.
   CpuBackend() {
-    thread_count();  // It reads files the first time, which a call must not.
-    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+    // These two allocate the first time, which a call must not.
+    thread_count();
+    is_backing_off();
+    const auto dismiss_threads = [] {
+      end_backoff();
+      omp_pause_resource_all(omp_pause_soft);
+    };
+    pthread_atfork(dismiss_threads, nullptr, nullptr);
   }
 
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {

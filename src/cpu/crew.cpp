@@ -8,6 +8,7 @@
 #include <exception>
 
 #include "core/system.h"
+#include "cpu/contention.h"
 
 namespace switchglu::cpu {
 namespace {
@@ -15,6 +16,7 @@ namespace {
 constexpr std::size_t kMostAhead = 512 << 10;  // for a thread, so that it stays in its cache
 constexpr std::size_t kStep = 8 * kCacheLine;  // between two looks at a counter
 constexpr int kSpins = 2000;  // enough for the gaps between jobs; a longer wait may be for a core
+constexpr int kSpinsUnderContention = 100;
 
 thread_local Crew* led = nullptr;  // NOLINT(*-non-const-global-variables)
 
@@ -65,6 +67,7 @@ void Crew::post(Function function, const void* job) {
 void Crew::run(Function function, const void* job) {
   post(function, job);
   function(job);
+  watch_for_contention();
   leader_.await(finished_, leader_.jobs * (omp_get_num_threads() - 1));
 }
 
@@ -75,6 +78,7 @@ void Crew::follow() {
     me.ahead = notice_.ahead;
     notice_.function(notice_.job);
     if (++finished_ == me.jobs * (omp_get_num_threads() - 1)) finished_.notify_one();
+    watch_for_contention();
   }
 }
 
@@ -91,7 +95,7 @@ void Crew::Member::await(const std::atomic<int>& counter, int value) {
       for (std::size_t at = 0; at < kStep; at += kCacheLine) __builtin_prefetch(&unread[at], 0, 2);
       unread = unread.subspan(kStep);
     } else if (spins < kSpins) {
-      ++spins;
+      spins = spins == kSpinsUnderContention && is_backing_off() ? kSpins : spins + 1;
       relax();
     } else {
       counter.wait(seen);

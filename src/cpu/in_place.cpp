@@ -111,6 +111,7 @@ void run(const Kernels& kernels, const Gather& gather) {
   for (std::int64_t first = 0; first < gather.rows; first += workspace.chunk_rows) {
     run_chunk(dealer, kernels, gather, workspace, static_cast<int>(first),
               std::min(workspace.chunk_rows, static_cast<int>(gather.rows - first)));
+    watch_for_contention();
   }
 }
 

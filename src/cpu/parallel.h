@@ -3,6 +3,7 @@
 // How operators get their threads. `is_worth` says whether the work repays waking the others.
 
 #include "core/system.h"
+#include "cpu/contention.h"
 #include "cpu/crew.h"
 
 namespace switchglu::cpu {
@@ -15,7 +16,10 @@ void in_parallel(bool is_worth, const Job& job) {
     return;
   }
 #pragma omp parallel num_threads(thread_count()) if (is_worth)
-  job();
+  {
+    job();
+    watch_for_contention();
+  }
 }
 
 /// Calls `task(i)` for each i below `count`. A thread takes neighbours.

@@ -2,6 +2,7 @@ target_sources(switchglu PRIVATE
   cpu/attention.cpp
   cpu/batches.cpp
   cpu/choice.cpp
+  cpu/contention.cpp
   cpu/cpu_backend.cpp
   cpu/crew.cpp
   cpu/drawing.cpp

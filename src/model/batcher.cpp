@@ -50,6 +50,26 @@ int pages_for(const model::Network& network, const BatcherLimits& limits) {
   return static_cast<int>(std::clamp<std::size_t>(fitting, 1, wanted));
 }
 
+/// As many as the generation can use, or as fit. A prompt that does not fit is refused later.
+int pages_for(const model::Network& network, const Generation& generation, const Options& options) {
+  const auto pages_with = [&](int new_tokens) {
+    const std::int64_t length = std::ssize(generation.prompt) + new_tokens;
+    return static_cast<int>(
+        ceil_div(std::min<std::int64_t>(length, network.architecture.context), kPageTokens));
+  };
+  // The rest of the process, and the alignment of large buffers, need some room too.
+  constexpr std::size_t kLeastReserve = 16 << 20;
+  const std::size_t free = backend_for(network.device).free_bytes();
+  const std::size_t budget = free - std::min(std::max(free / 8, kLeastReserve), free);
+  int pages = pages_with(std::max(generation.max_tokens, 1));
+  while (pages > pages_with(1)) {
+    const std::size_t bytes = model::Decoder::total_bytes(network, pages, 1, options);
+    if (bytes <= budget) break;
+    pages = std::max(pages_with(1), static_cast<int>(budget / ceil_div(bytes, pages)));
+  }
+  return pages;
+}
+
 }  // namespace
 
 /// Only `step` changes a running sequence, but for the mark of `cancel`, so it need not hold the
@@ -199,6 +219,14 @@ class Batcher::State {
 
 Batcher::Batcher(const Model& model, const BatcherLimits& limits, const Options& options)
     : state_(std::make_unique<State>(model.state_, limits, options)) {}
+
+Batcher Batcher::for_one(const Model& model, Generation generation, const Options& options) {
+  const int pages = pages_for(*model.state_, generation, options);
+  Batcher batcher(model, {.cache_tokens = std::int64_t{pages} * kPageTokens}, options);
+  batcher.submit(std::move(generation));
+  return batcher;
+}
+
 Batcher::Batcher(Batcher&& other) noexcept = default;
 Batcher& Batcher::operator=(Batcher&& other) noexcept = default;
 Batcher::~Batcher() = default;

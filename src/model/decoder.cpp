@@ -28,6 +28,11 @@ StepSize largest_step(const Network& network, int pages, int sequences) {
           .penalized = static_cast<int>(repeated + sequences * suppressed)};
 }
 
+int length_of(const Network& network, int pages) {
+  return static_cast<int>(
+      std::min<std::int64_t>(std::int64_t{pages} * kPageTokens, network.architecture.context));
+}
+
 Options without_trace(Options options) {
   options.trace = false;
   return options;
@@ -35,14 +40,14 @@ Options without_trace(Options options) {
 
 }  // namespace
 
-Decoder::Parts::Parts(const Decoder& decoder, void* buffer) {
-  const Network& network = *decoder.network_;
+Decoder::Parts::Parts(void* buffer, const Network& network, const StepSize& most,
+                      const Options& options) {
   Arena arena(buffer);
-  turns = arena.take<Rotation::Turn>(std::int64_t{decoder.max_length_} *
+  turns = arena.take<Rotation::Turn>(std::int64_t{length_of(network, most.pages)} *
                                      network.architecture.heads.size / 2);
-  step = arena.take<std::byte>(static_cast<std::int64_t>(Step(nullptr, decoder.most_).bytes));
+  step = arena.take<std::byte>(static_cast<std::int64_t>(Step(nullptr, most).bytes));
   activations = arena.take<std::byte>(0);
-  bytes = arena.used() + Activations(nullptr, network, decoder.most_, decoder.options_).bytes;
+  bytes = arena.used() + Activations(nullptr, network, most, options).bytes;
 }
 
 Decoder::Decoder(std::shared_ptr<const Network> network, int pages, int sequences,
@@ -50,8 +55,7 @@ Decoder::Decoder(std::shared_ptr<const Network> network, int pages, int sequence
     : network_(std::move(network)),
       options_(without_trace(options)),
       traces_(options.trace),
-      max_length_(static_cast<int>(std::min<std::int64_t>(std::int64_t{pages} * kPageTokens,
-                                                          network_->architecture.context))),
+      max_length_(length_of(*network_, pages)),
       most_(largest_step(*network_, pages, sequences)),
       scratch_([&] {
         check_room(fmt::format("a cache of {} tokens and its scratch memory",
@@ -60,24 +64,47 @@ Decoder::Decoder(std::shared_ptr<const Network> network, int pages, int sequence
         return allocate(network_->device, scratch_bytes());
       }()),
       cache_(allocate(network_->device, cache_bytes())),
-      parts_(*this, scratch_.get()),
+      parts_(scratch_.get(), *network_, most_, options_),
       arrays_(parts_.activations, *network_, most_, options_),
       stream_(backend_for(network_->device).make_stream()),
       host_step_(stream_->allocate_on_host(Step(nullptr, most_).bytes)),
       drawn_(stream_->allocate_on_host(sequences * sizeof(int))),
-      profiler_(*network_, *stream_, most_.tokens, options.profile) {
-  const std::vector<Rotation::Turn> turns = network_->architecture.rope.turns(max_length_);
-  stream_->copy(parts_.turns, turns.data(), std::span(turns).size_bytes());
-  stream_->wait();
-}
+      profiler_(*network_, *stream_, most_.tokens, options.profile) {}
 
 std::size_t Decoder::page_bytes(const Network& network) {
   return network.layers.size() * Cache{network.architecture.heads, network.dtype}.page_bytes();
 }
 
-std::size_t Decoder::scratch_bytes() const { return Parts(*this, nullptr).bytes; }
+std::size_t Decoder::scratch_bytes() const {
+  return Parts(nullptr, *network_, most_, options_).bytes;
+}
+
+std::size_t Decoder::total_bytes(const Network& network, int pages, int sequences,
+                                 const Options& options) {
+  return pages * page_bytes(network) +
+         Parts(nullptr, network, largest_step(network, pages, sequences), options).bytes;
+}
+
+/// The table grows with the longest sequence, so that a long context costs nothing until it is
+/// used.
+void Decoder::extend_rope_table(std::span<const Piece> pieces) {
+  constexpr int kPositionsAtOnce = 256;
+  int needed = 0;
+  for (const Piece& piece : pieces) {
+    needed = std::max(needed, piece.position + static_cast<int>(piece.ids.size()));
+  }
+  if (needed <= rope_positions_) return;
+  const int end = std::min(round_up(needed, kPositionsAtOnce), max_length_);
+  const Rope& rope = network_->architecture.rope;
+  const std::vector<Rotation::Turn> turns = rope.turns(rope_positions_, end - rope_positions_);
+  stream_->copy(parts_.turns + rope_positions_ * rope.frequencies.size(), turns.data(),
+                std::span(turns).size_bytes());
+  stream_->wait();
+  rope_positions_ = end;
+}
 
 std::span<const int> Decoder::run(std::span<const Piece> pieces) {
+  extend_rope_table(pieces);
   const StepSize size = StepSize::of(pieces);
   const Step on_host(host_step_.get(), size);
   on_host.fill(pieces);

@@ -20,6 +20,9 @@ class Decoder {
 
   /// The cache's bytes for one page.
   static std::size_t page_bytes(const Network& network);
+  /// The bytes of a decoder's cache and scratch memory together.
+  static std::size_t total_bytes(const Network& network, int pages, int sequences,
+                                 const Options& options);
 
   /// Gives a token for each piece that has a draw. The pieces are of different sequences, with at
   /// most `step_tokens` together.
@@ -37,7 +40,7 @@ class Decoder {
  private:
   /// What lies in the scratch memory.
   struct Parts {
-    Parts(const Decoder& decoder, void* buffer);
+    Parts(void* buffer, const Network& network, const StepSize& most, const Options& options);
 
     Rotation::Turn* turns;
     void* step;
@@ -45,6 +48,7 @@ class Decoder {
     std::size_t bytes;
   };
 
+  void extend_rope_table(std::span<const Piece> pieces);
   void trace(int tokens) const;
 
   std::shared_ptr<const Network> network_;
@@ -58,6 +62,7 @@ class Decoder {
   std::unique_ptr<Stream> stream_;
   std::shared_ptr<void> host_step_, drawn_;
   Profiler profiler_;
+  int rope_positions_ = 0;  ///< that `parts_.turns` holds so far
   /// Of decoding, by the number of sequences and whether any is penalized.
   std::map<std::pair<int, bool>, Stream::Work> recordings_;
 };

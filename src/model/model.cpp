@@ -28,10 +28,7 @@ Model Model::from_weights(const Weights& weights, std::string_view config,
 }
 
 std::vector<int> Model::generate(const Generation& generation, const Options& options) const {
-  const std::int64_t length = std::ssize(generation.prompt) + std::max(generation.max_tokens, 1);
-  Batcher batcher(*this, {.cache_tokens = std::min<std::int64_t>(length, context_length())},
-                  options);
-  batcher.submit(generation);
+  Batcher batcher = Batcher::for_one(*this, generation, options);
   std::vector<int> ids;
   while (batcher.waiting() + batcher.running() > 0) {
     for (const Batcher::Output& output : batcher.step()) {

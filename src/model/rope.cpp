@@ -49,14 +49,14 @@ void apply_yarn(Rope& rope, const Json& scaling, double theta, double original, 
 
 }  // namespace
 
-std::vector<Rotation::Turn> Rope::turns(int positions) const {
-  std::vector<Rotation::Turn> turns(positions * frequencies.size());
-#pragma omp parallel for num_threads(thread_count()) if (positions > 1024)
-  for (int position = 0; position < positions; ++position) {
+std::vector<Rotation::Turn> Rope::turns(int first, int count) const {
+  std::vector<Rotation::Turn> turns(count * frequencies.size());
+#pragma omp parallel for num_threads(thread_count()) if (count > 1024)
+  for (int row = 0; row < count; ++row) {
     for (std::size_t i = 0; i < frequencies.size(); ++i) {
       // Models were trained with the angle rounded to float32.
-      const float angle = static_cast<float>(position) * frequencies[i];
-      turns[position * frequencies.size() + i] = {gain * std::cos(angle), gain * std::sin(angle)};
+      const float angle = static_cast<float>(first + row) * frequencies[i];
+      turns[row * frequencies.size() + i] = {gain * std::cos(angle), gain * std::sin(angle)};
     }
   }
   return turns;

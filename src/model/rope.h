@@ -14,8 +14,8 @@ struct Rope {
   float gain = 1;                  ///< of queries and of keys
   double reach = 0;                ///< the context that YaRN stretches to, if it is used
 
-  /// [position][half a head]
-  [[nodiscard]] std::vector<Rotation::Turn> turns(int positions) const;
+  /// The cos/sin table of `count` positions from `first` on, as [position][half a head].
+  [[nodiscard]] std::vector<Rotation::Turn> turns(int first, int count) const;
 };
 
 /// `theta` and `trained`, the length of the context, serve where the scaling is silent.

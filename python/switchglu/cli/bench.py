@@ -28,6 +28,7 @@ def bench(
         ),
     ] = None,
     device: options.DeviceOption = None,
+    threads: options.ThreadsOption = None,
     dtype: Annotated[
         options.DType | None,
         typer.Option(help="The activations' type.", show_default="bfloat16 for a layer"),
@@ -79,6 +80,7 @@ def bench(
     ] = False,
 ) -> None:
     """Time the fused and unfused paths: in the whole model given by -m, or else in one layer."""
+    options.use_threads(threads)
     device = options.choose_device(device)
     for_layer = _given(
         shape=shape, layer=layer, tokens=tokens, top_k=top_k, width=width, skewed=skewed

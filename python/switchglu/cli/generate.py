@@ -61,6 +61,7 @@ def generate(
         bool, typer.Option("--ignore-eos", help="Go on past end tokens.")
     ] = False,
     device: options.DeviceOption = None,
+    threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
     bits: models.BitsOption = None,
     group_size: models.GroupSizeOption = None,
@@ -74,6 +75,7 @@ def generate(
         raise ValueError("--system does not apply to --raw")
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    options.use_threads(threads)
     path = find_model(model)
 
     # The prompt comes first, so that a fault in it is found before gigabytes are read.

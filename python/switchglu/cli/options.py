@@ -1,6 +1,7 @@
 """The options that the commands share."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
@@ -11,6 +12,7 @@ import typer
 from .. import _core
 
 MAX_TOKENS = 2**31 - 1
+MAX_THREADS = 1024
 MAX_TOP_K = 32
 USUAL_TOP_K = 8
 
@@ -29,6 +31,16 @@ DeviceOption = Annotated[
 ]
 DTypeOption = Annotated[DType, typer.Option("--dtype", help="The activations' type.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ThreadsOption = Annotated[
+    int | None,
+    typer.Option(
+        "--threads",
+        min=1,
+        max=MAX_THREADS,
+        help="The CPU threads that compute.",
+        show_default="OMP_NUM_THREADS, else the available cores",
+    ),
+]
 TokensOption = Annotated[str, typer.Option("--tokens", help="Token counts, separated by commas.")]
 TopKOption = Annotated[
     int | None,
@@ -43,9 +55,21 @@ TopKOption = Annotated[
 
 
 def choose_device(device: str | None) -> str:
+    """Unless one is given, the first GPU for which this build has kernels, or else the CPU."""
     if device is not None:
         return device
-    return "cuda" if _core.cuda_device_count() > 0 else "cpu"
+    for index in range(_core.cuda_device_count()):
+        try:
+            _core.check_device(f"cuda:{index}")
+        except ValueError as error:
+            warnings.warn(f"{error}, so it is not used", stacklevel=2)
+        else:
+            return f"cuda:{index}" if index else "cuda"
+    return "cpu"
+
+
+def use_threads(threads: int | None) -> None:
+    _core.set_cpu_threads(threads or 0)
 
 
 def choose_top_k(top_k: int | None, checkpoint: _core.Checkpoint, spec: _core.LayerSpec) -> int:

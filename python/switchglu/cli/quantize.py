@@ -15,7 +15,7 @@ from .._convert import Conversion, Loss, check_unused, family_of, settle_format,
 from .._files import read_object
 from .._hub import find_model
 from .._policy import quality_warning
-from . import terminal
+from . import options, terminal
 
 
 def quantize(
@@ -36,8 +36,10 @@ def quantize(
         ),
     ] = None,
     mode: Annotated[str, typer.Option("--mode", help="affine, mxfp4, mxfp8 or nvfp4.")] = "affine",
+    threads: options.ThreadsOption = None,
 ) -> None:
     """Write a quantized copy of a model in MLX's format, which mlx-lm loads too."""
+    options.use_threads(threads)
     how = settle_format(group_size, bits, mode)
     check_unused(out)
     source = find_model(model, whole=False, check=lambda config: family_of(read_object(config)))

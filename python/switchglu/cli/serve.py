@@ -38,6 +38,7 @@ def serve(
         ),
     ] = None,
     device: options.DeviceOption = None,
+    threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
     bits: models.BitsOption = None,
     group_size: models.GroupSizeOption = None,
@@ -54,6 +55,7 @@ def serve(
         raise ValueError("the API key is empty or has odd characters: expected visible ASCII")
     settings = Settings(name or model, key, places=max_sequences + max_queue)
     out = terminal.console(stderr=True)
+    options.use_threads(threads)
 
     with _bind(host, port) as listener:
         path = find_model(model)
