@@ -72,6 +72,12 @@ void check_config(const nb::bytes& text, bool whole) {
   if (whole) std::ignore = model::Architecture(config);
 }
 
+/// Gives what `Model::context_length` will, before any weight is read.
+int read_context_length(const nb::bytes& text) {
+  const Config config = Config::of_model(Json::parse({text.c_str(), text.size()}, "config.json"));
+  return model::Architecture(config).context;
+}
+
 std::vector<float> logits(const Model& model, const std::vector<int>& prompt) {
   const Options options = Options::from_environment();
   const nb::gil_scoped_release released;
@@ -116,6 +122,7 @@ auto profile(const Batcher& batcher) {
 
 void bind_model(nb::module_& module) {
   module.def("check_config", check_config);
+  module.def("read_context_length", read_context_length);
   module.attr("MAX_SEQUENCES") = BatcherLimits::kMostSequences;
 
   nb::class_<Model>(module, "Model")

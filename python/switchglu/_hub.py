@@ -1,23 +1,25 @@
 """From a path or a Hugging Face id to files on this machine."""
 
+import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import _core
+from ._files import read_object
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_NEEDED = [
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    _INDEX,
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
     "generation_config.json",
-    "gptq_model*.safetensors",
     "hf_quant_config.json",
-    "model*.safetensors",
-    "model.safetensors.index.json",
     "quant_config.json",
+    "quantization_config.json",
     "quantize_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
@@ -31,11 +33,12 @@ def find_model(
     whole: bool = True,
     check: Callable[[Path], object] | None = None,
     revision: str | None = None,
+    extra_files: Sequence[str] = (),
 ) -> Path:
     """A path that exists wins. Only a string of the form owner/name goes to the hub.
 
     Weights are downloaded only if config.json allows the `whole` model, or else its layers,
-    and passes any `check`.
+    and passes any `check`. `extra_files` are patterns of further files that the caller reads.
     """
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise ValueError(f"the model is {name!r}: expected a folder or a Hugging Face id")
@@ -50,19 +53,39 @@ def find_model(
             _core.check_config(config.read_bytes(), whole)
         if check is not None:
             check(config)
-        return _download(name, _NEEDED, revision)
+        folder = _download(name, [*_SMALL_FILES, *extra_files], revision)
+        return _download_weights(name, folder / _INDEX, revision)
     raise FileNotFoundError(
         f"{path} does not exist: expected a folder, or a Hugging Face id such as owner/name"
     )
 
 
-def _download(name: str, files: list[str], revision: str | None) -> Path:
+def _download_weights(name: str, index: Path, revision: str | None) -> Path:
+    """Downloads the files that the loader would choose in a copy of the whole repository."""
+    weight_map = read_object(index).get("weight_map")
+    # The loader reports a malformed index.
+    listed = weight_map.values() if isinstance(weight_map, dict) else []
+    if shards := sorted({os.path.normpath(shard) for shard in listed if isinstance(shard, str)}):
+        folder = _download(name, [glob.escape(shard) for shard in shards], revision, nested=True)
+        if all((folder / shard).is_file() for shard in shards):
+            return folder
+    # There is no index, or a stale one. Files beside model* are adapters or other copies.
+    folder = _download(name, ["model*.safetensors"], revision)
+    if any(folder.glob("model*.safetensors")):
+        return folder
+    return _download(name, ["*.safetensors"], revision)
+
+
+def _download(name: str, files: list[str], revision: str | None, *, nested: bool = False) -> Path:
     from huggingface_hub import errors, snapshot_download
 
+    # A pattern's * also matches subfolders, which hold other copies of the weights.
+    ignored = None if nested else "*/*"
     try:
-        # Subfolders hold other copies of the weights.
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=files, ignore_patterns="*/*")
+            snapshot_download(
+                name, revision=revision, allow_patterns=files, ignore_patterns=ignored
+            )
         )
     except errors.RevisionNotFoundError:
         reason = f"the hub's model has no revision {revision!r}"

@@ -11,6 +11,8 @@ import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -105,13 +107,17 @@ class Hub(BaseHTTPRequestHandler):
     COMMIT = "1" * 40
     EXTRA = ("consolidated.safetensors", "model/model.safetensors", "pytorch_model.bin")
 
-    def do_HEAD(self):
+    def files(self):
         files = {path.name: path.read_bytes() for path in QWEN.iterdir()}
         files |= dict.fromkeys(self.EXTRA, b"unneeded")
         if "/owner/llama/" in self.path:
             files["config.json"] = b'{"model_type": "llama"}'
+        return files
+
+    def do_HEAD(self):
+        files = self.files()
         ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
-        name = self.path.partition(f"/resolve/{self.COMMIT}/")[2]
+        name = unquote(self.path.partition(f"/resolve/{self.COMMIT}/")[2])
         if name:
             body = files[name]
         elif "/tree/" in self.path:
@@ -163,6 +169,49 @@ def test_hub(tmp_path):
     assert "neither whole in the hub's cache" in texts.error_line(absent)
 
 
+INDEX = "model.safetensors.index.json"
+QUANTIZERS_FILES = ["hf_quant_config.json", "quantization_config.json", "quantize_config.json"]
+# For each repository: the shards that its index names, the ones to download, and the others.
+LAYOUTS = {
+    "named": (["layers-0", "outside"], ["layers-0", "outside"], ["model", "layers-1"]),
+    "nested": (["a/w[0]", "./b"], ["a/w[0]", "b"], ["a/w0", "c/b"]),
+    "stale": (["model-00001-of-00001"], ["model"], ["consolidated"]),
+    "unindexed": ([], ["model-1", "model-2"], ["adapter_model", "model/model"]),
+    "renamed": ([], ["weights.00", "gptq_model-4bit"], ["original/model"]),
+}
+
+
+class HubOfLayouts(Hub):
+    def files(self):
+        indexed, needed, others = LAYOUTS[re.search(r"/owner/(\w+)", self.path)[1]]
+        files = {f"{name}.safetensors": name.encode() for name in needed + others}
+        if indexed:
+            weight_map = {name: f"{name}.safetensors" for name in indexed}
+            files[INDEX] = json.dumps({"weight_map": weight_map}).encode()
+        return files | dict.fromkeys(["config.json", *QUANTIZERS_FILES], b"{}")
+
+
+def test_hub_gives_the_files_that_the_loader_would_read(tmp_path):
+    program = (
+        "import sys; from switchglu._hub import find_model\n"
+        "for name in sys.argv[1:]: print(find_model(f'owner/{name}', whole=False))"
+    )
+    command = [sys.executable, "-c", program, *LAYOUTS]
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubOfLayouts) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        try:
+            found = subprocess.check_output(command, env=env, text=True)
+        finally:
+            hub.shutdown()
+    assert subprocess.check_output(command, env=env | {"HF_HUB_OFFLINE": "1"}, text=True) == found
+    for folder, (_, needed, _) in zip(map(Path, found.splitlines()), LAYOUTS.values(), strict=True):
+        shards = {str(path.relative_to(folder)) for path in folder.rglob("*.safetensors")}
+        assert shards == {f"{name}.safetensors" for name in needed}
+        assert all((folder / name).is_file() for name in QUANTIZERS_FILES)
+
+
 @pytest.mark.parametrize("folder", samples.MODELS, ids=lambda folder: folder.name)
 def test_reference_text(folder, device):
     reference = expected(folder)
@@ -180,6 +229,13 @@ def test_raw_prompt_from_standard_input():
     )
 
 
+@pytest.mark.parametrize(("size", "message"), [(10**7, "more than 4096"), (40 << 20, "33554432")])
+def test_long_standard_input_is_refused_before_any_weight_is_read(tmp_path, size, message):
+    folder = texts.variant(tmp_path, {path.name: None for path in QWEN.glob("model*")})
+    result = texts.run("generate", "-m", folder, "-p", "-", input="word " * (size // 5))
+    assert message in texts.error_line(result)
+
+
 def test_system_message(tmp_path):
     source = "{{ raise_exception(messages | map(attribute='content') | join('+')) }}"
     folder = texts.variant(tmp_path, {"chat_template.jinja": source})
@@ -195,6 +251,7 @@ def test_stop_strings():
 
 def test_sampling_options_reach_the_model(model):
     keywords = {"temperature": 9, "top_k": 50, "top_p": 0.8, "min_p": 0.3, "seed": -5}
+    keywords["repetition_penalty"] = 50
     arguments = [f"--{name.replace('_', '-')}={value}" for name, value in keywords.items()]
     last = generate(QWEN, *arguments, "--ignore-eos", "--print-token-ids").stdout.splitlines()[-1]
     assert json.loads(last) == model.generate(PROMPT, 32, ignore_eos=True, **keywords) != GREEDY
@@ -257,7 +314,7 @@ def test_signal_or_a_closed_pipe_ends_it_quietly(tmp_path, ending):
         (["-m", ""], "expected a folder or a Hugging Face id"),
         (["--raw", "--system", "x"], "--system does not apply to --raw"),
         (["--raw", "-p", ""], "prompt"),
-        (["-p", "\x01" * 5000], "4095"),
+        (["-p", "\x01" * 5000], "expected fewer than 4096"),
         (["-p", "caf\udce9"], "expected UTF-8"),
         (["--stop", ""], "a stop string has 0 characters"),
         (["-n", "0"], "--max-tokens"),

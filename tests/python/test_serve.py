@@ -11,7 +11,9 @@ import openai
 import pytest
 from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from tokenizers import Tokenizer
 
+import switchglu
 import texts
 from servers import CACHE, CHAT, COMPLETIONS, MESSAGES, PATIENCE, read, serving
 from texts import QWEN, expected
@@ -134,7 +136,7 @@ def test_sixteen_clients_get_the_text_of_the_command(device):
         assert [f"{as_printed(text)}\n" for text in pool.map(ask, range(16))] == printed * 4
 
 
-@pytest.mark.parametrize(("prompt_end", "opening"), [("\n", ["<think>"]), ("<think>\n", [])])
+@pytest.mark.parametrize(("prompt_end", "opening"), [("\n", ["<think>"]), ("<think>", [])])
 def test_reasoning_is_apart(tmp_path, prompt_end, opening):
     pieces = [*opening, "Let me", " see\n", "</think>", "\n\nIt is", " 4"]
     with serving(texts.scripted(tmp_path, pieces, prompt_end)) as server:
@@ -149,11 +151,11 @@ def test_reasoning_is_apart(tmp_path, prompt_end, opening):
 
 
 def test_variables_reach_the_template(tmp_path):
-    source = "{{ raise_exception(reasoning_effort ~ ' ' ~ enable_thinking) }}"
-    extra = {"chat_template_kwargs": {"enable_thinking": False}}
+    source = "{{ raise_exception([reasoning_effort, enable_thinking, documents[0].text] | join) }}"
+    extra = {"chat_template_kwargs": {"enable_thinking": False, "documents": [{"text": "<think>"}]}}
     with (
         serving(texts.variant(tmp_path, {"chat_template.jinja": source})) as server,
-        pytest.raises(openai.BadRequestError, match="the chat template failed: low False"),
+        pytest.raises(openai.BadRequestError, match="the chat template failed: lowFalse<think>"),
     ):
         server.chat(reasoning_effort="low", extra_body=extra)
 
@@ -161,6 +163,22 @@ def test_variables_reach_the_template(tmp_path):
 def test_parameters_that_change_nothing_are_accepted(server):
     neutral = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "tools": [], "audio": None}
     assert server.text(user="u", response_format={"type": "text"}, stop=None, **neutral) == TEXT
+
+
+@pytest.mark.parametrize("name", ["repetition_penalty", "repeat_penalty"])
+def test_repetition_penalty(server, name):
+    ids = switchglu.Model.load(QWEN).generate(PROMPT, 32, temperature=0, repetition_penalty=50)
+    text = Tokenizer.from_file(str(QWEN / "tokenizer.json")).decode(ids)
+    assert server.text(extra_body={name: 50}) == text != TEXT
+
+
+def test_other_servers_hints_are_ignored(server):
+    hints = {"cache_prompt": True, "keep_alive": "5m", "repeat_penalty": 1, "mirostat_tau": 5}
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, _ = server.chat(stream=True, stream_options=options, extra_body=hints)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == TEXT
+    unlimited = {"prompt": [1] * (CACHE - 20), "max_tokens": -1, "ignore_eos": True}
+    assert server.ask(COMPLETIONS, unlimited)[1]["usage"]["completion_tokens"] == 20
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
@@ -180,6 +198,18 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"messages": []}, "expected a list of one or more"),
         (CHAT, {"messages": IMAGE}, "images, video, audio and files are not supported"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "messages cannot be set"),
+        (CHAT, {"chat_template_kwargs": {"mood": "calm"}}, "does not read mood"),
+        (CHAT, {"documents": [{"text": "a"}]}, "would drop documents[0].text"),
+        (
+            CHAT,
+            {"reasoning_effort": "a", "chat_template_kwargs": {"reasoning_effort": "b"}},
+            "same",
+        ),
+        (CHAT, {"repeat_penalty": 0}, "repetition_penalty"),
+        (CHAT, {"repeat_penalty": 1, "repetition_penalty": 2}, "the same as repetition_penalty"),
+        (CHAT, {"repeat_penalty": 2, "repeat_last_n": 64}, "repeat_last_n is 64"),
+        (CHAT, {"mirostat": 2}, "mirostat is not supported, except as 0"),
+        (CHAT, {"max_tokens": -2}, "max_tokens is -2"),
         (CHAT, {"max_tokens": 0}, "max_tokens is 0"),
         (CHAT, {"max_tokens": True}, "max_tokens is True"),
         (CHAT, {"temperature": "0"}, "temperature is '0'"),
@@ -215,6 +245,13 @@ def test_bad_json(server, body):
     status, error = server.ask(CHAT, body)
     assert status == 400
     assert error.message.startswith("the body is")
+
+
+def test_repeated_key_loses_no_text(server):
+    assert (
+        "gives prompt twice" in server.ask(COMPLETIONS, b'{"prompt":"a","prompt":"b"}')[1].message
+    )
+    assert server.ask(COMPLETIONS, b'{"prompt":"a","prompt":"a"}')[0] == 200
 
 
 def test_unknown_route_and_method(server):
@@ -277,7 +314,7 @@ def test_full_queue_and_clients_that_hang_up(tmp_path, stream):
         # So do a stop string, and a client that leaves in the middle of its body.
         assert server.text(stop=TEXT[10:20], max_tokens=None, extra_body={"ignore_eos": True})
         with server.send(CHAT, b"{", headers={"Content-Length": 100}):
-            server.wait_for(open=1)
+            server.wait_for(open=0)
         server.wait_for(running=0, waiting=0, open=0)
 
 
@@ -309,6 +346,8 @@ def test_logits_that_are_not_finite_fail_only_the_request(tmp_path):
         (["-m", "absent"], "absent does not exist"),
         (["--api-key", ""], "the API key is empty"),
         (["--host", ""], "expected an address"),
+        (["--allow-origin", "chat.example"], "--allow-origin is 'chat.example'"),
+        (["--allow-host", "http://llm.example"], "--allow-host is 'http://llm.example'"),
         (["--max-sequences", 0], "--max-sequences"),
     ],
 )

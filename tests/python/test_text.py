@@ -18,7 +18,8 @@ from switchglu._text.tokenizer import Tokenizer
 from texts import QWEN, expected, variant
 
 HELLO = [{"role": "user", "content": "Hello"}]
-HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"]
+SILENCE = [{"role": "user", "content": ""}]  # For a template that writes no message.
+HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>"]
 
 
 def chat(folder, messages=HELLO, **variables):
@@ -41,7 +42,7 @@ def saved(folder, inner):
 
 def play(tokenizer, ids, chat="", stops=(), finish="length", ignore_eos=False):
     """The reply, and what it gave for each token."""
-    reply = Reply(tokenizer, Prompt([0], chat), stops, ignore_eos)
+    reply = Reply(tokenizer, Prompt(tokenizer.encode(chat or ""), chat), stops, ignore_eos)
     deltas = []
     for count, token in enumerate(ids, 1):
         if reply.finish is None:
@@ -132,7 +133,7 @@ NAMED = [{"name": "tool_use", "template": "tools"}, {"name": "default", "templat
     ],
 )
 def test_where_a_template_is_found(tmp_path, files):
-    assert chat(variant(tmp_path, files)).chat == "found"
+    assert chat(variant(tmp_path, files), SILENCE).chat == "found"
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,7 @@ FEATURES = """\
 {{ seen.count }} {{ {'b': 'é', 'a': [1]} | tojson(separators=(',', ':'), sort_keys=true) }}
 {{ tools is none }} {{ documents is none }} {{ add_generation_prompt }} {{ mood }}{{ eos_token }}
 """
-TALK = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "<é>"}, *HELLO]
+TALK = [{"role": "system", "content": ""}, {"role": "user", "content": "<é>"}, *SILENCE]
 
 
 def test_template_features(tmp_path):
@@ -198,7 +199,7 @@ def test_template_renders_as_in_transformers(tmp_path):
 
 def test_template_knows_the_date(tmp_path):
     before = datetime.now()
-    text = chat(with_template(tmp_path, "{{ strftime_now('%Y-%m-%d') }}")).chat
+    text = chat(with_template(tmp_path, "{{ strftime_now('%Y-%m-%d') }}"), SILENCE).chat
     assert text in {f"{moment:%Y-%m-%d}" for moment in (before, datetime.now())}
 
 
@@ -220,7 +221,7 @@ def test_template_is_confined_and_works_after_a_failure(tmp_path, body, message)
     with closing(Prompter(folder)) as prompter:
         with pytest.raises(ValueError, match=f"the chat template failed: .*{message}"):
             prompter.chat(HELLO, {"fail": True})
-        assert prompter.chat(HELLO).chat == "fine"
+        assert prompter.chat(SILENCE).chat == "fine"
 
 
 def test_broken_template_leaves_raw_prompts(tmp_path, byte_level):
@@ -277,7 +278,7 @@ def test_long_text_of_few_tokens_is_accepted(tmp_path):
     assert len(Prompter(tmp_path).raw("=" * 64 * 2000, max_length=2001).ids) == 2000
 
 
-@given(text=st.text(st.sampled_from("ab é专🙂\n"), min_size=1))
+@given(text=st.text(st.sampled_from("ab é专🙂\n\ufffd"), min_size=1))
 def test_text_comes_in_whole_characters(byte_level, byte_fallback, text):
     for tokenizer in (byte_level, byte_fallback):
         _, deltas = play(tokenizer, tokenizer.encode(text))
@@ -294,6 +295,16 @@ def test_any_ids_give_what_decoding_them_at_once_gives(byte_level, ids):
     assert join(*play(byte_level, ids, chat=None)[1]).content == byte_level.decode(ids)
 
 
+@pytest.mark.parametrize("kind", ["byte_level", "byte_fallback"])
+def test_replacement_characters_stream_at_a_constant_cost(request, monkeypatch, kind):
+    tokenizer, lengths = request.getfixturevalue(kind), []
+    decode = tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    _, deltas = play(tokenizer, tokenizer.encode("\ufffd" * 4000))
+    assert [delta.content for delta in deltas if delta.content] == ["\ufffd"] * 4000
+    assert max(lengths) <= 3
+
+
 def test_bad_byte_spoils_only_itself(byte_fallback):
     ids = [*byte_fallback.encode("é"), byte_fallback.find("<0xFF>"), byte_fallback.find("b")]
     assert join(*play(byte_fallback, ids)[1]).content == "é\ufffdb"
@@ -301,8 +312,8 @@ def test_bad_byte_spoils_only_itself(byte_fallback):
 
 def test_space_is_kept_after_a_raw_prompt_and_after_a_special_token(byte_fallback):
     ids = [*byte_fallback.encode("a"), byte_fallback.find("<s>"), *byte_fallback.encode("b")]
-    assert join(*play(byte_fallback, ids, chat=None)[1]).content == " a b"
-    assert join(*play(byte_fallback, ids)[1]).content == "a b"
+    assert join(*play(byte_fallback, ids, chat=None)[1]).content == " a<s> b"
+    assert join(*play(byte_fallback, ids)[1]).content == "a<s> b"
 
 
 @given(
@@ -346,11 +357,10 @@ def test_end_tokens(byte_level):
         assert (join(*deltas).content, reply.finish) == outcome
 
 
-@pytest.fixture(scope="module", params=["spelled", "add_tokens", "add_special_tokens"])
+@pytest.fixture(scope="module", params=["add_tokens", "add_special_tokens"])
 def thinker(request, tmp_path_factory):
     inner = qwen_tokenizer()
-    if request.param != "spelled":
-        getattr(inner, request.param)(["<think>", "</think>"])
+    getattr(inner, request.param)(["<think>", "</think>"])
     return saved(tmp_path_factory.mktemp("thinker"), inner)
 
 
@@ -366,6 +376,10 @@ def thinker(request, tmp_path_factory):
         ("", "<think>a</think>b</think>", "a", "b</think>"),
         ("", "Use <think>a</think>", "", "Use <think>a</think>"),
         ("", "\n<thin", "", "\n<thin"),
+        ("", "\n", "", "\n"),
+        ("", "<think>a<think>b\n", "a<think>b\n", ""),
+        ("", "</think> closes it", "", "</think> closes it"),
+        ("assistant\n<think>\n\n</think>\n\n", "<think> opens it", "", "<think> opens it"),
         ("", "<think>END</think>YesEND no", "END", "Yes"),
     ],
 )
@@ -374,9 +388,48 @@ def test_think_tags(thinker, prompt, text, reasoning, content):
     assert join(*deltas) == (reasoning, content)
 
 
-def test_continued_prompt_has_no_reasoning(byte_level):
+def test_text_that_spells_a_think_tag_is_text(thinker, byte_level):
+    line = "<think> is an XML tag"
+    for tokenizer in (thinker, byte_level):
+        assert join(*play(tokenizer, byte_level.encode(line))[1]) == ("", line)
+    assert join(*play(byte_level, byte_level.encode("Yes"), "<think>\n")[1]) == ("", "Yes")
+    ids = [thinker.find("<think>"), *byte_level.encode("a</think>b"), *thinker.encode("</think>c")]
+    assert join(*play(thinker, ids)[1]) == ("a</think>b", "c")
+
+
+def test_continued_prompt_has_no_reasoning(thinker):
     text = "<think>a</think>b"
-    assert join(*play(byte_level, byte_level.encode(text), chat=None)[1]) == ("", text)
+    assert join(*play(thinker, thinker.encode(text), chat=None)[1]) == ("", text)
+
+
+def test_special_token_in_an_answer_is_its_text(tmp_path):
+    inner = qwen_tokenizer()
+    inner.add_special_tokens(["<filename>", "<é>"])
+    tokenizer, line = saved(tmp_path, inner), "usage: cat <filename> <é>"
+    assert join(*play(tokenizer, tokenizer.encode(line))[1]) == ("", line)
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "content", "finish"),
+    [
+        ("OK<|im_end|>xyz", "<|im_end|>", "OK", "stop"),
+        ("OK\n<|im_end|>xyz", "\n<|im_end|>", "OK", "stop"),
+        ("OK<|im_start|>user\nxyz", "<|im_start|>user", "OK", "stop"),
+        ("OK<|im_end|>xyz", "end", "OKxyz", "length"),
+    ],
+)
+def test_stop_may_spell_a_special_token(byte_level, text, stop, content, finish):
+    reply, deltas = play(byte_level, byte_level.encode(text), stops=[stop], ignore_eos=True)
+    assert (join(*deltas).content, reply.finish) == (content, finish)
+
+
+def test_stop_may_spell_a_marker(thinker, harmony):
+    for tokenizer, text, stop, outcome in [
+        (thinker, "<think>Hm</think>xyz", "</think>", ("Hm", "")),
+        (harmony, f"{FINAL}OK{NEXT}{FINAL}xyz", "<|end|>", ("", "OK")),
+    ]:
+        reply, deltas = play(tokenizer, tokenizer.encode(text), stops=[stop])
+        assert (join(*deltas), reply.finish) == (outcome, "stop")
 
 
 @pytest.fixture(scope="module")
@@ -387,7 +440,7 @@ def harmony(tmp_path_factory):
 
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
-NEXT = "<|end|><|start|>assistant"
+NEXT, CALL = "<|end|><|start|>assistant", "<|message|>{}<|call|>"
 
 
 @pytest.mark.parametrize(
@@ -398,6 +451,16 @@ NEXT = "<|end|><|start|>assistant"
         ("", "<|channel|>final <|constrain|>json<|message|>{}", "", "{}"),
         ("", f"{ANALYSIS}Hm{NEXT}<|channel|>fin", "Hm", ""),
         ("", "No header", "", "No header"),
+        ("", " to", "", " to"),
+        ("", f"<|channel|>commentary to=f <|constrain|>json{CALL}", "to=f {}", ""),
+        ("", f" to=f<|channel|>commentary json{CALL}", "to=f {}", ""),
+        ("", f"{ANALYSIS}Hm{NEXT} to=f<|channel|>commentary{CALL}", "Hm\nto=f {}", ""),
+        ("", f"<|channel|>commentary<|message|>First{NEXT}{FINAL}Yes", "", "First\nYes"),
+        ("", "<|channel|>final Yes, it is", "", "Yes, it is"),
+        ("", f"<|channel|>analysis Hm{NEXT}{FINAL}Yes", "Hm", "Yes"),
+        ("", f"{ANALYSIS}Hm<|end|>Yes", "Hm", "Yes"),
+        ("", f"{FINAL}Use<|channel|>and then <|message|>it", "", "Use\nand then it"),
+        ("", f"{FINAL}Use <|message|> here", "", "Use <|message|> here"),
         (ANALYSIS, f"Hm{NEXT}{FINAL}Yes", "Hm", "Yes"),
         (FINAL, "Yes", "", "Yes"),
         ("<|channel|>", "analysis<|message|>Hm", "Hm", ""),
@@ -415,11 +478,11 @@ def test_text_that_spells_a_marker_is_text(harmony):
 
 def test_tokens_that_only_the_config_lists(tmp_path):
     first = qwen_tokenizer().get_vocab_size()
-    listed = {str(first + 1): {"content": "<b>", "special": True}, str(first): {"content": "<a>"}}
+    listed = {str(first + 1): {"content": "<b>", "special": True}, str(first): {"content": "zq"}}
     folder = variant(tmp_path, {"tokenizer_config.json": {"added_tokens_decoder": listed}})
     tokenizer = Tokenizer(folder)
-    assert tokenizer.encode("<a><b>") == [first, first + 1]
-    assert (first in tokenizer.special, first + 1 in tokenizer.special) == (False, True)
+    assert tokenizer.encode("zq<b>") == [first, first + 1]
+    assert (first in tokenizer.control, first + 1 in tokenizer.control) == (False, True)
 
 
 def test_an_assistants_refusal_is_its_text():

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 import samples
 
@@ -66,7 +66,8 @@ def overflowing(folder):
 def scripted(folder, pieces, prompt_end="\n"):
     """QWEN with its tokens renamed, so that it greedily answers any chat with `pieces`, and ends.
 
-    The template gives the ids of the reference prompt, as a text that ends with `prompt_end`.
+    The template gives the ids of the reference prompt, as a text that ends with `prompt_end`. The
+    tokenizer skips the message that the template writes before it.
     """
     prompt, answer = expected()["prompt_ids"], expected()["greedy_ids"][: len(pieces) + 1]
     names = {number: f"w{number}" for number in range(max(prompt + answer) + 1)}
@@ -74,12 +75,12 @@ def scripted(folder, pieces, prompt_end="\n"):
     assert [names[number] for number in answer] == [*pieces, "<end>"]
 
     tokenizer = Tokenizer(models.WordLevel({name: n for n, name in names.items()}, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split("|", "removed")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"«[^»]*»|\|"), "removed")
     tokenizer.decoder = decoders.Fuse()
     text = "|".join(names[number] for number in prompt)
     files = {
         "tokenizer.json": tokenizer.to_str(),
         "tokenizer_config.json": {"eos_token": "<end>"},
-        "chat_template.jinja": "{{ " + json.dumps(text) + " }}",
+        "chat_template.jinja": "«{{ messages[0].content }}»{{ " + json.dumps(text) + " }}",
     }
     return variant(folder, files)

@@ -1,6 +1,7 @@
 """OpenAI's HTTP API over a `Batcher`."""
 
+from .access import Access, read_host, read_origin
 from .app import run
 from .routes import Settings
 
-__all__ = ["Settings", "run"]
+__all__ = ["Access", "Settings", "read_host", "read_origin", "run"]

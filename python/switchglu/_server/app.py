@@ -1,23 +1,25 @@
-"""The server's life, and who may use it."""
+"""The server's life."""
 
 import asyncio
-import hmac
 import signal
 import socket
 from collections.abc import Callable
 
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
 
 from .. import _core
 from .._text import Prompter
+from .access import Access
 from .engine import Engine
-from .errors import ApiError, answer_errors
-from .routes import MAX_BODY_BYTES, Routes, Settings
+from .errors import answer_errors
+from .routes import Routes, Settings
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _FAREWELL_SECONDS = 1
 _BACKLOG = 1024
+_IDLE_SECONDS = 75
+# Linux would grow this buffer to megabytes, which would hide a client that has stopped reading.
+_SEND_BUFFER_BYTES = 32 << 10
 
 
 def run(
@@ -25,6 +27,7 @@ def run(
     batcher: _core.Batcher,
     prompter: Prompter,
     settings: Settings,
+    access: Access,
     on_ready: Callable[[], None],
 ) -> None:
     """Serves on a bound socket until SIGINT or SIGTERM. A second signal ends the process."""
@@ -32,10 +35,11 @@ def run(
     async def main() -> None:
         engine = Engine(batcher)
         runner = web.AppRunner(
-            _application(Routes(engine, prompter, settings), settings.api_key),
+            _application(Routes(engine, prompter, settings), access),
             access_log=None,
             auto_decompress=False,
             handler_cancellation=True,
+            keepalive_timeout=_IDLE_SECONDS,
             shutdown_timeout=_FAREWELL_SECONDS,
         )
         try:
@@ -48,12 +52,13 @@ def run(
             await engine.close()
             await runner.cleanup()
 
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     asyncio.run(main())
 
 
-def _application(routes: Routes, api_key: str | None) -> web.Application:
-    middlewares = [answer_errors] if api_key is None else [answer_errors, _require(api_key)]
-    application = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+def _application(routes: Routes, access: Access) -> web.Application:
+    application = web.Application(middlewares=[answer_errors, access.check])
+    application.on_response_prepare.append(access.add_cors_headers)
     application.add_routes(
         [
             web.get("/health", routes.health),
@@ -64,21 +69,6 @@ def _application(routes: Routes, api_key: str | None) -> web.Application:
         ]
     )
     return application
-
-
-def _require(api_key: str) -> Middleware:
-    @web.middleware
-    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        is_right = (
-            scheme.lower() == "bearer" and key.isascii() and hmac.compare_digest(key, api_key)
-        )
-        if not is_right and request.path != "/health":
-            message = "the API key is missing or wrong: expected Authorization: Bearer KEY"
-            raise ApiError(401, message, code="invalid_api_key")
-        return await handler(request)
-
-    return check
 
 
 def _hear_signal() -> asyncio.Event:

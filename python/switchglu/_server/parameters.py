@@ -21,34 +21,53 @@ _KINDS: dict[type, str] = {
 
 # These have no bearing on the text.
 _IGNORED = {
-    "metadata",
-    "parallel_tool_calls",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "user",
+    # OpenAI's.
+    *("metadata", "parallel_tool_calls", "prediction", "safety_identifier", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "store", "user"),
+    "stream_options.include_obfuscation",
+    # vLLM's.
+    *("cache_salt", "priority", "request_id", "stream_options.continuous_usage_stats"),
+    # llama.cpp's and Ollama's.
+    *("cache_prompt", "id_slot", "keep_alive", "n_cache_reuse", "return_progress"),
+    "timings_per_token",
+    # These tune llama.cpp's samplers that are accepted only when they are off.
+    *("dry_allowed_length", "dry_base", "dry_penalty_last_n", "dry_sequence_breakers"),
+    *("dynatemp_exponent", "mirostat_eta", "mirostat_tau", "xtc_threshold"),
 }
 # Clients send these unasked, with the values that turn them off.
 _OFF: dict[str, list[object]] = {
+    "add_generation_prompt": [True],
+    "bad_words": [[]],
     "best_of": [1],
+    "continue_final_message": [False],
+    "dry_multiplier": [0],
+    "dynatemp_range": [0],
     "echo": [False],
     "frequency_penalty": [0],
     "function_call": ["none", "auto"],
     "functions": [[]],
-    "logit_bias": [{}],
+    "grammar": [""],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
+    "logit_bias": [{}, []],
     "logprobs": [False],
+    "min_tokens": [0],
+    "mirostat": [0],
     "modalities": [["text"]],
     "n": [1],
+    "n_probs": [0],
     "presence_penalty": [0],
-    "repetition_penalty": [1],
     "response_format": [{"type": "text"}],
-    "store": [False],
+    "stop_token_ids": [[]],
     "suffix": [""],
+    "tfs_z": [1],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
+    "top_a": [0],
     "top_logprobs": [0],
+    "typical_p": [1],
+    "use_beam_search": [False],
+    "xtc_probability": [0],
 }
 
 
@@ -83,8 +102,10 @@ class _Fields:
 
     def count(self, name: str) -> int | None:
         value: int | None = self.take(name, int)
+        if value == -1:
+            return _MAX_TOKENS
         if value is not None and value < 1:
-            _refuse(name, value, "at least 1")
+            _refuse(name, value, "at least 1, or -1 for no limit")
         return value and min(value, _MAX_TOKENS)
 
     def refuse_the_rest(self) -> None:
@@ -119,6 +140,7 @@ def read_parameters(body: bytes, *, is_chat: bool) -> Parameters:
         min_p=fields.take("min_p", float),
         seed=fields.take("seed", int),
         ignore_eos=bool(fields.take("ignore_eos", bool)),
+        repetition_penalty=_repetition_penalty(fields),
     )
 
     stop = fields.take("stop", str, list) or []
@@ -129,10 +151,21 @@ def read_parameters(body: bytes, *, is_chat: bool) -> Parameters:
     stream = bool(fields.take("stream", bool))
     options = _Fields(fields.take("stream_options", dict) or {}, "stream_options.")
     include_usage = bool(options.take("include_usage", bool))
-    options.take("include_obfuscation", bool)
     options.refuse_the_rest()
     fields.refuse_the_rest()
     return Parameters(prompt, sampling, stops, stream, include_usage)
+
+
+def _repetition_penalty(fields: _Fields) -> float | None:
+    """llama.cpp calls it repeat_penalty, and can confine it to the last tokens."""
+    ours: float | None = fields.take("repetition_penalty", float)
+    theirs: float | None = fields.take("repeat_penalty", float)
+    if None not in (ours, theirs) and ours != theirs:
+        _refuse("repeat_penalty", theirs, "the same as repetition_penalty")
+    penalty = theirs if ours is None else ours
+    if (window := fields.take("repeat_last_n", int)) not in (None, -1) and penalty != 1:
+        _refuse("repeat_last_n", window, "-1, since the penalty covers the whole sequence")
+    return penalty
 
 
 def _parse(body: bytes) -> dict[str, Any]:
@@ -140,7 +173,7 @@ def _parse(body: bytes) -> dict[str, Any]:
         raise ValueError(f"{name} is not a number")
 
     try:
-        value = json.loads(body, parse_constant=refuse_constant)
+        value = json.loads(body, parse_constant=refuse_constant, object_pairs_hook=_members)
     except (ValueError, RecursionError) as error:
         raise ApiError(400, f"the body is not JSON: {error}", code="invalid_json") from None
     if not isinstance(value, dict):
@@ -148,10 +181,23 @@ def _parse(body: bytes) -> dict[str, Any]:
     return value
 
 
+def _members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python would keep only the last value of a repeated key."""
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members and members[key] != value:
+            raise ApiError(400, f"the body gives {key[:100]} twice", code="invalid_json")
+        members[key] = value
+    return members
+
+
 def _chat(fields: _Fields) -> Chat:
     variables = fields.take("chat_template_kwargs", dict) or {}
-    if (effort := fields.take("reasoning_effort", str)) is not None:
-        variables["reasoning_effort"] = effort
+    for name, kind in (("reasoning_effort", str), ("documents", list)):
+        if (value := fields.take(name, kind)) is not None:
+            if variables.get(name) not in (None, value):
+                _refuse(name, value, f"the same as chat_template_kwargs.{name}")
+            variables[name] = value
     return Chat(fields.take("messages", list, required=True), variables)
 
 

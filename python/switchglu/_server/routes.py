@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from aiohttp import web
 
@@ -14,16 +14,14 @@ from .answers import Answer, ChatAnswer, Json
 from .engine import Engine, Ticket
 from .errors import ApiError, unexpected
 from .parameters import Chat, read_parameters
-
-MAX_BODY_BYTES = 8 << 20
-_BODY_SECONDS = 60
+from .transfers import Transfers
 
 
 @dataclass(frozen=True)
 class Settings:
     name: str
-    api_key: str | None = field(repr=False)
     places: int  # Requests that may be open at once, running or not.
+    stall_seconds: float  # How long a client may leave its upload or its stream standing.
 
 
 class Routes:
@@ -31,6 +29,7 @@ class Routes:
         self._engine = engine
         self._prompter = prompter
         self._settings = settings
+        self._transfers = Transfers(settings.places, settings.stall_seconds)
         self._started = int(time.time())
         self._open = 0
 
@@ -64,18 +63,21 @@ class Routes:
         return await self._admit(request, is_chat=False)
 
     async def _admit(self, request: web.Request, *, is_chat: bool) -> web.StreamResponse:
-        """A place is taken before the body is read, so the places also bound memory."""
+        """A request takes its place only once its body has come, so no stalled upload has one."""
+        body = await self._transfers.read_body(request)
         if self._open >= self._settings.places:
             message = f"the queue is full, with {self._open} requests open: try again later"
             raise ApiError(429, message, code="queue_full")
         self._open += 1
         try:
-            return await self._complete(request, is_chat)
+            return await self._complete(request, body, is_chat)
         finally:
             self._open -= 1
 
-    async def _complete(self, request: web.Request, is_chat: bool) -> web.StreamResponse:
-        asked = read_parameters(await _read_body(request), is_chat=is_chat)
+    async def _complete(
+        self, request: web.Request, body: bytes, is_chat: bool
+    ) -> web.StreamResponse:
+        asked = read_parameters(body, is_chat=is_chat)
         try:
             prompt = await asyncio.to_thread(self._encode, asked.prompt)
             reply = Reply(self._prompter.tokenizer, prompt, asked.stops, asked.sampling.ignore_eos)
@@ -129,30 +131,15 @@ class Routes:
             chunks = answer.first_chunks()
             while reply.finish is None:
                 if chunks:
-                    await response.write(_events(chunks))
+                    await self._transfers.write(request, response, _events(chunks))
                 try:
                     chunks = answer.chunks(await self._next_text(ticket, reply))
                 except Exception as error:
                     # The status has been sent, so the error becomes the last event.
                     chunks = [(error if isinstance(error, ApiError) else unexpected(error)).body()]
                     break
-            await response.write_eof(_events(chunks) + b"data: [DONE]\n\n")
+            await self._transfers.write(request, response, _events(chunks) + b"data: [DONE]\n\n")
         return response
-
-
-async def _read_body(request: web.Request) -> bytes:
-    message = f"the body is too large: expected at most {MAX_BODY_BYTES} bytes"
-    too_large = ApiError(413, message, code="request_too_large")
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
-    try:
-        return await asyncio.wait_for(request.read(), _BODY_SECONDS)
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
-    except asyncio.TimeoutError:
-        raise ApiError(408, f"the body did not arrive in {_BODY_SECONDS} seconds") from None
-    except (web.RequestPayloadError, ConnectionError) as error:
-        raise ApiError(400, f"the body cannot be read: {error}") from None
 
 
 def _events(chunks: list[Json]) -> bytes:

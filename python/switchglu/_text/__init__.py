@@ -2,6 +2,7 @@
 
 from .prompts import Prompt, Prompter, PromptTooLongError
 from .reasoning import Delta, join
+from .renderer import MAX_CHARACTERS
 from .reply import Reply
 
-__all__ = ["Delta", "Prompt", "PromptTooLongError", "Prompter", "Reply", "join"]
+__all__ = ["MAX_CHARACTERS", "Delta", "Prompt", "PromptTooLongError", "Prompter", "Reply", "join"]

@@ -1,11 +1,12 @@
 """Messages in OpenAI's form, reduced to what every chat template reads."""
 
 import reprlib
+from typing import Any
 
 # Templates that do not know "developer" drop such a message in silence.
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-_PASSED_ON = ("name", "reasoning_content")
-_REFUSED = ("tool_calls", "function_call", "audio", "images")
+# These keys are a client's bookkeeping, and hold no words for the model.
+_IGNORED = ("cache_control", "id", "status")
 
 
 def read_messages(messages: object) -> list[dict[str, str]]:
@@ -20,18 +21,21 @@ def _message(name: str, message: object) -> dict[str, str]:
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise ValueError(f"{name}.role is {reprlib.repr(role)}: expected {', '.join(_ROLES)}")
-    for field in _REFUSED:
-        if message.get(field):
-            raise ValueError(f"{name}.{field} is not supported: expected only text")
 
+    fields = _fields(message, "role", "content")
     content = message.get("content")
     if isinstance(content, list):
         content = "\n".join(_part(f"{name}.content[{n}]", part) for n, part in enumerate(content))
-    elif content is None and role == "assistant":
-        content = message.get("refusal") or ""
-    passed = {field: message[field] for field in _PASSED_ON if message.get(field) is not None}
-    fields = {"role": _ROLES[role], "content": content, **passed}
-    return {field: _string(f"{name}.{field}", value) for field, value in fields.items()}
+    if role == "assistant":
+        texts = {"content": content, "refusal": fields.pop("refusal", None)}
+        content = "\n".join(
+            _string(f"{name}.{key}", text) for key, text in texts.items() if text not in (None, "")
+        )
+    # Any other text goes to the template under its own key, and must come out of it.
+    for key, value in fields.items():
+        if not isinstance(value, str):
+            raise ValueError(f"{name}.{key[:100]} is not supported: expected only text")
+    return {"role": _ROLES[role], "content": _string(f"{name}.content", content), **fields}
 
 
 def _part(name: str, part: object) -> str:
@@ -42,7 +46,18 @@ def _part(name: str, part: object) -> str:
             f"{name}.type is {reprlib.repr(kind)}: expected 'text', "
             "since images, video, audio and files are not supported"
         )
+    if others := _fields(part, "type", kind):
+        raise ValueError(f"{name}.{min(others)[:100]} is not supported: expected only {kind}")
     return _string(f"{name}.{kind}", part.get(kind))
+
+
+def _fields(members: dict[str, Any], *known: str) -> dict[str, Any]:
+    """Gives the members that hold something, apart from the `known` ones."""
+    return {
+        key: value
+        for key, value in members.items()
+        if key not in (*known, *_IGNORED) and value not in (None, "", [], {})
+    }
 
 
 def _string(name: str, value: object) -> str:

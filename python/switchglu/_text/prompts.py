@@ -1,15 +1,21 @@
 """From text or messages to a prompt's ids."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .messages import read_messages
-from .template import ChatTemplate, find_template
-from .tokenizer import Tokenizer
+from . import marks
+from .conversation import Conversation, read_conversation
+from .reasoning import choose_splitter
+from .template import ChatTemplate, Rendering, find_template
+from .tokenizer import THINK_TAGS, Tokenizer
 
-_CHARACTERS_FOR_A_TOKEN = 16  # Several times what prose takes.
-_SHORT_TEXT = 1 << 16
+_CHUNK = 1 << 16  # The characters of a long text that are counted at a time.
+_TOKENS_FOR_A_CUT = 512  # More than the tokens that cutting a text can add.
+_CHARACTERS_FOR_A_TOKEN = 4  # About what prose takes.
+# Clients send these to any model. They ask for nothing of one that is not made to reason.
+_REASONING_OFF = {"enable_thinking": False, "thinking": False, "reasoning_effort": "none"}
 
 
 class PromptTooLongError(ValueError):
@@ -37,11 +43,16 @@ class Prompter:
         self.tokenizer = Tokenizer(folder)
         source = find_template(folder, self.tokenizer.config)
         self._template = None if source is None else ChatTemplate(source)
+        self._control = marks.any_of(self.tokenizer.control.values())
+        # Templates cut messages at the think tags, whether or not those are tokens.
+        self._escaped = marks.any_of({*self.tokenizer.control.values(), *THINK_TAGS})
 
     def raw(self, text: str, max_length: int | None = None) -> Prompt:
         """With the start token that the tokenizer adds, unless the text spells it."""
+        self._refuse_long_text(text, max_length)
         start = self.tokenizer.named.get("bos_token")
-        return Prompt(self._encode(text, not (start and text.startswith(start)), max_length))
+        ids = self.tokenizer.encode(text, add_special=not (start and text.startswith(start)))
+        return Prompt(_fitting(ids, max_length))
 
     def chat(
         self,
@@ -49,34 +60,83 @@ class Prompter:
         variables: Mapping[str, object] | None = None,
         max_length: int | None = None,
     ) -> Prompt:
-        """Opens the assistant's turn. The template alone decides on a start token."""
+        """Opens the assistant's turn. Only the template writes control tokens, a start token too.
+
+        It refuses a request of which the template would drop any text.
+        """
         if self._template is None:
             raise ValueError("the model has no chat template: use --raw or /v1/completions")
-        fixed = {
-            "messages": read_messages(messages),
-            "add_generation_prompt": True,
-            "tools": None,
-            "documents": None,
-        }
-        if taken := fixed.keys() & (variables or {}).keys():
-            raise ValueError(f"the chat template's variable {min(taken)} cannot be set")
-        text = self._template.render({**self.tokenizer.named, **(variables or {}), **fixed})
-        return Prompt(self._encode(text, False, max_length), chat=text)
+        reasons = choose_splitter(self.tokenizer, []).markers != {}
+        conversation = read_conversation(messages, variables or {}, self._template.source, reasons)
+        self._refuse_long_text("\n".join(text for _, text in conversation.texts()), max_length)
+
+        rendering, dropped = self._render_marked(conversation)
+        if dropped and (joined := conversation.with_one_system_message()) is not conversation:
+            rendering, dropped = self._render_marked(joined)
+        if dropped:
+            raise ValueError(f"the model's chat template would drop {dropped[0]}, or a part of it")
+
+        parts = [marks.unmark(part) for part in self._control.split(rendering.text)]
+        text = "".join(parts)
+        self._refuse_long_text(text, max_length)
+        # The tokenizer itself encodes an ordinary conversation, exactly as in transformers.
+        ids, written = self.tokenizer.encode(text), len(parts) // 2
+        encoded = sum(token in self.tokenizer.control for token in ids)
+        if max(encoded, len(self._control.findall(text))) > written:
+            ids = self.tokenizer.encode_parts(parts)
+        self._refuse_unread(conversation.variables, rendering.variables, ids)
+        return Prompt(_fitting(ids, max_length), chat=text)
 
     def close(self) -> None:
         if self._template is not None:
             self._template.close()
 
-    def _encode(self, text: str, add_special: bool, max_length: int | None) -> list[int]:
-        if max_length is not None:
-            # Megabytes take seconds to encode, and their start is enough to refuse them. A cut
-            # changes only the tokens near it, which the factor of two covers.
-            size = max(_SHORT_TEXT, _CHARACTERS_FOR_A_TOKEN * max_length)
-            while size < len(text):
-                if len(self.tokenizer.encode(text[:size])) > 2 * max_length:
-                    raise PromptTooLongError(f"more than {max_length}", max_length)
-                size *= 2
-        ids = self.tokenizer.encode(text, add_special=add_special)
-        if max_length is not None and len(ids) >= max_length:
-            raise PromptTooLongError(len(ids), max_length)
-        return ids
+    def _render_marked(self, conversation: Conversation) -> tuple[Rendering, list[str]]:
+        """Gives a rendering with `marks` in it, and the names of the texts that it lacks."""
+        numbers = itertools.count()
+
+        def escape(text: str, name: str = "", is_required: bool = False) -> str:
+            return marks.escape(text, self._escaped)
+
+        def tag(text: str, name: str, is_required: bool) -> str:
+            is_tagged = is_required and text.strip()
+            return marks.tag(escape(text), next(numbers)) if is_tagged else escape(text)
+
+        escaped = self._render(conversation.map(escape))
+        tagged = self._render(conversation.map(tag))
+        texts = conversation.texts()
+        dropped = marks.find_dropped(tagged.text, [escape(text) for _, text in texts])
+        # Tags keep two texts from spelling a control token together. But they must not change the
+        # prompt, as they do where a template looks at how a message starts.
+        rendering = tagged if marks.untag(tagged.text) == escaped.text else escaped
+        return rendering, [texts[number][0] for number in dropped]
+
+    def _render(self, variables: dict[str, object]) -> Rendering:
+        assert self._template is not None
+        try:
+            return self._template.render({**self.tokenizer.named, **variables})
+        except ValueError as error:  # A template may quote a message in its error.
+            raise ValueError(marks.unmark(str(error))) from None
+
+    def _refuse_unread(self, given: dict[str, object], read: list[str], ids: list[int]) -> None:
+        must_reason = choose_splitter(self.tokenizer, ids).must_reason
+        for name, value in given.items():
+            is_off = not must_reason and _REASONING_OFF.get(name) == value
+            if name not in read and not is_off and value not in ("", [], {}):
+                raise ValueError(f"the model's chat template does not read {name[:100]}")
+
+    def _refuse_long_text(self, text: str, max_length: int | None) -> None:
+        """Encoding takes over 200 bytes for a character, so a long text is counted in chunks."""
+        if max_length is None or len(text) <= max(_CHUNK, _CHARACTERS_FOR_A_TOKEN * max_length):
+            return
+        count = 0
+        for start in range(0, len(text), _CHUNK):
+            count += len(self.tokenizer.encode(text[start : start + _CHUNK])) - _TOKENS_FOR_A_CUT
+            if count > max_length:
+                raise PromptTooLongError(f"more than {max_length}", max_length)
+
+
+def _fitting(ids: list[int], max_length: int | None) -> list[int]:
+    if max_length is not None and len(ids) >= max_length:
+        raise PromptTooLongError(len(ids), max_length)
+    return ids

@@ -1,12 +1,22 @@
-"""The ways in which models set their reasoning apart from their answer."""
+"""The ways in which models set their reasoning apart from their answer.
 
+Only token ids mark reasoning. Text that spells a marker is text.
+"""
+
+import re
 from typing import NamedTuple
 
-from .stops import Stops
-from .tokenizer import Tokenizer
+from .tokenizer import THINK_TAGS, Tokenizer
 
-_OPEN, _CLOSE = "<think>", "</think>"
-_START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+_OPEN, _CLOSE = THINK_TAGS
+_START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
+_HARMONY = (_START, _CHANNEL, _MESSAGE, "<|end|>", "<|call|>", "<|return|>")
+_CHANNEL_NAMES = ("analysis", "commentary", "final")
+_TO = "to="
+_PEOPLE = ("to=all", "to=user")  # Any other recipient is a tool.
+_RECIPIENT = re.compile(rf"{_TO}[^\s<]+")
+_HEADER_WORDS = ("assistant", *_CHANNEL_NAMES, _RECIPIENT.pattern, r"<\|constrain\|>\w*")
+_HEADER = re.compile(rf"\s*(?:(?:{'|'.join(_HEADER_WORDS)})\s*)*")
 
 
 class Delta(NamedTuple):
@@ -23,14 +33,17 @@ def join(*deltas: Delta) -> Delta:
 class Splitter:
     """Takes everything for the answer."""
 
-    is_reasoning = False
+    def __init__(self, markers: dict[int, str]) -> None:
+        self.markers = markers  # The spellings of the tokens that it may act on, by their ids.
+        self.is_reasoning = False
+        self.must_reason = False  # The prompt leaves the model no way to skip its reasoning.
 
     def add(self, text: str) -> Delta:
-        return Delta(content=text)
+        return Delta(reasoning=text) if self.is_reasoning else Delta(content=text)
 
-    def mark(self, token: str) -> Delta:
-        """Hears of a special token, which is not text."""
-        return Delta()
+    def mark(self, marker: str) -> Delta | None:
+        """Takes one of `markers`. Gives None if it marks nothing here, and so is text."""
+        return None
 
     def flush(self) -> Delta:
         return Delta()
@@ -39,79 +52,123 @@ class Splitter:
 class ThinkTags(Splitter):
     """Qwen's way. A tag opens only at the start, and line breaks beside the tags are dropped."""
 
-    def __init__(self, prompt: str) -> None:
-        self.is_reasoning = prompt.rstrip().endswith(_OPEN)
-        self._start: str | None = None if self.is_reasoning else ""  # Until it is clear what it is.
+    def __init__(self, markers: dict[int, str], tokenizer: Tokenizer, prompt: list[int]) -> None:
+        super().__init__(markers)
+        last = next((token for token in reversed(prompt) if tokenizer.decode([token]).strip()), -1)
+        self.is_reasoning = self.must_reason = markers.get(last) == _OPEN
+        self._may_open = last not in markers  # A template turns reasoning off with an empty block.
         self._after_tag = self.is_reasoning
-        self._closing = Stops(["\n" + _CLOSE, _CLOSE])
+        self._held = ""  # White space that a tag may follow.
 
     def add(self, text: str) -> Delta:
-        if self._start is not None:
-            text = self._start + text
-            bare = text.lstrip()
-            if bare.startswith(_OPEN):
-                text = bare.removeprefix(_OPEN)
-                self.is_reasoning = self._after_tag = True
-            elif _OPEN.startswith(bare):
-                self._start = text
-                return Delta()
-            self._start = None
-
-        reasoning = ""
-        if self.is_reasoning:
-            reasoning = self._closing.add(self._trimmed(text))
-            if self._closing.rest is None:
-                return Delta(reasoning)
-            text = self._closing.rest
-            self.is_reasoning, self._after_tag = False, True
-        return Delta(reasoning, self._trimmed(text))
-
-    def mark(self, token: str) -> Delta:
-        return self.add(token) if token in (_OPEN, _CLOSE) else Delta()
-
-    def flush(self) -> Delta:
-        return Delta(self._closing.flush(), self._start or "")
-
-    def _trimmed(self, text: str) -> str:
+        if self._may_open and not text.strip():
+            self._held += text
+            return Delta()
+        text, self._held, self._may_open = self._held + text, "", False
         if self._after_tag:
             text = text.lstrip("\n")
             self._after_tag = not text
-        return text
+        if self.is_reasoning and text.endswith("\n"):
+            text, self._held = text[:-1], "\n"
+        return super().add(text)
+
+    def mark(self, marker: str) -> Delta | None:
+        if not (self._may_open if marker == _OPEN else self.is_reasoning):
+            return None
+        self.is_reasoning = marker == _OPEN
+        self._held, self._may_open, self._after_tag = "", False, True
+        return Delta()
+
+    def flush(self) -> Delta:
+        return super().add(self._held)
 
 
-class Channels(Splitter):
+class Harmony(Splitter):
     """gpt-oss's way: `<|start|>ROLE<|channel|>NAME<|message|>TEXT<|end|>`, again and again.
 
-    The analysis channel is reasoning. Only special tokens count, and not text that spells them.
+    The analysis channel is reasoning. So is a message to a tool, whose header has `to=NAME` on
+    either side of the channel: no tool will answer it, but the user can see that it was sent.
     """
 
-    def __init__(self, prompt: str) -> None:
-        self._header: str | None = None  # Between a marker and <|message|>.
+    def __init__(self, markers: dict[int, str], tokenizer: Tokenizer, prompt: list[int]) -> None:
+        super().__init__(markers)
+        self._header: str | None = ""  # None within a message's text.
+        self._spoken: set[bool] = set()  # The values of `is_reasoning` that have had text.
+        self._lead = ""  # It goes before the message's first text.
+        self._has_marker = False
         # A template may go on from the role to choose the channel.
-        _, channel, rest = prompt.rpartition(_START)[2].partition(_CHANNEL)
-        if channel:
-            name, message, _ = rest.partition(_MESSAGE)
-            self._header = name
-            self.mark(message)
+        names = [markers.get(token) for token in prompt]
+        length = names[::-1].index(_START) if _START in names else 0
+        opening = prompt[len(prompt) - length :]
+        if any(token in markers for token in opening):
+            self._has_marker = True
+            for token in opening:
+                if token in markers:
+                    self.mark(markers[token])
+                else:
+                    self.add(tokenizer.decode([token]))
+            self._spoken.clear()
+        self.must_reason = self._header is not None or self.is_reasoning
 
     def add(self, text: str) -> Delta:
         if self._header is not None:
             self._header += text
+            # A reply that starts with neither a marker nor a recipient has no header.
+            if self._has_marker or _TO.startswith(self._header.lstrip()[: len(_TO)]):
+                return Delta()
+            text, self._header = self._header, None
+        if text:
+            text, self._lead = self._lead + text, ""
+            self._spoken.add(self.is_reasoning)
+        return super().add(text)
+
+    def mark(self, marker: str) -> Delta | None:
+        self._has_marker = True
+        if marker == _CHANNEL:
+            self._header = f"{self._header or ''} "
             return Delta()
-        return Delta(reasoning=text) if self.is_reasoning else Delta(content=text)
+        if marker == _MESSAGE:
+            if self._header is None:
+                return None
+            is_to_tool = _TO in self._header
+            rest = self._end_header()
+            # One more word is a content type, such as json. Several are prose about the markers.
+            return self.add(rest) if len(rest.split()) > 1 and not is_to_tool else Delta()
+        unfinished = self.flush()
+        self._header, self.is_reasoning = "", False
+        return unfinished
 
-    def mark(self, token: str) -> Delta:
-        if token in (_START, _CHANNEL, _END):
-            self._header, self.is_reasoning = "", False
-        elif token == _MESSAGE and self._header is not None:
-            self.is_reasoning = self._header.split()[:1] == ["analysis"]
-            self._header = None
-        return Delta()
+    def flush(self) -> Delta:
+        """Gives the words of a message whose <|message|> the model left out."""
+        if self._header is None:
+            return Delta()
+        if not self._has_marker and _TO not in self._header:
+            return Delta(content=self._header)
+        has_channel = any(name in self._header for name in _CHANNEL_NAMES)
+        rest = self._end_header()
+        is_cut_off = any(name.startswith(rest) for name in ("assistant", *_CHANNEL_NAMES))
+        return Delta() if is_cut_off and not has_channel else self.add(rest)
+
+    def _end_header(self) -> str:
+        """Opens the message. Gives what the header has after its role, channel and recipient."""
+        header = self._header or ""
+        rest = _HEADER.sub("", header, count=1)
+        tools = [name for name in _RECIPIENT.findall(header) if name not in _PEOPLE]
+        is_analysis = "analysis" in header.removesuffix(rest)
+        self._header, self.is_reasoning = None, is_analysis or bool(tools)
+        self._lead = "\n" if self.is_reasoning in self._spoken else ""
+        self._lead += "".join(f"{tool} " for tool in tools)
+        return rest
 
 
-def choose_splitter(tokenizer: Tokenizer, chat: str | None) -> Splitter:
-    """For the reply to what a chat template gave. A continued prompt has no reasoning."""
-    if chat is None:
-        return Splitter()
-    has_channels = all(tokenizer.find(mark) in tokenizer.special for mark in (_CHANNEL, _MESSAGE))
-    return Channels(chat) if has_channels else ThinkTags(chat)
+def choose_splitter(tokenizer: Tokenizer, prompt: list[int]) -> Splitter:
+    """For the reply to what a chat template gave."""
+
+    def find(names: tuple[str, ...]) -> dict[int, str]:
+        return {token: name for name in names if (token := tokenizer.find(name)) is not None}
+
+    if {_CHANNEL, _MESSAGE} <= {*(markers := find(_HARMONY)).values()}:
+        return Harmony(markers, tokenizer, prompt)
+    if len(markers := find(THINK_TAGS)) == len(THINK_TAGS):
+        return ThinkTags(markers, tokenizer, prompt)
+    return Splitter({})

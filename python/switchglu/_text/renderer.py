@@ -14,7 +14,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -52,26 +52,31 @@ def _to_json(
     )
 
 
-def _compile(source: str) -> Template:
+def _compile(source: str) -> tuple[Template, list[str]]:
+    """Also gives the names of the variables that the template reads."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(source)
+    names = meta.find_undeclared_variables(environment.parse(source))
+    return environment.from_string(source), sorted(names)
 
 
-def _answer(template: Callable[[], Template], variables: dict[str, Any]) -> dict[str, str]:
+def _answer(
+    compiled: Callable[[], tuple[Template, list[str]]], variables: dict[str, Any]
+) -> dict[str, object]:
     try:
-        text = template().render(variables)
+        template, names = compiled()
+        text = template.render(variables)
     except MemoryError:
         return {"error": f"it needs more than {MAX_BYTES >> 20} MiB"}
     except Exception as error:
         return {"error": str(error)[:1000]}
     if len(text) > MAX_CHARACTERS:
         return {"error": f"it gave {len(text)} characters: expected at most {MAX_CHARACTERS}"}
-    return {"text": text}
+    return {"text": text, "variables": names}
 
 
 def _main() -> None:
@@ -82,11 +87,11 @@ def _main() -> None:
         signal.signal(number, signal.SIG_DFL)
 
     source = json.loads(sys.stdin.readline() or '""')
-    template = functools.cache(lambda: _compile(source))
+    compiled = functools.cache(lambda: _compile(source))
     for line in sys.stdin:
         # The timer counts processor time, so a busy machine does not trip it. It ends the process.
         signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
-        print(json.dumps(_answer(template, json.loads(line))), flush=True)
+        print(json.dumps(_answer(compiled, json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

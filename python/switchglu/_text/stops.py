@@ -36,6 +36,16 @@ class Stops:
             self._held = text[start:]
         return text[:start]
 
+    def skip(self, token: str) -> str:
+        """Takes a control token that has no text. Only a stop that ends with all of it matches."""
+        text = self._held + token
+        ends_here = any(stop.endswith(token) and text.endswith(stop) for stop in self._stops)
+        if self.rest is not None or not ends_here:
+            return ""
+        length = max(len(stop) for stop in self._stops if text.endswith(stop))
+        self._held, self.rest = "", ""
+        return text[:-length]
+
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held

@@ -7,7 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._files import read_object, read_text
 from . import renderer
@@ -30,15 +30,20 @@ def find_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
     return found
 
 
+class Rendering(NamedTuple):
+    text: str
+    variables: list[str]  # The names that the template reads, on any path through it.
+
+
 class ChatTemplate:
     """Renders through `renderer`, started when first needed. Threads take turns."""
 
     def __init__(self, source: str) -> None:
-        self._source = source
+        self.source = source
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def render(self, variables: dict[str, Any]) -> str:
+    def render(self, variables: dict[str, Any]) -> Rendering:
         with self._lock:
             line = self._ask(variables)
             if not line.endswith(b"\n"):
@@ -48,10 +53,10 @@ class ChatTemplate:
                 raise ValueError(
                     f"the chat template failed: it ran for more than {renderer.MAX_SECONDS} seconds"
                 )
-        answer: dict[str, str] = json.loads(line)
+        answer: dict[str, Any] = json.loads(line)
         if "error" in answer:
             raise ValueError(f"the chat template failed: {answer['error']}")
-        return answer["text"]
+        return Rendering(**answer)
 
     def close(self) -> None:
         with self._lock:
@@ -61,7 +66,7 @@ class ChatTemplate:
         lines = [json.dumps(variables)]
         if self._process is None or self._process.poll() is not None:
             self._stop()
-            lines.insert(0, json.dumps(self._source))
+            lines.insert(0, json.dumps(self.source))
             # In a session of its own it does not hear Ctrl-C, and ends when its input does.
             self._process = subprocess.Popen(
                 [sys.executable, renderer.__file__],

@@ -1,5 +1,9 @@
 """Between text and token ids."""
 
+import codecs
+import re
+import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +11,16 @@ import tokenizers
 
 from .._files import read_object, read_text
 
+THINK_TAGS = ("<think>", "</think>")
+
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Qwen does not mark <think> or <tool_call> as special. OLMoE's added runs of spaces are plain text.
+_MARKUP = re.compile(r"<.+>|\[.+\]|\|.+\|")
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE spells a printable Latin-1 byte as itself, and the others in turn from U+0100.
+_UNPRINTABLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = dict(enumerate(_UNPRINTABLE_BYTES, 0x100))
+_REPLACEMENT = "\ufffd"
 
 
 class Tokenizer:
@@ -33,9 +46,17 @@ class Tokenizer:
             self.named |= _named_tokens(read_object(folder / "special_tokens_map.json"))
 
         self._add_listed(self.config.get("added_tokens_decoder"))
-        added = self._inner.get_added_tokens_decoder()
-        self.special: dict[int, str] = {n: t.content for n, t in added.items() if t.special}
+        self._added = self._inner.get_added_tokens_decoder()
+        # The tokens that give a conversation its structure, which only a template may write.
+        self.control: dict[int, str] = {
+            number: token.content
+            for number, token in self._added.items()
+            if token.special
+            or token.content in self.named.values()
+            or _MARKUP.fullmatch(token.content)
+        }
         self.eos_id = self.find(self.named["eos_token"]) if "eos_token" in self.named else None
+        self._plain, self._aliases, self._from_plain = self._without_control_tokens()
 
     def _add_listed(self, listed: object) -> None:
         """Adds the tokens that only tokenizer_config.json has, as transformers does."""
@@ -47,59 +68,104 @@ class Tokenizer:
                 flags = {name: bool(entry[name]) for name in _FLAGS if name in entry}
                 self._inner.add_tokens([tokenizers.AddedToken(content, **flags)])
 
+    def _without_control_tokens(
+        self,
+    ) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
+        """Builds a second tokenizer on the same vocabulary, in which control tokens have aliases.
+
+        Also returns each control token's alias, and a map from its added tokens' ids to ours.
+        """
+        plain = tokenizers.Tokenizer(self._inner.model)
+        for stage in ("normalizer", "pre_tokenizer"):
+            if (component := getattr(self._inner, stage)) is not None:
+                setattr(plain, stage, component)
+        secret = secrets.token_hex(16)
+        aliases = {text: f"<{secret}:{number}>" for number, text in self.control.items()}
+        added = {
+            number: tokenizers.AddedToken(
+                aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+            if number in self.control
+            else token
+            for number, token in self._added.items()
+        }
+        plain.add_tokens(list(added.values()))
+        ids = {token.content: n for n, token in plain.get_added_tokens_decoder().items()}
+        return plain, aliases, {ids[token.content]: n for n, token in added.items()}
+
     def find(self, token: str) -> int | None:
         number: int | None = self._inner.token_to_id(token)
         return number
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the prompt holds {text[error.start]!a}: expected UTF-8") from None
-        try:
-            # Unlike `encode`, this releases the GIL.
-            (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special)
-        except Exception as error:
-            raise ValueError(f"the tokenizer cannot encode the prompt: {error}") from error
-        return list(encoding.ids)
+        """Text that spells a control token becomes that token."""
+        return _encode(self._inner, text, add_special)
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """Takes text and control tokens in turn, as `re.split` gives them. The text stays text.
+
+        The parts are encoded in one call, since a tokenizer may treat the first one differently.
+        """
+        text = "".join(self._aliases[part] if n % 2 else part for n, part in enumerate(parts))
+        ids = [self._from_plain.get(number, number) for number in _encode(self._plain, text, False)]
+        if sum(number in self.control for number in ids) > len(parts) // 2:
+            raise ValueError("the tokenizer cannot encode the prompt without a control token")
+        return ids
 
     def decode(self, ids: list[int]) -> str:
         """An id that the tokenizer lacks, as in a padded vocabulary, has no text."""
         return str(self._inner.decode(ids, skip_special_tokens=False))
 
+    def piece(self, token: int) -> str | bytes | None:
+        """Gives a token's spelling, or its bytes if they are not whole characters."""
+        name: str | None = self._inner.id_to_token(token)
+        if name is None or _REPLACEMENT not in self.decode([token]):
+            return name
+        if byte := _FALLBACK_BYTE.fullmatch(name):
+            return bytes.fromhex(byte[1])
+        if token in self._added or _REPLACEMENT in name:
+            return name.encode()
+        return name.translate(_TO_LATIN_1).encode("latin-1", "replace")
+
 
 class Detokenizer:
-    """Gives text as its tokens come, in whole characters.
-
-    A token's text depends on the one before it, which decides whether a leading space is kept. So
-    the tokens of the last piece are decoded again in front of the new ones.
-    """
+    """Gives text as its tokens come, in whole characters and at a constant cost for each token."""
 
     def __init__(self, tokenizer: Tokenizer, *, continues: bool) -> None:
-        self._decode = tokenizer.decode
-        # Any letter stands for the text that is continued, whose last id may be half a character.
-        self._before = tokenizer.encode("a") if continues else []
-        self._held: list[int] = []
+        self._tokenizer = tokenizer
+        # The previous token decides whether a leading space is kept. Any letter can stand for it.
+        self._letter = tokenizer.encode("a")
+        self._previous = self._letter if continues else []
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, token: int) -> str:
-        self._held.append(token)
-        text = self._peek()
-        # An unfinished character decodes as U+FFFD.
-        return self._take(text) if text and not text.endswith("\ufffd") else ""
+        piece = self._tokenizer.piece(token)
+        if piece is None:
+            return ""
+        if isinstance(piece, bytes):
+            self._previous = self._letter
+            return self._utf8.decode(piece)
+        start = len(self._tokenizer.decode(self._previous))
+        text = self._tokenizer.decode([*self._previous, token])[start:]
+        self._previous = [token]
+        return self.flush() + text
 
     def flush(self) -> str:
-        return self._take(self._peek()) if self._held else ""
+        """Gives U+FFFD for a character that was left unfinished."""
+        return self._utf8.decode(b"", final=True)
 
-    def _peek(self) -> str:
-        before, text = self._decode(self._before), self._decode(self._before + self._held)
-        # With byte fallback, one bad byte spoils the good ones before it, which have been given.
-        return text[len(before) :] if text.startswith(before) else self._decode(self._held)
 
-    def _take(self, text: str) -> str:
-        if text:
-            self._before = self._held
-        self._held = []
-        return text
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the prompt holds {text[error.start]!a}: expected UTF-8") from None
+    try:
+        # Unlike `encode`, this releases the GIL.
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special)
+    except Exception as error:
+        raise ValueError(f"the tokenizer cannot encode the prompt: {error}") from error
+    return list(encoding.ids)
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

@@ -4,10 +4,13 @@ import re
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from .. import _core
+from .._files import read_text
 from .._generation import Generation, Sampling
 from .._hub import find_model
 from . import models, options, terminal
@@ -46,6 +49,10 @@ def generate(
             min=0, max=1, help="Drop what is below this share of the top.", show_default=_DEFAULT
         ),
     ] = None,
+    repetition_penalty: Annotated[
+        float | None,
+        typer.Option(help="Above 1, discourage the tokens so far.", show_default=_DEFAULT),
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="For sampling.", show_default="random")] = None,
     stop: Annotated[
         list[str] | None, typer.Option(help="End before this text. It may be repeated.")
@@ -69,12 +76,13 @@ def generate(
     batch_invariant: models.BatchInvariantOption = False,
 ) -> None:
     """Stream a model's answer. Its reasoning and the rates go to standard error."""
-    from .._text import Prompter, Reply  # The other commands start without its libraries.
+    # The other commands start without this module's libraries.
+    from .._text import MAX_CHARACTERS, Prompter, Reply
 
     if raw and system is not None:
         raise ValueError("--system does not apply to --raw")
     if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        prompt = _read_standard_input(MAX_CHARACTERS)
     options.use_threads(threads)
     path = find_model(model)
 
@@ -82,11 +90,14 @@ def generate(
     with closing(Prompter(path)) as prompter:
         messages = [] if system is None else [{"role": "system", "content": system}]
         messages.append({"role": "user", "content": prompt})
-        asked = prompter.raw(prompt) if raw else prompter.chat(messages)
+        context = _context_length(path)
+        asked = prompter.raw(prompt, context) if raw else prompter.chat(messages, None, context)
     reply = Reply(prompter.tokenizer, asked, stop or [], ignore_eos)
 
     decoder = models.load(path, device, dtype, bits, group_size, mode, batch_invariant)
-    sampling = Sampling(max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos)
+    sampling = Sampling(
+        max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos, repetition_penalty
+    )
     generation = Generation(decoder, asked.ids, sampling)
 
     times = [time.perf_counter()]
@@ -108,6 +119,19 @@ def generate(
         out.print(f"Cut off by {limit}.", style="dim")
     out.print(f"{models.describe(decoder)}\n{'; '.join(rates)}", style="dim")
     models.show_profile(generation.batcher.profile())
+
+
+def _read_standard_input(max_bytes: int) -> str:
+    data = sys.stdin.buffer.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise ValueError(f"the prompt on standard input has more than {max_bytes} bytes")
+    return data.decode("utf-8-sig", "surrogateescape")
+
+
+def _context_length(path: Path) -> int | None:
+    """It is None without a config.json, which loading then reports."""
+    config = (path if path.is_dir() else path.parent) / "config.json"
+    return _core.read_context_length(read_text(config).encode()) if config.is_file() else None
 
 
 class _Screen:

@@ -1,9 +1,12 @@
 """`switchglu serve`."""
 
 import ipaddress
+import math
 import os
 import socket
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,13 +24,28 @@ def serve(
         str | None,
         typer.Option(help="What clients must send.", show_default="SWITCHGLU_API_KEY, else none"),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="A web origin whose pages may use it, or *. It may be repeated."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(help="A further name that requests may address, or *. It may be repeated."),
+    ] = None,
     name: Annotated[
-        str | None, typer.Option(help="The model's id in answers.", show_default="--model")
+        str | None,
+        typer.Option(
+            help="The model's id in answers.", show_default="the hub's id, or the folder's name"
+        ),
     ] = None,
     max_sequences: Annotated[
         int, typer.Option(min=1, max=_core.MAX_SEQUENCES, help="Requests that run at once.")
     ] = 32,
     max_queue: Annotated[int, typer.Option(min=0, help="Further requests that may wait.")] = 128,
+    client_timeout: Annotated[
+        float,
+        typer.Option(min=0.1, max=3600, help="Seconds for which an upload or a stream may stall."),
+    ] = 30,
     cache_tokens: Annotated[
         int | None,
         typer.Option(
@@ -46,14 +64,19 @@ def serve(
     batch_invariant: models.BatchInvariantOption = False,
 ) -> None:
     """Serve a model through OpenAI's API, until Ctrl-C or SIGTERM."""
-    from .._server import Settings, run  # The other commands start without its libraries.
+    # The other commands start without these modules' libraries.
+    from .._server import Access, Settings, read_host, read_origin, run
     from .._text import Prompter
 
     # Typer would take an empty variable for none, and leave the server open.
     key = os.environ.get("SWITCHGLU_API_KEY") if api_key is None else api_key
     if key is not None and not (key and all("!" <= char <= "~" for char in key)):
         raise ValueError("the API key is empty or has odd characters: expected visible ASCII")
-    settings = Settings(name or model, key, places=max_sequences + max_queue)
+    if math.isnan(client_timeout):
+        raise ValueError("--client-timeout is nan: expected a number of seconds")
+    origins = [read_origin(each) for each in allow_origin or []]
+    hosts = [read_host(each) for each in allow_host or []]
+    settings = Settings(name or _public_name(model), max_sequences + max_queue, client_timeout)
     out = terminal.console(stderr=True)
     options.use_threads(threads)
 
@@ -68,14 +91,26 @@ def serve(
                 f"{batcher.max_length} tokens"
             )
             address, port = listener.getsockname()[:2]
-            if key is None and not ipaddress.ip_address(address).is_loopback:
+            is_local = ipaddress.ip_address(address).is_loopback
+            # Nobody can tell by which names a network knows this machine, unless they are given.
+            access = Access(key, origins, [host.lower(), *hosts] if is_local or hosts else None)
+            if key is None and not is_local:
                 out.print("There is no API key, so whoever reaches this address may use the model.")
             url = (
                 f"http://[{address}]:{port}/v1" if ":" in address else f"http://{address}:{port}/v1"
             )
             ready = f"Serving {terminal.printable(settings.name)} at {url}"
-            run(listener, batcher, prompter, settings, lambda: out.print(ready, soft_wrap=True))
+            announce = partial(out.print, ready, soft_wrap=True)
+            run(listener, batcher, prompter, settings, access, announce)
     models.show_profile(batcher.profile())
+
+
+def _public_name(model: str) -> str:
+    """A folder's path would tell clients about this machine, and the name of its user."""
+    path = Path(model)
+    if not path.exists():
+        return model
+    return path.resolve().name if path.name in ("", "..") else path.name
 
 
 def _bind(host: str, port: int) -> socket.socket:
