@@ -92,12 +92,12 @@ def bench_transformers(arguments: argparse.Namespace) -> None:
     print("| Model | Prompt, tokens/s | Decoding, tokens/s | Weights, GB | In use, GB |")
     print("| --- | ---: | ---: | ---: | ---: |")
     report("Stock")
-    if not (verdict := switchglu.can_fuse(model)):
+    if not (verdict := switchglu.can_fuse(model, bits=4)):
         raise SystemExit(verdict.reason)
     began = time.perf_counter()
-    count = switchglu.patch(model)
+    count = switchglu.patch(model, bits=4)
     seconds = time.perf_counter() - began
-    report("Patched")
+    report("Patched, 4-bit")
     print(f"\nPatching {count} layers took {seconds:.1f} s.")
 
 

@@ -140,6 +140,21 @@ def keywords_override_the_configuration(rank):
 
 
 @case
+def a_state_dict_loads_only_into_its_own_share(rank):
+    arguments, state = rank.inputs(), rank.layer.state_dict()
+    flipped = {name: tensor[::-1] for name, tensor in WEIGHTS.items()}
+    share = SwitchGLU.from_weights(flipped, PREFIX, experts=rank.layer.experts)
+    layer = ExpertParallel(share, sharded=rank.sharded, group=rank.group)
+    before = layer(*arguments)
+    with pytest.raises(RuntimeError, match=r"holds experts range.*expected this rank's"):
+        layer.load_state_dict(rank.gathered(state)[rank.number - 1])
+    assert torch.equal(layer(*arguments), before)
+    layer.load_state_dict(state)
+    assert torch.equal(layer(*arguments), rank.layer(*arguments))
+    assert not torch.equal(layer(*arguments), before)
+
+
+@case
 def a_rank_is_sent_no_token(rank):
     x, indices, scores = rank.inputs()
     for expert in (0, EXPERTS - 1):

@@ -64,6 +64,8 @@ def test_each_family_unquantized(family, as_published, tmp_path):
     assert type(ours) is type(theirs)
     assert not ours.training
     tiny.assert_same_model(ours, theirs)
+    ours.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(type(theirs).from_pretrained(tmp_path / "again")), logits(theirs))
 
 
 @pytest.mark.parametrize(
@@ -187,8 +189,9 @@ def test_the_type_is_the_one_asked_for_and_can_change(folder):
     assert logits(ours.float()).dtype == torch.float32
 
 
-def test_it_is_already_patched_and_cannot_be_saved(folder, tmp_path):
-    ours = switchglu.from_pretrained(folder)
+def test_it_is_already_patched_and_cannot_be_saved_if_quantized(folder, tmp_path):
+    schemes.write_quantized(folder, tmp_path / "gptq", "gptq")
+    ours = switchglu.from_pretrained(tmp_path / "gptq")
     assert switchglu.patch(ours) == 0
     with pytest.raises(ValueError, match="not serializable"):
         ours.save_pretrained(tmp_path / "out")
@@ -297,6 +300,13 @@ def test_experts_without_the_models_biases_are_refused(saved, tmp_path):
     dropping("down_proj_bias")(tmp_path)
     with pytest.raises(ValueError, match=r"down projection .* lacks the model's bias"):
         switchglu.from_pretrained(tmp_path)
+
+
+def test_experts_with_biases_that_the_model_lacks_are_refused(folder):
+    biases = {f"model.layers.0.mlp.experts.{e}.up_proj.bias": torch.ones(64) for e in range(4)}
+    edit(lambda tensors: tensors | biases)(folder)
+    with pytest.raises(ValueError, match=r"up projection .* has a bias, unlike the model"):
+        switchglu.from_pretrained(folder)
 
 
 def test_an_mlx_checkpoint_of_an_unknown_family_is_refused(tmp_path):

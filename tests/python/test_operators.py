@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 import subprocess
 import sys
 from functools import partial
@@ -129,16 +128,13 @@ def test_a_compiled_call_refuses_only_when_asked():
         y.sum().backward()
 
 
-def test_a_module_is_copied_and_cast_but_not_moved_or_stored(device):
+def test_a_module_is_copied_and_cast_but_not_moved(device):
     block, x = Everything(device).block, tokens(device)
     expected, twin = block(x), copy.deepcopy(block).half().to_empty(device=device)
     block.packed.zero_()
     assert_same(twin(x), expected)
-    assert not twin.state_dict()
     with pytest.raises(ValueError, match="cannot move to meta"):
         twin.to("meta")
-    with pytest.raises(TypeError, match="cannot pickle"):
-        pickle.dumps(twin)
     with pytest.raises(ValueError, match="packed has 64 bytes"):
         ops.moe_block(x, twin.packed[:64], twin.layout)
     with pytest.raises(ValueError, match="no module of this process has the layout"):

@@ -19,6 +19,7 @@ from tiny_models import LAYERS, experts_of, layers_of, logits, transformers
 from with_torch import torch
 
 pytestmark = pytest.mark.filterwarnings("error:switchglu")
+LFM2 = tiny.QWEN | {"num_dense_layers": 0, "layer_types": ["conv", "full_attention"]}
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def model():
 
 @pytest.fixture
 def patched(model):
-    assert switchglu.patch(model) == LAYERS
+    assert switchglu.patch(model, bits=4) == LAYERS
     return model
 
 
@@ -46,18 +47,29 @@ def test_importing_the_package_imports_no_host():
 def test_each_family_matches_the_same_weights_unpatched(family, device, capfd, monkeypatch):
     model = tiny.model_of(family).to(device)
     theirs = tiny.with_rounded_experts(model)
-    assert switchglu.can_fuse(model)
+    assert switchglu.can_fuse(model, bits=4)
     assert not torch.allclose(logits(model), logits(theirs), atol=1e-3)
-    assert switchglu.patch(model) == LAYERS
+    assert switchglu.patch(model, bits=4) == LAYERS
     tiny.assert_same_model(model, theirs)
     monkeypatch.setenv("SWITCHGLU_TRACE", "1")
     logits(model)
     assert capfd.readouterr().err.count("path=fused") == LAYERS
 
 
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "lfm2_moe"])
+def test_without_a_format_each_family_keeps_its_results(family, device):
+    model = tiny.build(family, **LFM2) if family == "lfm2_moe" else tiny.model_of(family)
+    theirs = copy.deepcopy(model.to(device))
+    assert switchglu.can_fuse(model)
+    assert switchglu.patch(model) == LAYERS
+    tiny.assert_same_model(model, theirs)
+
+
 @pytest.mark.parametrize(
     "form",
     [
+        {"mode": "affine"},
+        {"group_size": 32},
         {"bits": 8, "group_size": 32},
         {"bits": 3},
         *({"mode": m} for m in ("mxfp4", "mxfp8", "nvfp4", "fp8")),
@@ -93,7 +105,7 @@ def test_each_activation_on_a_module_by_itself(family, changes, activation):
     experts, arguments = alone(family, **changes)
     experts.alpha, experts.limit = 1.3, 4.0
     theirs = tiny.with_rounded_experts(torch.nn.ModuleDict({"mlp": as_mlp(experts)})).mlp.experts
-    assert switchglu.patch(experts) == 1
+    assert switchglu.patch(experts, bits=4) == 1
     assert layers_of(experts)[0].activation == activation
     tiny.assert_close(experts(*arguments), theirs(*arguments))
 
@@ -111,7 +123,7 @@ def test_16_bit_weights(dtype, device):
     for name, weight in experts.named_parameters():
         theirs.get_parameter(name).copy_(tiny.rounded(weight))
     x, ids, scores = x.to(device, dtype), ids.to(device), scores.to(device)
-    switchglu.patch(experts)
+    switchglu.patch(experts, bits=4)
     y = experts(x, ids, scores)
     assert y.dtype == dtype
     tiny.assert_close(y, theirs(x.float(), ids, scores))
@@ -137,7 +149,7 @@ def test_each_modules_weights_are_freed_before_the_next_is_built(model, monkeypa
     before = model.get_memory_footprint()
     gc.disable()
     try:
-        switchglu.patch(model)
+        switchglu.patch(model, bits=4)
         assert alive == [4, 2]
         assert not any(weight() is not None for weight in weights)
     finally:
@@ -219,7 +231,7 @@ def test_a_changed_module_is_left_as_it_was(model, reference, change, reason):
     assert not verdict
     assert re.search(reason, verdict.reason)
     with pytest.warns(UserWarning, match=f"left 1 of 2 .*layers.0.mlp.experts: .*{reason}"):
-        assert switchglu.patch(model) == 1
+        assert switchglu.patch(model, bits=4) == 1
     assert (len(layers_of(first)), len(layers_of(second))) == (0, 1)
     tiny.assert_close(logits(model), logits(theirs))
 
@@ -230,10 +242,6 @@ def test_a_changed_module_is_left_as_it_was(model, reference, change, reason):
         (lambda: tiny.model_of("mixtral").double(), "torch.float64"),
         (lambda: tiny.model_of("mixtral").to("meta"), "is on meta"),
         (lambda: tiny.build("mixtral", hidden_act="gelu"), "GELUActivation"),
-        (
-            lambda: tiny.build("mixtral", intermediate_size=96),
-            "96 cannot be stored in groups of 64",
-        ),
         (
             lambda: tiny.build("mixtral", num_local_experts=33, num_experts_per_tok=33),
             "top_k is 33",
@@ -251,12 +259,46 @@ def test_a_warning_says_why_nothing_was_eligible(make, reason):
 
 
 def test_can_fuse_takes_the_format():
-    assert switchglu.can_fuse(tiny.build("mixtral", intermediate_size=96), group_size=32)
+    model = tiny.build("mixtral", intermediate_size=96)
+    assert switchglu.can_fuse(model)
+    assert switchglu.can_fuse(model, group_size=32)
+    assert (
+        "96 weights, which are not whole groups of 64" in switchglu.can_fuse(model, bits=4).reason
+    )
+    with pytest.warns(UserWarning, match="not whole groups of 64"):
+        assert switchglu.patch(model, bits=4) == 0
+
+
+def test_a_format_that_would_wreck_the_experts_is_refused(model):
+    """These weights are below the smallest scale that E8M0 has."""
+    experts_of(model)[0].down_proj.data *= 1e-39
+    with pytest.raises(ValueError, match=r"0\.mlp\.experts: down_proj would have an error"):
+        switchglu.patch(model, mode="mxfp4")
+    assert not layers_of(model)
+    assert switchglu.patch(experts_of(model)[1], mode="mxfp4") == 1
+
+
+@pytest.mark.parametrize("deviation", [0.002, 0.1, 30])
+@torch.no_grad()
+def test_nvfp4_holds_weights_of_any_magnitude(deviation):
+    experts, (x, ids, scores) = alone("mixtral")
+    experts.down_proj.normal_(0, deviation)
+    expected = experts(x, ids, scores)
+    switchglu.patch(experts, mode="nvfp4")
+    assert (experts(x, ids, scores) - expected).norm() < 0.2 * expected.norm()
 
 
 def test_a_subclass_that_changes_nothing_is_eligible(model):
     subclass(experts_of(model)[0])
     assert switchglu.patch(model) == LAYERS
+
+
+def test_tied_experts_are_copied_only_to_be_quantized(model):
+    first, second = experts_of(model)
+    second.down_proj = first.down_proj
+    with pytest.warns(UserWarning, match=r"left 2 of 2 .*tied to those of model\.layers\.1"):
+        assert switchglu.patch(model) == 0
+    assert switchglu.patch(model, bits=8) == LAYERS
 
 
 def test_a_parent_that_may_read_the_weights_keeps_them(model):
@@ -278,7 +320,7 @@ def test_accelerates_placement_is_kept_and_its_offloading_declined(model, tmp_pa
     accelerate.dispatch_model(model, places, main_device="cpu", offload_dir=tmp_path)
     hook = experts_of(model)[0]._hf_hook
     with pytest.warns(UserWarning, match="layers.1.mlp.experts: .*offloads"):
-        assert switchglu.patch(model) == 1
+        assert switchglu.patch(model, bits=4) == 1
     assert experts_of(model)[0]._hf_hook is hook
     tiny.assert_close(logits(model), logits(theirs))
 
@@ -291,7 +333,7 @@ def test_a_failure_midway_leaves_a_model_that_works(model, reference):
     with pytest.raises(
         ValueError, match=r"cannot patch model.layers.1.mlp.experts: .*(NaN|finite)"
     ):
-        switchglu.patch(model)
+        switchglu.patch(model, bits=4)
     second.down_proj.data[3, 0, 0] = kept
     assert len(layers_of(model)) == 1
     tiny.assert_close(logits(model), logits(reference))
@@ -320,22 +362,6 @@ def test_the_unfused_path_warns_once(patched, reference, monkeypatch):
     assert "unfused path: the expert width 64" in message
 
 
-def test_saving_is_refused_before_anything_is_written(model, tmp_path):
-    model.save_pretrained(tmp_path / "before")
-    switchglu.patch(model)
-    for part in (model, model.model):
-        with pytest.raises(ValueError, match="switchglu and is not serializable"):
-            part.save_pretrained(tmp_path / "after")
-    assert [path.name for path in tmp_path.iterdir()] == ["before"]
-
-
-def test_a_state_dict_warns_that_it_lacks_the_experts(model):
-    model.state_dict()
-    switchglu.patch(model.model.layers[0])
-    with pytest.warns(UserWarning, match="experts are not in a state_dict"):
-        model.state_dict()
-
-
 def test_a_gradient_is_refused_not_dropped(patched):
     loss = patched(tiny.PROMPT, labels=tiny.PROMPT).loss
     with pytest.raises(RuntimeError, match="no backward pass"):
@@ -360,7 +386,7 @@ def test_a_move_is_refused_before_anything_has_moved(patched, reference):
 
 def test_inference_mode_and_autocast(model, reference):
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-        assert switchglu.patch(model) == LAYERS
+        assert switchglu.patch(model, bits=4) == LAYERS
         assert logits(model).dtype == torch.bfloat16
     tiny.assert_same_model(model, reference)
 
@@ -386,12 +412,12 @@ def test_it_compiles_to_one_graph_with_the_operator(family, device):
 
 
 def test_generate_compiles_its_steps(model, reference, device):
-    switchglu.patch(model.to(device))
+    switchglu.patch(model.to(device), bits=4)
     assert tiny.compiled_greedy(model) == tiny.greedy(reference)
 
 
 def test_generate_replays_cuda_graphs(model, reference, gpu):
-    switchglu.patch(model.to(gpu))
+    switchglu.patch(model.to(gpu), bits=4)
     torch.compiler.reset()
     for _ in range(2):
         assert tiny.greedy(model, cache_implementation="static") == tiny.greedy(reference)

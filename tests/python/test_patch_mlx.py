@@ -2,6 +2,8 @@
 
 import copy
 import json
+import pickle
+import shutil
 import warnings
 
 import numpy as np
@@ -103,6 +105,14 @@ def test_nvfp4_with_global_scales():
     assert_close(module(*inputs()), oracle.switch_glu(weights, "m", *map(np.array, inputs())))
 
 
+def test_an_unquantized_layer_stays_so_without_a_format():
+    module = stock(width=96, bias=True)
+    expected = module(*inputs())
+    assert "not whole groups of 64" in switchglu.can_fuse(module, bits=4).reason
+    assert switchglu.patch(module) == 1
+    assert_close(module(*inputs()), expected)
+
+
 def test_an_unquantized_layer_is_quantized_as_asked():
     module, theirs = stock(bias=True), stock(bias=True)
     for linear in (theirs.gate_proj, theirs.up_proj, theirs.down_proj):
@@ -161,7 +171,6 @@ def with_adapter():
         (lambda: stock(activation=lambda x, gate: x * gate), "is not one"),
         (with_adapter, "up_proj is a LoRASwitchLinear"),
         (lambda: layers.SwitchMLP(128, 64, 4), "no gate projection"),
-        (lambda: stock(width=96), "96 cannot be stored in groups of 64"),
     ],
 )
 def test_a_declined_module_is_left_as_it_was(make, reason):
@@ -225,9 +234,93 @@ def test_mx_compile_is_refused():
         mx.compile(module)(*inputs())
 
 
-def test_saving_is_refused(tmp_path):
-    model = nn.Sequential(nn.Linear(4, 4), quantized())
-    utils.save_model(tmp_path / "before", model)
+def parameters(model):
+    return dict(tree_flatten(model.parameters()))
+
+
+def assert_same_arrays(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, array in expected.items():
+        assert actual[name].dtype == array.dtype, name
+        assert mx.array_equal(actual[name], array), name
+
+
+MODULES = {
+    "unquantized": lambda: stock(bias=True),
+    "affine": lambda: quantized(stock(bias=True), bits=3),
+    "mxfp4": lambda: quantized(mode="mxfp4", group_size=32),
+    "nvfp4": lambda: quantized(mode="nvfp4", group_size=16),
+    "global scales": lambda: quantized(mode="nvfp4", group_size=16, global_scale=True),
+}
+
+
+@pytest.mark.parametrize("extension", ["safetensors", "npz"])
+@pytest.mark.parametrize("dtype", [None, "float16", "bfloat16"])
+@pytest.mark.parametrize("kind", MODULES)
+def test_a_save_has_the_bits_of_the_unpatched_models(kind, dtype, extension, tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), MODULES[kind]())
+    theirs = copy.deepcopy(model)
     switchglu.patch(model)
-    with pytest.raises(RuntimeError, match="invalid dtype"):
-        utils.save_model(tmp_path / "after", model)
+    files = [str(tmp_path / f"{name}.{extension}") for name in ("ours", "theirs")]
+    for each in (model, theirs) if dtype else ():
+        each.set_dtype(getattr(mx, dtype))
+    model.layers[1](*inputs())  # This packs the weights again.
+    model.save_weights(files[0])
+    theirs.save_weights(files[1])
+    assert_same_arrays(*map(mx.load, files))
+
+
+@pytest.mark.parametrize("form", [{}, {"bits": 3}, {"mode": "nvfp4"}, {"mode": "fp8"}], ids=str)
+@pytest.mark.parametrize("how", ["load_weights", "update", "pickle", "deepcopy"])
+def test_weights_go_from_one_patched_model_to_another(form, how):
+    source, target = nn.Sequential(stock(bias=True)), nn.Sequential(stock(bias=True))
+    target.apply(lambda array: -array)
+    for model in (source, target):
+        switchglu.patch(model, **form)
+    expected = source.layers[0](*inputs())
+    assert not mx.array_equal(target.layers[0](*inputs()), expected)
+    target = {
+        "load_weights": lambda: target.load_weights([*parameters(source).items()]),
+        "update": lambda: target.update(source.parameters()),
+        "pickle": lambda: pickle.loads(pickle.dumps(source)),
+        "deepcopy": lambda: copy.deepcopy(source),
+    }[how]()
+    for model in (source, target):
+        assert mx.array_equal(model.layers[0](*inputs()), expected)
+        model.set_dtype(mx.bfloat16)
+        assert mx.isfinite(model.layers[0](*inputs())).all()
+
+
+def test_an_update_of_one_tensor_is_followed_and_a_bad_one_named():
+    module, theirs = quantized(), quantized()
+    switchglu.patch(module)
+    module.update(theirs.parameters())
+    scales = theirs.up_proj.scales
+    module.update({"up_proj": {"scales": scales * mx.nan}})
+    with pytest.raises(ValueError, match=r"up_proj\.scales"):
+        module(*inputs())
+    for each in (module, theirs):
+        each.update({"up_proj": {"scales": 2 * scales}})
+    assert_close(module(*inputs()), theirs(*inputs()))
+
+
+def test_the_weights_are_arrays_only_between_a_read_and_the_next_call():
+    model, size = nn.Sequential(stock()), 4 * 3 * 128 * 64 * 4
+    switchglu.patch(model)
+    before = mx.get_active_memory()
+    repr(model.eval())
+    assert mx.get_active_memory() == before
+    mx.eval(model.parameters())
+    assert mx.get_active_memory() >= before + size
+    assert not tree_flatten(model.unfreeze().trainable_parameters())
+    model.layers[0](*inputs())
+    assert mx.get_active_memory() < before + size / 4
+
+
+@pytest.mark.parametrize("folder", samples.MODELS, ids=lambda folder: folder.name)
+def test_mlx_lm_loads_what_it_saved_of_a_patched_model(folder, tmp_path):
+    (model, _), (theirs, _) = utils.load_model(folder), utils.load_model(folder)
+    assert switchglu.patch(model) == 2
+    utils.save_model(tmp_path, model, donate_model=True)
+    shutil.copy(folder / "config.json", tmp_path)
+    assert_same_arrays(parameters(utils.load_model(tmp_path)[0]), parameters(theirs))

@@ -6,13 +6,13 @@ A module keeps its class and its place, so accelerate's hooks and other referenc
 from __future__ import annotations
 
 import copy
-import warnings
 from typing import Any
 
 import torch
 from transformers.integrations.moe import ExpertsInterface
 
 from ..torch import SwitchGLU
+from .hf_state import CHILD, Experts, StockLayout, hand_keys_to_layer
 from .layers import PathWatch
 from .pages import page_out
 
@@ -20,7 +20,7 @@ NAME = "switchglu"
 
 
 def is_patched(module: Any) -> bool:
-    return isinstance(getattr(module, NAME, None), SwitchGLU)
+    return isinstance(getattr(module, CHILD, None), Experts)
 
 
 def warm(layer: SwitchGLU, dtype: torch.dtype, top_k: int) -> None:
@@ -47,21 +47,15 @@ def drop_weights(module: Any) -> None:
     module._is_hf_initialized = True
 
 
-def attach(module: Any, layer: SwitchGLU, watch: PathWatch) -> None:
+def attach(module: Any, layer: SwitchGLU, watch: PathWatch, *, is_quantized: bool) -> None:
     # The model's config is also that of any declined module, and `generate` changes its choice.
     config = copy.copy(module.config)
     config._experts_implementation_internal = NAME
-    module.add_module(NAME, layer.train(module.training))
+    stock = None if is_quantized else StockLayout.of(module)
+    module.add_module(CHILD, Experts(layer, stock).train(module.training))
     module.switchglu_watch = watch
-    module.register_state_dict_pre_hook(_warn_of_absence)
+    module.register_load_state_dict_pre_hook(hand_keys_to_layer)
     module.config = config
-
-
-def _warn_of_absence(*_: Any) -> None:
-    warnings.warn(
-        "switchglu's experts are not in a state_dict, so what is saved from it lacks them",
-        stacklevel=2,
-    )
 
 
 def _forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Refuses, before it begins, to save or move a model whose experts could not follow."""
+"""Refuses, before it begins, to move a model whose experts could not follow."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..torch._modules import check_stays
-from .hf_quantizer import Quantizer, Settings
+from ..torch._packed import check_stays
 
 _ANCHOR = "switchglu_anchor"
 
@@ -27,15 +26,11 @@ class Anchor(torch.nn.Module):  # type: ignore[misc]
         return self
 
 
-def guard(model: Any, name: str, device: str) -> None:
-    """Each model on the way to the module `name` can be saved or moved by itself."""
+def guard_moves(model: Any, name: str, device: str) -> None:
+    """Each model on the way to the module `name` can be moved by itself."""
     steps = name.split(".")
     for depth in range(len(steps)):
         owner = model.get_submodule(".".join(steps[:depth]))
-        if not isinstance(owner, PreTrainedModel):
-            continue
-        previous = getattr(owner, "hf_quantizer", None)
-        owner.hf_quantizer = Quantizer(Settings(), pre_quantized=False)
-        owner.hf_quantizer.is_compileable = previous is None or previous.is_compileable
-        owner._modules = {_ANCHOR: Anchor().train(owner.training), **owner._modules}
-        owner._modules[_ANCHOR].devices.add(device)
+        if isinstance(owner, PreTrainedModel):
+            owner._modules = {_ANCHOR: Anchor().train(owner.training), **owner._modules}
+            owner._modules[_ANCHOR].devices.add(device)

@@ -17,7 +17,7 @@ from .._arguments import dtype_name
 from .._files import read_object
 from .._hub import find_model
 from ..torch import SwitchGLU
-from ..torch._modules import settle_device
+from ..torch._packed import settle_device
 from . import hf_config, hf_experts, hf_guards, hf_quantizer, hf_rules, mlx_names
 from .layers import PathWatch
 
@@ -69,13 +69,15 @@ def load(name: str | os.PathLike[str], device: object, dtype: Any, revision: str
         module, prefix = model.get_submodule(key), prefixes.get(_decoder_layer(key))
         if prefix is None:
             raise ValueError(f"the checkpoint has no experts for {key}: it has {_some(layers)}")
-        _check_layer(prefix, checkpoint.spec(prefix).describe(), shape, module.has_bias)
+        facts = checkpoint.spec(prefix).describe()
+        _check_layer(prefix, facts, shape, module.has_bias)
         keywords = hf_rules.activation_of(module)
         keywords["device"] = device
         layer = SwitchGLU.load(path, prefix, **keywords)
         hf_experts.warm(layer, chosen, hf_experts.top_k_of(module))
-        hf_guards.guard(model, key, layer.device)
-        hf_experts.attach(module, layer, watch)
+        hf_guards.guard_moves(model, key, layer.device)
+        is_quantized = any(facts[name]["mode"] != "none" for name in ("gate", "up", "down"))
+        hf_experts.attach(module, layer, watch, is_quantized=is_quantized)
     _finish(model, name, folder)
     checkpoint.check_unchanged()  # Each layer opened the files anew.
     return model
@@ -137,12 +139,15 @@ def _check_layer(prefix: str, facts: dict[str, Any], shape: tuple[int, ...], bia
     for projection in ("gate", "up", "down"):
         if bias and not facts[projection]["bias"]:
             raise ValueError(f"the {projection} projection of {prefix} lacks the model's bias")
+        if facts[projection]["bias"] and not bias and facts[projection]["mode"] == "none":
+            raise ValueError(
+                f"the {projection} projection of {prefix} has a bias, unlike the model"
+            )
 
 
 def _finish(model: Any, name: str | os.PathLike[str], folder: Path) -> None:
     model.name_or_path = model.config.name_or_path = os.fspath(name)
-    # The flag would only forbid `float()` and `half()`, which are harmless here.
-    model.is_quantized = False
+    model.hf_quantizer.remove_quantization_config(model)
     if model.can_generate() and (settings := read_object(folder / "generation_config.json")):
         model.generation_config = hf_config.generation_config(settings)
 

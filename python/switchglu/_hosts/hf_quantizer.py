@@ -1,4 +1,4 @@
-"""The quantizer that transformers consults when it loads, saves or compiles a model."""
+"""The quantizer that transformers consults while `from_pretrained` loads a model."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from typing import Any
 
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import hf_experts, hf_rules
@@ -21,17 +20,11 @@ class Settings(QuantizationConfigMixin):  # type: ignore[misc]
 
 @register_quantizer(hf_experts.NAME)
 class Quantizer(HfQuantizer):  # type: ignore[misc]
-    """Keeps transformers from loading the experts, and from saving a model without them."""
+    """Keeps transformers from loading the experts. It is removed once they are attached."""
 
     is_trainable = False
-    is_compileable = True
 
     def is_serializable(self) -> bool:
-        # transformers' refusal sends the user to the log.
-        logging.get_logger().warning(
-            "switchglu holds the experts repacked for one device, so they cannot be saved. "
-            "`switchglu quantize` writes a checkpoint."
-        )
         return False
 
     def validate_environment(self, **_: Any) -> None:

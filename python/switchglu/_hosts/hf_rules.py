@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -11,7 +12,23 @@ from transformers.integrations import moe
 from .._loaded import Keywords
 from .layers import DeclinedError, confirm_activation
 
+# These four tables sort the `_apply_gate` methods by their class. The first two name the attributes
+# that hold the activation's settings, and the methods of the other two apply the module's `act_fn`.
+_CLIPPED = {
+    "GptOssExperts": ("alpha", "limit"),
+    "MiniMaxM3VLExperts": ("swiglu_alpha", "swiglu_limit"),
+    "OpenAIPrivacyFilterExperts": ("alpha", "limit"),
+}
+_CLAMPED = {
+    "DeepseekV4Experts": "limit",
+    "Glm5NextTextExperts": "swiglu_limit",
+    "HYV4Experts": "swiglu_limit",
+    "HYV4VLExperts": "swiglu_limit",
+}
+_UNCLAMPED = ("_default_apply_gate", "BeamExperts")
+_CLAMPED_AFTER = ("BailingHybridExperts", "Step3p7Experts")  # Most of their layers have no limit.
 _GATE_FUNCTIONS = {
+    "torch.nn.functional.silu": "swiglu",
     "torch.nn.modules.activation.SiLU": "swiglu",
     "transformers.activations.SiLUActivation": "swiglu",
     "transformers.activations.AccurateGELUActivation": "geglu",
@@ -91,6 +108,14 @@ def check_weights(module: Any) -> None:
             raise DeclinedError(f"{name} is {weight.dtype}: expected float32, float16 or bfloat16")
 
 
+def check_untied(model: Any, module: Any) -> None:
+    """DiffusionGemma's encoder and decoder share their experts, and each would get a copy."""
+    weights = {id(weight) for weight in module.parameters()}
+    for name, other in model.named_modules():
+        if other is not module and weights & {*map(id, other._parameters.values())}:
+            raise DeclinedError(f"its weights are tied to those of {name}, and would be held twice")
+
+
 def activation_of(module: Any) -> Keywords:
     claim = _claimed_activation(module)
 
@@ -113,15 +138,18 @@ def _claimed_activation(module: Any) -> Keywords:
     method = module._apply_gate
     rule = getattr(method, "__qualname__", type(method).__name__)
     if _home(method).startswith("transformers."):
-        if rule == "GptOssExperts._apply_gate":
-            return Keywords(
-                activation="clipped_swiglu", swiglu_alpha=module.alpha, swiglu_limit=module.limit
-            )
-        if rule == "DeepseekV4Experts._apply_gate":
-            return Keywords(activation="clamped_swiglu", swiglu_limit=module.limit)
-        if rule == "_default_apply_gate":
-            kind = type(module.act_fn)
-            rule = f"{kind.__module__}.{kind.__name__}"
+        owner = rule.removesuffix("._apply_gate")
+        if owner in _CLIPPED:
+            alpha, limit = (getattr(module, name) for name in _CLIPPED[owner])
+            return Keywords(activation="clipped_swiglu", swiglu_alpha=alpha, swiglu_limit=limit)
+        if owner in _CLAMPED:
+            limit = getattr(module, _CLAMPED[owner])
+            return Keywords(activation="clamped_swiglu", swiglu_limit=limit)
+        if owner in _CLAMPED_AFTER and module.limit not in (None, math.inf):
+            raise DeclinedError("it clamps the gate after the activation, and the layer before it")
+        if owner in (*_UNCLAMPED, *_CLAMPED_AFTER):
+            named = module.act_fn if inspect.isroutine(module.act_fn) else type(module.act_fn)
+            rule = f"{named.__module__}.{named.__name__}"
             if rule in _GATE_FUNCTIONS:
                 return Keywords(activation=_GATE_FUNCTIONS[rule])
     raise DeclinedError(f"its activation, {rule}, is not one that switchglu knows exactly")

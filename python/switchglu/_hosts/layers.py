@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import _core, _gated
+from .._arguments import dtype_name
 from .._arrays import library_of
 from .._layer import SwitchGLU
 from .._loaded import Keywords
-from .._quantize import Format, quantize
+from .._policy import QuantizationPolicy, check_error
+from .._quantize import Format, dequantize, quantize
 
-PREFIX = "experts"
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+PARTS = ("weight", "scales", "biases")
 
 
 class DeclinedError(ValueError):
@@ -24,34 +26,67 @@ class DeclinedError(ValueError):
 
 
 def check_format(
-    form: Format, hidden: int, width: int, top_k: int = 1, device: str = "cpu"
+    form: Format | None, shape: Sequence[int], top_k: int = 1, device: str = "cpu"
 ) -> None:
-    how = (form.mode, form.bits, form.group_size, "float32")
+    """`shape` is E, H and I. Without `form`, the weights stay unquantized."""
+    experts, hidden, width = shape
+    group_size, bits, mode = form or (0, 0, "none")
     try:
-        spec = _core.make_spec(1, hidden, width, False, "swiglu", *how)
+        if form is not None:
+            for columns in (hidden, width):
+                QuantizationPolicy(form).format_for("experts", "this module", columns)
+        how = (mode, bits, group_size, "float32")
+        spec = _core.make_spec(experts, hidden, width, False, "swiglu", *how)
         spec.plan(1, top_k, "float32", device)
     except ValueError as error:
         raise DeclinedError(str(error)) from error
 
 
-def store(form: Format, projection: str, matrices: Iterable[Any], biases: Any) -> dict[str, Any]:
-    """A projection's quantized tensors in host memory, under `PREFIX`.
+def quantize_experts(tensors: dict[str, Any], requested: Format) -> dict[str, Any]:
+    """Quantizes the stack "gate_proj.weight" and the two others, and keeps any biases."""
+    quantized, policy = dict(tensors), QuantizationPolicy(requested)
+    for projection in PROJECTIONS:
+        stack = tensors[f"{projection}.weight"]
+        form = policy.format_for("experts", projection, stack.shape[-1])
+        assert form is not None
+        parts = _quantize_stack(stack, form)
+        error = _sampled_error(stack, parts, form)
+        check_error(projection, form, dtype_name(stack.dtype), error, has_global_scale=True)
+        quantized |= {f"{projection}.{suffix}": part for suffix, part in parts.items()}
+    return quantized
 
-    A matrix at a time, so that no copy of the whole projection is ever made.
-    """
-    tensors = {}
-    for expert, matrix in enumerate(matrices):
-        # Without a global scale, those of nvfp4's groups would underflow.
-        top = (float(abs(matrix).max()) or 1.0) if form.mode == "nvfp4" else None
-        stored = quantize(matrix, *form, global_scale=top)
-        parts = dict(zip(("weight", "scales", "biases"), stored, strict=False))
-        if top is not None:
-            parts["global_scale"] = np.array(top, np.float32)
-        if biases is not None:
-            parts["bias"] = biases[expert]
-        for suffix, part in parts.items():
-            tensors[f"{PREFIX}.{expert}.{projection}.{suffix}"] = library_of(part).to_host(part)
-    return tensors
+
+def _quantize_stack(stack: Any, form: Format) -> dict[str, Any]:
+    """Works on one matrix at a time, on its own device. The results are in host memory."""
+    library, parts = library_of(stack), {}
+    if form.mode == "nvfp4":
+        parts["global_scale"] = np.array([float(abs(m).max()) or 1 for m in stack], np.float32)
+    for expert, matrix in enumerate(stack):
+        results = quantize(matrix, *form, global_scale=_global_scale(parts, expert))
+        for suffix, part in zip(PARTS, map(library.to_host, results), strict=False):
+            if expert == 0:
+                shape = [len(stack), *part.shape]
+                parts[suffix] = library.empty(part, shape, dtype_name(part.dtype))
+            parts[suffix][expert] = part
+    return parts
+
+
+def _sampled_error(stack: Any, parts: dict[str, Any], form: Format) -> float:
+    """The relative L2 error of about 16 rows in each of about 8 experts."""
+    experts, rows, _ = stack.shape
+    sample, restored, errors = slice(None, None, max(1, rows // 16)), [], []
+    for expert in range(0, experts, max(1, experts // 8)):
+        codes, scales, *biases = (parts[name][expert, sample] for name in PARTS if name in parts)
+        offsets, scale = biases[0] if biases else None, _global_scale(parts, expert)
+        values = dequantize(codes, scales, offsets, *form, global_scale=scale)
+        restored.append(values.tolist())
+        errors.append((values - library_of(stack).to_host(stack[expert, sample])).tolist())
+    signal = np.linalg.norm(np.subtract(restored, errors))
+    return float(np.linalg.norm(errors) / signal) if signal else 0
+
+
+def _global_scale(parts: dict[str, Any], expert: int) -> float | None:
+    return float(parts["global_scale"][expert]) if "global_scale" in parts else None
 
 
 def confirm_activation(claim: Keywords, theirs: Callable[[Any, Any], Any]) -> None:

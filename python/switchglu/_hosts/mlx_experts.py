@@ -11,30 +11,106 @@ import mlx.nn as nn
 import numpy as np
 
 from .._layer import SwitchGLU
-from .layers import PathWatch
+from .._loaded import Keywords
+from .layers import PARTS, PathWatch
 
 
 class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
-    """Takes and returns what mlx-lm's `SwitchGLU` does, but computes at once."""
+    """Takes and returns what mlx-lm's `SwitchGLU` does, but computes at once.
 
-    @classmethod
-    def take_over(cls, module: Any, layer: SwitchGLU, watch: PathWatch) -> None:
-        """Turns `module` into one of these, so that no other reference keeps its weights alive."""
-        module.clear()
-        module.__class__ = cls
-        module.switchglu, module.switchglu_watch = layer, watch
-        # MLX has no hook on saving, but it refuses float64: no file is written without experts.
-        module.switchglu_cannot_be_saved = mx.zeros((1,), mx.float64)
+    The weights are either packed in the layer, or MLX arrays in the three projections. Whatever
+    reads or writes the parameters unpacks them, and the next call packs them again. So MLX's own
+    code saves, loads and casts them, and they are never held twice for long.
+    """
+
+    def __init__(self, arrays: dict[str, Any], keywords: Keywords, watch: PathWatch) -> None:
+        """`arrays` are the parameters, under names such as "gate_proj.weight"."""
+        super().__init__()
+        self._layer: SwitchGLU | None = None
+        self._watch = watch
+        # As plain attributes, since MLX would take a dict for a group of parameters.
+        self.__dict__.update(_keywords=keywords, _dtypes={})
+        for name, array in arrays.items():
+            projection, suffix = name.split(".")
+            self.setdefault(projection, nn.Module())[suffix] = array
+
+    def take_over(self, module: Any) -> None:
+        """Turns `module` into this one, so that no other reference keeps its weights alive.
+
+        It changes only once the layer has run.
+        """
+        layer = self._pack()
+        layer(np.zeros((1, layer.hidden_size), np.float32), [[0]])
+        self.train(module.training)
+        dict.update(module, super().items())
+        module.__class__ = type(self)
+        vars(module).update(vars(self))
+
+    def _pack(self) -> SwitchGLU:
+        if self._layer is None:
+            self._layer = SwitchGLU.from_weights(self._as_numpy(), "", **self._keywords)
+            # Biases and global scales are small, so they stay as they are.
+            for projection, parts in super().items():
+                for suffix in parts.keys() & PARTS:
+                    self._dtypes[projection, suffix] = parts.pop(suffix).dtype
+            # MLX would keep the freed weights for arrays of their size.
+            mx.clear_cache()
+        return self._layer
+
+    def _as_numpy(self) -> dict[str, Any]:
+        """`set_dtype` also casts the scales that the layer takes only as float32."""
+        wide = "scales" if self._keywords.get("mode") == "fp8" else "global_scale"
+        return {
+            f"{projection}.{suffix}": to_numpy(a.astype(mx.float32) if suffix == wide else a)
+            for projection, parts in super().items()
+            for suffix, a in parts.items()
+        }
+
+    def _unpack(self) -> None:
+        if self._layer is None:
+            return
+        unpacked = self._layer._inner.unpack(None)
+        for (projection, suffix), dtype in self._dtypes.items():
+            data, stored, shape = unpacked.pop(f"{projection}.{suffix}")
+            array = mx.array(data.reshape(*shape[:-1], -1)).view(getattr(mx, stored))
+            super().__getitem__(projection)[suffix] = array.astype(dtype)
+        self._layer = None
+        self._dtypes.clear()
+        # The layer has no derivative, so its weights must not count as trainable.
+        for parts in self.values():
+            parts.freeze()
+
+    def items(self) -> Any:
+        """`parameters` and `apply` read a module through this."""
+        self._unpack()
+        return super().items()
+
+    def __getitem__(self, key: str) -> Any:
+        """`update` and `load_weights` reach a projection through this."""
+        self._unpack()
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """An attribute such as `gate_proj` is looked up through this."""
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._unpack()
+        return self.__dict__
+
+    def children(self) -> dict[str, Any]:
+        """A walk over the modules, as in `eval`, ends here and so unpacks nothing."""
+        return {}
 
     def __call__(self, x: Any, indices: Any) -> Any:
+        layer = self._pack()
+
         def compute(x: Any, indices: Any) -> Any:
             mx.eval(x, indices)
             rows = to_numpy(x)
-            y = self.switchglu(rows, to_numpy(indices))
-            self.switchglu_watch.check(self.switchglu, indices.shape, rows.dtype)
-            if y.dtype.name == "bfloat16":
-                return mx.array(y.view(np.uint16)).view(mx.bfloat16)
-            return mx.array(y).astype(x.dtype)
+            y = layer(rows, to_numpy(indices))
+            self._watch.check(layer, indices.shape, rows.dtype)
+            return from_numpy(y).astype(x.dtype)
 
         # To MLX the result is a constant, whose derivative would silently be zero.
         function = mx.custom_function(compute)
@@ -43,7 +119,7 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
         return function(x, indices)
 
     def _extra_repr(self) -> str:
-        return repr(self.switchglu)
+        return repr(self._layer) if self._layer else "unpacked"
 
 
 def to_numpy(array: Any) -> Any:
@@ -53,6 +129,12 @@ def to_numpy(array: Any) -> Any:
     if (bfloat16 := _bfloat16()) is None:
         return np.asarray(array.astype(mx.float32))
     return np.asarray(array.view(mx.uint16)).view(bfloat16)
+
+
+def from_numpy(array: Any) -> Any:
+    if array.dtype.name == "bfloat16":
+        return mx.array(array.view(np.uint16)).view(mx.bfloat16)
+    return mx.array(array)
 
 
 @functools.cache

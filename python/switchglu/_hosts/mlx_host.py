@@ -5,22 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from mlx_lm.models import switch_layers
 
-from .._layer import SwitchGLU
 from .._loaded import Keywords
 from .._quantize import Format
 from .layers import (
-    PREFIX,
     PROJECTIONS,
     DeclinedError,
     PathWatch,
     check_format,
     confirm_activation,
-    store,
+    quantize_experts,
 )
-from .mlx_experts import FusedSwitchGLU, to_numpy
+from .mlx_experts import FusedSwitchGLU, from_numpy, to_numpy
 
 _PLAIN_ACTIVATIONS = {
     "mlx_lm.models.switch_layers.SwiGLU": "swiglu",
@@ -40,7 +37,7 @@ def is_patched(module: Any) -> bool:
     return isinstance(module, FusedSwitchGLU)
 
 
-def examine(model: Any, name: str, form: Format) -> None:
+def examine(model: Any, name: str, form: Format | None) -> None:
     module = find(model)[name]
     if mx.default_device().type != mx.cpu:
         raise DeclinedError("MLX runs on the GPU (Metal or CUDA), and the layer reads CPU arrays")
@@ -54,16 +51,20 @@ def examine(model: Any, name: str, form: Format) -> None:
         _check_linear(projection, module[projection])
     _activation_of(module)
     if not _is_quantized(module):
-        check_format(form, *module.down_proj.weight.shape[1:])
+        check_format(form, module.down_proj.weight.shape)
 
 
-def replace(model: Any, name: str, form: Format, watch: PathWatch) -> None:
+def replace(model: Any, name: str, form: Format | None, watch: PathWatch) -> None:
     module = find(model)[name]
     keywords = _activation_of(module)
-    keywords["mode"] = None if _is_quantized(module) else form.mode
-    layer = SwitchGLU.from_weights(_tensors(module, form), PREFIX, **keywords)
-    layer(np.zeros((1, layer.hidden_size), np.float32), [[0]])
-    FusedSwitchGLU.take_over(module, layer, watch)
+    arrays = {f"{p}.{suffix}": array for p in PROJECTIONS for suffix, array in module[p].items()}
+    if form is not None and not _is_quantized(module):
+        quantized = quantize_experts({key: to_numpy(array) for key, array in arrays.items()}, form)
+        biases = {key: array for key, array in arrays.items() if key.endswith(".bias")}
+        arrays = {key: from_numpy(quantized.pop(key)) for key in [*quantized]} | biases
+        keywords["mode"] = form.mode
+    FusedSwitchGLU(arrays, keywords, watch).take_over(module)
+    del arrays
     # MLX would keep the freed weights for arrays of their size.
     mx.clear_cache()
 
@@ -97,14 +98,3 @@ def _activation_of(module: Any) -> Keywords:
 
 def _is_quantized(module: Any) -> bool:
     return any("scales" in module[projection] for projection in PROJECTIONS)
-
-
-def _tensors(module: Any, form: Format) -> dict[str, Any]:
-    tensors: dict[str, Any] = {}
-    for projection in PROJECTIONS:
-        arrays = {suffix: to_numpy(array) for suffix, array in module[projection].items()}
-        if _is_quantized(module):
-            tensors |= {f"{PREFIX}.{projection}.{suffix}": a for suffix, a in arrays.items()}
-        else:
-            tensors |= store(form, projection, arrays["weight"], arrays.get("bias"))
-    return tensors

@@ -30,15 +30,15 @@ class Host(Protocol):
 
     def is_patched(self, module: Any) -> bool: ...
 
-    def examine(self, model: Any, name: str, form: Format) -> None:
+    def examine(self, model: Any, name: str, form: Format | None) -> None:
         """Raises `DeclinedError` unless the layer computes just what the module `name` does."""
 
-    def replace(self, model: Any, name: str, form: Format, watch: PathWatch) -> None:
+    def replace(self, model: Any, name: str, form: Format | None, watch: PathWatch) -> None:
         """Changes the model only once the layer is built and has run."""
 
 
 def patch(
-    model: Any, *, bits: int | None = None, group_size: int | None = None, mode: str = "affine"
+    model: Any, *, bits: int | None = None, group_size: int | None = None, mode: str | None = None
 ) -> int:
     """Runs each eligible experts module of `model` on the fused layer, and frees its weights.
 
@@ -47,13 +47,14 @@ def patch(
 
     Args:
         model: A transformers or mlx-lm model, or a part of one.
-        bits, group_size, mode: How to quantize, as in `quantize`: by default affine, 4 and 64.
-            Experts that mlx-lm holds quantized keep their format.
+        bits, group_size, mode: Without any of these, the weights keep their values and type. With
+            any, they are quantized as by `quantize`, whose defaults fill in the others. Experts
+            that mlx-lm holds quantized always keep their format.
 
     Returns:
         The number of modules that this call patched.
     """
-    host, form, watch = _host_of(model), Format.settle(group_size, bits, mode), PathWatch()
+    host, form, watch = _host_of(model), _requested(group_size, bits, mode), PathWatch()
     modules = host.find(model)
     count, reasons = 0, []
     for name, module in modules.items():
@@ -76,14 +77,14 @@ def patch(
 
 
 def can_fuse(
-    module: Any, *, bits: int | None = None, group_size: int | None = None, mode: str = "affine"
+    module: Any, *, bits: int | None = None, group_size: int | None = None, mode: str | None = None
 ) -> Verdict:
     """Whether `patch`, given the same keywords, leaves no experts of `module` off the layer.
 
     `module` is an experts module or anything that holds some, and is not changed. The result is
     true or false, and has `.ok` and `.reason`.
     """
-    host, form = _host_of(module), Format.settle(group_size, bits, mode)
+    host, form = _host_of(module), _requested(group_size, bits, mode)
     modules = host.find(module)
     if not modules:
         return Verdict(False, _lacks_experts(module))
@@ -94,7 +95,13 @@ def can_fuse(
     return Verdict(True, "it is eligible" if stock else "it is already patched")
 
 
-def _objection(host: Host, model: Any, name: str, form: Format) -> str | None:
+def _requested(group_size: int | None, bits: int | None, mode: str | None) -> Format | None:
+    if group_size is None and bits is None and mode is None:
+        return None
+    return Format.settle(group_size, bits, "affine" if mode is None else mode)
+
+
+def _objection(host: Host, model: Any, name: str, form: Format | None) -> str | None:
     try:
         host.examine(model, name, form)
     except DeclinedError as error:

@@ -95,6 +95,19 @@ class ExpertParallel(torch.nn.Module):  # type: ignore[misc]
     def extra_repr(self) -> str:
         return f"experts={self.experts}, num_experts={self.num_experts}, sharded={self._sharded}"
 
+    def get_extra_state(self) -> torch.Tensor:
+        """A `state_dict` holds one rank's share, so it records which: first, end and total."""
+        return torch.tensor([self.experts.start, self.experts.stop, self.num_experts], device="cpu")
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """PyTorch calls this before it loads `layer`, which a refusal thus leaves as it was."""
+        first, end, total = state.tolist()
+        if (range(first, end), total) != (self.experts, self.num_experts):
+            raise RuntimeError(
+                f"the state_dict holds experts {range(first, end)} of {total}: "
+                f"expected this rank's, {self.experts} of {self.num_experts}"
+            )
+
     def forward(self, x: torch.Tensor, indices: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """As the whole layer's call with scores. All three are tensors on the layer's device."""
         try:
