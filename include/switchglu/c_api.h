@@ -41,7 +41,8 @@ enum {
   SWITCHGLU_FLOAT8_E8M0 = 4,
   SWITCHGLU_UINT8 = 5,
   SWITCHGLU_INT32 = 6,
-  SWITCHGLU_UINT32 = 7
+  SWITCHGLU_UINT32 = 7,
+  SWITCHGLU_INT8 = 8
 };
 
 /// A workspace starts on a multiple of this many bytes.

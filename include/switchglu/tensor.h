@@ -22,6 +22,7 @@ enum class DType : std::uint8_t {
   kUInt32,
   kInt64,
   kUInt64,
+  kInt8,
 };
 
 /// Bytes in one element.
@@ -29,6 +30,7 @@ constexpr std::size_t size_of(DType dtype) {
   switch (dtype) {
     case DType::kE4M3:
     case DType::kE8M0:
+    case DType::kInt8:
     case DType::kUInt8: return 1;
     case DType::kFloat16:
     case DType::kBFloat16: return 2;

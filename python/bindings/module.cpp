@@ -35,7 +35,7 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
 DType parse_dtype(std::string_view owner, std::string_view name) {
   for (const DType dtype :
        {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt64, DType::kInt32,
-        DType::kUInt32, DType::kUInt64, DType::kUInt8, DType::kE4M3, DType::kE8M0}) {
+        DType::kUInt32, DType::kUInt64, DType::kInt8, DType::kUInt8, DType::kE4M3, DType::kE8M0}) {
     if (name == to_string(dtype)) return dtype;
   }
   refuse(

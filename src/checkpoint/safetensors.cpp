@@ -25,6 +25,7 @@ std::optional<DType> parse_dtype(std::string_view name) {
       {"BF16", DType::kBFloat16},
       {"F8_E4M3", DType::kE4M3},
       {"F8_E8M0", DType::kE8M0},
+      {"I8", DType::kInt8},
       {"U8", DType::kUInt8},
       {"I32", DType::kInt32},
       {"U32", DType::kUInt32},

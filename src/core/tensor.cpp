@@ -17,6 +17,7 @@ std::string_view to_string(DType dtype) {
     case DType::kBFloat16: return "bfloat16";
     case DType::kE4M3: return "float8_e4m3fn";
     case DType::kE8M0: return "float8_e8m0fnu";
+    case DType::kInt8: return "int8";
     case DType::kUInt8: return "uint8";
     case DType::kInt32: return "int32";
     case DType::kUInt32: return "uint32";
