@@ -53,14 +53,16 @@ def find_model(
             _core.check_config(config.read_bytes(), whole)
         if check is not None:
             check(config)
-        folder = _download(name, [*_SMALL_FILES, *extra_files], revision)
-        return _download_weights(name, folder / _INDEX, revision)
+        # A snapshot's folder is named for its commit. A branch may move between the downloads.
+        commit = config.parent.name
+        folder = _download(name, [*_SMALL_FILES, *extra_files], commit)
+        return _download_weights(name, folder / _INDEX, commit)
     raise FileNotFoundError(
         f"{path} does not exist: expected a folder, or a Hugging Face id such as owner/name"
     )
 
 
-def _download_weights(name: str, index: Path, revision: str | None) -> Path:
+def _download_weights(name: str, index: Path, revision: str) -> Path:
     """Downloads the files that the loader would choose in a copy of the whole repository."""
     weight_map = read_object(index).get("weight_map")
     # The loader reports a malformed index.

@@ -26,6 +26,9 @@ TEMPLATES = {
     "plain": turns() + OPENING,
     # As gpt-oss and Qwen3-VL, it reads a system message only in the first place.
     "first_system": turns(condition="m.role != 'system' or m is sameas messages[0]") + OPENING,
+    # As Mixtral, it raises an error for a system message in another place.
+    "strict": "{{ raise_exception('One') if 'system' in messages[1:] | map(attribute='role') }}"
+    + turns(),
     # As Qwen3, it drops earlier reasoning, and with it whatever is before a closing tag.
     "thinking": turns(
         "m.content if m.role != 'assistant' or m.reasoning_content is defined "
@@ -147,6 +150,7 @@ def test_text_is_encoded_in_its_context(tmp_path):
         ("thinking", [user("a"), assistant("<think>\nHm\n</think>\n\nb"), user("c")], {}),
         ("thinking", [user("a"), assistant("b", reasoning_content="Hm"), user("c")], {}),
         ("thinking", [user("a")], {"enable_thinking": False}),
+        ("always_thinking", [user("a")], {"enable_thinking": True}),
         ("plain", [user("a")], {"enable_thinking": False, "documents": [], "other": None}),
         ("documents", [user("a")], {"documents": [{"title": "T", "text": "b"}], "effort": "high"}),
         ("documents", [user("a")], {"controls": {"length": "short"}, "identity": "I am b"}),
@@ -169,6 +173,7 @@ def test_ordinary_conversation_has_the_ids_of_transformers(
     ("template", "messages", "text"),
     [
         ("first_system", [system("a"), developer("b"), user("c")], "system\na\n\nb<|im_end|>"),
+        ("strict", [system("a"), developer("b"), user("c")], "system\na\n\nb<|im_end|>"),
         ("plain", [system("a"), developer("b")], "a<|im_end|><|im_start|>system\nb"),
         ("thinking", [assistant("Close it with </think>.")], "Close it with </think>."),
         ("thinking", [assistant("<think>a</think>b</think>c")], "assistant\nb</think>c"),
@@ -186,6 +191,7 @@ def test_text_reaches_the_model(prompters, template, messages, text):
     [
         ("first_system", [user("a"), system("a")], {}, "would drop messages[1].content"),
         ("first_system", [system("a"), system("b"), user("c"), system("d")], {}, "messages[3]"),
+        ("strict", [system("a"), system("b"), user("c"), system("d")], {}, "failed: One"),
         ("cutting", [user("a secret word")], {}, "would drop messages[0].content, or a part"),
         ("plain", [user("Ann", name="Ann")], {}, "would drop messages[0].name"),
         ("plain", [user("a", mood="calm")], {}, "would drop messages[0].mood"),
@@ -196,6 +202,7 @@ def test_text_reaches_the_model(prompters, template, messages, text):
         ("documents", [user("a")], {"documents": [{"body": "b"}]}, "drop documents[0].body"),
         ("documents", [user("a")], {"documents": ["b"]}, "documents is not a list of objects"),
         ("documents", [system("a")], {"identity": "I am b"}, "would drop identity"),
+        ("documents", [system("a")], {"identity": "你是一位助手"}, "would drop identity"),
         ("plain", [user("a")], {"reasoning_effort": "low"}, "does not read reasoning_effort"),
         ("plain", [user("a")], {"enable_thinking": True}, "does not read enable_thinking"),
         ("always_thinking", [user("a")], {"enable_thinking": False}, "not read enable_thinking"),

@@ -257,6 +257,43 @@ def test_sampling_options_reach_the_model(model):
     assert json.loads(last) == model.generate(PROMPT, 32, ignore_eos=True, **keywords) != GREEDY
 
 
+def test_generation_config_is_followed_or_named_in_a_warning(tmp_path, model):
+    settings = {"repetition_penalty": 50, "no_repeat_ngram_size": 2, "bad_words_ids": [[1]]}
+    folder = texts.variant(tmp_path, {"generation_config.json": settings})
+    penalized = model.generate(PROMPT, 32, repetition_penalty=50)
+    assert penalized != GREEDY
+    for arguments, ids in [([], penalized), (["--repetition-penalty", 1], GREEDY)]:
+        result = generate(folder, "--print-token-ids", *arguments)
+        assert result.stdout.endswith(f"\n{ids}\n")
+        assert re.match(
+            "switchglu: warning: .* bad_words_ids, no_repeat_ngram_size\n", result.stderr
+        )
+
+
+# It leaves the command so little memory after loading that the cache has one page.
+SHORT_OF_MEMORY = """
+import re, resource
+from switchglu.cli import main, models
+
+def load(*arguments, load=models.load):
+    model = load(*arguments)
+    used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+    resource.setrlimit(resource.RLIMIT_DATA, (used + (12 << 20), resource.RLIM_INFINITY))
+    return model
+
+models.load = load
+main()
+"""
+
+
+def test_answer_that_memory_cuts_off_says_so():
+    arguments = ["-m", QWEN, "-p", question(), "--ignore-eos", "--device", "cpu", "--threads", "1"]
+    command = [sys.executable, "-c", SHORT_OF_MEMORY, "generate", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "the free memory holds a KV cache of only 64 tokens" in result.stderr
+    assert "Cut off by" not in result.stderr
+
+
 def test_reasoning_goes_aside_and_no_control_code_gets_out(tmp_path):
     pieces = [
         "<think>",

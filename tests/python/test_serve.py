@@ -172,6 +172,14 @@ def test_repetition_penalty(server, name):
     assert server.text(extra_body={name: 50}) == text != TEXT
 
 
+def test_generation_config_is_followed_or_named_in_a_warning(tmp_path, server):
+    settings = {"repetition_penalty": 50, "no_repeat_ngram_size": 2}
+    with serving(texts.variant(tmp_path, {"generation_config.json": settings})) as penalizing:
+        assert re.match("switchglu: warning: .* no_repeat_ngram_size\n", penalizing.log)
+        assert penalizing.text() == server.text(extra_body={"repetition_penalty": 50}) != TEXT
+        assert penalizing.text(extra_body={"repeat_penalty": 1}) == TEXT
+
+
 def test_other_servers_hints_are_ignored(server):
     hints = {"cache_prompt": True, "keep_alive": "5m", "repeat_penalty": 1, "mirostat_tau": 5}
     options = {"include_usage": True, "continuous_usage_stats": True}

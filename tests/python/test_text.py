@@ -325,9 +325,9 @@ def test_stops_do_not_depend_on_the_pieces(pieces, stops):
     given_out = "".join(map(finder.add, pieces)) + finder.flush()
     for end in range(len(text) + 1):
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
-            assert (given_out, finder.rest) == (text[: end - max(lengths)], text[end:])
+            assert (given_out, finder.is_found) == (text[: end - max(lengths)], True)
             return
-    assert (given_out, finder.rest) == (text, None)
+    assert (given_out, finder.is_found) == (text, False)
 
 
 def test_stop_across_tokens_ends_the_reply(byte_level):
@@ -415,6 +415,8 @@ def test_special_token_in_an_answer_is_its_text(tmp_path):
         ("OK<|im_end|>xyz", "<|im_end|>", "OK", "stop"),
         ("OK\n<|im_end|>xyz", "\n<|im_end|>", "OK", "stop"),
         ("OK<|im_start|>user\nxyz", "<|im_start|>user", "OK", "stop"),
+        ("OK<|im_end|>\n<|im_start|>xyz", "<|im_end|>\n<|im_start|>", "OK", "stop"),
+        ("OK<|im_end|>xyz<|im_end|>", "<|im_end|>\n", "OKxyz", "length"),
         ("OK<|im_end|>xyz", "end", "OKxyz", "length"),
     ],
 )
@@ -427,6 +429,7 @@ def test_stop_may_spell_a_marker(thinker, harmony):
     for tokenizer, text, stop, outcome in [
         (thinker, "<think>Hm</think>xyz", "</think>", ("Hm", "")),
         (harmony, f"{FINAL}OK{NEXT}{FINAL}xyz", "<|end|>", ("", "OK")),
+        (harmony, f"{FINAL}OK{NEXT}{FINAL}xyz", "<|end|><|start|>", ("", "OK")),
     ]:
         reply, deltas = play(tokenizer, tokenizer.encode(text), stops=[stop])
         assert (join(*deltas), reply.finish) == (outcome, "stop")
@@ -483,6 +486,15 @@ def test_tokens_that_only_the_config_lists(tmp_path):
     tokenizer = Tokenizer(folder)
     assert tokenizer.encode("zq<b>") == [first, first + 1]
     assert (first in tokenizer.control, first + 1 in tokenizer.control) == (False, True)
+
+
+def test_config_may_make_a_token_of_the_vocabulary_special(tmp_path, byte_level):
+    name = next(name for name in map(byte_level.piece, range(300, 400)) if name.isascii())
+    token = byte_level.find(name)
+    listed = {str(token): {"content": name, "special": True}}
+    folder = variant(tmp_path, {"tokenizer_config.json": {"added_tokens_decoder": listed}})
+    assert token not in byte_level.control
+    assert Tokenizer(folder).control[token] == name
 
 
 def test_an_assistants_refusal_is_its_text():

@@ -12,6 +12,8 @@ _FIXED = {"messages", "add_generation_prompt", "tools"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _DOCUMENT_LABELS = ("title", "doc_id", "id")
 _LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*(.*)", re.DOTALL)
+# A template may test a setting such as "high", and never write it.
+_SETTING = re.compile(r"[\w-]{1,32}", re.ASCII)
 _MAX_DEPTH = 32
 
 # It gets a string, the string's name in the request, and whether the model must receive it.
@@ -109,8 +111,7 @@ def _map_value(value: object, path: tuple[str | int, ...], visit: Visitor) -> ob
         }
     if not isinstance(value, str):
         return value
-    # A single word is a setting such as "high", which a template may test and never write.
-    is_prose = len(value.split(maxsplit=1)) > 1
+    is_prose = not _SETTING.fullmatch(value)
     is_required = path[-1] not in _DOCUMENT_LABELS if path[0] == "documents" else is_prose
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)
     return visit(value, name[1:], is_required)

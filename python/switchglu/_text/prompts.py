@@ -12,9 +12,10 @@ from .template import ChatTemplate, Rendering, find_template
 from .tokenizer import THINK_TAGS, Tokenizer
 
 _CHUNK = 1 << 16  # The characters of a long text that are counted at a time.
-_TOKENS_FOR_A_CUT = 512  # More than the tokens that cutting a text can add.
+_TOKENS_FOR_A_CUT = 64  # More than the tokens that cutting a text can add.
 _CHARACTERS_FOR_A_TOKEN = 4  # About what prose takes.
-# Clients send these to any model. They ask for nothing of one that is not made to reason.
+# Clients send these to any model. They change nothing where the model does as they ask anyway.
+_REASONING_ON = {"enable_thinking": True, "thinking": True}
 _REASONING_OFF = {"enable_thinking": False, "thinking": False, "reasoning_effort": "none"}
 
 
@@ -70,11 +71,13 @@ class Prompter:
         conversation = read_conversation(messages, variables or {}, self._template.source, reasons)
         self._refuse_long_text("\n".join(text for _, text in conversation.texts()), max_length)
 
-        rendering, dropped = self._render_marked(conversation)
-        if dropped and (joined := conversation.with_one_system_message()) is not conversation:
-            rendering, dropped = self._render_marked(joined)
-        if dropped:
-            raise ValueError(f"the model's chat template would drop {dropped[0]}, or a part of it")
+        try:
+            rendering = self._render_marked(conversation)
+        except ValueError:
+            # gpt-oss's template drops a second system message, and Mixtral's raises an error.
+            if (joined := conversation.with_one_system_message()) is conversation:
+                raise
+            rendering = self._render_marked(joined)
 
         parts = [marks.unmark(part) for part in self._control.split(rendering.text)]
         text = "".join(parts)
@@ -91,8 +94,8 @@ class Prompter:
         if self._template is not None:
             self._template.close()
 
-    def _render_marked(self, conversation: Conversation) -> tuple[Rendering, list[str]]:
-        """Gives a rendering with `marks` in it, and the names of the texts that it lacks."""
+    def _render_marked(self, conversation: Conversation) -> Rendering:
+        """Gives a rendering with `marks` in it, and refuses one that lacks any of the texts."""
         numbers = itertools.count()
 
         def escape(text: str, name: str = "", is_required: bool = False) -> str:
@@ -105,11 +108,12 @@ class Prompter:
         escaped = self._render(conversation.map(escape))
         tagged = self._render(conversation.map(tag))
         texts = conversation.texts()
-        dropped = marks.find_dropped(tagged.text, [escape(text) for _, text in texts])
+        if dropped := marks.find_dropped(tagged.text, [escape(text) for _, text in texts]):
+            name, _ = texts[dropped[0]]
+            raise ValueError(f"the model's chat template would drop {name}, or a part of it")
         # Tags keep two texts from spelling a control token together. But they must not change the
         # prompt, as they do where a template looks at how a message starts.
-        rendering = tagged if marks.untag(tagged.text) == escaped.text else escaped
-        return rendering, [texts[number][0] for number in dropped]
+        return tagged if marks.untag(tagged.text) == escaped.text else escaped
 
     def _render(self, variables: dict[str, object]) -> Rendering:
         assert self._template is not None
@@ -120,9 +124,9 @@ class Prompter:
 
     def _refuse_unread(self, given: dict[str, object], read: list[str], ids: list[int]) -> None:
         must_reason = choose_splitter(self.tokenizer, ids).must_reason
+        met = _REASONING_ON if must_reason else _REASONING_OFF
         for name, value in given.items():
-            is_off = not must_reason and _REASONING_OFF.get(name) == value
-            if name not in read and not is_off and value not in ("", [], {}):
+            if name not in read and value not in (met.get(name), "", [], {}):
                 raise ValueError(f"the model's chat template does not read {name[:100]}")
 
     def _refuse_long_text(self, text: str, max_length: int | None) -> None:

@@ -23,7 +23,7 @@ class Reply:
         is_chat = prompt.chat is not None
         self._detokenizer = Detokenizer(tokenizer, continues=not is_chat)
         self._splitter = choose_splitter(tokenizer, prompt.ids) if is_chat else Splitter({})
-        self._stops = Stops(stops)
+        self._stops = Stops(stops, {*self._textless.values(), *self._splitter.markers.values()})
         self.ids: list[int] = []
         self.reasoning_tokens = 0
         self.finish: str | None = None  # "stop" or "length", after which no token may be added.
@@ -39,7 +39,7 @@ class Reply:
             deltas.append(self._add_text(self._detokenizer.flush()))
             deltas.append(self._until_stop(self._splitter.flush()))
             deltas.append(Delta(content=self._stops.flush()))
-        if self._stops.rest is not None:
+        if self._stops.is_found:
             self.finish = "stop"
         return join(*deltas)
 
@@ -53,7 +53,7 @@ class Reply:
         marked = self._splitter.mark(marker) if marker else Delta()
         if marked is None:
             return [unfinished, self._add_text(self._detokenizer.add(token))]
-        return [unfinished, self._until_stop(marked), Delta(content=self._stops.skip(name))]
+        return [unfinished, self._until_stop(marked), Delta(content=self._stops.add_textless(name))]
 
     def _add_text(self, text: str) -> Delta:
         return self._until_stop(self._splitter.add(text))

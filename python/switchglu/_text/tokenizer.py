@@ -59,12 +59,13 @@ class Tokenizer:
         self._plain, self._aliases, self._from_plain = self._without_control_tokens()
 
     def _add_listed(self, listed: object) -> None:
-        """Adds the tokens that only tokenizer_config.json has, as transformers does."""
+        """Adds the tokens that only tokenizer_config.json lists, as transformers does."""
+        known = {token.content for token in self._inner.get_added_tokens_decoder().values()}
         entries = listed if isinstance(listed, dict) else {}
         for number in sorted(entries, key=lambda text: (len(text), text)):
             entry = entries[number]
             content = entry.get("content") if isinstance(entry, dict) else None
-            if isinstance(content, str) and self.find(content) is None:
+            if isinstance(content, str) and content not in known:
                 flags = {name: bool(entry[name]) for name in _FLAGS if name in entry}
                 self._inner.add_tokens([tokenizers.AddedToken(content, **flags)])
 

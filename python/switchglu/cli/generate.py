@@ -114,7 +114,7 @@ def generate(
     if len(reply.ids) > 1:
         rates.append(f"decode: {_rate(len(reply.ids) - 1, times[-1] - times[1])}")
     out = terminal.console(stderr=True)
-    if reply.finish == "length":
+    if reply.finish == "length" and not generation.is_limited_by_memory:  # That has a warning.
         limit = "--max-tokens" if len(reply.ids) == max_tokens else "the end of the context"
         out.print(f"Cut off by {limit}.", style="dim")
     out.print(f"{models.describe(decoder)}\n{'; '.join(rates)}", style="dim")
