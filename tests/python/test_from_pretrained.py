@@ -1,5 +1,6 @@
 """`from_pretrained` on each family and format, against transformers and mlx-lm themselves."""
 
+import copy
 import json
 import shutil
 
@@ -11,6 +12,7 @@ import samples
 import schemes
 import switchglu
 import tiny_models as tiny
+from switchglu.cli.quantize import quantize as command
 from tiny_models import LAYERS, experts_of, layers_of, logits, transformers
 from with_torch import to_array, torch
 
@@ -91,6 +93,12 @@ def test_each_format(family, scheme, saved, device, tmp_path, capfd, monkeypatch
     tiny.assert_same_model(ours, theirs)
     assert bits_a_weight(ours) < 12
     assert not [weight for experts in experts_of(ours) for weight in experts.parameters()]
+    twin = copy.deepcopy(ours)
+    for layer in layers_of(twin):
+        layer.packed.zero_()
+    schemes.files.save_model(ours, tmp_path / "state.safetensors")
+    schemes.files.load_model(twin, tmp_path / "state.safetensors")
+    assert torch.equal(logits(twin), logits(ours))
     monkeypatch.setenv("SWITCHGLU_TRACE", "1")
     logits(ours)
     assert capfd.readouterr().err.count("path=fused") == LAYERS
@@ -197,6 +205,38 @@ def test_it_is_already_patched_and_cannot_be_saved_if_quantized(folder, tmp_path
         ours.save_pretrained(tmp_path / "out")
 
 
+def test_one_quantized_expert_among_unquantized_ones_is_not_lost(folder, tmp_path):
+    settings = {"bits": 4, "group_size": 64, "sym": True, "checkpoint_format": "gptq"}
+    scheme = schemes.declared(
+        schemes.gptq, {"quant_method": "gptq"}, r".*experts\.2\.\w+\.weight", **settings
+    )
+    tensors = schemes.write_quantized(folder, tmp_path / "mixed", scheme)
+    ours = switchglu.from_pretrained(tmp_path / "mixed")
+    tiny.assert_same_model(ours, holding(tensors, folder, tmp_path / "theirs"))
+    names = {
+        f"model.layers.0.mlp.experts.{name}" for name in ("1.up_proj.weight", "2.up_proj.scales")
+    }
+    assert names < ours.state_dict().keys()
+    with pytest.raises(ValueError, match="not serializable"):
+        ours.save_pretrained(tmp_path / "out")
+
+
+@pytest.mark.parametrize("how", [{"bits": 3}, {"mode": "mxfp4"}, {"mode": "mxfp8"}], ids=str)
+def test_patch_gives_the_experts_that_the_command_writes(how, device, tmp_path):
+    model = tiny.model_of("mixtral").bfloat16()
+    model.save_pretrained(tmp_path)
+    command(str(tmp_path), tmp_path / "out", **how)
+
+    def experts(model):
+        return {name: t for name, t in model.state_dict().items() if ".experts." in name}
+
+    expected = experts(switchglu.from_pretrained(tmp_path / "out"))
+    assert any(name.endswith(".scales") for name in expected)
+    for ours in (model.to(device), switchglu.from_pretrained(tmp_path, device=device)):
+        assert switchglu.patch(ours, **how) == LAYERS
+        torch.testing.assert_close(experts(ours), expected, rtol=0, atol=0)
+
+
 def test_json_as_people_save_it(folder):
     config = config_of(folder) | {"hidden_size": 128.0, "rms_norm_eps": None, "unused": np.nan}
     config |= {"quantization_config": None, "limits": [0, {"__float__": "Infinity"}]}
@@ -247,12 +287,12 @@ def test_draft_layers_are_left_out(tmp_path):
 
 
 def test_autogptqs_biases_of_zero_change_nothing(folder, tmp_path):
-    schemes.write_quantized(folder, copy := tmp_path / "gptq", "gptq")
-    expected, tensors = logits(switchglu.from_pretrained(copy)), schemes.read_tensors(copy)
+    schemes.write_quantized(folder, gptq := tmp_path / "gptq", "gptq")
+    expected, tensors = logits(switchglu.from_pretrained(gptq)), schemes.read_tensors(gptq)
     for name in [name for name in tensors if name.endswith(".scales")]:
         tensors[name.replace(".scales", ".bias")] = torch.zeros_like(tensors[name][0])
-    schemes.write_tensors(copy, tensors)
-    tiny.assert_close(logits(switchglu.from_pretrained(copy)), expected)
+    schemes.write_tensors(gptq, tensors)
+    tiny.assert_close(logits(switchglu.from_pretrained(gptq)), expected)
 
 
 def edit(change):

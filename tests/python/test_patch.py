@@ -137,6 +137,22 @@ def test_a_second_call_changes_nothing(patched):
     assert switchglu.can_fuse(patched).reason == "it is already patched"
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_a_later_call_with_a_format_quantizes(family, device):
+    model, theirs = (tiny.model_of(family).to(device) for _ in range(2))
+    switchglu.patch(theirs, bits=4)
+    assert [switchglu.patch(model), switchglu.patch(model)] == [LAYERS, 0]
+    assert "not whole groups of 128" in switchglu.can_fuse(model, group_size=128).reason
+    assert switchglu.patch(model, bits=4) == LAYERS
+    assert torch.equal(logits(model), logits(theirs))
+    assert model.load_state_dict(theirs.state_dict()) == ([], [])
+
+
+def test_two_bits_are_not_silent(model):
+    with pytest.warns(UserWarning, match="2 bits change"):
+        assert switchglu.patch(model, bits=2) == LAYERS
+
+
 def test_each_modules_weights_are_freed_before_the_next_is_built(model, monkeypatch):
     weights = [weakref.ref(weight) for m in experts_of(model) for weight in m.parameters()]
     alive, build = [], tiny.Layer.from_weights

@@ -113,12 +113,16 @@ def test_an_unquantized_layer_stays_so_without_a_format():
     assert_close(module(*inputs()), expected)
 
 
-def test_an_unquantized_layer_is_quantized_as_asked():
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_an_unquantized_layer_is_quantized_as_asked(is_patched):
     module, theirs = stock(bias=True), stock(bias=True)
+    if is_patched:
+        switchglu.patch(module)
     for linear in (theirs.gate_proj, theirs.up_proj, theirs.down_proj):
         stored = switchglu.quantize(np.array(linear.weight), 32, 3)
         linear.weight = mx.array(switchglu.dequantize(*stored, 32, 3))
-    switchglu.patch(module, bits=3, group_size=32)
+    assert switchglu.patch(module, bits=3, group_size=32) == 1
+    assert switchglu.patch(module, bits=8) == 0
     assert_close(module(*inputs()), theirs(*inputs()))
 
 

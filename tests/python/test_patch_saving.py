@@ -1,6 +1,8 @@
 """Every way to save a patched transformers model is whole, or fails before it touches a file."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 
@@ -69,7 +71,7 @@ def test_quantized_experts_have_a_checkpoints_names_and_fit_no_other_model():
         missing, unexpected = other.load_state_dict(state, strict=False)
         assert f"{prefix}.gate_up_proj" in missing
         assert f"{prefix}.up_proj.scales" in unexpected
-    with pytest.raises(RuntimeError, match=f"size mismatch for {prefix}.gate_proj"):
+    with pytest.raises(RuntimeError, match=f"size mismatch for {prefix}.down_proj"):
         patched(tiny.model_of("qwen3_moe"), bits=8).load_state_dict(state)
 
 
@@ -83,6 +85,16 @@ def test_save_pretrained_writes_what_it_did_before_patching(family, part, tmp_pa
     assert switchglu.patch(PARTS[part](model))
     model.save_pretrained(tmp_path / "after")
     assert files_of(tmp_path / "after") == files_of(tmp_path / "before")
+
+
+def test_a_save_leaves_the_model_as_it_was_even_if_it_fails(device, tmp_path):
+    model = patched(tiny.model_of("qwen3_vl_moe").to(device))
+    keys, size = model.state_dict().keys(), model.num_parameters()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(NotADirectoryError):
+        model.save_pretrained(tmp_path / "config.json" / "below")
+    assert (model.state_dict().keys(), model.num_parameters()) == (keys, size)
+    tiny.assert_same_model(model, type(model).from_pretrained(tmp_path).to(device))
 
 
 def test_a_model_is_saved_over_the_folder_that_it_came_from(tmp_path):
@@ -129,6 +141,22 @@ def test_save_model_is_whole(library, form, tmp_path):
     target = patched(other_model("granitemoe"), **form)
     safetensors.load_model(target, file)
     assert torch.equal(logits(target), logits(source))
+
+
+def test_a_new_process_runs_a_pickled_model_and_refuses_to_save_it(tmp_path):
+    model = patched(tiny.model_of("mixtral"), bits=4)
+    torch.save((model, tiny.PROMPT, logits(model)), tmp_path / "model.pt")
+    program = """
+import torch
+model, prompt, expected = torch.load("model.pt", weights_only=False)
+print(torch.equal(model(prompt).logits, expected))
+model.save_pretrained("out")
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.stdout == "True\n", result.stderr
+    assert "not serializable" in result.stderr
 
 
 @pytest.mark.parametrize("form", FORMATS[:2], ids=str)

@@ -3,39 +3,90 @@
 import copy
 import io
 import pickle
+import re
+from functools import partial
 
+import numpy as np
 import pytest
 
 import samples
 import switchglu
-from samples import BLOCK, PREFIX
+from samples import BLOCK, EXPERTS, HIDDEN, PREFIX, WIDTH
 from with_torch import to_tensor, torch
 
 modules = pytest.importorskip("switchglu.torch")
 safetensors = pytest.importorskip("safetensors.torch")
 
-FORMATS = {
-    "affine": {"bias": True},
-    "3 bits": {"bits": 3, "group_size": 64},
-    "mxfp4": {"mode": "mxfp4"},
-    "mxfp8": {"mode": "mxfp8", "bits": 8},
-    "nvfp4": {"mode": "nvfp4", "group_size": 16},
-    "none": {"mode": "none", "bias": True},
+MODULES = (samples.GATE, samples.UP, samples.DOWN)
+
+
+def with_global_scales():
+    scales = np.float32([900, 1500, 2100, 2700])
+    return samples.layer(mode="nvfp4", group_size=16) | {
+        f"{m}.global_scale": scales for m in MODULES
+    }
+
+
+def in_fp8():
+    weights = samples.layer(mode="none")
+    for module in MODULES:
+        parts = switchglu.quantize(weights[f"{module}.weight"], 32, mode="fp8")
+        weights[f"{module}.weight"], weights[f"{module}.scales"] = parts
+    return weights
+
+
+def in_act_order():
+    weights, random = samples.layer(bias=True), np.random.default_rng(0)
+    for module, columns in zip(MODULES, (HIDDEN, HIDDEN, WIDTH), strict=True):
+        orders = np.tile(np.arange(columns, dtype=np.int32), (EXPERTS, 1))
+        weights[f"{module}.column_order"] = random.permuted(orders, axis=1)
+    return weights
+
+
+def with_one_unquantized_expert():
+    plain = samples.unstacked(samples.layer(mode="none"))
+    return samples.without(samples.unstacked(samples.layer()), ".experts.2.") | {
+        name: tensor for name, tensor in plain.items() if ".experts.2." in name
+    }
+
+
+def with_a_selection_bias():
+    return samples.block() | {f"{BLOCK}.gate.e_score_correction_bias": np.float32([9, 0, 1, -9])}
+
+
+LAYERS = {
+    "affine": partial(samples.layer, bias=True),
+    **{f"{n} bits": partial(samples.layer, bits=n, group_size=64) for n in (2, 3, 5, 6, 8)},
+    "mxfp4": partial(samples.layer, mode="mxfp4"),
+    "mxfp8": partial(samples.layer, mode="mxfp8", bits=8),
+    "nvfp4": partial(samples.layer, mode="nvfp4", group_size=16),
+    "global scales": with_global_scales,
+    "fp8": in_fp8,
+    "none": partial(samples.layer, mode="none", bias=True),
+    "act-order": in_act_order,
+    "mixed experts": with_one_unquantized_expert,
 }
-SHARED_WIDTHS = {"block": 0, "fused shared expert": 64, "separate shared expert": 96}
-RULE = switchglu.RoutingRule(2, normalize=False)
+BLOCKS = {
+    "block": samples.block,
+    "selection bias": with_a_selection_bias,
+    "fused shared expert": partial(samples.block, 128),
+    "separate shared expert": partial(samples.block, 96),
+}
 
 
 def build(kind, device="cpu", *, is_other=False, **keywords):
-    """The other one has the same shapes, and each tensor's rows in reverse."""
-    weights = (
-        samples.layer(**FORMATS[kind]) if kind in FORMATS else samples.block(SHARED_WIDTHS[kind])
-    )
+    """The other one has the same shapes, and each tensor's rows in another order."""
+    weights = (LAYERS | BLOCKS)[kind]()
     if is_other:
-        weights = {name: tensor[::-1] for name, tensor in weights.items()}
-    if kind in FORMATS:
+        # If the router's rows moved as the experts do, a block would compute the same.
+        weights = {n: np.roll(t, 2 if ".gate." in n else 1, axis=0) for n, t in weights.items()}
+    if kind == "fp8":
+        keywords["mode"] = "fp8"
+    if kind in LAYERS:
         return modules.SwitchGLU.from_weights(weights, PREFIX, device=device, **keywords)
-    return modules.MoeBlock.from_weights(weights, BLOCK, RULE, device=device, **keywords)
+    scoring = "sigmoid" if kind == "selection bias" else "softmax"
+    rule = switchglu.RoutingRule(2, scoring=scoring, normalize=False)
+    return modules.MoeBlock.from_weights(weights, BLOCK, rule, device=device, **keywords)
 
 
 def arguments(module):
@@ -59,7 +110,7 @@ def saved_and_loaded(value, **keywords):
     return torch.load(io.BytesIO(file.getvalue()), **keywords)
 
 
-@pytest.mark.parametrize("kind", [*FORMATS, *SHARED_WIDTHS])
+@pytest.mark.parametrize("kind", LAYERS | BLOCKS)
 def test_a_round_trip_is_exact_and_does_not_depend_on_the_device(kind, device):
     source, target = build(kind, device), build(kind, device, is_other=True)
     assert not torch.equal(run(target), run(source))
@@ -72,10 +123,26 @@ def test_a_round_trip_is_exact_and_does_not_depend_on_the_device(kind, device):
     assert target.packed.data_ptr() == address
 
 
-def test_the_tensors_are_the_checkpoints():
-    weights = samples.layer(bias=True)
-    expected = {n.removeprefix(f"{PREFIX}."): to_tensor(t, "cpu") for n, t in weights.items()}
-    assert_same_state(build("affine").state_dict(), expected)
+@pytest.mark.parametrize(
+    "kind", ["affine", "3 bits", "mxfp4", "mxfp8", "none", "mixed experts", "selection bias"]
+)
+def test_the_tensors_are_the_checkpoints(kind):
+    prefix = re.compile(rf"{BLOCK}\.(\w+\.)?" if kind in LAYERS else rf"{BLOCK}\.")
+    weights = (LAYERS | BLOCKS)[kind]()
+    expected = {prefix.sub("", name): to_tensor(t, "cpu") for name, t in weights.items()}
+    assert_same_state(build(kind).state_dict(), expected)
+
+
+@pytest.mark.parametrize("kind", ["fused shared expert", "separate shared expert"])
+def test_a_shared_expert_is_one_expert_however_it_is_packed(kind):
+    weights, state = BLOCKS[kind](), build(kind).state_dict()
+    names = [name for name in weights if ".shared_expert." in name or ".switch_mlp." in name]
+    expected = {n.removeprefix(f"{BLOCK}."): to_tensor(weights[n], "cpu") for n in names}
+    # The router and the shared expert's gate differ in format, so both are held in float32.
+    assert {state.pop(f"{n}.weight").dtype for n in ("gate", "shared_expert_gate")} == {
+        torch.float32
+    }
+    assert_same_state(state, expected)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -122,8 +189,8 @@ def changing(name, change):
 
 MISMATCHES = [
     (lambda state: samples.without(state, "up_proj.biases"), True, "Missing.*up_proj.biases"),
-    (changing("extra", lambda _: torch.ones(1)), True, "Unexpected.*extra"),
-    (changing("up_proj.global_scale", lambda _: torch.ones(4)), False, "of another format"),
+    (lambda state: samples.without(state, "up_proj.scales"), False, "up_proj comes as"),
+    (changing("up_proj.global_scale", lambda _: torch.ones(4)), False, "comes as.*global_scale"),
     (lambda state: {name: t[:2] for name, t in state.items()}, False, "size mismatch"),
     (lambda _: build("3 bits").state_dict(), False, "size mismatch"),
     (lambda _: build("mxfp4").state_dict(), False, "biases"),
@@ -173,7 +240,7 @@ def test_a_cuda_graph_replays_with_the_loaded_weights(kind, gpu):
     assert not torch.equal(y, before)
 
 
-@pytest.mark.parametrize("kind", ["affine", "separate shared expert"])
+@pytest.mark.parametrize("kind", ["affine", "fp8", "separate shared expert"])
 def test_a_pickle_is_whole_and_follows_map_location(kind, device):
     module = build(kind, device, activation="geglu")
     for twin in (pickle.loads(pickle.dumps(module)), saved_and_loaded(module, weights_only=False)):

@@ -12,15 +12,12 @@ import torch
 from transformers.integrations.moe import ExpertsInterface
 
 from ..torch import SwitchGLU
-from .hf_state import CHILD, Experts, StockLayout, hand_keys_to_layer
+from . import hf_saving  # noqa: F401  (It wraps `save_pretrained`.)
+from .hf_state import CHILD, Experts, StockLayout, is_patched
 from .layers import PathWatch
 from .pages import page_out
 
 NAME = "switchglu"
-
-
-def is_patched(module: Any) -> bool:
-    return isinstance(getattr(module, CHILD, None), Experts)
 
 
 def warm(layer: SwitchGLU, dtype: torch.dtype, top_k: int) -> None:
@@ -52,10 +49,20 @@ def attach(module: Any, layer: SwitchGLU, watch: PathWatch, *, is_quantized: boo
     config = copy.copy(module.config)
     config._experts_implementation_internal = NAME
     stock = None if is_quantized else StockLayout.of(module)
+    if not is_patched(module):
+        module.register_load_state_dict_pre_hook(_hand_keys_to_layer)
     module.add_module(CHILD, Experts(layer, stock).train(module.training))
     module.switchglu_watch = watch
-    module.register_load_state_dict_pre_hook(hand_keys_to_layer)
     module.config = config
+
+
+def _hand_keys_to_layer(module: Any, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Renames the module's keys, because PyTorch gives a child only the keys under its name.
+
+    A pickled model refers to this hook, so unpickling imports this file and registers `_forward`.
+    """
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        state_dict[f"{prefix}{CHILD}.{key.removeprefix(prefix)}"] = state_dict.pop(key)
 
 
 def _forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:

@@ -76,8 +76,7 @@ def load(name: str | os.PathLike[str], device: object, dtype: Any, revision: str
         layer = SwitchGLU.load(path, prefix, **keywords)
         hf_experts.warm(layer, chosen, hf_experts.top_k_of(module))
         hf_guards.guard_moves(model, key, layer.device)
-        is_quantized = any(facts[name]["mode"] != "none" for name in ("gate", "up", "down"))
-        hf_experts.attach(module, layer, watch, is_quantized=is_quantized)
+        hf_experts.attach(module, layer, watch, is_quantized=_is_quantized(facts))
     _finish(model, name, folder)
     checkpoint.check_unchanged()  # Each layer opened the files anew.
     return model
@@ -128,6 +127,12 @@ def _is_draft(name: str, config: Any) -> bool:
 def _is_zero_bias(name: str, readers: mlx_names.Readers) -> bool:
     """AutoGPTQ gives one to each module that had none."""
     return name.endswith(".bias") and name in readers and not readers[name]().any()
+
+
+def _is_quantized(facts: dict[str, Any]) -> bool:
+    """Experts that differ in format count as quantized, since one tensor cannot hold them."""
+    modes = {facts[projection]["mode"] for projection in ("gate", "up", "down")}
+    return modes != {"none"} or "other_experts" in facts
 
 
 def _check_layer(prefix: str, facts: dict[str, Any], shape: tuple[int, ...], bias: bool) -> None:

@@ -1,20 +1,16 @@
-"""How a patched experts module appears in its model's `state_dict`, and so how it is saved.
+"""How a patched experts module appears in its model's `state_dict`.
 
 Unquantized experts appear as transformers itself holds them, so patched and unpatched models load
-each other's `state_dict`, and `save_pretrained` writes an ordinary checkpoint. Quantized experts
-appear in the layer's own layout, directly under the module's name. transformers would load a
-checkpoint of those with random experts, so `save_pretrained` refuses them.
+each other's `state_dict`. Quantized experts appear in the layer's own layout, directly under the
+module's name.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from .._loaded import Keywords
 from ..torch import SwitchGLU
@@ -79,6 +75,7 @@ class Experts(SwitchGLU):
     def __init__(self, layer: SwitchGLU, stock: StockLayout | None) -> None:
         super().__init__(layer._inner, layer.packed)
         self.stock = stock
+        self.is_in_state_dict = True  # It is False while the parent holds a copy as parameters.
 
     def _unpack(self) -> Tensors:
         tensors = super()._unpack()
@@ -88,7 +85,8 @@ class Experts(SwitchGLU):
         return super()._pack(tensors if self.stock is None else self.stock.split(tensors), keywords)
 
     def _save_to_state_dict(self, destination: Tensors, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix.removesuffix(f"{CHILD}."), keep_vars)
+        if self.is_in_state_dict:
+            super()._save_to_state_dict(destination, prefix.removesuffix(f"{CHILD}."), keep_vars)
 
     def _load_from_state_dict(self, state_dict: Tensors, prefix: str, *rest: Any) -> None:
         outer = prefix.removesuffix(f"{CHILD}.")
@@ -96,38 +94,11 @@ class Experts(SwitchGLU):
         super()._load_from_state_dict(renamed, outer, *rest)
 
 
-def hand_keys_to_layer(module: Any, state_dict: Tensors, prefix: str, *_: Any) -> None:
-    """A load pre-hook of the experts module. PyTorch gives a child only the keys under its name."""
-    for key in [key for key in state_dict if key.startswith(prefix)]:
-        state_dict[f"{prefix}{CHILD}.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+def is_patched(module: Any) -> bool:
+    return isinstance(getattr(module, CHILD, None), Experts)
 
 
 def _narrowed(bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The layer widens a bias to float32. This undoes that, unless it would change a value."""
     narrow = bias.to(dtype)
     return narrow if torch.equal(narrow.to(bias.dtype), bias) else bias
-
-
-def _refusing_quantized_experts(save: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(save)
-    def guarded(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        # With an adapter loaded, transformers saves only the adapter.
-        if not getattr(model, "_hf_peft_config_loaded", False):
-            for name, module in model.named_modules():
-                if isinstance(module, Experts) and module.stock is None:
-                    raise ValueError(
-                        f"{name.removesuffix(f'.{CHILD}')} is quantized by switchglu and is not "
-                        "serializable in transformers' format: save the model's state_dict(), or "
-                        "write a checkpoint with `switchglu quantize`"
-                    )
-        return save(model, *arguments, **keywords)
-
-    return guarded
-
-
-# `patch` may be given one layer, which does not know its model, and transformers has no hook that
-# tells a module of a save. So the guard is on the class, where it passes all other models through.
-for _method in ("save_pretrained", "push_to_hub"):
-    setattr(
-        PreTrainedModel, _method, _refusing_quantized_experts(getattr(PreTrainedModel, _method))
-    )

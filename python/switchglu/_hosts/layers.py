@@ -25,6 +25,10 @@ class DeclinedError(ValueError):
     """Says why a module has to stay as it is."""
 
 
+def shape_of(layer: SwitchGLU) -> tuple[int, int, int]:
+    return layer.num_experts, layer.hidden_size, layer.intermediate_size
+
+
 def check_format(
     form: Format | None, shape: Sequence[int], top_k: int = 1, device: str = "cpu"
 ) -> None:

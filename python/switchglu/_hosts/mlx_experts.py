@@ -28,6 +28,7 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
         super().__init__()
         self._layer: SwitchGLU | None = None
         self._watch = watch
+        self.is_quantized = any(name.endswith(".scales") for name in arrays)
         # As plain attributes, since MLX would take a dict for a group of parameters.
         self.__dict__.update(_keywords=keywords, _dtypes={})
         for name, array in arrays.items():
@@ -72,7 +73,9 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
         unpacked = self._layer._inner.unpack(None)
         for (projection, suffix), dtype in self._dtypes.items():
             data, stored, shape = unpacked.pop(f"{projection}.{suffix}")
-            array = mx.array(data.reshape(*shape[:-1], -1)).view(getattr(mx, stored))
+            # MLX has no float8, so it holds fp8's codes in words, like all others.
+            held = mx.uint32 if stored.startswith("float8") else getattr(mx, stored)
+            array = mx.array(data.reshape(*shape[:-1], -1)).view(held)
             super().__getitem__(projection)[suffix] = array.astype(dtype)
         self._layer = None
         self._dtypes.clear()

@@ -16,6 +16,7 @@ from .layers import (
     check_format,
     confirm_activation,
     quantize_experts,
+    shape_of,
 )
 from .mlx_experts import FusedSwitchGLU, from_numpy, to_numpy
 
@@ -37,8 +38,17 @@ def is_patched(module: Any) -> bool:
     return isinstance(module, FusedSwitchGLU)
 
 
+def is_quantized(module: Any) -> bool:
+    if is_patched(module):
+        return bool(module.is_quantized)
+    return any("scales" in module[projection] for projection in PROJECTIONS)
+
+
 def examine(model: Any, name: str, form: Format | None) -> None:
     module = find(model)[name]
+    if is_patched(module):
+        check_format(form, shape_of(module._pack()))
+        return
     if mx.default_device().type != mx.cpu:
         raise DeclinedError("MLX runs on the GPU (Metal or CUDA), and the layer reads CPU arrays")
     if isinstance(module, switch_layers.SwitchMLP):
@@ -50,15 +60,15 @@ def examine(model: Any, name: str, form: Format | None) -> None:
     for projection in PROJECTIONS:
         _check_linear(projection, module[projection])
     _activation_of(module)
-    if not _is_quantized(module):
+    if not is_quantized(module):
         check_format(form, module.down_proj.weight.shape)
 
 
 def replace(model: Any, name: str, form: Format | None, watch: PathWatch) -> None:
     module = find(model)[name]
-    keywords = _activation_of(module)
+    keywords = module._keywords.copy() if is_patched(module) else _activation_of(module)
     arrays = {f"{p}.{suffix}": array for p in PROJECTIONS for suffix, array in module[p].items()}
-    if form is not None and not _is_quantized(module):
+    if form is not None and not is_quantized(module):
         quantized = quantize_experts({key: to_numpy(array) for key, array in arrays.items()}, form)
         biases = {key: array for key, array in arrays.items() if key.endswith(".bias")}
         arrays = {key: from_numpy(quantized.pop(key)) for key in [*quantized]} | biases
@@ -94,7 +104,3 @@ def _activation_of(module: Any) -> Keywords:
         raise DeclinedError(f"its activation, {name}, is not one that switchglu knows exactly")
     confirm_activation(claim, lambda gate, up: to_numpy(function(mx.array(up), mx.array(gate))))
     return claim
-
-
-def _is_quantized(module: Any) -> bool:
-    return any("scales" in module[projection] for projection in PROJECTIONS)

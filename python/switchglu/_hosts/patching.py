@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from .._policy import quality_warning
 from .._quantize import Format
 from .layers import DeclinedError, PathWatch
 
@@ -30,6 +31,8 @@ class Host(Protocol):
 
     def is_patched(self, module: Any) -> bool: ...
 
+    def is_quantized(self, module: Any) -> bool: ...
+
     def examine(self, model: Any, name: str, form: Format | None) -> None:
         """Raises `DeclinedError` unless the layer computes just what the module `name` does."""
 
@@ -48,18 +51,18 @@ def patch(
     Args:
         model: A transformers or mlx-lm model, or a part of one.
         bits, group_size, mode: Without any of these, the weights keep their values and type. With
-            any, they are quantized as by `quantize`, whose defaults fill in the others. Experts
-            that mlx-lm holds quantized always keep their format.
+            any, they are quantized as by `quantize`, whose defaults fill in the others, even
+            in a module that is already patched. Quantized experts always keep their format.
 
     Returns:
-        The number of modules that this call patched.
+        The number of modules that this call patched or quantized.
     """
     host, form, watch = _host_of(model), _requested(group_size, bits, mode), PathWatch()
     modules = host.find(model)
-    count, reasons = 0, []
-    for name, module in modules.items():
-        if host.is_patched(module):
-            continue
+    names, count, reasons = _to_replace(host, modules, form), 0, []
+    if form and (warning := quality_warning(form.bits)):
+        warnings.warn(warning, stacklevel=2)
+    for name in names:
         if reason := _objection(host, model, name, form):
             reasons.append(reason)
             continue
@@ -88,17 +91,26 @@ def can_fuse(
     modules = host.find(module)
     if not modules:
         return Verdict(False, _lacks_experts(module))
-    stock = [name for name, experts in modules.items() if not host.is_patched(experts)]
-    for name in stock:
+    names = _to_replace(host, modules, form)
+    for name in names:
         if reason := _objection(host, module, name, form):
             return Verdict(False, reason)
-    return Verdict(True, "it is eligible" if stock else "it is already patched")
+    return Verdict(True, "it is eligible" if names else "it is already patched")
 
 
 def _requested(group_size: int | None, bits: int | None, mode: str | None) -> Format | None:
     if group_size is None and bits is None and mode is None:
         return None
     return Format.settle(group_size, bits, "affine" if mode is None else mode)
+
+
+def _to_replace(host: Host, modules: dict[str, Any], form: Format | None) -> list[str]:
+    """A module that is already patched is replaced again only to be quantized."""
+    return [
+        name
+        for name, module in modules.items()
+        if not host.is_patched(module) or (form is not None and not host.is_quantized(module))
+    ]
 
 
 def _objection(host: Host, model: Any, name: str, form: Format | None) -> str | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -92,16 +93,19 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
         """Builds a new module from tensors like those of `_unpack`."""
         raise NotImplementedError
 
-    def _replace_weights(self, tensors: Tensors) -> None:
-        """Changes nothing if the tensors are refused."""
-        keywords = Keywords(
+    def _settings(self) -> Keywords:
+        """The keywords that build this module again from its tensors."""
+        return Keywords(
             activation=self.activation,
             swiglu_alpha=self.swiglu_alpha,
             swiglu_limit=self.swiglu_limit,
             batch_invariant=self._batch_invariant,
             device=self.packed.device,
         )
-        new = self._pack(tensors, keywords)
+
+    def _replace_weights(self, tensors: Tensors) -> None:
+        """Changes nothing if the tensors are refused."""
+        new = self._pack(tensors, self._settings())
         if new.layout == self.layout:
             # A captured CUDA graph holds the buffer's address. Only inference mode may write a
             # buffer that was made in it.
@@ -119,18 +123,6 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
 
     def _save_to_state_dict(self, destination: Tensors, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self._unpack().items()})
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        """As in PyTorch, except that a strict load checks the keys before it changes anything."""
-        if strict and (keys := self._unpack().keys()) != {*state_dict}:
-            raise RuntimeError(
-                f"Error(s) in loading state_dict for {type(self).__name__}: "
-                f"Missing key(s): {[key for key in keys if key not in state_dict]}. "
-                f"Unexpected key(s): {[key for key in state_dict if key not in keys]}."
-            )
-        return super().load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(
         self,
@@ -159,9 +151,12 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
             error_msgs.append(f"{prefix[:-1] or type(self).__name__} was left as it was: {error}")
 
     def __getstate__(self) -> dict[str, Any]:
+        # The tensors go as bytes, because PyTorch cannot unpickle one of uint32 or float8.
         tensors = self._unpack()
+        data = [tensor.flatten().view(torch.uint8) for tensor in tensors.values()]
+        header = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
         return super().__getstate__() | {  # type: ignore[no-any-return]
-            "_inner": (tensors, _checksum(tensors)),
+            "_inner": (header, data, _checksum(data)),
             # This empty tensor carries the device, so that `map_location` can change it.
             "_buffers": self._buffers | {"packed": self.packed.new_empty(0)},
             "layout": None,
@@ -169,11 +164,14 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        tensors, checksum = state["_inner"]
+        header, data, checksum = state["_inner"]
         # PyTorch's legacy file format fills in the tensors only after this method has run.
-        if _checksum(tensors) != checksum:
+        if _checksum(data) != checksum:
             raise ValueError("the pickled weights are damaged, or in torch.save's legacy format")
-        self._replace_weights(tensors)
+        pairs = zip(header, data, strict=True)
+        self._replace_weights(
+            {name: t.view(dtype).view(shape) for (name, dtype, shape), t in pairs}
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Copies the buffer as it is, without unpacking."""
@@ -185,21 +183,33 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
 
 
 def _check_fit(given: dict[str, Any], own: Tensors, prefix: str) -> None:
-    projections = {name.rpartition(".")[0] for name in own} - {""}
-    for name, tensor in given.items():
-        key = prefix + name
-        if name not in own:
-            # Without its offsets or global scale, a projection's codes would mean other weights.
-            if name.rpartition(".")[0] in projections:
-                raise ValueError(f"{key} belongs to a projection of another format")
-        elif not isinstance(tensor, torch.Tensor):
+    for name in sorted(given.keys() & own.keys()):
+        key, tensor = prefix + name, given[name]
+        if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"{key} is a {type(tensor).__name__}: expected a tensor")
-        elif tensor.shape != own[name].shape:
+        if tensor.shape != own[name].shape:
             raise ValueError(
                 f"size mismatch for {key}: it has shape {[*tensor.shape]}, "
                 f"expected {[*own[name].shape]}"
             )
+    # With other scales or offsets than their own, a projection's codes would mean other weights.
+    expected = _encodings(own)
+    for projection, suffixes in _encodings(given).items():
+        if suffixes != expected.get(projection, suffixes):
+            raise ValueError(
+                f"{prefix}{projection} comes as {sorted(suffixes)}: "
+                f"expected {sorted(expected[projection])}"
+            )
 
 
-def _checksum(tensors: Tensors) -> list[int]:
-    return [zlib.crc32(t.cpu().flatten().view(torch.uint8).numpy()) for t in tensors.values()]
+def _encodings(names: Iterable[str]) -> dict[str, set[str]]:
+    """The suffixes of the tensors that together encode each projection's weights."""
+    encodings = defaultdict(set)
+    for projection, _, suffix in (name.rpartition(".") for name in names):
+        if projection and not suffix.endswith("bias"):
+            encodings[projection].add(suffix)
+    return encodings
+
+
+def _checksum(data: list[torch.Tensor]) -> list[int]:
+    return [zlib.crc32(tensor.cpu().numpy()) for tensor in data]
