@@ -147,6 +147,7 @@ def test_where_a_template_is_found(tmp_path, files):
         ({"tokenizer_config.json": []}, "expected an object"),
         ({"chat_template.jinja": b"\xff"}, "chat_template.jinja is not UTF-8"),
         (in_config(None), "has no chat template"),
+        ({"chat_template.jinja": "\n"}, "has no chat template"),
         (in_config(NAMED[:1]), "expected a default"),
         (in_config(7), "expected text"),
     ],

@@ -14,9 +14,10 @@ from . import renderer
 
 
 def find_template(folder: Path, tokenizer_config: dict[str, Any]) -> str | None:
-    """The source, from the first of the three files that has one."""
+    """The source, from the first of the three files that has one. An empty file is no template."""
     if (path := folder / "chat_template.jinja").is_file():
-        return read_text(path)
+        source = read_text(path)
+        return source if source.strip() else None
     found = tokenizer_config.get("chat_template")
     found = found or read_object(folder / "chat_template.json").get("chat_template")
     if isinstance(found, list) and all(isinstance(each, dict) for each in found):
