@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <string>
 #include <system_error>
@@ -60,8 +61,7 @@ std::vector<std::string> series_of(std::string_view name) {
   return series;
 }
 
-/// Adapters and other copies of the weights may lie beside the files named model*.
-std::set<fs::path> shards_in_folder(const fs::path& folder) {
+std::set<std::string> safetensors_in(const fs::path& folder) {
   std::error_code error;
   std::set<std::string> names;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
@@ -69,15 +69,22 @@ std::set<fs::path> shards_in_folder(const fs::path& folder) {
     if (name.ends_with(kExtension) && !name.starts_with('.')) names.insert(name);
   }
   if (error) refuse("{} cannot be read: {}", folder.string(), error.message());
+  return names;
+}
+
+bool is_model_file(std::string_view name) { return name.starts_with("model"); }
+
+/// Adapters and other copies of the weights may lie beside the files named model*.
+std::set<fs::path> shards_in_folder(const fs::path& folder) {
+  const std::set<std::string> names = safetensors_in(folder);
   if (names.empty()) {
     throw FileNotFound(fmt::format("{} has no {} files", folder.string(), kExtension));
   }
-  const auto is_model = [](const std::string& name) { return name.starts_with("model"); };
-  const bool has_model = std::ranges::any_of(names, is_model);
+  const bool has_model = std::ranges::any_of(names, is_model_file);
 
   std::set<fs::path> shards;
   for (const std::string& name : names) {
-    if ((has_model && !is_model(name)) || shards.contains(folder / name)) continue;
+    if ((has_model && !is_model_file(name)) || shards.contains(folder / name)) continue;
     for (const std::string& shard : series_of(name)) shards.insert(folder / shard);
   }
   return shards;
@@ -99,9 +106,9 @@ Checkpoint::Checkpoint(const fs::path& path) {
   if (is_indexed) {
     add_indexed(index, is_folder);
   } else if (is_folder) {
-    for (const fs::path& shard : shards_in_folder(folder)) add(shard);
+    for (const fs::path& shard : shards_in_folder(folder)) add(Safetensors(shard), shard);
   } else {
-    add(path);
+    add(Safetensors(path), path);
   }
 
   // A file that describes itself may lie beside some other model's config.json.
@@ -130,23 +137,49 @@ Json Checkpoint::companion(std::string_view name) const {
 }
 
 void Checkpoint::add_indexed(const fs::path& index, bool may_be_stale) {
+  const fs::path folder = index.parent_path();
   const Json weight_map = read_json(index)["weight_map"];
-  const std::set<fs::path> shards = shards_in_index(weight_map, index.parent_path());
-  // Saving one file over shards, transformers deletes those but leaves their index.
-  const fs::path whole = index.parent_path() / "model.safetensors";
-  if (may_be_stale && std::ranges::none_of(shards, is_present) && is_present(whole)) {
-    add(whole);
-    return;
+  const std::set<fs::path> shards = shards_in_index(weight_map, folder);
+  // Saving one file over shards, transformers deletes those but leaves their index. Converters
+  // copy their source's index beside shards of their own.
+  if (may_be_stale && std::ranges::none_of(shards, is_present)) {
+    const std::set<std::string> names = safetensors_in(folder);
+    if (std::ranges::any_of(names, is_model_file)) {
+      for (const fs::path& shard : shards_in_folder(folder)) add(Safetensors(shard), shard);
+      return;
+    }
   }
-  for (const fs::path& shard : shards) add(shard);
-  for (const auto& [tensor, shard] : weight_map.members()) {
-    if (catalog_.contains(tensor)) continue;
-    refuse("{} puts {} in {}, which does not have it", index.string(), tensor, shard.string());
+
+  std::map<fs::path, Safetensors> files;
+  for (const fs::path& shard : shards) files.emplace(shard, shard);
+  const auto entries = weight_map.members();
+  // Where several shards have a tensor, the index chooses.
+  std::set<std::string, std::less<>> placed;
+  for (const auto& [tensor, shard] : entries) {
+    if (files.at(folder / shard.string()).tensors.contains(tensor)) placed.insert(tensor);
   }
+  for (auto& [path, file] : files) {
+    std::erase_if(file.tensors, [&, &here = path](const auto& entry) {
+      return placed.contains(entry.first) && folder / weight_map[entry.first].string() != here;
+    });
+    add(std::move(file), path);
+  }
+
+  for (const auto& [tensor, shard] : entries) {
+    // A writer may drop a whole top-level module, such as a tied head or a draft model.
+    const std::string_view top = std::string_view(tensor).substr(0, tensor.find('.'));
+    if (catalog_.contains(tensor) || is_leftover(tensor) ||
+        (top != tensor && entries_under(catalog_, top).empty())) {
+      continue;
+    }
+    absent_.emplace(tensor, fmt::format("{} puts {} in {}, which does not have it", index.string(),
+                                        tensor, shard.string()));
+  }
+  // An index that is mostly wrong is another checkpoint's, with shards of the same names.
+  if (may_be_stale && 2 * absent_.size() > entries.size()) absent_.clear();
 }
 
-void Checkpoint::add(const fs::path& path) {
-  Safetensors shard(path);
+void Checkpoint::add(Safetensors shard, const fs::path& path) {
   const auto enter = [&](const std::string& name, int rank) {
     if (!catalog_.emplace(name, rank).second) {
       refuse("the tensor {} is in {} and in another file of the checkpoint", name, path.string());
@@ -159,6 +192,15 @@ void Checkpoint::add(const fs::path& path) {
   foreign_.merge(shard.foreign);
   if (files_.empty()) metadata_ = shard.metadata;
   files_.push_back(shard.file);
+}
+
+void Checkpoint::check_readable(std::string_view prefix) const {
+  for (const auto& [name, refusal] : entries_under(absent_, prefix)) refuse("{}", refusal);
+  for (const auto& [name, tensor] : entries_under(foreign_, prefix)) {
+    if (is_leftover(name)) continue;
+    refuse("{} is {} with {} dimensions, which no supported format has", name, tensor.dtype,
+           tensor.rank);
+  }
 }
 
 }  // namespace switchglu

@@ -28,14 +28,16 @@ class Checkpoint {
   ~Checkpoint() = default;
 
   [[nodiscard]] const Weights& tensors() const { return tensors_; }
-  [[nodiscard]] const ForeignTensors& foreign_tensors() const { return foreign_; }
-  /// Both kinds of tensor.
+  /// Those, and the tensors of a type or rank that the library does not have.
   [[nodiscard]] const Catalog& catalog() const { return catalog_; }
   /// The first file's `__metadata__`, such as `metadata()["dtype"].string()`.
   [[nodiscard]] const Json& metadata() const { return metadata_; }
   [[nodiscard]] const Config& config() const { return config_; }
   /// Another JSON file in its folder, or an absent value.
   [[nodiscard]] Json companion(std::string_view name) const;
+
+  /// Refuses a tensor under `prefix` that `tensors` lacks, though a file or the index lists it.
+  void check_readable(std::string_view prefix) const;
 
   /// See `MappedFile::release`.
   void release() const {
@@ -63,13 +65,15 @@ class Checkpoint {
 
  private:
   void add_indexed(const std::filesystem::path& index, bool may_be_stale);
-  void add(const std::filesystem::path& path);
+  void add(Safetensors shard, const std::filesystem::path& path);
   [[nodiscard]] Json quantizer_settings() const;
 
   std::optional<std::filesystem::path> folder_;
   std::vector<MappedFile> files_;
   Weights tensors_;
   ForeignTensors foreign_;
+  /// The tensors that the index lists and no shard has, each with its refusal.
+  std::map<std::string, std::string, std::less<>> absent_;
   Catalog catalog_;
   Json metadata_;
   Config config_;

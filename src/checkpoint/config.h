@@ -43,8 +43,8 @@ class Config {
   /// For the module that goes by any of `names`. Whatever `options` sets wins, here and below.
   [[nodiscard]] DeclaredFormat format(std::span<const std::string> names,
                                       const LoadOptions& options) const;
-  /// Refuses an activation that is not exactly one of ours.
-  [[nodiscard]] Activation activation(const LoadOptions& options) const;
+  /// Of the experts that the module `name` is part of. Refuses one that is not exactly one of ours.
+  [[nodiscard]] Activation activation(const LoadOptions& options, std::string_view name = {}) const;
 
   [[nodiscard]] std::optional<int> experts() const;
   [[nodiscard]] std::optional<int> top_k() const;
@@ -54,9 +54,10 @@ class Config {
  private:
   [[nodiscard]] Json quantization() const;
   [[nodiscard]] DeclaredFormat stated_format(std::span<const std::string> names) const;
-  [[nodiscard]] Activation::Kind stated_activation() const;
+  [[nodiscard]] Activation::Kind stated_activation(std::string_view name) const;
 
   Json model_;
+  Json text_;  ///< the text model's part of that, in a model that has other towers
   Json quantizer_;
   Json metadata_;
 };

@@ -92,7 +92,7 @@ class Bank {
 
 StoredGlu layer_of(const std::vector<Bank>& banks, const Config& config,
                    const LoadOptions& options) {
-  StoredGlu layer{{}, config.activation(options)};
+  StoredGlu layer{{}, config.activation(options, banks.front().weight().name)};
   check_quantized(options, std::ranges::any_of(banks, &Bank::is_quantized), banks.front().weight());
   for (const Bank& bank : banks) {
     bank.check_shapes_like(banks.front());
@@ -175,13 +175,6 @@ void check_none_lost(const Config& config, const ProjectionNames& names) {
 
 }  // namespace
 
-void check_none_foreign(const Checkpoint& checkpoint, std::string_view prefix) {
-  for (const auto& [name, tensor] : entries_under(checkpoint.foreign_tensors(), prefix)) {
-    refuse("{} is {} with {} dimensions, which no supported format has", name, tensor.dtype,
-           tensor.rank);
-  }
-}
-
 std::vector<std::string> list_layers(const Checkpoint& checkpoint) {
   checkpoint.config().check_scheme();
   return layer_prefixes(checkpoint.catalog());
@@ -206,16 +199,14 @@ StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
   const Config& config = checkpoint.config();
   config.check_scheme();
   if (const auto joint = find_joint(checkpoint.catalog(), prefix)) {
-    check_none_foreign(checkpoint, prefix);
+    checkpoint.check_readable(joint->owner);
     const DeclaredFormat declared = Config().format({}, options);
     return layer_of({stacked_bank(importers::from_joint(checkpoint.tensors(), *joint, config),
                                   {declared, declared, declared}, options.experts)},
                     config, options);
   }
   const LayerNames names = find_layer(checkpoint.catalog(), prefix);
-  for (const ProjectionNames& projection : names) {
-    for (const std::string& module : projection.modules) check_none_foreign(checkpoint, module);
-  }
+  checkpoint.check_readable(owner_of(names));
   check_none_lost(config, names.front());
   return import_glu(checkpoint.tensors(), names, config, options);
 }

@@ -11,9 +11,6 @@
 
 namespace switchglu {
 
-/// Refuses a tensor under `prefix` of a type or rank that the library does not have.
-void check_none_foreign(const Checkpoint& checkpoint, std::string_view prefix);
-
 /// The prefixes of a checkpoint's layers of experts, in order. Refuses a checkpoint with none.
 std::vector<std::string> list_layers(const Checkpoint& checkpoint);
 

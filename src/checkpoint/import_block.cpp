@@ -65,6 +65,7 @@ BlockNames find_block(const Catalog& catalog, std::string_view prefix) {
   if (!names.shared.empty()) add(find_expert(catalog, names.shared));
   modules.erase("");
   for (const auto& [name, rank] : entries_under(catalog, prefix)) {
+    if (is_leftover(name)) continue;
     if (!tensors.contains(name) && !modules.contains(name.substr(0, name.rfind('.')))) {
       refuse("{} is not part of a router, its experts or a shared expert", name);
     }
@@ -156,7 +157,7 @@ StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
   const Config& config = checkpoint.config();
   config.check_scheme();
   const BlockNames names = find_block(checkpoint.catalog(), prefix);
-  check_none_foreign(checkpoint, prefix);
+  checkpoint.check_readable(prefix);
   const RoutingRule chosen = rule ? *rule : config.routing_rule();
   const StoredGlu experts = import_glu(checkpoint, names.experts, options);
   return read_block({checkpoint.tensors(), checkpoint.catalog(), config, options, experts}, names,

@@ -110,6 +110,10 @@ std::vector<std::pair<std::string, Json>> Json::members() const {
   return members;
 }
 
+bool Json::is_empty() const {
+  return value_ == nullptr || value_->empty() || *value_ == false || *value_ == 0 || *value_ == "";
+}
+
 bool Json::is_list() const { return value_ != nullptr && value_->is_array(); }
 
 std::vector<Json> Json::elements() const {

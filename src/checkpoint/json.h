@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/parse.h"
+
 namespace switchglu {
 
 /// A value in a JSON document that knows its place, so that a refusal names the file and the key.
@@ -29,6 +31,9 @@ class Json {
   /// Whether it is absent by being written as null.
   [[nodiscard]] bool is_null() const { return is_null_; }
 
+  /// Whether it is absent, false, zero, or an empty string, list or object.
+  [[nodiscard]] bool is_empty() const;
+
   /// Any member of an absent value is absent too.
   Json operator[](std::string_view key) const;
 
@@ -40,6 +45,14 @@ class Json {
   [[nodiscard]] double number() const;
   /// Takes 64.0 for 64.
   [[nodiscard]] int integer() const;
+  /// A number in a string, as a file's metadata has them. Nothing if the value is absent.
+  template <class Number>
+  [[nodiscard]] std::optional<Number> spelled() const {
+    if (!*this) return std::nullopt;
+    const auto number = parse_number<Number>(string());
+    if (!number) reject("a number");
+    return number;
+  }
   /// Nothing unless the value is true or false.
   [[nodiscard]] std::optional<bool> boolean() const;
   /// `otherwise` if the value is absent.

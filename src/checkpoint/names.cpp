@@ -23,15 +23,34 @@ constexpr Spelling kShortNames{"w1", "w3", "w2"};
 constexpr std::string_view kUnstacked = "experts";
 constexpr std::string_view kStacked = "switch_mlp";
 
-/// What the stacks are called, and then the endings of their weights, scales and biases.
+/// What the stacks are called, and then the endings of their tensors.
 struct JointSpelling {
-  std::string_view gate_up, down, weight, scales, bias;
+  std::string_view gate_up, down, weight;
+  std::array<std::string_view, 2> scales;  ///< either of them
+  std::string_view global_scale, bias;
 };
 constexpr std::array kJointNames{
-    JointSpelling{"gate_up_proj", "down_proj", "", "_scale_inv", "_bias"},
-    JointSpelling{"gate_up_proj", "down_proj", "_blocks", "_scales", "_bias"},   // gpt-oss
-    JointSpelling{"mlp1", "mlp2", "_weight.blocks", "_weight.scales", "_bias"},  // its original
-    JointSpelling{"input_linear", "output_linear", ".weight", ".weight_scale_inv", ".bias"}};
+    JointSpelling{"gate_up_proj",
+                  "down_proj",
+                  "",
+                  {"_scale_inv", "_weight_scale"},
+                  "_weight_scale_2",
+                  "_bias"},
+    // gpt-oss on the hub, and as OpenAI's own code has it
+    JointSpelling{"gate_up_proj", "down_proj", "_blocks", {"_scales"}, "_weight_scale_2", "_bias"},
+    JointSpelling{"mlp1", "mlp2", "_weight.blocks", {"_weight.scales"}, "_weight_scale_2", "_bias"},
+    // Granite
+    JointSpelling{"input_linear",
+                  "output_linear",
+                  ".weight",
+                  {".weight_scale_inv", ".weight_scale"},
+                  ".weight_scale_2",
+                  ".bias"}};
+
+/// The other parts of a block, in the families whose projections lie directly in it.
+constexpr std::array kNeighbours{
+    "gate",         "router",        "router_bias",    "norm",
+    "share_expert", "shared_expert", "shared_experts", "shared_expert_gate"};
 
 struct Parts {
   std::string_view parent, last;
@@ -44,7 +63,7 @@ Parts split_name(std::string_view name) {
 }
 
 /// What holds the projection that `tensor` is part of, if it is part of one.
-std::optional<std::string_view> owner_of(std::string_view tensor) {
+std::optional<std::string_view> projection_owner(std::string_view tensor) {
   for (const JointSpelling& spelling : kJointNames) {
     if (!tensor.ends_with(spelling.weight)) continue;
     const auto [owner, last] = split_name(tensor.substr(0, tensor.size() - spelling.weight.size()));
@@ -66,6 +85,34 @@ std::optional<Spelling> spelling_under(const Catalog& catalog, std::string_view 
   return std::nullopt;
 }
 
+/// Refuses a tensor under `owner` for which `is_known` is false, since it may change the function.
+template <class IsKnown>
+void check_no_stray(const Catalog& catalog, std::string_view owner, const IsKnown& is_known) {
+  const std::string_view last = split_name(owner).last;
+  const bool may_be_block = last != kUnstacked && !last.starts_with("switch_");
+  for (const auto& [tensor, rank] : entries_under(catalog, owner)) {
+    const std::string_view rest = tensor.substr(owner.empty() ? 0 : owner.size() + 1);
+    const std::string_view child = rest.substr(0, rest.find('.'));
+    if (is_known(tensor) || (may_be_block && std::ranges::count(kNeighbours, child) > 0)) continue;
+    refuse("{} is not part of the experts' gate, up or down projection", tensor);
+  }
+}
+
+/// The importers look inside each module.
+void check_no_stray(const Catalog& catalog, std::string_view owner, const LayerNames& layer) {
+  std::set<std::string_view> modules;
+  for (const ProjectionNames& projection : layer) {
+    modules.insert(projection.modules.begin(), projection.modules.end());
+  }
+  check_no_stray(catalog, owner, [&](std::string_view name) {
+    while (name.size() > owner.size()) {
+      name = split_name(name).parent;
+      if (modules.contains(name)) return true;
+    }
+    return false;
+  });
+}
+
 std::optional<LayerNames> find_stacked(const Catalog& catalog, std::string_view prefix) {
   const std::optional<Spelling> spelling = spelling_under(catalog, prefix);
   if (!spelling) return std::nullopt;
@@ -73,13 +120,14 @@ std::optional<LayerNames> find_stacked(const Catalog& catalog, std::string_view 
   for (std::size_t i = 0; i < layer.size(); ++i) {
     layer[i].modules = {join_name(prefix, (*spelling)[i])};
   }
+  check_no_stray(catalog, prefix, layer);
   return layer;
 }
 
 std::optional<LayerNames> find_unstacked(const Catalog& catalog, std::string_view prefix) {
   std::set<std::uint64_t> numbers;
   for (const auto& [tensor, rank] : entries_under(catalog, prefix)) {
-    const auto [parent, last] = split_name(owner_of(tensor).value_or(""));
+    const auto [parent, last] = split_name(projection_owner(tensor).value_or(""));
     const auto number = parse_number<std::uint64_t>(last);
     if (number && parent == prefix) numbers.insert(*number);
   }
@@ -99,6 +147,7 @@ std::optional<LayerNames> find_unstacked(const Catalog& catalog, std::string_vie
       layer[i].modules.push_back(join_name(expert, (*spelling)[i]));
     }
   }
+  check_no_stray(catalog, prefix, layer);
   return layer;
 }
 
@@ -133,6 +182,21 @@ std::string join_name(std::string_view parent, std::string_view child) {
   return parent.empty() ? std::string(child) : fmt::format("{}.{}", parent, child);
 }
 
+bool is_leftover(std::string_view tensor) {
+  constexpr std::array kEndings{
+      // for activations
+      ".input_scale", ".input_scale_ub", ".input_global_scale", ".input_zero_point",
+      ".activation_scale", "_proj_input_scale", "_proj_activation_scale", "_proj.output_scale",
+      "_proj.output_zero_point",
+      // for attention and its KV cache
+      ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale", ".q_zero_point",
+      ".k_zero_point", ".v_zero_point", "k_proj.k_bias", "v_proj.v_bias",
+      // what calibration saw, and what follows from the other tensors or the configuration
+      "_quantizer._amax", ".weight_shape", "rotary_emb.inv_freq"};
+  const std::string name = fmt::format(".{}", tensor);
+  return std::ranges::any_of(kEndings, [&](const char* end) { return name.ends_with(end); });
+}
+
 Catalog catalog_of(const Weights& weights) {
   Catalog catalog;
   for (const auto& [name, tensor] : weights) {
@@ -149,15 +213,29 @@ LayerNames find_layer(const Catalog& catalog, std::string_view prefix) {
   refuse_prefix(catalog, prefix);
 }
 
+std::string_view owner_of(const LayerNames& layer) {
+  const std::string_view parent = split_name(layer.front().modules.front()).parent;
+  return layer.front().is_stacked ? parent : split_name(parent).parent;
+}
+
 std::optional<JointNames> find_joint(const Catalog& catalog, std::string_view prefix) {
   for (const std::string& owner : meanings_of(prefix)) {
     for (const JointSpelling& spelling : kJointNames) {
       const auto stack = [&](std::string_view stem) -> JointNames::Stack {
         const auto name = [&](std::string_view end) { return join_name(owner, stem).append(end); };
-        return {name(spelling.weight), name(spelling.scales), name(spelling.bias)};
+        const auto [usual, other] = spelling.scales;
+        const bool has_other = !other.empty() && catalog.contains(name(other));
+        return {name(spelling.weight), name(has_other ? other : usual), name(spelling.global_scale),
+                name(spelling.bias)};
       };
-      JointNames names{stack(spelling.gate_up), stack(spelling.down)};
-      if (catalog.contains(names.gate_up.weight)) return names;
+      JointNames names{stack(spelling.gate_up), stack(spelling.down), owner};
+      if (!catalog.contains(names.gate_up.weight)) continue;
+      check_no_stray(catalog, owner, [&, known = names.all()](std::string_view tensor) {
+        const bool is_of_a_stack = tensor.starts_with(join_name(owner, spelling.gate_up)) ||
+                                   tensor.starts_with(join_name(owner, spelling.down));
+        return std::ranges::count(known, tensor) > 0 || (is_of_a_stack && is_leftover(tensor));
+      });
+      return names;
     }
   }
   return std::nullopt;
@@ -174,7 +252,7 @@ std::vector<std::string> layer_prefixes(const Catalog& catalog) {
   // Names that differ only in a number fall into its order when the shorter come first.
   std::set<std::pair<std::size_t, std::string_view>> ordered;
   for (const auto& [tensor, rank] : catalog) {
-    const std::optional<std::string_view> owner = owner_of(tensor);
+    const std::optional<std::string_view> owner = projection_owner(tensor);
     if (!owner) continue;
     const auto [parent, last] = split_name(*owner);
     // A dense MLP has the same projections, with rank 2 and outside any list of experts.

@@ -30,25 +30,35 @@ struct ProjectionNames {
 /// It lies in a router's module, but is no part of its matrix.
 inline constexpr std::string_view kSelectionBias = "e_score_correction_bias";
 
+/// Whether a tensor is one that quantizers leave beside the weights, and that nothing here needs.
+/// Most are scales for quantizing activations, keys or values, which here stay as they are.
+bool is_leftover(std::string_view tensor);
+
 /// Gate, up and down.
 using LayerNames = std::array<ProjectionNames, 3>;
 
-/// Refuses an unknown prefix, listing those that there are, and a gap in the experts' numbers.
+/// Refuses an unknown prefix, listing those that there are, a gap in the experts' numbers, and a
+/// tensor among the experts that belongs to none of their projections.
 LayerNames find_layer(const Catalog& catalog, std::string_view prefix);
+
+/// The module that holds a layer's experts.
+std::string_view owner_of(const LayerNames& layer);
 
 /// The tensors of a layer that has gate and up in one. It need have only the weights.
 struct JointNames {
   struct Stack {
-    std::string weight, scales, bias;
+    std::string weight, scales, global_scale, bias;
   };
   Stack gate_up, down;
+  std::string owner;  ///< the module that holds them
 
-  [[nodiscard]] std::array<std::string, 6> all() const {
-    return {gate_up.weight, gate_up.scales, gate_up.bias, down.weight, down.scales, down.bias};
+  [[nodiscard]] std::array<std::string, 8> all() const {
+    return {gate_up.weight, gate_up.scales, gate_up.global_scale, gate_up.bias,
+            down.weight,    down.scales,    down.global_scale,    down.bias};
   }
 };
 
-/// Nothing unless the layer `prefix` is such a one.
+/// Nothing unless the layer `prefix` is such a one. Refuses any other tensor among the experts.
 std::optional<JointNames> find_joint(const Catalog& catalog, std::string_view prefix);
 
 /// The one expert `prefix`, whose matrices are not stacked.

@@ -43,7 +43,7 @@ PlainMatrix describe(const Module& module, const DeclaredFormat& declared) {
 
 PlainTensors plain_tensors(const Checkpoint& checkpoint) {
   Weights rest = without_experts(checkpoint);
-  check_none_foreign(checkpoint, "");
+  checkpoint.check_readable("");
   std::set<std::string> quantized;
   for (const auto& [name, tensor] : rest) {
     if (importers::marks_quantized(name)) quantized.insert(name.substr(0, name.rfind('.')));
@@ -58,7 +58,7 @@ PlainTensors plain_tensors(const Checkpoint& checkpoint) {
     if (module.bias) plain.emplace(module.bias.name, *module.bias);
   }
   for (const auto& [name, tensor] : rest) {
-    if (!importers::is_activation_scale(name)) plain.emplace(name, tensor);
+    if (!is_leftover(name)) plain.emplace(name, tensor);
   }
   return plain;
 }

@@ -3,8 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <initializer_list>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,8 +17,8 @@ using Names = std::initializer_list<std::string_view>;
 using Packing = Scheme::Packing;
 
 /// The one of `names` that `value` is in any case of letters, or the first if it is absent.
-std::string_view one_of(const Json& value, Names names) {
-  if (!value) return *names.begin();
+std::string_view one_of(const Json& value, std::span<const std::string_view> names) {
+  if (!value) return names.front();
   const std::string text = value.string();
   const auto is_same = [](unsigned char a, unsigned char b) {
     return std::tolower(a) == std::tolower(b);
@@ -26,6 +28,8 @@ std::string_view one_of(const Json& value, Names names) {
   }
   value.reject(fmt::format("one that is supported: {}", fmt::join(names, ", ")));
 }
+
+std::string_view one_of(const Json& value, Names names) { return one_of(value, std::span(names)); }
 
 struct Settings {
   Json config, companion;
@@ -41,11 +45,6 @@ struct Settings {
   }
 };
 
-/// -1 means a whole row, which shapes tell by themselves.
-void add_group_size(Scheme& scheme, const Json& size) {
-  if (size && size.integer() > 0) scheme.block_columns.push_back(size.integer());
-}
-
 void add_block(Scheme& scheme, const Json& block) {
   if (!block) return;
   const std::vector<Json> sides = block.elements();
@@ -56,25 +55,52 @@ void add_block(Scheme& scheme, const Json& block) {
   scheme.block_columns.push_back(sides[1].integer());
 }
 
+/// -1 or 0 means a whole row, which shapes tell by themselves. AutoRound's may be a block.
+void add_group_size(Scheme& scheme, const Json& size) {
+  if (size.is_list()) {
+    add_block(scheme, size);
+  } else if (size && size.integer() > 0) {
+    scheme.block_columns.push_back(size.integer());
+  }
+}
+
+bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+/// These quantizers store weights that are right only for inputs that the model transforms, or
+/// only together with a low-rank correction.
+void check_no_transform(const Settings& settings) {
+  for (const auto* key :
+       {"rotation", "rotation_config", "spinquant_config", "hadamard_config", "adapter"}) {
+    if (const Json value = settings.find({key}); !value.is_empty()) {
+      value.reject("none, since rotated inputs and adapters are not supported");
+    }
+  }
+}
+
+/// `overrides` maps names or patterns of modules to their own settings.
+void add_groups(Scheme& scheme, const Settings& settings, const Json& overrides) {
+  scheme.is_symmetric = settings.find({"sym"}).flag(false);
+  add_group_size(scheme, settings.find({"group_size"}));
+  if (!overrides) return;
+  for (const auto& [pattern, entry] : overrides.members()) {
+    if (!entry || entry.boolean()) continue;
+    scheme.is_symmetric &= entry["sym"].flag(true);
+    add_group_size(scheme, entry["group_size"]);
+  }
+}
+
 void read_gptq(Scheme& scheme, const Settings& settings) {
-  const bool is_first =
-      one_of(settings.find({"checkpoint_format", "format"}), {"gptq", "gptq_v2"}) == "gptq";
-  scheme.packing = is_first ? Packing::kGptqV1 : Packing::kGptqV2;
+  const std::string_view format =
+      one_of(settings.find({"checkpoint_format", "format"}), {"gptq", "gptq_v2", "gptq_p"});
+  scheme.packing = format == "gptq"      ? Packing::kGptqV1
+                   : format == "gptq_v2" ? Packing::kGptqV2
+                                         : Packing::kGptqPlanar;
   if (const Json marlin = settings.find({"is_marlin_format"}); marlin.flag(false)) {
     marlin.reject("false, since Marlin's layout is not supported");
   }
-  if (const Json rotation = settings.find({"rotation"})) {
-    rotation.reject("none, since rotated inputs are not supported");
-  }
-  scheme.is_symmetric = settings.find({"sym"}).flag(false);
-  add_group_size(scheme, settings.find({"group_size"}));
-  if (const Json overrides = settings.find({"dynamic"})) {
-    for (const auto& [pattern, entry] : overrides.members()) {
-      if (!entry || entry.boolean()) continue;
-      scheme.is_symmetric &= entry["sym"].flag(true);
-      add_group_size(scheme, entry["group_size"]);
-    }
-  }
+  add_groups(scheme, settings, settings.find({"dynamic"}));
 }
 
 void read_awq(Scheme& scheme, const Settings& settings) {
@@ -85,20 +111,81 @@ void read_awq(Scheme& scheme, const Settings& settings) {
     backend.reject("one that stores the gemm layout");
   }
   scheme.packing = Packing::kAwq;
-  add_group_size(scheme, settings.find({"group_size", "q_group_size"}));
+  add_groups(scheme, settings, settings.find({"dynamic"}));
+  add_group_size(scheme, settings.find({"q_group_size"}));
 }
 
-void read_compressed(Scheme& scheme, const Json& config) {
-  const auto check_format = [](const Json& format) {
-    one_of(format, {"pack-quantized", "nvfp4-pack-quantized", "float-quantized", "mixed-precision",
-                    "dense"});
+/// AutoRound names the library whose layout it wrote. Its floats have compressed-tensors' names.
+Packing auto_round_packing(const Json& format) {
+  const std::string name = format ? format.string() : "auto";
+  if (contains(name, "marlin")) format.reject("a layout other than Marlin's");
+  if (contains(name, "awq")) return Packing::kAwq;
+  if (contains(name, "gptqmodel")) return Packing::kGptqV2;
+  if (contains(name, "gptq") || name == "auto") return Packing::kGptqV1;
+  const bool is_own = name == "auto_round" || contains(name, "exllama") || contains(name, "triton");
+  return is_own ? Packing::kGptqV2 : Packing::kUnknown;
+}
+
+/// The tensors of MXINT4 look like MXFP4's, and E5M3 scales like E8M0 ones.
+void check_auto_round_type(const Json& type) {
+  if (type && (contains(type.string(), "mx_int") || contains(type.string(), "e5m"))) {
+    type.reject("integers, E4M3, MXFP4, MXFP8 or NVFP4");
+  }
+}
+
+void read_auto_round(Scheme& scheme, const Settings& settings) {
+  scheme.packing = auto_round_packing(settings.find({"packing_format", "backend"}));
+  scheme.has_wide_streams = true;
+  const Json overrides = settings.find({"extra_config"});
+  add_groups(scheme, settings, overrides);
+  add_block(scheme, settings.find({"weight_block_size"}));
+  check_auto_round_type(settings.find({"packing_format"}));
+  check_auto_round_type(settings.find({"data_type"}));
+  if (!overrides) return;
+  for (const auto& [name, entry] : overrides.members()) check_auto_round_type(entry["data_type"]);
+}
+
+void read_fp8(Scheme& scheme, const Settings& settings) {
+  scheme.has_float_codes = true;
+  add_block(scheme, settings.find({"weight_block_size"}));
+  // Only GPTQModel writes these keys. It stores 448 / amax where all others store amax / 448.
+  const Json semantics = settings.find({"weight_scale_semantics"});
+  one_of(semantics, {"inverse"});
+  scheme.scales_divide = semantics || settings.find({"weight_scale_method"});
+}
+
+void read_modelopt(Scheme& scheme, const Settings& settings) {
+  const auto algorithm = [](const Json& name) {
+    return one_of(
+        name, {"NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "NVFP4_AWQ", "MXFP4", "W4A16_MXFP4",
+               "W4A8_MXFP4_FP8", "MXFP8", "FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "W8A16",
+               "W8A8_SQ_PER_CHANNEL", "MIXED_PRECISION"});
   };
+  scheme.has_float_codes = contains(algorithm(settings.find({"quant_algo"})), "FP");
+}
+
+/// A transform at these places has been folded into the weights. At any other it runs in the model.
+void check_transforms_folded(const Json& groups) {
+  if (!groups) return;
+  for (const auto& [name, group] : groups.members()) {
+    for (const Json& target : group["apply"].elements()) {
+      const Json location = target["location"];
+      if (location.string() == "weight_input" || location.string() == "weight_output") continue;
+      location.reject("weight_input or weight_output, since transformed inputs are not supported");
+    }
+  }
+}
+
+void read_compressed(Scheme& scheme, const Settings& settings) {
+  const auto check_format = [](const Json& format) {
+    one_of(format,
+           {"pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized",
+            "float-quantized", "int-quantized", "naive-quantized", "mixed-precision", "dense"});
+  };
+  const Json& config = settings.config;
   check_format(config["format"]);
   one_of(config["sparsity_config"]["format"], {"dense"});
-  if (const Json groups = config["transform_config"]["config_groups"];
-      groups && !groups.members().empty()) {
-    groups.reject("none, since transformed inputs are not supported");
-  }
+  check_transforms_folded(config["transform_config"]["config_groups"]);
   if (!config["config_groups"]) return;
   bool has_symmetric = false;
   for (const auto& [name, group] : config["config_groups"].members()) {
@@ -112,32 +199,55 @@ void read_compressed(Scheme& scheme, const Json& config) {
   }
 }
 
-/// Older quantizers' own files do not name them.
-std::string_view method_of(const Settings& settings) {
-  if (const Json method = settings.find({"quant_method"})) {
-    return one_of(method, {"awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4"});
+struct Method {
+  std::string_view name;  ///< as `quant_method` has it
+  void (*read)(Scheme&, const Settings&);
+};
+
+/// The names with a suffix are vLLM's for its kernels, which some published configurations carry.
+constexpr std::array kMethods{
+    Method{"auto-round", read_auto_round},
+    Method{"auto_round", read_auto_round},
+    Method{"intel/auto-round", read_auto_round},
+    Method{"awq", read_awq},
+    Method{"awq_marlin", read_awq},
+    Method{"compressed-tensors", read_compressed},
+    Method{"fbgemm_fp8", read_fp8},
+    Method{"fp8", read_fp8},
+    Method{"gptq", read_gptq},
+    Method{"gptq_marlin", read_gptq},
+    Method{"modelopt", read_modelopt},
+    Method{"modelopt_fp4", read_modelopt},
+    Method{"modelopt_fp8", read_modelopt},
+    Method{"modelopt_mixed", read_modelopt},
+    Method{"modelopt_mxfp8", read_modelopt},
+    Method{"mxfp4", read_fp8},
+    Method{"mxfp8", read_fp8},
+};
+
+/// Nothing for MLX's checkpoints. The files of older quantizers do not name them.
+decltype(Method::read) reader_of(const Settings& settings) {
+  if (const Json method = settings.find({"quant_method", "method"})) {
+    std::array<std::string_view, kMethods.size()> names;
+    std::ranges::transform(kMethods, names.begin(), &Method::name);
+    return std::ranges::find(kMethods, one_of(method, std::span(names)), &Method::name)->read;
   }
-  if (settings.find({"quant_algo"})) return "modelopt";
-  if (settings.find({"w_bit"})) return "awq";
-  return settings.find({"desc_act", "sym"}) ? "gptq" : "";
+  if (settings.find({"quant_algo"})) return read_modelopt;
+  if (settings.find({"w_bit"})) return read_awq;
+  return settings.find({"desc_act", "sym"}) ? read_gptq : nullptr;
 }
 
 }  // namespace
 
 Scheme Scheme::read(const Json& config, const Json& companion) {
   // A converted checkpoint may have kept the file of the one that it came from.
-  const bool is_mlx = config && method_of({config, {}}).empty();
+  const bool is_mlx = config && reader_of({config, {}}) == nullptr;
   const Settings settings{config, is_mlx ? Json() : companion};
-  const std::string_view method = method_of(settings);
-
   Scheme scheme;
-  scheme.is_stated = !method.empty();
-  if (method == "gptq") read_gptq(scheme, settings);
-  if (method == "awq") read_awq(scheme, settings);
-  if (method == "compressed-tensors") read_compressed(scheme, config);
-  if (method == "fp8") add_block(scheme, config["weight_block_size"]);
-  if (method == "modelopt") {
-    one_of(settings.find({"quant_algo"}), {"NVFP4", "W4A16_NVFP4", "FP8", "MIXED_PRECISION"});
+  if (const auto read_method = reader_of(settings)) {
+    scheme.is_stated = true;
+    check_no_transform(settings);
+    read_method(scheme, settings);
   }
   return scheme;
 }

@@ -10,7 +10,7 @@ namespace switchglu {
 /// What a configuration says of a quantization other than MLX's, as far as tensors cannot say it.
 struct Scheme {
   /// GPTQ and AWQ give their tensors the same names.
-  enum class Packing : std::uint8_t { kUnknown, kGptqV1, kGptqV2, kAwq };
+  enum class Packing : std::uint8_t { kUnknown, kGptqV1, kGptqV2, kGptqPlanar, kAwq };
 
   /// From `quantization_config` and the quantizer's own file, either of which may be absent.
   /// Refuses, by name, whatever the importers do not read exactly.
@@ -20,6 +20,10 @@ struct Scheme {
   Packing packing = Packing::kUnknown;
   bool is_symmetric = false;       ///< whether GPTQ's zero points are all the middle code
   bool needs_zero_points = false;  ///< whether all that is pack-quantized is asymmetric
+  /// Whether GPTQ's 5 and 6 bits are bit streams, as AutoRound's are. GPTQModel's are bit planes.
+  bool has_wide_streams = false;
+  bool has_float_codes = false;  ///< whether all codes are floats, even if they are typed int8
+  bool scales_divide = false;    ///< whether an FP8 weight is its code over its scale
   /// How many rows, and how many columns, may share a scale. Empty where nothing is said.
   std::vector<int> block_rows, block_columns;
 };

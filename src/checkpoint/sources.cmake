@@ -1,4 +1,5 @@
 target_sources(switchglu PRIVATE
+  checkpoint/activations.cpp
   checkpoint/checkpoint.cpp
   checkpoint/config.cpp
   checkpoint/export.cpp
@@ -7,12 +8,13 @@ target_sources(switchglu PRIVATE
   checkpoint/import.cpp
   checkpoint/import_block.cpp
   checkpoint/importers/awq.cpp
+  checkpoint/importers/block_scales.cpp
+  checkpoint/importers/fp4.cpp
   checkpoint/importers/fp8.cpp
   checkpoint/importers/gptq.cpp
   checkpoint/importers/importers.cpp
   checkpoint/importers/joint.cpp
-  checkpoint/importers/nvfp4.cpp
-  checkpoint/importers/pack_quantized.cpp
+  checkpoint/importers/signed_integers.cpp
   checkpoint/importers/source.cpp
   checkpoint/importers/zero_points.cpp
   checkpoint/json.cpp

@@ -136,6 +136,9 @@ Architecture::Architecture(const Config& config) {
   vocabulary = read_count(config.find({"vocab_size"}), kMaxWidth);
   epsilon = positive("rms_norm_eps", facts.epsilon);
 
+  if (const Json causal = config.find({"is_causal"}); !causal.flag(true)) {
+    causal.reject("true, since bidirectional attention is not supported");
+  }
   heads = read_heads(config, facts, hidden);
   head_norm = facts.head_norm;
   has_sinks = facts.has_sinks;

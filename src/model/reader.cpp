@@ -44,8 +44,8 @@ Reader::Reader(const Checkpoint& checkpoint, const Architecture& architecture,
   head_ = first_of(kHeads);
   // Like transformers, it does not tie a head that has weights of its own.
   if (checkpoint.config().ties_embeddings() && !has(head_)) head_ = body_ + std::string(kEmbedding);
-  check_none_foreign(checkpoint, body_);
-  check_none_foreign(checkpoint, head_);
+  checkpoint.check_readable(body_);
+  checkpoint.check_readable(head_);
   check_all_known();
 
   if (!options.quantization) return;
@@ -94,7 +94,7 @@ void Reader::check_all_known() const {
     for (const std::string& part : parts) known.insert(join_name(layer_name(index), part));
   }
   for (const auto& [name, rank] : entries_under(checkpoint_.catalog(), body_)) {
-    if (importers::is_activation_scale(name)) continue;
+    if (is_leftover(name)) continue;
     std::size_t end = name.size();
     while (end > body_.size() && !known.contains(name.substr(0, end)))
       end = name.rfind('.', end - 1);

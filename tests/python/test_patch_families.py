@@ -1,7 +1,8 @@
-"""`patch` on the experts module of every family on transformers' experts interface."""
+"""`patch` on a tiny model of every family on transformers' experts interface."""
 
+import copy
+import dataclasses
 import importlib
-import inspect
 import re
 from pathlib import Path
 
@@ -14,77 +15,109 @@ from with_torch import torch
 
 pytestmark = pytest.mark.filterwarnings("error:switchglu")
 
-EXPERTS, HIDDEN, WIDTH, LIMIT = 4, 64, 48, 2.0
-DECORATED = re.compile(r"^@use_experts_implementation[^\n]*\n(?:[@ )].*\n)*class (\w+)", re.M)
-CLASSES = {
-    name: f"transformers.models.{path.parent.name}.{path.stem}"
+FAMILIES = {
+    path.parent.name: f"transformers.models.{path.parent.name}.{path.stem}"
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
-    for name in DECORATED.findall(path.read_text())
+    if "\n@use_experts_implementation" in path.read_text()
 }
 DECLINED = {
-    "ErgoExperts": "no gate projection",
-    "Inkling2Experts": "its activation, Inkling2Experts._apply_gate, is not",
-    "Inkling2LoopExperts": "its activation, Inkling2LoopExperts._apply_gate, is not",
-    "MuseSparkExperts": "has_post_expert_norm set",
-    "NemotronHExperts": "no gate projection",
+    "ergo": "no gate projection",
+    "inkling2": "its activation, Inkling2Experts._apply_gate, is not",
+    "inkling2_loop": "its activation, Inkling2LoopExperts._apply_gate, is not",
+    "muse_spark": "has_post_expert_norm set",
+    "nemotron_h": "no gate projection",
+}
+# The most that a setting may be. The first pattern that its name matches counts.
+MAXIMUMS = {
+    r"first_k_dense|num_dense_layers|nextn|mtp_layers|moe_layer_start|size_per_layer_input": 0,
+    r"(n|num|topk)_groups?$|num_expert_groups|(n|num)_shared_experts": 1,
+    r"per_tok$|top_k_experts|moe_topk|moe_k$|heads$": 2,
+    r"^num_(hidden_)?layers$|(experts|expert_num)$": 4,
+    r"vocab_size": 128,
+    r"hidden_size$|intermediate_size|lora_rank|_dim$|ffn": 64,
+}
+# These have no default, or one that does not fit the small sizes.
+SETTINGS = {
+    "deepseek_ocr2": {"mlp_layer_types": ["sparse"] * 4, "num_experts_per_tok": 2},
+    "deepseek_v2": tiny.ROUTED,
+    "diffusion_gemma": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    "dots1": tiny.DEEPSEEK | {"n_shared_experts": 1},
+    "ernie4_5_vl_moe": {
+        "moe_intermediate_size": [64, 32],
+        "rope_parameters": {"rope_type": "default", "mrope_section": [6, 6, 4]},
+    },
+    "gemma4": tiny.GEMMA | {"num_hidden_layers": 2},
+    "glm4v_moe": {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}},
+    "hunyuan_v1_moe": {"head_dim": 32, "num_experts": 4, "moe_topk": 2},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "qwen4_exp": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
+    | {"indexer_budget": 8, "indexer_compress_ratio": 2},
+    "step3p7": {"sliding_window": 8},
 }
 
 
-class Config:
-    """Answers for any family's names of the sizes."""
-
-    _experts_implementation = property(
-        lambda self: vars(self).get("_experts_implementation_internal", "eager")
-    )
-    swiglu_limit, swiglu_alpha, swiglu_limits, moe_latent_size = LIMIT, 1.3, None, None
-
-    def __getattr__(self, name):
-        for pattern, value in [
-            (r"per_tok|top_?k|moe_k", 2),
-            (r"_act", "silu"),
-            (r"intermediate|ffn|expert_dim", WIDTH),
-            (r"experts", EXPERTS),
-            (r"hidden|d_model", HIDDEN),
-            (r"eps|cap|beta", 1.0),
-        ]:
-            if re.search(pattern, name):
-                return value
-        raise AttributeError(name)
-
-
-def experts_of(name):
-    kind = getattr(importlib.import_module(CLASSES[name]), name)
-    _, *parameters = inspect.signature(kind).parameters.values()
-    required = [p.name for p in parameters if p.default is p.empty]
-    experts = kind(Config(), *(0 if "idx" in p else getattr(Config(), p) for p in required))
+def model_of(family):
+    """The family's text model, without a head."""
+    module = importlib.import_module(FAMILIES[family])
+    kinds = [
+        kind
+        for name, kind in vars(module).items()
+        if re.fullmatch(r"(?!.*PreTrained).*Model", name)
+        and kind.__module__ == module.__name__
+        and hasattr(getattr(kind, "config_class", None), "vocab_size")
+    ]
+    kind = min(kinds, key=lambda kind: ("Text" not in kind.__name__, len(kind.__name__)))
+    settings = {}
+    for field in dataclasses.fields(kind.config_class):
+        if field.name.endswith("token_id") and field.default is not None:
+            settings[field.name] = 0
+        elif type(field.default) is int:
+            maximums = (n for pattern, n in MAXIMUMS.items() if re.search(pattern, field.name))
+            settings[field.name] = min(field.default, next(maximums, field.default))
     torch.manual_seed(0)
-    for weight in experts.parameters():
-        weight.data.normal_(0, 0.1)
-    return experts
+    model = kind(kind.config_class(**settings | copy.deepcopy(SETTINGS.get(family, {})))).eval()
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    return model
 
 
-@pytest.mark.parametrize("name", CLASSES)
+def experts_of(model):
+    return [module for module in model.modules() if hasattr(module, "is_concatenated")]
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_a_family_keeps_its_results_or_is_left_for_a_true_reason(name):
-    experts = experts_of(name)
-    if name in DECLINED:
-        assert DECLINED[name] in switchglu.can_fuse(experts).reason
+def test_a_family_keeps_its_results_and_files_or_is_declined(family, device, tmp_path):
+    model = model_of(family).to(device)
+    if family in DECLINED:
+        with pytest.warns(UserWarning, match=DECLINED[family]):
+            assert switchglu.patch(model) == 0
         return
-    # The tokens are large enough to reach any clamp.
-    arguments = (
-        8 * torch.randn(9, HIDDEN),
-        torch.rand(9, EXPERTS).argsort()[:, :2],
-        torch.rand(9, 2),
-    )
-    expected, state = experts(*arguments), experts.state_dict()
-    assert switchglu.patch(experts) == 1
-    tiny.assert_close(experts(*arguments), expected)
-    torch.testing.assert_close(experts.state_dict(), state, rtol=0, atol=0)
+    experts = experts_of(model)
+    # These tokens are large enough to reach any clamp.
+    x = 16 * torch.randn(9, model.config.hidden_size, device=device)
+    routing = torch.rand(9, 4, device=device).argsort()[:, :2], torch.rand(9, 2, device=device)
+
+    def results():
+        return model(tiny.PROMPT.to(device), use_cache=False)[0], experts[-1](x, *routing)
+
+    expected, files = results(), saved(model, tmp_path / "before")
+    assert switchglu.patch(model) == len(experts)
+    for ours, theirs in zip(results(), expected, strict=True):
+        tiny.assert_close(ours, theirs)
+    assert saved(model, tmp_path / "after") == files
 
 
-@pytest.mark.skipif("Step3p7Experts" not in CLASSES, reason="needs a newer transformers")
-def test_a_clamp_after_the_activation_is_left():
-    experts = experts_of("Step3p7Experts")
+@pytest.mark.skipif("step3p7" not in FAMILIES, reason="needs a newer transformers")
+def test_a_clamp_after_the_activation_is_declined():
+    experts = experts_of(model_of("step3p7"))[0]
     assert switchglu.can_fuse(experts)
-    experts.limit = LIMIT
+    experts.limit = 2.0
     assert "clamps the gate after the activation" in switchglu.can_fuse(experts).reason

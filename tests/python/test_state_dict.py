@@ -105,6 +105,10 @@ def assert_same_state(actual, expected):
         assert torch.equal(*(t.flatten().view(torch.uint8) for t in (actual[name], tensor))), name
 
 
+def as_state(array):
+    return to_tensor(array.view(np.int32) if array.dtype == np.uint32 else array, "cpu")
+
+
 def saved_and_loaded(value, **keywords):
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), **keywords)
@@ -129,7 +133,7 @@ def test_a_round_trip_is_exact_and_does_not_depend_on_the_device(kind, device):
 def test_the_tensors_are_the_checkpoints(kind):
     prefix = re.compile(rf"{BLOCK}\.(\w+\.)?" if kind in LAYERS else rf"{BLOCK}\.")
     weights = (LAYERS | BLOCKS)[kind]()
-    expected = {prefix.sub("", name): to_tensor(t, "cpu") for name, t in weights.items()}
+    expected = {prefix.sub("", name): as_state(t) for name, t in weights.items()}
     assert_same_state(build(kind).state_dict(), expected)
 
 
@@ -137,7 +141,7 @@ def test_the_tensors_are_the_checkpoints(kind):
 def test_a_shared_expert_is_one_expert_however_it_is_packed(kind):
     weights, state = BLOCKS[kind](), build(kind).state_dict()
     names = [name for name in weights if ".shared_expert." in name or ".switch_mlp." in name]
-    expected = {n.removeprefix(f"{BLOCK}."): to_tensor(weights[n], "cpu") for n in names}
+    expected = {n.removeprefix(f"{BLOCK}."): as_state(weights[n]) for n in names}
     # The router and the shared expert's gate differ in format, so both are held in float32.
     assert {state.pop(f"{n}.weight").dtype for n in ("gate", "shared_expert_gate")} == {
         torch.float32

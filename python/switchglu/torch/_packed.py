@@ -84,8 +84,9 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
     def _unpack(self) -> Tensors:
         """A copy of the weights in host memory, under their names in a `state_dict`."""
         self._synchronize()
+        # Packed words are int32, because PyTorch's collectives and plain pickles reject uint32.
         return {
-            name: torch.from_numpy(data).view(getattr(torch, dtype)).view(shape)
+            name: torch.from_numpy(data).view(getattr(torch, dtype.replace("uint32", "int32"))).view(shape)
             for name, (data, dtype, shape) in self._inner.unpack(self.packed).items()
         }
 
@@ -151,7 +152,7 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
             error_msgs.append(f"{prefix[:-1] or type(self).__name__} was left as it was: {error}")
 
     def __getstate__(self) -> dict[str, Any]:
-        # The tensors go as bytes, because PyTorch cannot unpickle one of uint32 or float8.
+        # The tensors go as bytes, because PyTorch cannot unpickle one of float8.
         tensors = self._unpack()
         data = [tensor.flatten().view(torch.uint8) for tensor in tensors.values()]
         header = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]

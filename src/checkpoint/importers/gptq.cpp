@@ -4,6 +4,13 @@
 //     qzeros   [G, N * b / 32]   bit streams
 //     scales   [G, N]
 //     g_idx    [K]               each column's group
+//
+// GPTQModel's `gptq_p` cuts codes of 3, 5 or 6 bits into a low and a high bit plane instead. Every
+// 32 codes are b words: the bit stream of their low 2 or 4 bits, and then that of the rest.
+
+#include <array>
+#include <bit>
+#include <cstring>
 
 #include "checkpoint/importers/importers.h"
 #include "checkpoint/importers/zero_points.h"
@@ -24,6 +31,36 @@ std::uint32_t restored_zero(const std::byte* stream, int bits, std::int64_t row)
   return word >> (bit % kWordBits) & mask;
 }
 
+std::uint32_t read_planar_code(const std::byte* stream, int bits, std::int64_t index) {
+  const auto low_bits = static_cast<int>(std::bit_floor(static_cast<unsigned>(bits)));
+  const std::byte* low = stream + index / kWordBits * 4 * bits;
+  const std::int64_t place = index % kWordBits;
+  return read_code(low, low_bits, place) | read_code(low + 4 * low_bits, bits - low_bits, place)
+                                               << low_bits;
+}
+
+/// Turns bit planes into one bit stream, in place.
+void merge_planes(std::byte* codes, int bits, std::int64_t words) {
+  for (std::byte* run = codes; run < codes + 4 * words; run += 4 * bits) {
+    std::array<std::uint64_t, kWordBits / 8> octets{};  // Eight codes are `bits` whole bytes.
+    for (int i = 0; i < kWordBits; ++i) {
+      octets[i / 8] |= std::uint64_t{read_planar_code(run, bits, i)} << i % 8 * bits;
+    }
+    for (int i = 0; i < std::ssize(octets); ++i) std::memcpy(run + i * bits, &octets[i], bits);
+  }
+}
+
+/// The number of bits, which the zero points' shape gives.
+int solve_bits(const Part& zeros, std::int64_t rows, const Scheme& scheme) {
+  const std::int64_t bits = zeros->shape[1] * kWordBits / rows;
+  const bool has_wide = scheme.has_wide_streams || scheme.packing == Scheme::Packing::kGptqPlanar;
+  if (bits != 8 && (bits < 2 || bits > (has_wide ? 6 : 4))) {
+    refuse("{} has shape {}, which for {} rows means {} bits: expected 2, 3, 4{} or 8", zeros.name,
+           to_string(zeros->shape), rows, bits, has_wide ? ", 5, 6" : "");
+  }
+  return static_cast<int>(bits);
+}
+
 }  // namespace
 
 Module from_gptq(const Source& source) {
@@ -32,13 +69,13 @@ Module from_gptq(const Source& source) {
   const Part zeros = require(source.find("qzeros"), kWords, 2);
   const Part scales = require(source.find("scales"), kFloats, 2);
   const std::int64_t rows = words->shape[1];
-  const std::int64_t width = zeros->shape[1] * kWordBits / rows;
-  if ((width < 2 || width > 4) && width != 8) {
-    refuse("{} has shape {}, which for {} rows means {} bits: expected 2, 3, 4 or 8", zeros.name,
-           to_string(zeros->shape), rows, width);
-  }
-  const auto bits = static_cast<int>(width);
+  const int bits = solve_bits(zeros, rows, source.scheme);
   check_shape(zeros, {scales->shape[0], ceil_div(rows * bits, kWordBits)}, scales);
+  const bool is_planar =
+      source.scheme.packing == Scheme::Packing::kGptqPlanar && kWordBits % bits != 0;
+  if (is_planar && (rows % kWordBits != 0 || words->shape[0] % bits != 0)) {
+    refuse("{} has shape {}: expected whole runs of 32 codes", words.name, to_string(words->shape));
+  }
 
   const bool is_symmetric = source.scheme.is_symmetric;
   ZeroPoints matrix{
@@ -49,13 +86,15 @@ Module from_gptq(const Source& source) {
       .is_symmetric = is_symmetric};
   matrix.codes.convert = [=](std::int64_t /*index*/, std::byte* to) {
     Strided{bytes_of(words), 4, 1, rows}.copy(rows, words->shape[0], to);
+    if (is_planar) merge_planes(to, bits, words->shape.elements());
   };
 
   const bool is_first = source.scheme.packing == Scheme::Packing::kGptqV1;
   Module module = matrix.import(source, [=](std::int64_t row, std::int64_t block) {
     const std::byte* stream = bytes_of(zeros) + 4 * block * zeros->shape[1];
-    const std::uint32_t zero =
-        is_first ? restored_zero(stream, bits, row) : read_code(stream, bits, row);
+    const std::uint32_t zero = is_first    ? restored_zero(stream, bits, row)
+                               : is_planar ? read_planar_code(stream, bits, row)
+                                           : read_code(stream, bits, row);
     if (const std::uint32_t middle = 1U << (bits - 1); is_symmetric && zero != middle) {
       refuse("{} holds the zero point {}, but sym means {}: check sym and checkpoint_format",
              zeros.name, zero, middle);

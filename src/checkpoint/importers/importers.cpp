@@ -61,6 +61,19 @@ Module from_gptq_or_awq(const Source& source) {
   return source.scheme.packing == Scheme::Packing::kAwq ? from_awq(source) : from_gptq(source);
 }
 
+/// Many schemes share these names, so the types of the codes and of the scales tell them apart.
+Module from_scaled_weight(const Source& source) {
+  const bool is_packed = static_cast<bool>(source.find("weight_packed"));
+  const Part codes = source.find(is_packed ? "weight_packed" : "weight");
+  const Part scales = source.find(source.scales_suffix());
+  if (codes && scales && std::ranges::count(kBytes, codes->dtype) > 0) {
+    if (scales->dtype == DType::kE4M3) return from_nvfp4(source);
+    if (std::ranges::count(kExponents, scales->dtype) > 0) return from_mxfp4(source);
+    if (!is_packed && !source.scheme.has_float_codes) return from_int8(source);
+  }
+  return is_packed ? from_pack_quantized(source) : from_fp8(source);
+}
+
 struct Importer {
   std::string_view marker;
   Module (*import)(const Source&);
@@ -69,11 +82,11 @@ struct Importer {
 /// The first whose marker a module has is the one.
 constexpr std::array kImporters{
     Importer{"qweight", from_gptq_or_awq},
-    Importer{"weight_global_scale", from_compressed_nvfp4},
-    Importer{"weight_packed", from_pack_quantized},
-    Importer{"weight_scale_2", from_modelopt_nvfp4},
-    Importer{"weight_scale_inv", from_fp8},
-    Importer{"weight_scale", from_fp8},
+    Importer{"weight_global_scale", from_nvfp4},
+    Importer{"weight_scale_2", from_nvfp4},
+    Importer{"weight_packed", from_scaled_weight},
+    Importer{"weight_scale_inv", from_scaled_weight},
+    Importer{"weight_scale", from_scaled_weight},
     Importer{"scales", from_mlx},
 };
 
@@ -81,6 +94,7 @@ constexpr std::array kImporters{
 
 bool marks_quantized(std::string_view tensor) {
   return tensor.ends_with("_proj_scales") || tensor.ends_with("_proj_scale_inv") ||
+         tensor.ends_with("_proj_weight_scale") ||
          std::ranges::count(kImporters, tensor.substr(tensor.rfind('.') + 1), &Importer::marker) >
              0;
 }
@@ -89,7 +103,10 @@ Module import_module(const Source& source) {
   for (const auto& [marker, import] : kImporters) {
     if (source.find(marker)) return import(source);
   }
-  return from_mlx(source);
+  // DeepSeek-V4's `scale` is no marker, since other families' norms and routers have one too.
+  const Part weight = source.find("weight");
+  const bool has_byte_codes = weight && size_of(weight->dtype) == 1;
+  return has_byte_codes && source.find("scale") ? from_scaled_weight(source) : from_mlx(source);
 }
 
 }  // namespace switchglu::importers

@@ -25,8 +25,9 @@ std::array<Module, 3> from_joint(const Weights& weights, const JointNames& names
 Module from_gptq(const Source& source);
 Module from_awq(const Source& source);
 Module from_pack_quantized(const Source& source);
-Module from_compressed_nvfp4(const Source& source);
-Module from_modelopt_nvfp4(const Source& source);
+Module from_int8(const Source& source);
+Module from_mxfp4(const Source& source);
+Module from_nvfp4(const Source& source);
 Module from_fp8(const Source& source);
 
 }  // namespace switchglu::importers

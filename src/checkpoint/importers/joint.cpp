@@ -4,9 +4,11 @@
 //     plain         [E, 2I, H]           [E, H, I]            floats, or FP8 with block scales
 //     transposed    [E, H, 2I]           [E, I, H]            likewise
 //     MXFP4         [E, 2I, H / 32, 16]  [E, H, I / 32, 16]   bytes, with a scale for each 16
+//     NVFP4         [E, H / 2, 2I]       [E, I / 2, H]        bytes, with a scale for each 8
 //
-// The two shapes together tell plain from transposed.
+// The two shapes together tell plain from transposed. ModelOpt's NVFP4 may be either.
 
+#include "checkpoint/importers/block_scales.h"
 #include "checkpoint/importers/importers.h"
 #include "core/refuse.h"
 #include "formats/codec_list.h"
@@ -15,11 +17,7 @@ namespace switchglu::importers {
 namespace {
 
 constexpr int kMxfp4Group = Mxfp4::kGroupSizes.front();
-
-/// `count` rows of each expert's matrix: `first`, `first + step` and so on.
-struct Rows {
-  std::int64_t count, first, step;
-};
+constexpr int kNvfp4Group = Nvfp4::kGroupSizes.front();
 
 /// From [E, rows], or [E, rows, ...] with the rest as one row, or the transpose of [E, rows, n].
 Part take(const Part& part, const Rows& rows, bool is_transposed = false) {
@@ -51,64 +49,62 @@ class Stack {
   Stack(const Weights& weights, const JointNames::Stack& names)
       : weight_(find_part(weights, names.weight)),
         scales_(find_part(weights, names.scales)),
+        global_scale_(find_part(weights, names.global_scale)),
         bias_(find_part(weights, names.bias)) {
     if (is_mxfp4()) {
       require(weight_, {DType::kUInt8}, 4);
-      require(scales_, {DType::kUInt8, DType::kE8M0}, 3);
+      require(scales_, kExponents, 3);
       const Shape& groups = scales_->shape;
       check_shape(weight_, {groups[0], groups[1], groups[2], kMxfp4Group / 2}, scales_);
-    } else if (scales_ || (weight_ && weight_->dtype == DType::kE4M3)) {
-      require(weight_, {DType::kE4M3}, 3);
-      require(scales_, kBlockScaleTypes, 3);
+      shape_ = {groups[0], groups[1], groups[2] * kMxfp4Group};
+    } else if (global_scale_) {
+      require(weight_, {DType::kUInt8}, 3);
+      const Shape groups = require(scales_, {DType::kE4M3}, 3)->shape;
+      const bool is_along_rows = groups[1] == weight_->shape[1];
+      const auto with = [&](int count) {
+        return is_along_rows ? Shape{groups[0], groups[1], groups[2] * count}
+                             : Shape{groups[0], groups[1] * count, groups[2]};
+      };
+      check_shape(weight_, with(kNvfp4Group / 2), scales_);
+      shape_ = with(kNvfp4Group);
     } else {
-      require(weight_, kFloats, 3);
+      const bool is_fp8 = scales_ || (weight_ && weight_->dtype == DType::kE4M3);
+      shape_ = (is_fp8 ? require(weight_, {DType::kE4M3}, 3) : require(weight_, kFloats, 3))->shape;
     }
   }
 
   [[nodiscard]] const Part& weight() const { return weight_; }
   [[nodiscard]] bool has_bias() const { return static_cast<bool>(bias_); }
   /// In weights, as stored.
-  [[nodiscard]] Shape shape() const {
-    const Shape& shape = weight_->shape;
-    return {shape[0], shape[1], shape[2] * (is_mxfp4() ? kMxfp4Group : 1)};
-  }
+  [[nodiscard]] const Shape& shape() const { return shape_; }
 
   [[nodiscard]] Module module(const Rows& rows, bool is_transposed, const Scheme& scheme) const {
-    if (is_mxfp4() && is_transposed) refuse("{} is transposed, which MXFP4 never is", weight_.name);
-    check_shape(bias_, {shape()[0], shape()[is_transposed ? 2 : 1]}, weight_);
-    Module module{.weight = take(weight_, rows, is_transposed), .bias = take(bias_, rows)};
-    if (!scales_) return module;
+    const int row_axis = is_transposed ? 2 : 1;
+    if (weight_->shape[row_axis] != shape_[row_axis]) {
+      refuse("{} has groups along its outputs: expected them along its inputs", weight_.name);
+    }
+    check_shape(bias_, {shape_[0], shape_[row_axis]}, weight_);
+    Module module{.weight = take(weight_, rows, is_transposed),
+                  .bias = take(bias_, rows),
+                  .global_scale = global_scale_,
+                  .global = Module::Global::kFactor};
+    if (is_float(weight_->dtype)) return module;
     module.weight = as_words(module.weight);
-    module.scales = is_mxfp4() ? take(scales_, rows) : block_scales(rows, is_transposed, scheme);
-    module.mode = is_mxfp4() ? Mxfp4::kMode : Fp8::kMode;
+    if (weight_->dtype == DType::kE4M3) {
+      module.scales = BlockScales(scales_, weight_, is_transposed, scheme).spread(rows);
+      module.mode = Fp8::kMode;
+    } else {
+      module.scales = take(scales_, rows, is_transposed);
+      module.mode = is_mxfp4() ? Mxfp4::kMode : Nvfp4::kMode;
+    }
     return module;
   }
 
  private:
   [[nodiscard]] bool is_mxfp4() const { return weight_.name.ends_with("blocks"); }
 
-  [[nodiscard]] Part block_scales(const Rows& rows, bool is_transposed,
-                                  const Scheme& scheme) const {
-    const Shape& blocks = scales_->shape;
-    check_shape(scales_, {shape()[0], blocks[1], blocks[2]}, weight_);
-    const auto block_along = [&](int axis) {
-      return solve_block(shape()[axis], blocks[axis],
-                         axis == 1 ? scheme.block_rows : scheme.block_columns, scales_, weight_);
-    };
-    const int across = is_transposed ? 1 : 2;
-    const Groups groups({blocks[0], rows.count}, shape()[across], block_along(across), scales_);
-    return groups.spread(scales_.name, DType::kFloat32,
-                         [=, view = *scales_, height = block_along(3 - across)](
-                             std::int64_t expert, std::int64_t row, std::int64_t block) {
-                           const std::int64_t band = (rows.first + row * rows.step) / height;
-                           const std::int64_t line =
-                               expert * view.shape[1] + (is_transposed ? block : band);
-                           return read_float(view.data, view.dtype,
-                                             line * view.shape[2] + (is_transposed ? band : block));
-                         });
-  }
-
-  Part weight_, scales_, bias_;
+  Part weight_, scales_, global_scale_, bias_;
+  Shape shape_;
 };
 
 }  // namespace
@@ -117,11 +113,13 @@ std::array<Module, 3> from_joint(const Weights& weights, const JointNames& names
                                  const Config& config) {
   const Stack gate_up(weights, names.gate_up);
   const Stack down(weights, names.down);
-  const bool is_interleaved = config.family() == "gpt_oss";
+  const std::string family = config.family();
+  const bool is_interleaved = family == "gpt_oss";
   // Biases mark gpt-oss's relatives, which may order their rows either way.
-  if (config.family().empty() || (gate_up.has_bias() && !is_interleaved)) {
+  const bool is_known = is_interleaved || family == "openai_privacy_filter" || !gate_up.has_bias();
+  if (family.empty() || !is_known) {
     refuse("{} holds both gate and up, in an order that is not known for the model_type '{}'",
-           gate_up.weight().name, config.family());
+           gate_up.weight().name, family);
   }
 
   const bool is_transposed = gate_up.shape()[1] == down.shape()[2];

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <numeric>
 #include <set>
@@ -17,14 +16,14 @@
 namespace switchglu::importers {
 namespace {
 
-template <std::size_t kBytes>
+template <std::size_t kSize>
 void copy_elements(const Strided& from, std::int64_t rows, std::int64_t columns, std::byte* to) {
   constexpr std::int64_t kBand = 32;  // of rows, whose lines stay in the cache
   for (std::int64_t band = 0; band < rows; band += kBand) {
     for (std::int64_t column = 0; column < columns; ++column) {
       for (std::int64_t row = band; row < std::min(band + kBand, rows); ++row) {
-        std::memcpy(to + (row * columns + column) * kBytes,
-                    from.data + (row * from.row_step + column * from.column_step) * kBytes, kBytes);
+        std::memcpy(to + (row * columns + column) * kSize,
+                    from.data + (row * from.row_step + column * from.column_step) * kSize, kSize);
       }
     }
   }
@@ -48,24 +47,21 @@ Part Source::find(std::string_view suffix) const {
   return find_part(weights, join_name(name, suffix));
 }
 
+std::string_view Source::first_of(std::initializer_list<std::string_view> suffixes) const {
+  return *std::find_if(suffixes.begin(), suffixes.end() - 1,
+                       [&](std::string_view suffix) { return static_cast<bool>(find(suffix)); });
+}
+
 void Source::allow_only(std::string_view format,
                         std::initializer_list<std::string_view> suffixes) const {
   for (const auto& [tensor, view] : entries_under(weights, name)) {
     const std::string_view suffix =
         std::string_view(tensor).substr(name.empty() ? 0 : name.size() + 1);
-    if (suffix != "bias" && !is_activation_scale(suffix) &&
-        std::ranges::count(suffixes, suffix) == 0) {
+    if (suffix != "bias" && !is_leftover(tensor) && std::ranges::count(suffixes, suffix) == 0) {
       refuse("{} is not part of {} module: expected {} or bias", tensor, format,
              fmt::join(suffixes, ", "));
     }
   }
-}
-
-bool is_activation_scale(std::string_view tensor) {
-  constexpr std::array kNames{
-      "input_scale", "input_global_scale", "activation_scale", "q_scale", "k_scale",
-      "v_scale",     "kv_scale",           "prob_scale"};
-  return std::ranges::count(kNames, tensor.substr(tensor.rfind('.') + 1)) > 0;
 }
 
 Part require(Part part, std::initializer_list<DType> dtypes, int rank) {
@@ -83,6 +79,17 @@ void check_shape(const Part& part, const Shape& expected, const Part& model) {
   if (part && part->shape != expected) {
     refuse("{} has shape {}: expected {} to match {}", part.name, to_string(part->shape),
            to_string(expected), model.name);
+  }
+}
+
+bool is_filled_with(const Part& part, std::uint8_t byte) {
+  return !part || std::all_of(bytes_of(part), bytes_of(part) + part->bytes(),
+                              [&](std::byte each) { return each == std::byte{byte}; });
+}
+
+void check_symmetric(const Part& zero_points) {
+  if (!is_filled_with(zero_points, 0)) {
+    refuse("{} is not all zeros, but floating-point codes have no zero point", zero_points.name);
   }
 }
 

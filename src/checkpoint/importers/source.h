@@ -24,24 +24,31 @@ struct Source {
   std::string_view name;
 
   [[nodiscard]] Part find(std::string_view suffix) const;
-  /// Refuses a tensor other than these, `bias`, and the scales of quantized activations.
+  /// The first of `suffixes` that the module has, or else the last.
+  [[nodiscard]] std::string_view first_of(std::initializer_list<std::string_view> suffixes) const;
+  /// What the scales are called that lie beside a plain `weight`.
+  [[nodiscard]] std::string_view scales_suffix() const {
+    return first_of({"weight_scale_inv", "scale", "weight_scale"});
+  }
+  /// Refuses a tensor other than these, `bias`, and leftovers.
   void allow_only(std::string_view format, std::initializer_list<std::string_view> suffixes) const;
 };
 
-/// Whether the last part of a name is that of a scale for quantizing activations, keys or values.
-/// Here those stay as they are, so nothing reads it.
-bool is_activation_scale(std::string_view tensor);
-
 inline constexpr std::initializer_list<DType> kFloats{DType::kFloat32, DType::kFloat16,
                                                       DType::kBFloat16};
-inline constexpr std::initializer_list<DType> kBlockScaleTypes{DType::kFloat32, DType::kFloat16,
-                                                               DType::kBFloat16, DType::kE8M0};
+inline constexpr std::initializer_list<DType> kBytes{DType::kUInt8, DType::kInt8};
+inline constexpr std::initializer_list<DType> kExponents{DType::kUInt8, DType::kE8M0};
 inline constexpr std::initializer_list<DType> kWords{DType::kInt32, DType::kUInt32};
 
 /// Refuses a part that is missing, or of another type or rank.
 Part require(Part part, std::initializer_list<DType> dtypes, int rank);
 /// Refuses a shape other than the one that `model` implies.
 void check_shape(const Part& part, const Shape& expected, const Part& model);
+
+/// Whether every byte of a part is `byte`, as it is for one that is absent.
+bool is_filled_with(const Part& part, std::uint8_t byte);
+/// Refuses zero points other than 0, which a symmetric scheme may have stored.
+void check_symmetric(const Part& zero_points);
 
 /// The same bytes as rows of 32-bit words.
 Part as_words(Part bytes);

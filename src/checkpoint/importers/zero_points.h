@@ -13,7 +13,7 @@ namespace switchglu::importers {
 struct ZeroPoints {
   Part codes;  ///< in MLX's layout
   std::int64_t columns;
-  Part scales;  ///< [rows, blocks], or transposed
+  Part scales;  ///< [rows, blocks] or transposed, or one for all
   bool is_transposed;
   /// Whether every zero is a power of two. Times any other, only float32 holds a 16-bit scale.
   bool is_symmetric;
@@ -23,9 +23,12 @@ struct ZeroPoints {
   [[nodiscard]] Module import(const Source& source, const Zero& zero) const {
     const std::int64_t rows = codes->shape[0];
     const std::int64_t blocks = scales->shape[is_transposed ? 0 : 1];
-    check_shape(scales, is_transposed ? Shape{blocks, rows} : Shape{rows, blocks}, codes);
+    const bool is_shared = !is_transposed && scales->shape.elements() == 1;
+    if (!is_shared) {
+      check_shape(scales, is_transposed ? Shape{blocks, rows} : Shape{rows, blocks}, codes);
+    }
     const Groups groups({rows}, columns, block(source), scales);
-    const auto scale = [view = *scales, row_step = is_transposed ? 1 : blocks,
+    const auto scale = [view = *scales, row_step = is_transposed ? 1 : (is_shared ? 0 : blocks),
                         block_step = is_transposed ? rows : 1](
                            std::int64_t /*matrix*/, std::int64_t row, std::int64_t block) {
       return read_float(view.data, view.dtype, row * row_step + block * block_step);
