@@ -48,41 +48,45 @@ def find_model(
             raise ValueError(f"revision is {revision!r}, but {path} is a path and has none")
         return path
     if isinstance(name, str) and _ID.fullmatch(name):
-        config = _download(name, ["config.json"], revision) / "config.json"
-        if config.exists():
+        folder = _download(name, ["config.json"], revision)
+        if (config := folder / "config.json").exists():
             _core.check_config(config.read_bytes(), whole)
         if check is not None:
             check(config)
-        # A snapshot's folder is named for its commit. A branch may move between the downloads.
-        commit = config.parent.name
-        folder = _download(name, [*_SMALL_FILES, *extra_files], commit)
-        return _download_weights(name, folder / _INDEX, commit)
+
+        def add(files: list[str]) -> None:
+            # A snapshot's folder is named for its commit, and a branch may move between downloads.
+            if _download(name, files, revision) != folder:
+                raise OSError(f"{name} changed on the hub while it was downloaded: try again")
+
+        add([*_SMALL_FILES, *extra_files])
+        _add_weights(folder, add)
+        return folder
     raise FileNotFoundError(
         f"{path} does not exist: expected a folder, or a Hugging Face id such as owner/name"
     )
 
 
-def _download_weights(name: str, index: Path, revision: str) -> Path:
+def _add_weights(folder: Path, add: Callable[[list[str]], None]) -> None:
     """Downloads the files that the loader would choose in a copy of the whole repository."""
-    weight_map = read_object(index).get("weight_map")
+    weight_map = read_object(folder / _INDEX).get("weight_map")
     # The loader reports a malformed index.
     listed = weight_map.values() if isinstance(weight_map, dict) else []
     if shards := sorted({os.path.normpath(shard) for shard in listed if isinstance(shard, str)}):
-        folder = _download(name, [glob.escape(shard) for shard in shards], revision, nested=True)
+        add([glob.escape(shard) for shard in shards])
         if all((folder / shard).is_file() for shard in shards):
-            return folder
+            return
     # There is no index, or a stale one. Files beside model* are adapters or other copies.
-    folder = _download(name, ["model*.safetensors"], revision)
-    if any(folder.glob("model*.safetensors")):
-        return folder
-    return _download(name, ["*.safetensors"], revision)
+    add(["model*.safetensors"])
+    if not any(folder.glob("model*.safetensors")):
+        add(["*.safetensors"])
 
 
-def _download(name: str, files: list[str], revision: str | None, *, nested: bool = False) -> Path:
+def _download(name: str, files: list[str], revision: str | None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     # A pattern's * also matches subfolders, which hold other copies of the weights.
-    ignored = None if nested else "*/*"
+    ignored = None if any("/" in pattern for pattern in files) else "*/*"
     try:
         return Path(
             snapshot_download(

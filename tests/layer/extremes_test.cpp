@@ -1,9 +1,13 @@
 // Values at the edges of the activations and of the 16-bit types.
 
+#include <gtest/gtest-spi.h>
+
 #include <cmath>
 #include <string>
 #include <vector>
 
+#include "checkpoint/import.h"
+#include "formats/reference.h"
 #include "tests/support/target.h"
 
 namespace switchglu::test {
@@ -91,6 +95,26 @@ class RescaledGlu {
   std::vector<std::vector<std::byte>> storage_;
 };
 
+/// Holds each element of `y` to the bound of docs/numerics.md that has no exception.
+void expect_bounded(const StoredGlu& layer, const Batch& batch, const std::vector<double>& y) {
+  for (std::int64_t token = 0; token < batch.tokens; ++token) {
+    const auto x = bench::row_of(batch.x, batch.tokens, token);
+    const auto scores = bench::row_of(batch.scores, batch.tokens, token);
+    const std::vector<double> bound =
+        reference::worst_error(layer, std::vector<double>(x.begin(), x.end()),
+                               bench::row_of(batch.ids, batch.tokens, token),
+                               std::vector<double>(scores.begin(), scores.end()), batch.dtype);
+    const std::vector<double> expected = bench::expected_token(layer, batch, token);
+    const auto actual = bench::row_of(y, batch.tokens, token);
+    for (std::size_t i = 0; i < bound.size(); ++i) {
+      if (std::abs(actual[i] - expected[i]) <= bound[i]) continue;
+      ADD_FAILURE() << "token " << token << " has " << actual[i] << " for " << expected[i]
+                    << ", past the worst-case bound of " << bound[i];
+      return;
+    }
+  }
+}
+
 TEST_P(Extremes, WeightsOfAnyMagnitudeInRowsThatDiffer) {
   struct Case {
     DType weights, x;
@@ -128,22 +152,41 @@ TEST_P(Extremes, WeightsOfAnyMagnitudeInRowsThatDiffer) {
 
 // The result is all the small groups', so it shows any digits that the large one costs them.
 TEST_P(Extremes, ALargeScaleThatMeetsZerosLeavesItsRowAlone) {
+  struct Case {
+    DType dtype;
+    int power;  ///< of two, by which the large scale is larger
+    bool may_round_weights;
+  };
+  const Case cases[] = {{DType::kFloat16, 7, true},
+                        {DType::kFloat16, 14, false},
+                        {DType::kBFloat16, 60, true},
+                        {DType::kBFloat16, 124, false}};
   for (const int bits : {2, 3, 4, 8}) {
-    SCOPED_TRACE(bits);
-    const GluSpec spec =
-        make_glu_spec(make_format("affine", bits, 64, DType::kFloat16), 2, 512, 64);
-    RescaledGlu glu(spec);
-    for (const char* projection : {"gate_proj", "up_proj"}) {
-      glu.rescale(projection,
-                  [](std::int64_t /*row*/, std::int64_t group) { return group == 0 ? 10 : 0; });
-    }
-    const Layer layer = load(glu.weights(), {});
-    for (const int tokens : {1, 7, 20}) {
-      Batch batch = bench::random_batch(spec, tokens, 2, DType::kFloat16);
-      for (std::size_t i = 0; i < batch.x.size(); ++i) {
-        if (i % spec.hidden() < 64) batch.x[i] = 0;
+    for (const auto& [dtype, power, may_round_weights] : cases) {
+      SCOPED_TRACE(testing::Message() << bits << " bits, 2^" << power);
+      const GluSpec spec = make_glu_spec(make_format("affine", bits, 64, dtype), 2, 512, 64);
+      RescaledGlu glu(spec);
+      for (const char* projection : {"gate_proj", "up_proj"}) {
+        glu.rescale(projection, [large = power](std::int64_t /*row*/, std::int64_t group) {
+          return group == 0 ? large : 0;
+        });
       }
-      expect_right(layer, batch);
+      const Layer layer = load(glu.weights(), {});
+      const SyntheticGlu ordinary(spec);
+      const auto kernel_of = [&, type = dtype](const Layer& loaded) {
+        return loaded.packed.plan(80, 2, type, GetParam().options()).kernel;
+      };
+      const std::string usual = kernel_of(load(ordinary));
+      const bool rounds_weights = usual.starts_with("prefill") || usual.starts_with("matrix");
+      EXPECT_EQ(kernel_of(layer) == usual, may_round_weights || !rounds_weights) << usual;
+
+      for (const int tokens : {1, 7, 80}) {
+        Batch batch = bench::random_batch(spec, tokens, 2, dtype);
+        for (std::size_t i = 0; i < batch.x.size(); ++i) {
+          if (i % spec.hidden() < 64) batch.x[i] = 0;
+        }
+        expect_right(layer, batch);
+      }
     }
   }
 }
@@ -188,7 +231,7 @@ TEST_P(Extremes, InputsOfAnyMagnitudeAndWithOutliers) {
 
 // Nothing of the outlier is in the result, so all that a kernel's arithmetic leaves of it is error.
 TEST_P(Extremes, AnOutlierThatMeetsZeroWeightsLeavesLittleBehind) {
-  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+  for (const DType dtype : kFloatTypes) {
     const GluSpec spec = small_spec(2, 256, 128, dtype);
     const SyntheticGlu synthetic(spec);
     Weights weights = synthetic.weights();
@@ -199,8 +242,8 @@ TEST_P(Extremes, AnOutlierThatMeetsZeroWeightsLeavesLittleBehind) {
     std::vector<std::uint32_t> words(first_word, first_word + codes.shape.elements());
     for (std::size_t i = 0; i < words.size(); i += codes.shape[-1])
       words[i] = (words[i] & ~15U) | 8;
-    std::vector<std::uint16_t> offsets(scales.shape.elements());
-    for (std::int64_t i = 0; i < std::ssize(offsets); ++i) {
+    std::vector<std::byte> offsets(scales.bytes());
+    for (std::int64_t i = 0; i < scales.shape.elements(); ++i) {
       write_float(offsets.data(), dtype, i, -8 * read_float(scales.data, dtype, i));
     }
     for (const std::string module : {"switch_mlp.gate_proj", "switch_mlp.up_proj"}) {
@@ -210,11 +253,43 @@ TEST_P(Extremes, AnOutlierThatMeetsZeroWeightsLeavesLittleBehind) {
     }
     const Layer layer = load(weights, {});
     for (const int tokens : {1, 7, 20}) {
-      Batch batch = bench::random_batch(spec, tokens, 2, dtype);
-      for (std::size_t i = 0; i < batch.x.size(); i += spec.hidden()) batch.x[i] = 3008;
-      expect_right(layer, batch);
+      for (const float outlier : {3008.0F, 57344.0F}) {
+        Batch batch = bench::random_batch(spec, tokens, 2, dtype);
+        for (std::size_t i = 0; i < batch.x.size(); i += spec.hidden()) batch.x[i] = outlier;
+        expect_bounded(layer.stored, batch, run(layer.packed, batch));
+        if (dtype != DType::kFloat32 && outlier < 4000) expect_right(layer, batch);
+      }
     }
   }
+}
+
+TEST_P(Extremes, TheWorstCaseBoundHoldsWithOutliersInEveryFormat) {
+  for (int turn = 0; const Format& format : all_formats()) {
+    const GluSpec spec = make_glu_spec(format, 2, 256, 128);
+    const SyntheticGlu synthetic(spec);
+    const Layer layer = load(synthetic);
+    const DType dtype = kFloatTypes[turn++ % std::size(kFloatTypes)];
+    SCOPED_TRACE(testing::Message() << to_string(format) << " in " << to_string(dtype));
+    for (const int tokens : {1, 5, 20}) {
+      // The outliers are 2^16 times the other inputs, and the result still fits float16.
+      Batch batch = bench::random_batch(spec, tokens, 2, dtype);
+      for (std::size_t i = 0; i < batch.x.size(); ++i) {
+        batch.x[i] = std::ldexp(std::round(8 * batch.x[i]) / 8, i % 101 == 0 ? 6 : -10);
+      }
+      expect_bounded(layer.stored, batch, run(layer.packed, batch));
+    }
+  }
+}
+
+TEST(WorstError, IsExceededByAResultThatIsATenthOff) {
+  const GluSpec spec = small_spec(2, 64, 64);
+  const SyntheticGlu synthetic(spec);
+  const StoredGlu stored = import_glu(synthetic.weights(), "switch_mlp", synthetic.options());
+  const Batch batch = bench::random_batch(spec, 1, 2, DType::kFloat32);
+  std::vector<double> y = bench::expected_token(stored, batch, 0);
+  expect_bounded(stored, batch, y);
+  for (double& value : y) value *= 1.1;
+  EXPECT_NONFATAL_FAILURE(expect_bounded(stored, batch, y), "the worst-case bound");
 }
 
 TEST_P(Extremes, ExpertsAreSummedBeforeRounding) {

@@ -25,6 +25,7 @@ FILE_TYPES = {
     "F32": np.float32,
     "F16": np.float16,
     "BF16": bfloat16,
+    "I32": np.int32,
     "U32": np.uint32,
     "U8": np.uint8,
     "I8": np.int8,
@@ -115,7 +116,7 @@ def file_bytes(header, data=b""):
 
 
 def write_file(path, weights, metadata=None):
-    header, data = {"__metadata__": metadata}, b""
+    header, data = {"__metadata__": metadata}, bytearray()
     for name, tensor in weights.items():
         dtype = next(key for key, value in FILE_TYPES.items() if value == tensor.dtype)
         offsets = [len(data), len(data) + tensor.nbytes]

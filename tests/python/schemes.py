@@ -22,6 +22,7 @@ their_mxfp4 = pytest.importorskip("transformers.integrations.mxfp4")
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 PROJECTION = re.compile(r".*\.(\w+_proj|w[123])\.weight")
+STACK = r".*experts\.\w+_proj"
 
 
 def each_matrix(quantize):
@@ -57,16 +58,44 @@ def integers(matrix, bits, group_size, sym):
     return codes.flatten(1), zeros, scales, meant.flatten(1)
 
 
+def planes(codes, bits):
+    """GPTQModel's `gptq_p`: every 32 codes give the words of their low bits, then of the rest."""
+    low = 2 if bits == 3 else 4
+    runs = codes.long().reshape(-1, 32)
+    return torch.cat([words(runs, low), words(runs >> low, bits - low)], 1).reshape(len(codes), -1)
+
+
 @each_matrix
-def gptq(matrix, bits, group_size, sym, checkpoint_format):
-    codes, zeros, scales, meant = integers(matrix, bits, group_size, sym)
-    qzeros = words(zeros.T, bits)
+def gptq(matrix, bits, group_size, sym, checkpoint_format, desc_act=False):
+    """With `desc_act`, each matrix has its own order of columns."""
+    columns = matrix.shape[1]
+    generator = torch.Generator().manual_seed(int(1e6 * matrix[0, 0].abs()))
+    order = torch.randperm(columns, generator=generator) if desc_act else torch.arange(columns)
+    codes, zeros, scales, meant = integers(matrix[:, order], bits, group_size, sym)
+    places = order.argsort()
+    pack = planes if checkpoint_format == "gptq_p" else words
+    qzeros = pack(zeros.T, bits)
     if checkpoint_format == "gptq":
         ones = words(torch.ones_like(zeros.T), bits)
-        qzeros = words(zeros.T - 1, bits) if bits == 3 else qzeros - ones
-    order = torch.arange(matrix.shape[1], dtype=torch.int32) // (codes.shape[1] // zeros.shape[1])
-    tensors = {"qweight": words(codes, bits).T, "qzeros": qzeros, "scales": scales.T}
-    return tensors | {"g_idx": order}, meant
+        qzeros = words(zeros.T - 1, bits) if 32 % bits else qzeros - ones
+    tensors = {"qweight": pack(codes[:, places], bits).T, "qzeros": qzeros, "scales": scales.T}
+    return tensors | {"g_idx": (places // (columns // zeros.shape[1])).int()}, meant[:, places]
+
+
+@each_matrix
+def inverse_fp8(matrix):
+    """GPTQModel's, whose `weight_scale_inv` divides."""
+    divisors = 448 / matrix.abs().amax(1)
+    codes = (matrix * divisors[:, None]).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": divisors}, codes.float() / divisors[:, None]
+
+
+@each_matrix
+def deepseek_mxfp4(matrix):
+    codes, scales = switchglu.quantize(matrix, mode="mxfp4")
+    weights = {"m.weight": codes.numpy()[None], "m.scales": scales.numpy()[None]}
+    tensors = {"weight": codes.view(torch.int8), "scale": scales.view(torch.float8_e8m0fnu)}
+    return tensors, torch.tensor(oracle.dequantize(weights, "m", matrix.shape[1])[0]).float()
 
 
 @each_matrix
@@ -78,18 +107,41 @@ def awq(matrix, group_size):
     return {"qweight": shuffled(codes.T), "qzeros": shuffled(zeros.T), "scales": scales.T}, meant
 
 
-@each_matrix
-def modelopt(matrix):
-    top = float(matrix.abs().max())
-    codes, scales = (t.numpy() for t in switchglu.quantize(matrix, mode="nvfp4", global_scale=top))
-    weights = {"m.weight": codes[None], "m.scales": scales[None], "m.global_scale": top}
+def nvfp4(weight):
+    """ModelOpt's tensors for a matrix or a stack, and the weights they mean."""
+    top = float(weight.abs().max())
+    codes, scales = (t.numpy() for t in switchglu.quantize(weight, mode="nvfp4", global_scale=top))
+    weights = {"m.weight": codes, "m.scales": scales, "m.global_scale": top}
     tensors = {
         "weight": torch.tensor(codes).view(torch.uint8),
         "weight_scale": torch.tensor(scales).view(torch.float8_e4m3fn),
         "weight_scale_2": torch.tensor(top / (6 * 448)),
         "input_scale": torch.tensor(0.5),
     }
-    return tensors, torch.tensor(oracle.dequantize(weights, "m", matrix.shape[1])[0]).float()
+    meant = oracle.dequantize(weights, "m", weight.shape[-1])
+    return tensors, torch.tensor(meant).float().reshape(weight.shape)
+
+
+def tensor_fp8(weight):
+    scale = weight.abs().max() / 448
+    codes = (weight / scale).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes, "weight_scale": scale, "input_scale": torch.tensor(0.5)}
+    return tensors, codes.float() * scale
+
+
+def transposed_stacks(quantize):
+    """ModelOpt's gpt-oss, whose stacks and their scales are [E, inputs, outputs]."""
+
+    def of_all(stacks):
+        stored, meant = {}, {}
+        for name, stack in stacks.items():
+            tensors, values = quantize(stack.mT.contiguous())
+            meant[name] = values.mT
+            for suffix, t in tensors.items():
+                stored[f"{name}_{suffix}".removesuffix("_weight")] = t.mT if t.ndim == 3 else t
+        return stored, meant
+
+    return of_all
 
 
 def block_fp8(matrices, weight_block_size, scale_fmt):
@@ -187,14 +239,23 @@ def declared(quantize, config, pattern=PROJECTION, **settings):
     return write
 
 
-def with_gptq(bits, group_size, sym, checkpoint_format):
-    config = {"quant_method": "gptq", "desc_act": False}
-    settings = {"bits": bits, "group_size": group_size, "sym": sym}
-    return declared(gptq, config, **settings, checkpoint_format=checkpoint_format)
+def with_gptq(bits, group_size, sym, checkpoint_format, pattern=PROJECTION, desc_act=False):
+    settings = {"bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}
+    config = {"quant_method": "gptq"}
+    return declared(gptq, config, pattern, **settings, checkpoint_format=checkpoint_format)
+
+
+def with_auto_round(packing_format, quantize, **settings):
+    config = {"quant_method": "auto-round", "packing_format": packing_format, "data_type": "int"}
+    return declared(quantize, config, **settings)
+
+
+def with_modelopt(algorithm, quantize, pattern=PROJECTION):
+    return declared(quantize, {"quant_method": "modelopt", "quant_algo": algorithm}, pattern)
 
 
 def with_fp8(block, scale_fmt="float"):
-    pattern = PROJECTION.pattern + r"|.*experts\.\w+_proj"
+    pattern = f"{PROJECTION.pattern}|{STACK}"
     config = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     return declared(block_fp8, config, pattern, weight_block_size=block, scale_fmt=scale_fmt)
 
@@ -214,10 +275,10 @@ SCHEMES = {
     "pack-quantized-asymmetric": with_preset("W4A16_ASYM", group_size=64),
     "fp8": with_fp8([128, 128]),
     "float-quantized": with_preset("FP8_DYNAMIC"),
-    "nvfp4-modelopt": declared(modelopt, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    "nvfp4-modelopt": with_modelopt("NVFP4", each_matrix(nvfp4)),
     "nvfp4-compressed": with_preset("NVFP4"),
 }
-MXFP4 = declared(mxfp4, {"quant_method": "mxfp4"}, r".*experts\.\w+_proj")
+MXFP4 = declared(mxfp4, {"quant_method": "mxfp4"}, STACK)
 
 
 def read_tensors(folder):

@@ -80,6 +80,7 @@ def test_other_methods_are_refused_by_name(load, method):
     [
         ({}, {"activation": "swiglu"}),
         ({"hidden_act": "silu", "swiglu_limit": None}, {"activation": "swiglu"}),
+        ({"expert_swiglu_limit_list": [0, 4]}, {"activation": "swiglu"}),
         ({"text_config": {"hidden_activation": "gelu_pytorch_tanh"}}, {"activation": "geglu"}),
         ({"hidden_act": "gelu", "hidden_activation": "gelu_new"}, {"activation": "geglu"}),
         ({"model_type": "gemma4"}, {"activation": "geglu"}),
@@ -105,6 +106,13 @@ def test_activation(load, weights, config, expected):
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"text_config": {"hidden_act": "relu2"}}, 'text_config.hidden_act is "relu2"'),
         ({"hidden_act": "silu", "swiglu_limit": 10}, "swiglu_limit is 10"),
+        (
+            {"model_type": "bailing_hybrid", "expert_swiglu_limit_list": [4, 0]},
+            "expert_swiglu_limit_list[0] is 4",
+        ),
+        ({"llm_config": {"moe_activation_clamp": 3}}, "moe_activation_clamp is 3"),
+        ({"hidden_act": "silu", "mlp_hidden_act": "relu2"}, 'mlp_hidden_act is "relu2"'),
+        ({"model_type": "inkling2"}, "soft-cap their gate and up"),
         ({"model_type": "deepseek_v4", "swiglu_limit": 0}, "swiglu_limit is 0"),
         ({"model_type": "gpt_oss", "swiglu_limit": np.nan}, 'swiglu_limit is "NaN"'),
         ({"model_type": "gpt_oss", "swiglu_limit": -7}, "swiglu_limit is -7"),

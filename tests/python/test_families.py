@@ -176,6 +176,13 @@ def test_tensors_that_do_not_suit_their_model(tmp_path):
         Model.load(saved_with(tmp_path, theirs))
 
 
+def test_attention_that_is_not_causal_is_refused(tmp_path):
+    theirs = their_model("mixtral")
+    assert Model.load(saved_with(tmp_path, theirs, is_causal=True)).family == "mixtral"
+    with pytest.raises(ValueError, match="is_causal is false"):
+        Model.load(saved_with(tmp_path, theirs, is_causal=False))
+
+
 @pytest.mark.parametrize("tied_in", [None, "model", "text_config"])
 def test_qwen3_vl_as_published(tied_in, device, tmp_path):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}

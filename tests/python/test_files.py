@@ -54,6 +54,23 @@ def test_index_whose_shards_one_file_has_replaced(folder, weights):
     assert_refused(folder / INDEX, f"{SHARDS[0]} does not exist", FileNotFoundError)
 
 
+def test_index_that_a_converter_copied_from_its_source(folder, weights):
+    weight_map = {"model.other.weight": "model-00001-of-00009.safetensors"}
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    assert_computes(SwitchGLU.load(folder, PREFIX), weights)
+
+
+def test_index_may_name_a_module_that_was_dropped_but_not_a_tensor_of_the_layer(folder, weights):
+    weight_map = json.loads((folder / INDEX).read_text())["weight_map"]
+    weight_map["lm_head.weight"] = SHARDS[0]
+    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}))
+    assert_computes(SwitchGLU.load(folder, PREFIX), weights)
+    kept = {name: t for name, t in weights.items() if name != f"{UP}.bias"}
+    for shard in SHARDS:
+        write_file(folder / shard, {n: kept[n] for n in kept if weight_map[n] == shard})
+    assert_refused(folder, f"puts {UP}.bias in {weight_map[f'{UP}.bias']}, which does not have it")
+
+
 def test_links_of_the_hub_cache(folder, tmp_path, weights):
     blobs = tmp_path / "blobs"
     blobs.mkdir()
@@ -174,7 +191,10 @@ def test_folder_that_cannot_be_listed(folder):
 
 
 def test_tensor_in_two_shards(folder, weights):
-    write_file(folder / SHARDS[1], weights)
+    stale = {name: np.zeros_like(tensor) for name, tensor in weights.items()}
+    write_file(folder / SHARDS[1], stale | samples.read_file(folder / SHARDS[1]))
+    assert_computes(SwitchGLU.load(folder, PREFIX), weights)
+    (folder / INDEX).unlink()
     assert_refused(folder, f"{DOWN}.biases is in {folder / SHARDS[1]} and in another file")
 
 

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from samples import DOWN, GATE, PREFIX, UP, write_file
+from samples import BLOCK, DOWN, GATE, PREFIX, UP, write_file, write_model
 
 EXPERTS, WIDTH = 32, 1024
 
@@ -59,6 +59,24 @@ def test_a_tenth_more_than_the_weights_is_enough(checkpoint):
 
 def test_less_than_the_weights_is_a_memory_error(checkpoint):
     assert "MemoryError" in run_with(checkpoint, 0.9).stderr
+
+
+@pytest.mark.parametrize("desc_act", [False, True])
+def test_importing_gptq_takes_under_a_fifth_more_than_its_file(tmp_path, desc_act):
+    """The layer is 200 MB, and its weights are those of `checkpoint`."""
+    groups = np.arange(WIDTH, dtype=np.int32) // 128
+    parts = {
+        "qweight": np.full((WIDTH // 8, WIDTH), 0x99999999, np.uint32),
+        "qzeros": np.full((WIDTH // 128, WIDTH // 8), 0x77777777, np.uint32),
+        "scales": np.full((WIDTH // 128, WIDTH), 1 / WIDTH, np.float16),
+        "g_idx": np.random.default_rng(0).permutation(groups) if desc_act else groups,
+    }
+    modules = [f"{BLOCK}.experts.{e}.{n}_proj" for e in range(122) for n in ("gate", "up", "down")]
+    weights = {f"{module}.{name}": part for module in modules for name, part in parts.items()}
+    write_model(tmp_path, weights, quantization_config={"quant_method": "gptq", "sym": False})
+    result = run_with(tmp_path / "model.safetensors", 1.2)
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout) == pytest.approx(1 / (1 + np.exp(-1)), rel=1e-5)
 
 
 FORKING_PROGRAM = """

@@ -13,7 +13,16 @@ import oracle
 import samples
 import schemes
 import tiny_models
-from schemes import SCHEMES, read_tensors, set_quantization, with_fp8, with_gptq, with_preset
+from schemes import (
+    SCHEMES,
+    read_tensors,
+    set_quantization,
+    with_auto_round,
+    with_fp8,
+    with_gptq,
+    with_modelopt,
+    with_preset,
+)
 from switchglu import Model, MoeBlock, SwitchGLU, _core
 from with_torch import to_array, to_tensor, torch
 
@@ -22,21 +31,51 @@ DOWN = f"{PREFIX}.2.down_proj"
 NAMES = ("gate_proj", "up_proj", "down_proj")
 PROMPT = tiny_models.PROMPT[0].tolist()
 
-VARIANTS = SCHEMES | {
-    "gptq-2-bits": with_gptq(2, 64, False, "gptq"),
-    "gptq-8-bits": with_gptq(8, 32, False, "gptq"),
-    "gptq-v2-symmetric": with_gptq(4, 64, True, "gptq_v2"),
-    **{
-        f"pack-quantized-{bits}-bits": with_preset("W4A16_ASYM", num_bits=bits, group_size=32)
-        for bits in (2, 3, 5, 6, 8)
-    },
-    "pack-quantized-rows": with_preset("W8A16", strategy="channel", group_size=None),
-    "fp8-powers-of-two": with_fp8([128, 128], "ue8m0"),
-    "fp8-oblong-blocks": with_fp8([16, 32]),
-    "float-quantized-blocks": with_preset("FP8_BLOCK", block_structure=[64, 64]),
-    "float-quantized-tensors": with_preset("FP8"),
-    "nvfp4-weights-only": with_preset("NVFP4A16"),
+# Calibration never reached expert 2, so the quantizer left it as it was.
+BUT_ONE_EXPERT = r"(?!.*experts\.2\.)" + schemes.PROJECTION.pattern
+GPTQ_V1 = functools.partial(schemes.gptq, checkpoint_format="gptq")
+GPTQ_V2 = functools.partial(schemes.gptq, checkpoint_format="gptq_v2")
+# These take a path of their own through the layer and the decoder.
+IRREGULAR = {
+    "gptq-act-order": with_gptq(4, 32, False, "gptq", desc_act=True),
+    "gptq-act-order-3-bits": with_gptq(3, 64, True, "gptq", desc_act=True),
+    "gptq-but-one-expert": with_gptq(4, 64, True, "gptq", BUT_ONE_EXPERT),
+    "gptq-act-order-but-one-expert": with_gptq(4, 64, True, "gptq", BUT_ONE_EXPERT, desc_act=True),
 }
+VARIANTS = (
+    SCHEMES
+    | IRREGULAR
+    | {
+        "auto-round": with_auto_round(
+            "auto_round:auto_gptq", GPTQ_V1, bits=4, group_size=64, sym=True
+        ),
+        "auto-round-own": with_auto_round("auto_round", GPTQ_V2, bits=5, group_size=32, sym=False),
+        "auto-round-awq": with_auto_round("auto_round:auto_awq", schemes.awq, group_size=64),
+        **{f"gptq-{bits}-bit-planes": with_gptq(bits, 32, False, "gptq_p") for bits in (3, 5, 6)},
+        "fp8-inverse": schemes.declared(
+            schemes.inverse_fp8, {"quant_method": "fp8", "weight_scale_semantics": "inverse"}
+        ),
+        "fp8-modelopt": with_modelopt("FP8", schemes.each_matrix(schemes.tensor_fp8)),
+        "mxfp4-deepseek": schemes.declared(schemes.deepseek_mxfp4, {"quant_method": "fp8"}),
+        "mxfp4-compressed": with_preset("MXFP4A16"),
+        "mxfp8-compressed": with_preset("MXFP8A16"),
+        "int-quantized": with_preset("W8A8"),
+        "naive-quantized": with_preset("W8A16", type="float", strategy="channel", group_size=None),
+        "gptq-2-bits": with_gptq(2, 64, False, "gptq"),
+        "gptq-8-bits": with_gptq(8, 32, False, "gptq"),
+        "gptq-v2-symmetric": with_gptq(4, 64, True, "gptq_v2"),
+        **{
+            f"pack-quantized-{bits}-bits": with_preset("W4A16_ASYM", num_bits=bits, group_size=32)
+            for bits in (2, 3, 5, 6, 8)
+        },
+        "pack-quantized-rows": with_preset("W8A16", strategy="channel", group_size=None),
+        "fp8-powers-of-two": with_fp8([128, 128], "ue8m0"),
+        "fp8-oblong-blocks": with_fp8([16, 32]),
+        "float-quantized-blocks": with_preset("FP8_BLOCK", block_structure=[64, 64]),
+        "float-quantized-tensors": with_preset("FP8"),
+        "nvfp4-weights-only": with_preset("NVFP4A16"),
+    }
+)
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +121,7 @@ def quantization_of(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
-def assert_layer(folder, meant, device="cpu"):
+def assert_layer(folder, meant, device="cpu", is_fused=True):
     stacks = {
         f"{PREFIX}.{name}.weight": to_array(
             torch.stack([meant[f"{PREFIX}.{expert}.{name}.weight"] for expert in range(4)])
@@ -94,7 +133,7 @@ def assert_layer(folder, meant, device="cpu"):
         arguments = samples.inputs((tokens,), hidden=layer.hidden_size)
         y = layer(*(to_tensor(argument, device) for argument in arguments))
         oracle.assert_close(to_array(y), oracle.switch_glu(stacks, PREFIX, *arguments))
-        assert layer.plan(tokens, 2).path == "fused"
+        assert layer.plan(tokens, 2).path == "fused" or not is_fused
 
 
 def assert_model(folder, source, meant, device):
@@ -111,8 +150,8 @@ def assert_model(folder, source, meant, device):
 @pytest.mark.parametrize("scheme", VARIANTS)
 def test_weights_keep_their_values(write, tmp_path, scheme):
     meant = write(scheme)
-    # Only NVFP4 has two scales, whose product is rounded.
-    rounding = 2**-22 if scheme.startswith("nvfp4") else 0
+    # The product of NVFP4's two scales is rounded, and so is the reciprocal of a divisor.
+    rounding = 2**-22 if scheme.startswith(("nvfp4", "fp8-inverse")) else 0
     checkpoint = _core.Checkpoint(bytes(tmp_path))
     read = {name: checkpoint.read(name) for name in checkpoint.tensors()}
     for prefix in checkpoint.layers():
@@ -122,6 +161,13 @@ def test_weights_keep_their_values(write, tmp_path, scheme):
     assert read.keys() == meant.keys()
     for name, values in read.items():
         np.testing.assert_allclose(values, to_array(meant[name]), rtol=rounding, err_msg=name)
+
+
+@pytest.mark.parametrize("scheme", IRREGULAR)
+def test_act_order_and_mixed_formats_run(write, source, tmp_path, scheme, device):
+    meant = write(scheme)
+    assert_layer(tmp_path, meant, device, is_fused=False)
+    assert_model(tmp_path, source, meant, device)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -134,7 +180,19 @@ def test_layers_and_models_run(write, source, tmp_path, scheme, device):
 
 @pytest.mark.parametrize(
     ("family", "scheme"),
-    [("gpt_oss", "mxfp4"), ("gpt_oss", with_fp8([32, 64])), ("qwen3_moe", with_fp8([32, 64]))],
+    [
+        ("gpt_oss", "mxfp4"),
+        ("gpt_oss", with_fp8([32, 64])),
+        (
+            "gpt_oss",
+            with_modelopt("NVFP4", schemes.transposed_stacks(schemes.nvfp4), schemes.STACK),
+        ),
+        (
+            "gpt_oss",
+            with_modelopt("FP8", schemes.transposed_stacks(schemes.tensor_fp8), schemes.STACK),
+        ),
+        ("qwen3_moe", with_fp8([32, 64])),
+    ],
 )
 def test_gate_and_up_in_one_tensor(family, scheme, tmp_path, device):
     source, folder = tmp_path / "source", tmp_path / "quantized"
@@ -191,13 +249,49 @@ def test_the_hub_s_cache_in_a_folder_with_any_name(source, tmp_path):
     assert_layer(snapshot, meant)
 
 
-def test_desc_act_is_read_only_where_it_changed_nothing(write, tmp_path):
-    meant = write("gptq")
-    set_quantization(tmp_path, quantization_of(tmp_path) | {"desc_act": True})
+def test_compressed_tensors_act_order(write, source, tmp_path, device):
+    """Rolling the columns by half a group is a reordering that needs no new codes."""
+    meant = write("pack-quantized")
+    changes = {}
+    for name in filter(schemes.PROJECTION.fullmatch, list(meant)):
+        meant = meant | {name: meant[name].roll(16, 1)}
+        changes[f"{name}_packed"] = lambda words: words.roll(2, 1)
+        changes[f"{name}_g_idx"] = (torch.arange(meant[name].shape[1]) // 32).roll(16).int()
+    change_tensors(tmp_path, changes)
+    assert_layer(tmp_path, meant, device)
+    assert_model(tmp_path, source, meant, device)
+
+
+def test_what_quantizers_leave_behind_changes_nothing(write, source, tmp_path):
+    meant = write("pack-quantized")
+    attention = "model.layers.0.self_attn"
+    change_tensors(
+        tmp_path,
+        {
+            f"{DOWN}.weight_g_idx": torch.full((192,), -1, dtype=torch.int32),
+            f"{DOWN}.input_scale": torch.ones(1),
+            f"{DOWN}.input_zero_point": torch.zeros(1, dtype=torch.int8),
+            f"{attention}.k_scale": torch.ones(1),
+            f"{attention}.v_proj.v_scale": torch.ones(1, dtype=torch.float64),
+            f"{attention}.rotary_emb.inv_freq": torch.ones(32),
+        },
+    )
+    folded = {"config_groups": {"R1": {"apply": [{"location": "weight_input"}]}}}
+    set_quantization(tmp_path, quantization_of(tmp_path) | {"transform_config": folded})
     assert_layer(tmp_path, meant)
-    change_tensors(tmp_path, {f"{DOWN}.g_idx": lambda order: order.roll(1)})
-    with pytest.raises(ValueError, match=f"{DOWN}.g_idx puts column 0 in group 2.*desc_act"):
-        SwitchGLU.load(tmp_path, PREFIX)
+    assert_model(tmp_path, source, meant, "cpu")
+
+
+@pytest.mark.parametrize(
+    "stray", ["alpha", "2.act_fn.scales", "2.norm.weight", "2.down_proj.lora_A.weight"]
+)
+def test_a_tensor_that_may_change_the_function_is_refused(write, tmp_path, stray):
+    write("awq")
+    change_tensors(tmp_path, {f"{PREFIX}.{stray}": torch.ones(4)})
+    for load in (lambda: SwitchGLU.load(tmp_path, PREFIX), lambda: Model.load(tmp_path)):
+        with pytest.raises(ValueError, match=re.escape(f"{PREFIX}.{stray}")):
+            load()
+    assert SwitchGLU.load(tmp_path, "model.layers.0.mlp.experts").num_experts == 4
 
 
 @pytest.mark.parametrize(
@@ -218,7 +312,15 @@ def test_desc_act_is_read_only_where_it_changed_nothing(write, tmp_path):
         ("fp8", {"weight_block_size": [128]}, "expected [rows, columns]"),
         ("pack-quantized", {"format": "marlin-24"}, 'format is "marlin-24"'),
         ("pack-quantized", {"sparsity_config": {"format": "sparse-bitmask"}}, "sparse-bitmask"),
-        ("pack-quantized", {"transform_config": {"config_groups": {"u": {}}}}, "transformed"),
+        (
+            "pack-quantized",
+            {"transform_config": {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}},
+            "transformed inputs are not supported",
+        ),
+        ("auto-round", {"packing_format": "auto_round:marlin"}, "other than Marlin's"),
+        ("auto-round", {"data_type": "mx_int"}, 'data_type is "mx_int"'),
+        ("fp8", {"weight_scale_semantics": "log"}, 'weight_scale_semantics is "log"'),
+        ("gptq", {"adapter": {"name": "lora"}}, "adapters are not supported"),
         ("nvfp4-modelopt", {"quant_algo": "W4A8_AWQ"}, 'quant_algo is "W4A8_AWQ"'),
     ],
 )
@@ -234,9 +336,6 @@ def test_a_wrong_or_unsupported_setting_is_named(write, tmp_path, scheme, change
 @pytest.mark.parametrize(
     ("scheme", "message"),
     [
-        (with_preset("MXFP4A16"), "mxfp4-pack-quantized"),
-        (with_preset("MXFP8A16"), "mxfp8-quantized"),
-        (with_preset("W8A8"), "int-quantized"),
         (with_preset("W7A16", group_size=32), "7 bits"),
         (with_preset("W4A16", group_size=16), "groups of 16"),
     ],
@@ -277,11 +376,7 @@ def columns(count):
             {f"{DOWN}.weight": columns(176)},
             "rows of 176: expected multiples of 32",
         ),
-        (
-            "fp8",
-            {f"{DOWN}.weight": lambda t: t.float(), f"{DOWN}.weight_scale_inv": None},
-            "is not in the format of",
-        ),
+        ("gptq-act-order", {f"{DOWN}.g_idx": lambda groups: groups.clamp(max=4)}, f"{DOWN}.g_idx"),
     ],
 )
 def test_wrong_tensors_are_named(write, tmp_path, scheme, changes, message):
@@ -301,7 +396,7 @@ def test_mxfp4_is_never_transposed(tmp_path):
         return samples.write_model(tmp_path, tensors, model_type="gpt_oss")
 
     assert SwitchGLU.load(write(gate_up=(64, 3), down=(96, 1)), PREFIX).hidden_size == 96
-    with pytest.raises(ValueError, match="is transposed, which MXFP4 never is"):
+    with pytest.raises(ValueError, match="has groups along its outputs"):
         SwitchGLU.load(write(gate_up=(96, 2), down=(32, 3)), PREFIX)
 
 

@@ -1,4 +1,4 @@
-"""`patch` on a tiny model of every family on transformers' experts interface."""
+"""`patch` and `SwitchGLU.load` on every family that is on transformers' experts interface."""
 
 import copy
 import dataclasses
@@ -10,6 +10,7 @@ import pytest
 
 import switchglu
 import tiny_models as tiny
+from switchglu import _core
 from tiny_models import transformers
 from with_torch import torch
 
@@ -26,6 +27,9 @@ DECLINED = {
     "inkling2_loop": "its activation, Inkling2LoopExperts._apply_gate, is not",
     "muse_spark": "has_post_expert_norm set",
     "nemotron_h": "no gate projection",
+}
+REFUSED = {
+    "inkling2": "soft-cap their gate and up",
 }
 # The most that a setting may be. The first pattern that its name matches counts.
 MAXIMUMS = {
@@ -87,6 +91,12 @@ def experts_of(model):
     return [module for module in model.modules() if hasattr(module, "is_concatenated")]
 
 
+def arguments_for(model):
+    """The tokens are large enough to reach any clamp."""
+    x = 16 * torch.randn(9, model.config.hidden_size)
+    return x, torch.rand(9, 4).argsort()[:, :2], torch.rand(9, 2)
+
+
 def saved(model, folder):
     model.save_pretrained(folder)
     return {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -101,18 +111,34 @@ def test_a_family_keeps_its_results_and_files_or_is_declined(family, device, tmp
             assert switchglu.patch(model) == 0
         return
     experts = experts_of(model)
-    # These tokens are large enough to reach any clamp.
-    x = 16 * torch.randn(9, model.config.hidden_size, device=device)
-    routing = torch.rand(9, 4, device=device).argsort()[:, :2], torch.rand(9, 2, device=device)
+    arguments = [argument.to(device) for argument in arguments_for(model)]
 
     def results():
-        return model(tiny.PROMPT.to(device), use_cache=False)[0], experts[-1](x, *routing)
+        return model(tiny.PROMPT.to(device), use_cache=False)[0], experts[-1](*arguments)
 
     expected, files = results(), saved(model, tmp_path / "before")
     assert switchglu.patch(model) == len(experts)
     for ours, theirs in zip(results(), expected, strict=True):
         tiny.assert_close(ours, theirs)
     assert saved(model, tmp_path / "after") == files
+
+
+@pytest.mark.parametrize("as_published", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_family_s_layer_loads_right_or_is_refused(family, as_published, tmp_path):
+    model = model_of(family)
+    model.save_pretrained(tmp_path, save_original_format=as_published)
+
+    def load_last():
+        return switchglu.SwitchGLU.load(tmp_path, _core.Checkpoint(bytes(tmp_path)).layers()[-1])
+
+    if family in REFUSED:
+        with pytest.raises(ValueError, match=REFUSED[family]):
+            load_last()
+        return
+    arguments = arguments_for(model)
+    tiny.assert_close(load_last()(*arguments), experts_of(model)[-1](*arguments))
 
 
 @pytest.mark.skipif("step3p7" not in FAMILIES, reason="needs a newer transformers")
