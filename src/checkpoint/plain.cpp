@@ -46,7 +46,7 @@ PlainTensors plain_tensors(const Checkpoint& checkpoint) {
   checkpoint.check_readable("");
   std::set<std::string> quantized;
   for (const auto& [name, tensor] : rest) {
-    if (importers::marks_quantized(name)) quantized.insert(name.substr(0, name.rfind('.')));
+    if (importers::marks_quantized(rest, name)) quantized.insert(name.substr(0, name.rfind('.')));
   }
 
   PlainTensors plain;

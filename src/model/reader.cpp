@@ -52,7 +52,7 @@ Reader::Reader(const Checkpoint& checkpoint, const Architecture& architecture,
   quantizer_.emplace(QuantizationPolicy(*options.quantization, architecture.family), dtype(),
                      options.device);
   for (const auto& [name, rank] : entries_under(checkpoint.catalog(), body_)) {
-    if (importers::marks_quantized(name)) {
+    if (importers::marks_quantized(checkpoint.tensors(), name)) {
       refuse(
           "the checkpoint is already quantized, since it has {}: give no bits, group size or mode",
           name);

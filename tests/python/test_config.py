@@ -108,7 +108,7 @@ def test_activation(load, weights, config, expected):
         ({"hidden_act": "silu", "swiglu_limit": 10}, "swiglu_limit is 10"),
         (
             {"model_type": "bailing_hybrid", "expert_swiglu_limit_list": [4, 0]},
-            "expert_swiglu_limit_list[0] is 4",
+            "expert_swiglu_limit_list.0 is 4",
         ),
         ({"llm_config": {"moe_activation_clamp": 3}}, "moe_activation_clamp is 3"),
         ({"hidden_act": "silu", "mlp_hidden_act": "relu2"}, 'mlp_hidden_act is "relu2"'),

@@ -29,7 +29,7 @@ def test_a_failed_step_fails_its_requests_and_the_health_check_until_one_succeed
     async def run():
         batcher = Faulty(_core.Batcher(Model.load(QWEN)._inner, 64, 1))
         engine = Engine(batcher)
-        routes = Routes(engine, None, Settings("any", None, 1))
+        routes = Routes(engine, None, Settings("any", 1, 60))
         request = Sampling(1).request([1, 2])
         try:
             batcher.is_broken = True

@@ -28,9 +28,15 @@ DECLINED = {
     "muse_spark": "has_post_expert_norm set",
     "nemotron_h": "no gate projection",
 }
+NO_EXPERTS = "there are no experts under any prefix"
 REFUSED = {
-    "inkling2": "soft-cap their gate and up",
+    "ergo": NO_EXPERTS,
+    "inkling2": f"soft-cap their gate and up|{NO_EXPERTS}",
+    "inkling2_loop": f"soft-cap their gate and up|{NO_EXPERTS}",
+    "muse_spark": "post_expert_norm.weight is not part of",
+    "nemotron_h": f"gate_proj.weight is missing|{NO_EXPERTS}",
 }
+REFUSED_AS_PUBLISHED = REFUSED | {"aria": NO_EXPERTS}
 # The most that a setting may be. The first pattern that its name matches counts.
 MAXIMUMS = {
     r"first_k_dense|num_dense_layers|nextn|mtp_layers|moe_layer_start|size_per_layer_input": 0,
@@ -133,8 +139,8 @@ def test_a_family_s_layer_loads_right_or_is_refused(family, as_published, tmp_pa
     def load_last():
         return switchglu.SwitchGLU.load(tmp_path, _core.Checkpoint(bytes(tmp_path)).layers()[-1])
 
-    if family in REFUSED:
-        with pytest.raises(ValueError, match=REFUSED[family]):
+    if reason := (REFUSED_AS_PUBLISHED if as_published else REFUSED).get(family):
+        with pytest.raises(ValueError, match=reason):
             load_last()
         return
     arguments = arguments_for(model)

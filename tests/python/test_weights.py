@@ -110,14 +110,18 @@ def test_empty_prefix(weights):
     assert_computes(SwitchGLU.from_weights(bare, ""), weights)
 
 
-def test_unstacked_experts_must_be_whole_and_alike(weights):
+def test_unstacked_experts_must_be_whole(weights):
     experts = samples.unstacked(weights)
     assert_refused(without(experts, "experts.2."), f"{EXPERT}.2 is missing")
     assert_refused(without(experts, "experts.0."), f"{EXPERT}.0 is missing")
     assert_refused(without(experts, "3.up_proj"), f"{EXPERT}.3.up_proj.weight is missing")
     assert_refused(without(experts, "1.up_proj.scales"), f"{EXPERT}.1.up_proj.scales is missing")
-    name = f"{EXPERT}.3.down_proj.scales"
-    assert_refused(experts | {name: experts[name].astype(np.float16)}, f"{name} is float16")
+
+
+def test_unstacked_experts_may_differ_in_format(weights):
+    experts, name = samples.unstacked(weights), f"{EXPERT}.3.down_proj.scales"
+    experts[name] = experts[name].astype(np.float32)
+    samples.assert_computes(SwitchGLU.from_weights(experts, PREFIX), weights)
 
 
 def test_unknown_prefix_lists_the_layers_of_experts(weights):

@@ -90,23 +90,28 @@ constexpr std::array kImporters{
     Importer{"scales", from_mlx},
 };
 
+/// DeepSeek-V4's `scale` is no marker by itself, since other families' norms and routers have one.
+bool has_scaled_bytes(const Weights& weights, std::string_view module) {
+  const Part weight = find_part(weights, join_name(module, "weight"));
+  return weight && size_of(weight->dtype) == 1 && weights.contains(join_name(module, "scale"));
+}
+
 }  // namespace
 
-bool marks_quantized(std::string_view tensor) {
+bool marks_quantized(const Weights& weights, std::string_view tensor) {
+  const std::size_t dot = tensor.rfind('.');
   return tensor.ends_with("_proj_scales") || tensor.ends_with("_proj_scale_inv") ||
          tensor.ends_with("_proj_weight_scale") ||
-         std::ranges::count(kImporters, tensor.substr(tensor.rfind('.') + 1), &Importer::marker) >
-             0;
+         std::ranges::count(kImporters, tensor.substr(dot + 1), &Importer::marker) > 0 ||
+         (tensor.ends_with(".scale") && has_scaled_bytes(weights, tensor.substr(0, dot)));
 }
 
 Module import_module(const Source& source) {
   for (const auto& [marker, import] : kImporters) {
     if (source.find(marker)) return import(source);
   }
-  // DeepSeek-V4's `scale` is no marker, since other families' norms and routers have one too.
-  const Part weight = source.find("weight");
-  const bool has_byte_codes = weight && size_of(weight->dtype) == 1;
-  return has_byte_codes && source.find("scale") ? from_scaled_weight(source) : from_mlx(source);
+  return has_scaled_bytes(source.weights, source.name) ? from_scaled_weight(source)
+                                                       : from_mlx(source);
 }
 
 }  // namespace switchglu::importers

@@ -13,7 +13,7 @@
 namespace switchglu::importers {
 
 /// Whether a tensor's name shows that its module is quantized.
-bool marks_quantized(std::string_view tensor);
+bool marks_quantized(const Weights& weights, std::string_view tensor);
 
 /// Through the importer that the module's tensors call for.
 Module import_module(const Source& source);
