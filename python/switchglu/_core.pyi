@@ -57,7 +57,7 @@ class _Loaded:
     def add_layout(self) -> str:
         """Lets operators run packed weights like this object's, given the text that it returns."""
     def unpack(self, packed: Any, /) -> dict[str, tuple[Any, str, tuple[int, ...]]]:
-        """Each tensor's bytes, type and shape, from `packed` or, if that is None, its own weights."""
+        """Returns each tensor's bytes, type and shape. `packed=None` means its own weights."""
     @property
     def num_experts(self) -> int: ...
     @property

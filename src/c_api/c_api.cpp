@@ -57,8 +57,9 @@ std::optional<T> unless_zero(T value) {
 }
 
 DType dtype_of(switchglu_dtype number) {
-  constexpr std::array kTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kE4M3,
-                              DType::kE8M0,    DType::kUInt8,   DType::kInt32,    DType::kUInt32, DType::kInt8};
+  constexpr std::array kTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16,
+                              DType::kE4M3,    DType::kE8M0,    DType::kUInt8,
+                              DType::kInt32,   DType::kUInt32,  DType::kInt8};
   if (number < 0 || number >= std::ssize(kTypes)) {
     refuse("dtype is {}: expected a constant such as SWITCHGLU_FLOAT32", number);
   }

@@ -94,7 +94,7 @@ void check_no_stray(const Catalog& catalog, std::string_view owner, const IsKnow
     const std::string_view rest = tensor.substr(owner.empty() ? 0 : owner.size() + 1);
     const std::string_view child = rest.substr(0, rest.find('.'));
     // Laguna keeps its router's bias beside the experts.
-    if (rest == "e_score_correction_bias") continue;
+    if (rest == kSelectionBias) continue;
     if (is_known(tensor) || (may_be_block && std::ranges::count(kNeighbours, child) > 0)) continue;
     refuse("{} is not part of the experts' gate, up or down projection", tensor);
   }

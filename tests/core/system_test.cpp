@@ -40,22 +40,24 @@ std::size_t free_of(const char* membership, const Files& files) {
 TEST(FreeMemory, WhatOthersInTheGroupHoldIsNotFreeButPageCacheIs) {
   Files files{{"a/memory.max", "2000000"}, {"a/memory.current", "1900000"}};
   EXPECT_EQ(free_of("0::/a", files), 100000);
-  files["a/memory.stat"] = "anon 900000\nfile 1000000\nshmem 300000\ninactive_file 500000\nactive_file 200000";
+  files["a/memory.stat"] =
+      "anon 900000\nfile 1000000\nshmem 300000\ninactive_file 500000\nactive_file 200000";
   EXPECT_EQ(free_of("0::/a", files), 800000);
 }
 
 TEST(FreeMemory, Version1CountsTheCacheOfTheWholeHierarchy) {
-  EXPECT_EQ(free_of("4:memory:/a",
-                    {{"memory/a/memory.limit_in_bytes", "2000000"},
-                     {"memory/a/memory.usage_in_bytes", "1900000"},
-                     {"memory/a/memory.stat", "inactive_file 1\ntotal_inactive_file 30\ntotal_active_file 4"}}),
-            100034);
+  EXPECT_EQ(
+      free_of("4:memory:/a", {{"memory/a/memory.limit_in_bytes", "2000000"},
+                              {"memory/a/memory.usage_in_bytes", "1900000"},
+                              {"memory/a/memory.stat",
+                               "inactive_file 1\ntotal_inactive_file 30\ntotal_active_file 4"}}),
+      100034);
 }
 
 TEST(FreeMemory, TheFullestGroupCountsAndNotTheSmallest) {
-  Files files{{"a/memory.max", "9000000"}, {"a/memory.current", "8999000"},
+  Files files{{"a/memory.max", "9000000"},   {"a/memory.current", "8999000"},
               {"a/b/memory.max", "2000000"}, {"a/b/memory.current", "10"},
-              {"a/b/c/memory.max", "max"}, {"a/b/c/memory.current", "10"}};
+              {"a/b/c/memory.max", "max"},   {"a/b/c/memory.current", "10"}};
   EXPECT_EQ(free_of("0::/a/b/c", files), 1000);
   files["a/memory.current"] = "9000100";
   EXPECT_EQ(free_of("0::/a/b/c", files), 0);

@@ -58,14 +58,17 @@ def choose_device(device: str | None) -> str:
     """Unless one is given, the first GPU for which this build has kernels, or else the CPU."""
     if device is not None:
         return device
-    for index in range(_core.cuda_device_count()):
-        try:
-            _core.check_device(f"cuda:{index}")
-        except ValueError as error:
-            warnings.warn(f"{error}, so it is not used", stacklevel=2)
-        else:
-            return f"cuda:{index}" if index else "cuda"
-    return "cpu"
+    gpus = (f"cuda:{index}" if index else "cuda" for index in range(_core.cuda_device_count()))
+    return next(filter(_is_usable, gpus), "cpu")
+
+
+def _is_usable(gpu: str) -> bool:
+    try:
+        _core.check_device(gpu)
+    except ValueError as error:
+        warnings.warn(f"{error}, so it is not used", stacklevel=2)
+        return False
+    return True
 
 
 def use_threads(threads: int | None) -> None:

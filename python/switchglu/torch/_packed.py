@@ -84,11 +84,12 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
     def _unpack(self) -> Tensors:
         """A copy of the weights in host memory, under their names in a `state_dict`."""
         self._synchronize()
-        # Packed words are int32, because PyTorch's collectives and plain pickles reject uint32.
-        return {
-            name: torch.from_numpy(data).view(getattr(torch, dtype.replace("uint32", "int32"))).view(shape)
-            for name, (data, dtype, shape) in self._inner.unpack(self.packed).items()
-        }
+        tensors = {}
+        for name, (data, dtype, shape) in self._inner.unpack(self.packed).items():
+            # Packed words are int32, because PyTorch's collectives and plain pickles reject uint32.
+            element_type = getattr(torch, dtype.replace("uint32", "int32"))
+            tensors[name] = torch.from_numpy(data).view(element_type).view(shape)
+        return tensors
 
     def _pack(self, tensors: Tensors, keywords: Keywords) -> Packed:
         """Builds a new module from tensors like those of `_unpack`."""
