@@ -138,7 +138,7 @@ TEST_P(CApi, EachFaultIsNamed) {
   expect_named(tensors[0].name, nullptr, "name is null");
   expect_named(tensors[0].name, tensors[1].name, "given twice");
   expect_named(tensors[0].data, nullptr, "biases is null");
-  expect_named(tensors[0].dtype, 8, "dtype is 8");
+  expect_named(tensors[0].dtype, 9, "dtype is 9");
   expect_named(tensors[0].rank, 5, "has rank 5");
   expect_named(tensors[0].shape[0], -1, "extent -1");
   expect_refusal(switchglu_layer_plan(nullptr, 1, 1, 0, nullptr, nullptr, &error), "layer is null");
