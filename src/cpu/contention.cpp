@@ -17,6 +17,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/parse.h"
 #include "core/system.h"
 
 namespace switchglu::cpu {
@@ -33,14 +34,19 @@ constexpr milliseconds kWindow{20};
 
 const bool kHasWaitPolicy = std::getenv("OMP_WAIT_POLICY") != nullptr;
 
-/// All are zero on a kernel that does not count them. It allocates nothing.
-SchedulerStats read_stats() {
+/// Reads one line of /proc without allocating. It is empty on a kernel that lacks the file.
+std::array<char, 80> read_line(const char* path) {
   std::array<char, 80> text{};
-  const int file = open("/proc/thread-self/schedstat", O_RDONLY | O_CLOEXEC);  // NOLINT(*-vararg)
+  const int file = open(path, O_RDONLY | O_CLOEXEC);  // NOLINT(*-vararg)
   if (file < 0) return {};
   const bool has_text = read(file, text.data(), text.size() - 1) > 0;
   close(file);
-  if (!has_text) return {};
+  return has_text ? text : std::array<char, 80>{};
+}
+
+/// All are zero on a kernel that does not count them.
+SchedulerStats read_stats() {
+  auto text = read_line("/proc/thread-self/schedstat");
   char* rest = text.data();
   const auto next = [&] { return std::strtoll(rest, &rest, 10); };
   return {nanoseconds(next()), nanoseconds(next()), next()};
@@ -145,6 +151,13 @@ bool SchedulerStats::shows_contention(const SchedulerStats& before) const {
   return delay >= kLeastDelay && 4 * delay >= running - before.running;
 }
 
+bool others_are_runnable(std::string_view loadavg, int team_size) {
+  // The line is such as "0.52 0.58 0.59 17/311 4242", where 17 threads are runnable.
+  const std::string_view fields = loadavg.substr(0, loadavg.find('/'));
+  const auto runnable = parse_number<int>(fields.substr(fields.rfind(' ') + 1));
+  return !runnable || *runnable > team_size;
+}
+
 nanoseconds next_backoff(nanoseconds last, nanoseconds ago) {
   constexpr milliseconds kShortest{50};
   constexpr milliseconds kLongest{3200};
@@ -165,7 +178,8 @@ void watch_for_contention() {
   if (now < backoff.end()) return;
   const SchedulerStats stats = read_stats();
   // What a thread met before the last backoff ended says nothing of the present.
-  if (read_at > backoff.end() && stats.shows_contention(before)) {
+  if (read_at > backoff.end() && stats.shows_contention(before) &&
+      others_are_runnable(read_line("/proc/loadavg").data(), omp_get_num_threads())) {
     backoff.begin(now, omp_get_num_threads());
   }
   read_at = now;

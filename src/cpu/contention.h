@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <string_view>
 
 namespace switchglu::cpu {
 
@@ -28,6 +29,10 @@ struct SchedulerStats {
   /// Whether the thread has had to share its core since `before`.
   [[nodiscard]] bool shows_contention(const SchedulerStats& before) const;
 };
+
+/// Whether /proc/loadavg counts more runnable threads than the team's, or does not say. On an idle
+/// machine the scheduler may wake two of the team on one core. Sleeping would only repeat that.
+bool others_are_runnable(std::string_view loadavg, int team_size);
 
 /// The length of a backoff, given that of the last one and how long ago it ended. A passing
 /// disturbance gets a short one. Under lasting contention they grow, since each new try at spinning

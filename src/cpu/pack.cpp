@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/floats.h"
-#include "core/system.h"
+#include "cpu/parallel.h"
 
 namespace switchglu::cpu {
 namespace {
@@ -106,15 +106,13 @@ void pack_trailer(const StoredMatrix& matrix, const Layout& layout, std::byte* e
 }  // namespace
 
 void pack(std::span<const HostMatrix> experts, const Layout& layout, std::byte* out) {
-#pragma omp parallel for num_threads(thread_count()) collapse(2) schedule(static)
-  for (std::int64_t expert = 0; expert < std::ssize(experts); ++expert) {
-    for (int tile = 0; tile < layout.tiles; ++tile) {
-      const StoredMatrix& matrix = experts[expert];
-      std::byte* packed = out + expert * layout.expert_bytes;
-      pack_tile(matrix, layout, tile * kTileRows, layout.rows, packed + tile * layout.tile_bytes);
-      if (tile == layout.tiles - 1) pack_trailer(matrix, layout, packed);
-    }
-  }
+  parallel_for(true, std::ssize(experts) * layout.tiles, [&](std::int64_t task) {
+    const StoredMatrix& matrix = experts[task / layout.tiles];
+    const auto tile = static_cast<int>(task % layout.tiles);
+    std::byte* packed = out + task / layout.tiles * layout.expert_bytes;
+    pack_tile(matrix, layout, tile * kTileRows, layout.rows, packed + tile * layout.tile_bytes);
+    if (tile == layout.tiles - 1) pack_trailer(matrix, layout, packed);
+  });
 }
 
 void pack_rows(const StoredMatrix& matrix, int rows, const Layout& layout, std::byte* out) {

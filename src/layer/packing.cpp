@@ -5,7 +5,7 @@
 
 #include "core/arena.h"
 #include "core/refuse.h"
-#include "core/system.h"
+#include "cpu/parallel.h"
 #include "formats/scale_range.h"
 #include "layer/backends.h"
 
@@ -24,15 +24,14 @@ ScaleRange pack_experts(const Backend& backend, const StoredProjection& projecti
     std::vector<ScaleRange> ranges(count);
     std::vector<std::exception_ptr> refusals(count);
     // A lone matrix leaves the threads to its importer.
-#pragma omp parallel for num_threads(thread_count()) if (count > 1)
-    for (std::int64_t i = 0; i < count; ++i) {
+    cpu::parallel_for(count > 1, count, [&](std::int64_t i) {
       try {
         matrices[i] = projection.read(first + i);
         ranges[i] = ScaleRange::of(spec, matrices[i]);
       } catch (...) {
         refusals[i] = std::current_exception();
       }
-    }
+    });
     for (std::int64_t i = 0; i < count; ++i) {
       if (refusals[i]) std::rethrow_exception(refusals[i]);
       range.include(ranges[i]);

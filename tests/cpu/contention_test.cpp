@@ -20,6 +20,12 @@ TEST(Contention, ASharedCoreShowsButWakingAndHousekeepingDoNot) {
   EXPECT_FALSE(SchedulerStats().shows_contention({}));
 }
 
+TEST(Contention, ATeamDoesNotContendWithItself) {
+  EXPECT_FALSE(others_are_runnable("9.52 3.58 0.59 16/311 4242\n", 16));
+  EXPECT_TRUE(others_are_runnable("9.52 3.58 0.59 17/311 4242\n", 16));
+  EXPECT_TRUE(others_are_runnable("", 16));
+}
+
 TEST(Contention, BackoffsGrowOnlyWhileItLasts) {
   EXPECT_EQ(next_backoff(0ms, 1000s), 50ms);
   EXPECT_EQ(next_backoff(50ms, 40ms), 200ms);
