@@ -58,8 +58,8 @@ def choose_device(device: str | None) -> str:
     """Unless one is given, the first GPU for which this build has kernels, or else the CPU."""
     if device is not None:
         return device
-    gpus = (f"cuda:{index}" if index else "cuda" for index in range(_core.cuda_device_count()))
-    return next(filter(_is_usable, gpus), "cpu")
+    gpus = (f"cuda:{index}" for index in range(_core.cuda_device_count()))
+    return next(filter(_is_usable, gpus), "cpu").removesuffix(":0")
 
 
 def _is_usable(gpu: str) -> bool:
