@@ -19,7 +19,7 @@ Model random_model(std::string_view config, const ModelFormats& formats,
   const int experts = settings.experts().value_or(1);
   const int width =
       model::read_count(settings.find({"moe_intermediate_size", "intermediate_size"}), kMaxWidth);
-  const bool has_biases = settings.find({"attention_bias"}).flag(false);
+  const bool has_biases = settings.required_parts().biases;
 
   SyntheticWeights weights;
   Random seeds(0);
@@ -40,10 +40,14 @@ Model random_model(std::string_view config, const ModelFormats& formats,
   add_factors(each + ".input_layernorm.weight", model.hidden);
   add_factors(each + ".post_attention_layernorm.weight", model.hidden);
   const std::string attention = each + ".self_attn.";
-  add_matrix(attention + "q_proj", formats.others, model.query_columns(), model.hidden, has_biases);
-  add_matrix(attention + "k_proj", formats.others, model.key_columns(), model.hidden, has_biases);
-  add_matrix(attention + "v_proj", formats.others, model.key_columns(), model.hidden, has_biases);
-  add_matrix(attention + "o_proj", formats.others, model.hidden, model.query_columns(), has_biases);
+  add_matrix(attention + "q_proj", formats.others, model.query_columns(), model.hidden,
+             model.needs_qkv_bias);
+  add_matrix(attention + "k_proj", formats.others, model.key_columns(), model.hidden,
+             model.needs_qkv_bias);
+  add_matrix(attention + "v_proj", formats.others, model.key_columns(), model.hidden,
+             model.needs_qkv_bias);
+  add_matrix(attention + "o_proj", formats.others, model.hidden, model.query_columns(),
+             model.needs_output_bias);
   if (model.has_sinks) add_factors(attention + "sinks", model.heads.queries);
   if (model.head_norm != model::HeadNorm::kNone) {
     const bool each_head = model.head_norm == model::HeadNorm::kEachHead;
@@ -62,7 +66,8 @@ Model random_model(std::string_view config, const ModelFormats& formats,
 
   for (int layer = 0; layer < model.layers(); ++layer) {
     weights.add_alias(fmt::format("model.layers.{}", layer), each);
-    add_matrix(fmt::format("model.layers.{}.mlp.gate", layer), floats, experts, model.hidden);
+    add_matrix(fmt::format("model.layers.{}.mlp.gate", layer), floats, experts, model.hidden,
+               has_biases);
   }
   return Model::from_weights(weights.weights(), config, options);
 }

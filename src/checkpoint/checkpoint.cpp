@@ -16,6 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kExtension = ".safetensors";
+constexpr std::string_view kOnlyFile = "model.safetensors";
 
 /// True of a broken link too, so that a half-finished download is reported and not passed over.
 bool is_present(const fs::path& path) {
@@ -87,6 +88,15 @@ std::set<fs::path> shards_in_folder(const fs::path& folder) {
     if ((has_model && !is_model_file(name)) || shards.contains(folder / name)) continue;
     for (const std::string& shard : series_of(name)) shards.insert(folder / shard);
   }
+  // transformers reads only model.safetensors, and mlx-lm the files that add to it too. One that
+  // repeats its tensors, such as model.fp16.safetensors, is another copy.
+  if (const fs::path only = folder / kOnlyFile; shards.size() > 1 && shards.contains(only)) {
+    const Safetensors first(only);
+    const auto repeats = [&](const auto& entry) { return first.tensors.contains(entry.first); };
+    std::erase_if(shards, [&](const fs::path& shard) {
+      return shard != only && std::ranges::any_of(Safetensors(shard).tensors, repeats);
+    });
+  }
   return shards;
 }
 
@@ -148,6 +158,15 @@ void Checkpoint::add_indexed(const fs::path& index, bool may_be_stale) {
       for (const fs::path& shard : shards_in_folder(folder)) add(Safetensors(shard), shard);
       return;
     }
+  }
+
+  // Like transformers, it prefers model.safetensors to an index of other files.
+  if (const fs::path only = folder / kOnlyFile;
+      may_be_stale && is_present(only) && std::ranges::none_of(shards, [&](const fs::path& shard) {
+        return shard.filename() == kOnlyFile;
+      })) {
+    add(Safetensors(only), only);
+    return;
   }
 
   std::map<fs::path, Safetensors> files;

@@ -51,6 +51,15 @@ class Config {
   /// Refuses a family whose router is not exactly one of ours.
   [[nodiscard]] RoutingRule routing_rule() const;
 
+  /// The parts without which a block of the family would still run, but compute something else.
+  struct RequiredParts {
+    bool biases = false;  ///< of the router and of every projection
+    bool selection_bias = false;
+    bool shared_expert = false;
+    bool shared_gate = false;
+  };
+  [[nodiscard]] RequiredParts required_parts() const;
+
  private:
   [[nodiscard]] Json quantization() const;
   [[nodiscard]] DeclaredFormat stated_format(std::span<const std::string> names) const;

@@ -69,6 +69,13 @@ class Bank {
     first.check_match(gate_, "columns", spec_.hidden(), first.spec_.hidden());
   }
 
+  void check_has_biases() const {
+    for (const Projection* projection : {&gate_, &up_, &down_}) {
+      const Part& bias = projection->module().bias;
+      if (!bias) refuse("{} is missing, though the family's experts have biases", bias.name);
+    }
+  }
+
   [[nodiscard]] StoredBank read() const {
     return {gate_.read(spec_.gate), up_.read(spec_.up), down_.read(spec_.down), ids_};
   }
@@ -96,6 +103,7 @@ StoredGlu layer_of(const std::vector<Bank>& banks, const Config& config,
   check_quantized(options, std::ranges::any_of(banks, &Bank::is_quantized), banks.front().weight());
   for (const Bank& bank : banks) {
     bank.check_shapes_like(banks.front());
+    if (config.required_parts().biases) bank.check_has_biases();
     layer.banks.push_back(bank.read());
   }
   std::ranges::stable_sort(layer.banks, std::greater(),

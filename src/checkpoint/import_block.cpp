@@ -135,6 +135,20 @@ StoredBlock read_block(const BlockReader& reader, const BlockNames& names, const
   return block;
 }
 
+void check_none_missing(const StoredBlock& block, const BlockNames& names, std::string_view prefix,
+                        const Config& config) {
+  const Config::RequiredParts required = config.required_parts();
+  const auto check = [&](bool is_missing, std::string_view parent, std::string_view child) {
+    if (is_missing)
+      refuse("{} is missing, though this {} block has one", join_name(parent, child),
+             config.family());
+  };
+  check(required.biases && !block.router.spec.has_bias, names.router, "bias");
+  check(required.selection_bias && block.selection_bias.empty(), names.router, kSelectionBias);
+  check(required.shared_expert && !block.shared, prefix, kShared[required.shared_gate ? 0 : 1]);
+  check(required.shared_gate && !block.shared_gate, prefix, kSharedGates[0]);
+}
+
 void check_whole(const LoadOptions& options) {
   if (options.experts) refuse("a block's router needs all its experts: only a layer takes a range");
 }
@@ -160,8 +174,11 @@ StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
   checkpoint.check_readable(prefix);
   const RoutingRule chosen = rule ? *rule : config.routing_rule();
   const StoredGlu experts = import_glu(checkpoint, names.experts, options);
-  return read_block({checkpoint.tensors(), checkpoint.catalog(), config, options, experts}, names,
-                    experts, chosen);
+  StoredBlock block =
+      read_block({checkpoint.tensors(), checkpoint.catalog(), config, options, experts}, names,
+                 experts, chosen);
+  check_none_missing(block, names, prefix, config);
+  return block;
 }
 
 }  // namespace switchglu

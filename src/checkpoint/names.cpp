@@ -247,6 +247,12 @@ LayerNames find_expert(const Catalog& catalog, std::string_view prefix) {
   std::optional<LayerNames> expert = find_stacked(catalog, prefix);
   if (!expert) refuse("{} is missing", join_name(prefix, "gate_proj.weight"));
   for (ProjectionNames& projection : *expert) projection.is_stacked = false;
+  // Unlike a layer of experts, it shares its prefix with no router or norm.
+  for (const char* neighbour : kNeighbours) {
+    for (const auto& [tensor, rank] : entries_under(catalog, join_name(prefix, neighbour))) {
+      refuse("{} is not part of the gate, up or down projection of {}", tensor, prefix);
+    }
+  }
   return *expert;
 }
 

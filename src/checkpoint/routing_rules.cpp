@@ -17,10 +17,14 @@ using Scoring = RoutingRule::Scoring;
 /// The keys that a family's code reads.
 enum Reads : std::uint8_t { kNothing = 0, kNorm = 1, kScale = 2, kGroups = 4, kMethod = 8 };
 
+/// The optional tensors that a family's blocks have.
+enum Has : std::uint8_t { kBiases = 1, kSelection = 2, kGatedShared = 4 };
+
 struct Family {
   std::string_view name;
   RoutingRule rule;  ///< where the configuration is silent
   int reads = kNothing;
+  int has = 0;
 };
 
 constexpr RoutingRule kPlain{.normalize = false};
@@ -30,19 +34,19 @@ constexpr RoutingRule kGrouped{
 
 constexpr std::array kFamilies{
     Family{"deepseek_v2", kPlain, kScale | kMethod},
-    Family{"deepseek_v3", kGrouped, kNorm | kScale | kGroups},
-    Family{"deepseek_v32", kGrouped, kNorm | kScale | kGroups},
+    Family{"deepseek_v3", kGrouped, kNorm | kScale | kGroups, kSelection},
+    Family{"deepseek_v32", kGrouped, kNorm | kScale | kGroups, kSelection},
     Family{"deepseek_v4", {.scoring = Scoring::kSqrtSoftplus, .scale = 1.5F}, kScale},
-    Family{"glm4_moe", kSigmoid, kNorm | kScale | kGroups},
-    Family{"gpt_oss", {}},
+    Family{"glm4_moe", kSigmoid, kNorm | kScale | kGroups, kSelection},
+    Family{"gpt_oss", {}, kNothing, kBiases},
     Family{"granitemoe", {}},
-    Family{"kimi_k2", kGrouped, kNorm | kScale | kGroups},
+    Family{"kimi_k2", kGrouped, kNorm | kScale | kGroups, kSelection},
     Family{"mixtral", {}},
     Family{"olmoe", kPlain, kNorm},
-    Family{"qwen2_moe", kPlain, kNorm},
-    Family{"qwen3_5_moe", {}},
+    Family{"qwen2_moe", kPlain, kNorm, kGatedShared},
+    Family{"qwen3_5_moe", {}, kNothing, kGatedShared},
     Family{"qwen3_moe", kPlain, kNorm},
-    Family{"qwen3_next", {}, kNorm},
+    Family{"qwen3_next", {}, kNorm, kGatedShared},
     Family{"qwen3_vl_moe", {}},
 };
 
@@ -65,6 +69,18 @@ bool is_group_limited(const Json& method) {
 }
 
 }  // namespace
+
+Config::RequiredParts Config::required_parts() const {
+  const auto* known = std::ranges::find(kFamilies, family(), &Family::name);
+  if (known == kFamilies.end()) return {};
+  const auto is_set = [&](std::string_view key) { return !find({key}).is_empty(); };
+  const bool has_gate =
+      (known->has & kGatedShared) != 0 && is_set("shared_expert_intermediate_size");
+  return {.biases = (known->has & kBiases) != 0,
+          .selection_bias = (known->has & kSelection) != 0,
+          .shared_expert = has_gate || is_set("n_shared_experts"),
+          .shared_gate = has_gate};
+}
 
 RoutingRule Config::routing_rule() const {
   const Family& family = family_of(*this);

@@ -26,7 +26,11 @@ struct Family {
   bool has_sinks = false;
   bool has_clip = false;
   bool has_multipliers = false;
+  bool has_shared_expert = false;
+  /// Gives attention its learned biases. Only "attention_bias" gives o_proj one.
+  std::string_view bias_key = "attention_bias";
   // Where the configuration is silent.
+  bool has_bias = false;
   double epsilon = 1e-6;
   double theta = 1e4;
   int key_heads = 0;  ///< 0 for one to each query head
@@ -40,6 +44,7 @@ constexpr std::array kFamilies{
     Family{.name = "gpt_oss",
            .sliding = Sliding::kEveryOther,
            .has_sinks = true,
+           .has_bias = true,
            .epsilon = 1e-5,
            .theta = 1.5e5,
            .key_heads = 8,
@@ -47,12 +52,19 @@ constexpr std::array kFamilies{
            .window = 128,
            .needs_rope_scaling = true},
     Family{.name = "granitemoe", .has_multipliers = true},
-    Family{
-        .name = "mixtral", .sliding = Sliding::kAll, .epsilon = 1e-5, .theta = 1e6, .key_heads = 8},
+    Family{.name = "mixtral",
+           .sliding = Sliding::kAll,
+           .bias_key = "",
+           .epsilon = 1e-5,
+           .theta = 1e6,
+           .key_heads = 8},
     Family{.name = "olmoe", .head_norm = HeadNorm::kAllHeads, .has_clip = true, .epsilon = 1e-5},
     Family{.name = "qwen2_moe",
            .sliding = Sliding::kEveryOther,
            .slides_on_request = true,
+           .has_shared_expert = true,
+           .bias_key = "qkv_bias",
+           .has_bias = true,
            .key_heads = 16,
            .window = 4096,
            .window_layers = 28},
@@ -139,9 +151,15 @@ Architecture::Architecture(const Config& config) {
   if (const Json causal = config.find({"is_causal"}); !causal.flag(true)) {
     causal.reject("true, since bidirectional attention is not supported");
   }
+  if (const Json chunks = config.find({"dual_chunk_attention_config"}); !chunks.is_empty()) {
+    chunks.reject("none, since dual chunk attention is not supported");
+  }
   heads = read_heads(config, facts, hidden);
   head_norm = facts.head_norm;
   has_sinks = facts.has_sinks;
+  has_shared_expert = facts.has_shared_expert;
+  needs_qkv_bias = config.find({facts.bias_key}).flag(facts.has_bias);
+  needs_output_bias = needs_qkv_bias && facts.bias_key == "attention_bias";
   if (facts.has_clip) clip = positive("clip_qkv", 0);
   windows = read_windows(config, facts);
 

@@ -35,6 +35,9 @@ struct Architecture {
   Heads heads;
   HeadNorm head_norm = HeadNorm::kNone;
   bool has_sinks = false;
+  bool needs_qkv_bias = false;
+  bool needs_output_bias = false;
+  bool has_shared_expert = false;
   float clip = 0;            ///< of queries, keys and values; 0 for none
   std::vector<int> windows;  ///< the positions that a token sees, in each layer
   Rope rope;

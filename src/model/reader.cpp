@@ -43,7 +43,12 @@ Reader::Reader(const Checkpoint& checkpoint, const Architecture& architecture,
   body_ = first_of(kBodies);
   head_ = first_of(kHeads);
   // Like transformers, it does not tie a head that has weights of its own.
-  if (checkpoint.config().ties_embeddings() && !has(head_)) head_ = body_ + std::string(kEmbedding);
+  // safetensors' `save_model` keeps only the head of the two.
+  embedding_ = body_ + std::string(kEmbedding);
+  if (checkpoint.config().ties_embeddings()) {
+    if (!has(head_)) head_ = embedding_;
+    if (!has(embedding_)) embedding_ = head_;
+  }
   checkpoint.check_readable(body_);
   checkpoint.check_readable(head_);
   check_all_known();
@@ -77,8 +82,11 @@ std::string Reader::block_name(int index) const {
 void Reader::check_all_known() const {
   std::vector<std::string> parts{"input_layernorm.weight", "post_attention_layernorm.weight",
                                  "self_attn.q_proj",       "self_attn.k_proj",
-                                 "self_attn.v_proj",       "self_attn.o_proj",
-                                 "self_attn.rotary_emb"};
+                                 "self_attn.v_proj",       "self_attn.o_proj"};
+  // transformers computes these buffers anew, and old releases saved them.
+  for (const char* buffer : {"inv_freq", "original_inv_freq", "cos_cached", "sin_cached"}) {
+    parts.push_back(join_name("self_attn.rotary_emb", buffer));
+  }
   if (architecture_.has_sinks) parts.emplace_back("self_attn.sinks");
   if (architecture_.head_norm != HeadNorm::kNone) {
     parts.insert(parts.end(), {"self_attn.q_norm.weight", "self_attn.k_norm.weight"});
@@ -109,8 +117,8 @@ TensorRole Reader::role_of(std::string_view tensor) const {
   const auto contains = [&](std::string_view part) {
     return tensor.find(part) != std::string_view::npos;
   };
-  if (contains(kEmbedding)) {
-    return head_.ends_with(kEmbedding) ? TensorRole::kTiedEmbedding : TensorRole::kEmbedding;
+  if (tensor.starts_with(embedding_)) {
+    return head_ == embedding_ ? TensorRole::kTiedEmbedding : TensorRole::kEmbedding;
   }
   if (tensor.starts_with(head_)) return TensorRole::kHead;
   if (contains(".o_proj")) return TensorRole::kAttentionOutput;
@@ -149,7 +157,7 @@ StoredProjection Reader::converted(TensorRole role, std::string_view name,
 }
 
 StoredProjection Reader::embedding() const {
-  const std::string name = body_ + std::string(kEmbedding);
+  const std::string& name = embedding_;
   StoredProjection table = matrix(name, architecture_.vocabulary, architecture_.hidden);
   if (table.spec.has_bias) refuse("{}.bias has no place in an embedding", name);
   if (table.spec.is_permuted()) table = in_float32(table);
@@ -157,7 +165,7 @@ StoredProjection Reader::embedding() const {
 }
 
 std::optional<StoredProjection> Reader::head() const {
-  if (head_.ends_with(kEmbedding)) return std::nullopt;
+  if (head_ == embedding_) return std::nullopt;
   return converted(TensorRole::kHead, head_,
                    matrix(head_, architecture_.vocabulary, architecture_.hidden));
 }
@@ -189,6 +197,15 @@ StoredBlock Reader::block(const std::string& name) const {
     refuse("{} has {} inputs, but config.json says {}", name, block.experts.hidden(),
            architecture_.hidden);
   }
+  const std::int64_t experts = block.experts.experts();
+  if (const auto stated = checkpoint_.config().experts();
+      !is_dense && stated && *stated != experts) {
+    refuse("{} has {} experts, but config.json says {}", name, experts, *stated);
+  }
+  if (!is_dense && block.shared.has_value() != architecture_.has_shared_expert) {
+    refuse("{} has {} shared expert, unlike a {} model", name, block.shared ? "a" : "no",
+           architecture_.family);
+  }
   const auto convert = [&](TensorRole role, StoredGlu& glu) {
     for (StoredBank& bank : glu.banks) {
       for (StoredProjection* projection : {&bank.gate, &bank.up, &bank.down}) {
@@ -206,6 +223,13 @@ StoredLayer Reader::layer(int index) const {
   const Weights& tensors = checkpoint_.tensors();
   const std::string name = layer_name(index);
   const std::string attention = name + ".self_attn.";
+  for (const std::string_view module : {"q_proj", "k_proj", "v_proj", "o_proj"}) {
+    const std::string bias = fmt::format("{}{}.bias", attention, module);
+    if ((module == "o_proj" ? model.needs_output_bias : model.needs_qkv_bias) &&
+        !tensors.contains(bias)) {
+      refuse("{} is missing, though config.json or the family gives attention biases", bias);
+    }
+  }
   std::vector projections{matrix(attention + "q_proj", model.query_columns(), model.hidden),
                           matrix(attention + "k_proj", model.key_columns(), model.hidden),
                           matrix(attention + "v_proj", model.key_columns(), model.hidden)};

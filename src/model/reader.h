@@ -55,8 +55,8 @@ class Reader {
 
   const Checkpoint& checkpoint_;
   const Architecture& architecture_;
-  std::string body_;  ///< what holds the embedding, the layers and the final norm
-  std::string head_;  ///< or the embedding's name
+  std::string body_;              ///< what holds the embedding, the layers and the final norm
+  std::string embedding_, head_;  ///< the same name where they are tied
   std::optional<Quantizer> quantizer_;
 };
 

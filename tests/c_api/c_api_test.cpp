@@ -95,7 +95,8 @@ TEST_P(CApi, ALayerGivesTheSameBits) {
     Batch batch = bench::random_batch(small_spec(), 6, 3, DType::kBFloat16);
     if (!has_scores) batch.scores.clear();
     const bench::StagedCall ours(twin, batch, {});
-    const bench::StagedCall theirs(twin, batch, {});
+    // The C API reads the variables, and a cap on the instruction set changes the bits.
+    const bench::StagedCall theirs(twin, batch, Options::from_environment());
     theirs.run(twin);
     expect_refusal(forward(ours, 1), "workspace");
     ASSERT_EQ(forward(ours, bytes), SWITCHGLU_OK) << error.message;

@@ -5,9 +5,11 @@ import re
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import samples
 from switchglu import Model, SwitchGLU, dequantize, quantize
+from switchglu.cli import app
 from with_torch import to_array, torch
 
 transformers = pytest.importorskip("transformers")
@@ -174,6 +176,63 @@ def test_tensors_that_do_not_suit_their_model(tmp_path):
     theirs.model.layers[1].mlp = their_model("mixtral", hidden_size=128).model.layers[1].mlp
     with pytest.raises(ValueError, match=r"has 128 inputs, but config\.json says 64"):
         Model.load(saved_with(tmp_path, theirs))
+
+
+def saved_without(folder, theirs, ending, added=(), **settings):
+    safetensors = pytest.importorskip("safetensors.torch")
+    path = saved_with(folder, theirs, **settings) / "model.safetensors"
+    if not settings:
+        Model.load(folder)  # The positive control.
+    tensors = safetensors.load(path.read_bytes())
+    kept = {name: tensor for name, tensor in tensors.items() if not re.search(ending, name)}
+    safetensors.save_file(kept | {name: torch.ones(64) for name in added}, path)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "dropped", "named"),
+    [
+        ("qwen2_moe", "shared_expert_gate", "mlp.shared_expert_gate"),
+        ("qwen2_moe", "shared_expert", "mlp.shared_expert"),
+        ("qwen2_moe", "k_proj.bias", "k_proj.bias"),
+        ("gpt_oss", "o_proj.bias", "o_proj.bias"),
+        ("gpt_oss", "router.bias", "router.bias"),
+        ("gpt_oss", "down_proj_bias", "down_proj"),
+    ],
+)
+def test_a_missing_tensor_is_refused_though_the_rest_would_run(family, dropped, named, tmp_path):
+    folder = saved_without(tmp_path / "source", their_model(family), dropped)
+    with pytest.raises(ValueError, match=f"{named}.* is missing"):
+        Model.load(folder)
+    result = CliRunner().invoke(app, ["quantize", str(folder), str(tmp_path / "out")])
+    assert named.removeprefix("mlp.") in str(result.exception)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("added", "settings", "message"),
+    [
+        (["model.layers.0.mlp.norm.weight"], {}, "0.mlp.norm.weight is not part"),
+        (["model.layers.0.mlp.gate.weight"], {}, "0.mlp.gate.weight is not part"),
+        (["model.layers.1.self_attn.rotary_emb.scale"], {}, "rotary_emb.scale has no place"),
+        ([], {"attention_bias": True}, "q_proj.bias is missing"),
+        ([], {"num_experts": 2}, "experts, but config.json says 2"),
+        ([], {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+    ],
+)
+def test_what_the_model_would_ignore_is_refused(added, settings, message, tmp_path):
+    theirs = their_model("qwen3_moe", mlp_only_layers=[0])
+    with pytest.raises(ValueError, match=message):
+        Model.load(saved_without(tmp_path, theirs, "^$", added, **settings))
+
+
+def test_a_tied_model_may_be_saved_with_only_its_head(tmp_path):
+    theirs = their_model("granitemoe", tie_word_embeddings=True)
+    (saved_with(tmp_path, theirs) / "model.safetensors").unlink()
+    pytest.importorskip("safetensors.torch").save_model(theirs, tmp_path / "model.safetensors")
+    assert_same(Model.load(tmp_path), theirs)
+    assert CliRunner().invoke(app, ["quantize", str(tmp_path), str(tmp_path / "q")]).exit_code == 0
+    assert Model.load(tmp_path / "q").vocab_size == theirs.config.vocab_size
 
 
 def test_attention_that_is_not_causal_is_refused(tmp_path):

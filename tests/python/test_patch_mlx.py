@@ -328,3 +328,23 @@ def test_mlx_lm_loads_what_it_saved_of_a_patched_model(folder, tmp_path):
     utils.save_model(tmp_path, model, donate_model=True)
     shutil.copy(folder / "config.json", tmp_path)
     assert_same_arrays(parameters(utils.load_model(tmp_path)[0]), parameters(theirs))
+
+
+def test_mlx_lm_quantizes_and_dequantizes_the_experts_of_a_patched_model():
+    ours, theirs = nn.Sequential(stock()), nn.Sequential(stock())
+    switchglu.patch(ours)
+    for change in (lambda model: utils.quantize_model(model, {}, 64, 4), utils.dequantize_model):
+        for model in (ours, theirs):
+            change(model)
+        assert_same_arrays(parameters(ours), parameters(theirs))
+        assert_close(ours.layers[0](*inputs()), theirs.layers[0](*inputs()))
+
+
+def test_a_save_that_its_config_would_contradict_is_refused(tmp_path):
+    model = nn.Sequential(stock())
+    switchglu.patch(model, bits=4)
+    with pytest.raises(ValueError, match="config no longer describes"):
+        utils.save_model(tmp_path, model)
+    assert not list(tmp_path.iterdir())
+    utils.save_model(tmp_path, utils.dequantize_model(model))
+    assert (tmp_path / "model.safetensors").exists()

@@ -168,3 +168,10 @@ def test_a_pickled_model_is_whole(form, device, tmp_path):
     other = patched(other_model("gpt_oss").to(device), **form)
     twin.load_state_dict(other.state_dict())
     assert torch.equal(logits(twin), logits(other))
+
+
+def test_weights_that_a_call_would_ignore_are_refused():
+    model, ids = patched(tiny.model_of("qwen3_moe")), torch.tensor([[1, 2]])
+    torch.func.functional_call(model, dict(model.named_parameters()), ids)
+    with pytest.raises(ValueError, match="use load_state_dict"):
+        torch.func.functional_call(model, other_model("qwen3_moe").state_dict(), ids)

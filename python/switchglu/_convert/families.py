@@ -39,6 +39,7 @@ class Family:
     )
     unquantized: tuple[str, ...] = ()  # Matrices that mlx-lm cannot load quantized.
     can_tie: bool = False  # Whether mlx-lm can use the embedding as the head.
+    has_selection_bias: bool = False
     has_draft_layers: bool = False  # After the last layer, to predict further tokens.
     # Tensors to which transformers adds 1 when it runs, and mlx-lm when it converts.
     shifted: tuple[str, ...] = ()
@@ -90,6 +91,7 @@ FAMILIES = {
         needed=("self_attn.kv_a_proj_with_mqa", "self_attn.o_proj"),
         unquantized=("self_attn.kv_b_proj",),
         biased_if=_LATENT_BIASES,
+        has_selection_bias=True,
         has_draft_layers=True,
         experts_key="n_routed_experts",
         fixed={"rope_interleave": True},
@@ -99,6 +101,7 @@ FAMILIES = {
     "glm4_moe": Family(
         (*_QWEN3_MODULES, *_mlp("mlp.shared_experts")),
         biased_if={"attention_bias": _ATTENTION[:3]},
+        has_selection_bias=True,
         has_draft_layers=True,
         experts_key="n_routed_experts",
         fixed={"rope_scaling": None},

@@ -17,6 +17,7 @@ from .shards import Entry
 _MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
 _FLOATS = ("float32", "float16", "bfloat16")
 _NORMS = ("input_layernorm", "post_attention_layernorm")
+_SHARED_KEYS = ("shared_expert_intermediate_size", "n_shared_experts")
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FINAL_NORM = "model.norm.weight"
 # Their values differ in digits that 16 bits would lose.
@@ -74,6 +75,8 @@ class Targets:
         layers = self._renamed(checkpoint.layers(), are_experts=True)
         # The experts' names tell whether mlx-lm has already changed the other tensors.
         self._is_adapted = any(p.endswith(self._family.experts) for p in layers.values())
+        if config.is_tied and _HEAD in sources and _EMBEDDING not in sources:
+            sources[_EMBEDDING] = sources.pop(_HEAD)  # As safetensors' `save_model` leaves them.
         self._check_whole(sources.keys() | layers.keys())
 
         # As in transformers, a head that has weights of its own is not tied.
@@ -143,9 +146,13 @@ class Targets:
             parts = [*_NORMS, *family.needed]
             if f"{layer}.{family.experts}" in names:
                 parts.append(family.router)
+                if any(self._config.text.get(key) for key in _SHARED_KEYS):
+                    parts += [name for name in family.modules if name.startswith("mlp.shared_")]
             else:
                 parts += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
             needed += [f"{layer}.{part}.weight" for part in parts]
+            if family.has_selection_bias and family.router in parts:
+                needed.append(f"{layer}.{family.router}.e_score_correction_bias")
             if missing := next((name for name in needed if name not in names), None):
                 raise ValueError(f"the checkpoint has no {missing}")
             needed.clear()

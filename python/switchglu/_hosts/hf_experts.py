@@ -70,6 +70,11 @@ def _forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: A
         raise ValueError(
             f"experts_implementation={NAME!r} needs switchglu.patch or switchglu.from_pretrained"
         )
+    if "down_proj" in vars(module) or "down_proj" in module._parameters:
+        raise ValueError(
+            "the experts are packed, so a down_proj that is assigned or passed to functional_call "
+            "would be ignored: use load_state_dict"
+        )
     layer = module.switchglu
     y = layer(hidden_states, top_k_index, top_k_weights)
     if not torch.compiler.is_compiling():

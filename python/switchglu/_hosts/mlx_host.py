@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm import utils
 from mlx_lm.models import switch_layers
 
 from .._loaded import Keywords
@@ -18,14 +21,12 @@ from .layers import (
     quantize_experts,
     shape_of,
 )
-from .mlx_experts import FusedSwitchGLU, from_numpy, to_numpy
+from .mlx_experts import FusedSwitchGLU, arrays_of, from_numpy, to_numpy
 
 _PLAIN_ACTIVATIONS = {
     "mlx_lm.models.switch_layers.SwiGLU": "swiglu",
     "mlx_lm.models.gemma4_text.GeGLU": "geglu",
 }
-_LINEARS = (switch_layers.SwitchLinear, switch_layers.QuantizedSwitchLinear)
-_SUFFIXES = {"weight", "scales", "biases", "bias", "global_scale"}
 
 
 def find(model: Any) -> dict[str, Any]:
@@ -39,9 +40,7 @@ def is_patched(module: Any) -> bool:
 
 
 def is_quantized(module: Any) -> bool:
-    if is_patched(module):
-        return bool(module.is_quantized)
-    return any("scales" in module[projection] for projection in PROJECTIONS)
+    return any(isinstance(module[p], switch_layers.QuantizedSwitchLinear) for p in PROJECTIONS)
 
 
 def examine(model: Any, name: str, form: Format | None) -> None:
@@ -53,12 +52,12 @@ def examine(model: Any, name: str, form: Format | None) -> None:
         raise DeclinedError("MLX runs on the GPU (Metal or CUDA), and the layer reads CPU arrays")
     if isinstance(module, switch_layers.SwitchMLP):
         raise DeclinedError("its experts have no gate projection")
-    if not _has_stock_call(module):
+    if getattr(type(module).__call__, "__globals__", None) is not vars(switch_layers):
         raise DeclinedError("its __call__ is overridden")
     if {*module} != {*PROJECTIONS, "activation"} and {*module} != {*PROJECTIONS}:
         raise DeclinedError(f"it holds {sorted(module)}: expected projections and an activation")
     for projection in PROJECTIONS:
-        _check_linear(projection, module[projection])
+        arrays_of(projection, module[projection])
     _activation_of(module)
     if not is_quantized(module):
         check_format(form, module.down_proj.weight.shape)
@@ -67,28 +66,54 @@ def examine(model: Any, name: str, form: Format | None) -> None:
 def replace(model: Any, name: str, form: Format | None, watch: PathWatch) -> None:
     module = find(model)[name]
     keywords = module._keywords.copy() if is_patched(module) else _activation_of(module)
-    arrays = {f"{p}.{suffix}": array for p in PROJECTIONS for suffix, array in module[p].items()}
+    projections = {p: _projection_like(module[p], arrays_of(p, module[p])) for p in PROJECTIONS}
     if form is not None and not is_quantized(module):
-        quantized = quantize_experts({key: to_numpy(array) for key, array in arrays.items()}, form)
-        biases = {key: array for key, array in arrays.items() if key.endswith(".bias")}
-        arrays = {key: from_numpy(quantized.pop(key)) for key in [*quantized]} | biases
-        keywords["mode"] = form.mode
-    FusedSwitchGLU(arrays, keywords, watch).take_over(module)
-    del arrays
+        projections = _quantized(projections, form)
+    FusedSwitchGLU(projections, keywords, watch).take_over(module)
     # MLX would keep the freed weights for arrays of their size.
     mx.clear_cache()
 
 
-def _has_stock_call(module: Any) -> bool:
-    home = getattr(type(module).__call__, "__globals__", None)
-    return home is vars(switch_layers)
+def _projection_like(model: Any, arrays: dict[str, Any], kind: Any = None, **settings: Any) -> Any:
+    """The constructors would allocate random weights."""
+    projection = dict.__new__(kind or type(model))
+    vars(projection).update(copy.deepcopy(vars(model)), **settings)
+    dict.update(projection, arrays)
+    return projection
 
 
-def _check_linear(name: str, linear: Any) -> None:
-    if not (isinstance(linear, _LINEARS) and _has_stock_call(linear) and {*linear} <= _SUFFIXES):
-        raise DeclinedError(f"its {name} is a {type(linear).__name__}, not mlx-lm's as it comes")
-    if any(array.dtype == mx.float64 for array in linear.values()):
-        raise DeclinedError(f"its {name} is float64: expected float32, float16 or bfloat16")
+def _quantized(projections: dict[str, Any], form: Format) -> dict[str, Any]:
+    floats = {f"{p}.{key}": to_numpy(a) for p in PROJECTIONS for key, a in projections[p].items()}
+    parts = quantize_experts(floats, form)
+    settings = {"biases": None, "global_scale": None, "is_quantized_by_patch": True}
+    settings |= {"bits": form.bits, "group_size": form.group_size, "mode": form.mode}
+    quantized = {}
+    for name, source in projections.items():
+        keys = [key for key in parts if key.startswith(f"{name}.")]
+        arrays = {key.split(".")[1]: from_numpy(parts.pop(key)) for key in keys}
+        arrays |= {"bias": source.bias} if "bias" in source else {}
+        others = {key: value for key, value in settings.items() if key not in arrays}
+        kind = switch_layers.QuantizedSwitchLinear
+        quantized[name] = _projection_like(source, arrays, kind, **others)
+    return quantized
+
+
+def _guard_saving(save_model: Any) -> Any:
+    """mlx-lm saves the caller's config with the weights, which does not know their format."""
+
+    @functools.wraps(save_model)
+    def guarded(save_path: Any, model: Any, **keywords: Any) -> Any:
+        if any(vars(module).get("is_quantized_by_patch") for module in model.modules()):
+            raise ValueError(
+                "patch has quantized the experts, so the model's config no longer describes them: "
+                "use switchglu quantize, or mlx-lm's quantize_model in place of patch's format"
+            )
+        return save_model(save_path, model, **keywords)
+
+    return guarded
+
+
+utils.save_model = _guard_saving(utils.save_model)
 
 
 def _activation_of(module: Any) -> Keywords:
