@@ -33,8 +33,8 @@ void widen(const void* values, DType dtype, std::int64_t count, float* to) {
   for (std::int64_t i = 0; i < count; ++i) to[i] = read_float(values, dtype, i);
 }
 
-nb::object dequantized(const StoredProjection& projection, const Extents& shape) {
-  if (projection.spec.is_permuted()) return dequantized(in_float32(projection), shape);
+nb::object dequantized(const StoredProjection& stored, const Extents& shape) {
+  const StoredProjection projection = stored.spec.is_permuted() ? in_float32(stored) : stored;
   const MatrixSpec& spec = projection.spec;
   const CodecInfo& codec = spec.format.info();
   const std::int64_t count = spec.rows * spec.columns;
@@ -46,7 +46,8 @@ nb::object dequantized(const StoredProjection& projection, const Extents& shape)
         widen(matrix.codes, *codec.code_type, count, to);
       } else {
         backend_for(Device::cpu())
-            .run(GroupsToDequantize{spec.format, matrix, count / GroupsToDequantize::kRun, to});
+            .run(GroupsToDequantize{spec.format, matrix.view(), count / GroupsToDequantize::kRun,
+                                    to});
       }
       to += count;
     }

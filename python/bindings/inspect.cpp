@@ -48,7 +48,7 @@ nb::dict describe(const LayerSpec& layer) {
   fields["intermediate_size"] = largest.width();
   fields["activation"] = to_string(largest.activation.kind);
   fields["weight_bytes"] = bytes;
-  if (others.size() > 0) fields["other_experts"] = others;
+  if (!others.empty()) fields["other_experts"] = others;
   return fields;
 }
 

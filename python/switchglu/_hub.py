@@ -10,7 +10,6 @@ from . import _core
 from ._files import read_object
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_ONLY_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     _INDEX,
@@ -74,9 +73,6 @@ def _add_weights(folder: Path, add: Callable[[list[str]], None]) -> None:
     # The loader reports a malformed index.
     listed = weight_map.values() if isinstance(weight_map, dict) else []
     if shards := sorted({os.path.normpath(shard) for shard in listed if isinstance(shard, str)}):
-        add([_ONLY_FILE])
-        if (folder / _ONLY_FILE).is_file() and _ONLY_FILE not in shards:
-            return
         add([glob.escape(shard) for shard in shards])
         if all((folder / shard).is_file() for shard in shards):
             return

@@ -160,15 +160,6 @@ void Checkpoint::add_indexed(const fs::path& index, bool may_be_stale) {
     }
   }
 
-  // Like transformers, it prefers model.safetensors to an index of other files.
-  if (const fs::path only = folder / kOnlyFile;
-      may_be_stale && is_present(only) && std::ranges::none_of(shards, [&](const fs::path& shard) {
-        return shard.filename() == kOnlyFile;
-      })) {
-    add(Safetensors(only), only);
-    return;
-  }
-
   std::map<fs::path, Safetensors> files;
   for (const fs::path& shard : shards) files.emplace(shard, shard);
   const auto entries = weight_map.members();

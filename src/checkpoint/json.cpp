@@ -111,7 +111,8 @@ std::vector<std::pair<std::string, Json>> Json::members() const {
 }
 
 bool Json::is_empty() const {
-  return value_ == nullptr || value_->empty() || *value_ == false || *value_ == 0 || *value_ == "";
+  return value_ == nullptr || value_->empty() || *value_ == false || *value_ == 0 ||
+         (value_->is_string() && string().empty());
 }
 
 bool Json::is_list() const { return value_ != nullptr && value_->is_array(); }

@@ -168,8 +168,8 @@ Projection::Projection(std::vector<Module> modules)
   check_limit(module().weight, rows(), "rows", kMaxWidth);
 }
 
-Projection::Projection(Module stack, const std::optional<ExpertRange>& wanted)
-    : modules_(std::make_shared<std::vector<Module>>(1, std::move(stack))) {
+Projection::Projection(const Module& stack, const std::optional<ExpertRange>& wanted)
+    : modules_(std::make_shared<std::vector<Module>>(1, stack)) {
   check_shapes(module(), true);
   stacked_ = module().weight->shape[0];
   wanted_ = choose_experts(wanted, stacked_, module().weight.name);

@@ -25,7 +25,7 @@ class Projection {
   // These check all that does not depend on the format.
   /// One module for each expert.
   explicit Projection(std::vector<Module> modules);
-  Projection(Module stack, const std::optional<ExpertRange>& wanted);
+  Projection(const Module& stack, const std::optional<ExpertRange>& wanted);
 
   /// The stack, or the first expert's, which the others match in types and shapes.
   [[nodiscard]] const Module& module() const { return modules_->front(); }

@@ -94,9 +94,8 @@ void add_groups(Scheme& scheme, const Settings& settings, const Json& overrides)
 void read_gptq(Scheme& scheme, const Settings& settings) {
   const std::string_view format =
       one_of(settings.find({"checkpoint_format", "format"}), {"gptq", "gptq_v2", "gptq_p"});
-  scheme.packing = format == "gptq"      ? Packing::kGptqV1
-                   : format == "gptq_v2" ? Packing::kGptqV2
-                                         : Packing::kGptqPlanar;
+  scheme.packing = format == "gptq_v2" ? Packing::kGptqV2 : Packing::kGptqV1;
+  if (format == "gptq_p") scheme.packing = Packing::kGptqPlanar;
   if (const Json marlin = settings.find({"is_marlin_format"}); marlin.flag(false)) {
     marlin.reject("false, since Marlin's layout is not supported");
   }

@@ -32,7 +32,7 @@ using std::chrono::nanoseconds;
 /// a thousandth of it.
 constexpr milliseconds kWindow{20};
 
-const bool kHasWaitPolicy = std::getenv("OMP_WAIT_POLICY") != nullptr;
+const bool has_wait_policy = std::getenv("OMP_WAIT_POLICY") != nullptr;
 
 /// Reads one line of /proc without allocating. It is empty on a kernel that lacks the file.
 std::array<char, 80> read_line(const char* path) {
@@ -167,7 +167,7 @@ nanoseconds next_backoff(nanoseconds last, nanoseconds ago) {
 }
 
 void watch_for_contention() {
-  if (kHasWaitPolicy) return;
+  if (has_wait_policy) return;
   thread_local Clock::time_point read_at;
   thread_local SchedulerStats before;
   const Clock::time_point now = Clock::now();

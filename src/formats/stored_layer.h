@@ -29,6 +29,9 @@ std::array<StoredPart, 3> parts_of(const MatrixSpec& spec);
 struct HostMatrix : StoredMatrix {
   std::vector<std::shared_ptr<std::byte[]>> storage = {};
 
+  /// The view lasts as long as this does.
+  [[nodiscard]] const StoredMatrix& view() const { return *this; }
+
   /// Points `member` at new, uninitialised memory, and returns that for writing.
   std::byte* allocate(MatrixMember member, std::int64_t bytes);
 };

@@ -20,7 +20,7 @@ void upload_embedding(Network& network, const StoredProjection& table) {
   network.embedding_bytes = sizes.used();
   network.embedding_memory = backend.allocate(sizes.used());
   const HostMatrix matrix = table.read(0);
-  network.embedding = {spec.format, matrix};
+  network.embedding = {spec.format, matrix.view()};
   Arena arena(network.embedding_memory.get());
   for (const auto& [part, row_bytes] : parts_of(spec)) {
     auto* to = arena.take<std::byte>(spec.rows * row_bytes);

@@ -14,6 +14,7 @@ from with_torch import to_array, torch
 
 transformers = pytest.importorskip("transformers")
 
+QUANTIZE = ["quantize", "--group-size", "32"]
 SIZES = {
     "vocab_size": 203,
     "hidden_size": 64,
@@ -204,7 +205,7 @@ def test_a_missing_tensor_is_refused_though_the_rest_would_run(family, dropped, 
     folder = saved_without(tmp_path / "source", their_model(family), dropped)
     with pytest.raises(ValueError, match=f"{named}.* is missing"):
         Model.load(folder)
-    result = CliRunner().invoke(app, ["quantize", str(folder), str(tmp_path / "out")])
+    result = CliRunner().invoke(app, [*QUANTIZE, str(folder), str(tmp_path / "out")])
     assert named.removeprefix("mlp.") in str(result.exception)
     assert not (tmp_path / "out").exists()
 
@@ -231,7 +232,7 @@ def test_a_tied_model_may_be_saved_with_only_its_head(tmp_path):
     (saved_with(tmp_path, theirs) / "model.safetensors").unlink()
     pytest.importorskip("safetensors.torch").save_model(theirs, tmp_path / "model.safetensors")
     assert_same(Model.load(tmp_path), theirs)
-    assert CliRunner().invoke(app, ["quantize", str(tmp_path), str(tmp_path / "q")]).exit_code == 0
+    assert CliRunner().invoke(app, [*QUANTIZE, str(tmp_path), str(tmp_path / "q")]).exit_code == 0
     assert Model.load(tmp_path / "q").vocab_size == theirs.config.vocab_size
 
 

@@ -38,11 +38,10 @@ def assert_refused(path, message, error=ValueError):
         SwitchGLU.load(path, PREFIX)
 
 
-def test_model_safetensors_wins_over_other_copies(folder, weights):
+def test_the_index_and_then_model_safetensors_win_over_other_copies(folder, weights):
     other = samples.layer(bias=False)
     write_file(folder / "model.safetensors", other)
-    assert_computes(SwitchGLU.load(folder, PREFIX), other)
-    assert_computes(SwitchGLU.load(folder / INDEX, PREFIX), weights)
+    assert_computes(SwitchGLU.load(folder, PREFIX), weights)
     (folder / INDEX).unlink()
     write_file(folder / "model.fp16.safetensors", weights)
     assert_computes(SwitchGLU.load(folder, PREFIX), other)

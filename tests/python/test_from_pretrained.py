@@ -338,7 +338,7 @@ def test_a_fault_is_named(folder, fault, message):
 def test_experts_without_the_models_biases_are_refused(saved, tmp_path):
     shutil.copytree(saved("gpt_oss"), tmp_path, dirs_exist_ok=True)
     dropping("down_proj_bias")(tmp_path)
-    with pytest.raises(ValueError, match=r"down projection .* lacks the model's bias"):
+    with pytest.raises(ValueError, match=r"down_proj_bias is missing"):
         switchglu.from_pretrained(tmp_path)
 
 

@@ -393,6 +393,7 @@ def test_mxfp4_is_never_transposed(tmp_path):
         for name, shape in shapes.items():
             tensors[f"{PREFIX}.{name}_proj_blocks"] = np.zeros((2, *shape, 16), np.uint8)
             tensors[f"{PREFIX}.{name}_proj_scales"] = np.full((2, *shape), 127, np.uint8)
+            tensors[f"{PREFIX}.{name}_proj_bias"] = np.zeros((2, shape[0]), np.float32)
         return samples.write_model(tmp_path, tensors, model_type="gpt_oss")
 
     assert SwitchGLU.load(write(gate_up=(64, 3), down=(96, 1)), PREFIX).hidden_size == 96

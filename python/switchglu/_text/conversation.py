@@ -70,6 +70,8 @@ class Conversation:
 
     def _is_setting(self, key: str, value: str) -> bool:
         """A template may compare a setting such as "high", and never write it."""
+        if key not in self.template:
+            return key in self.variables  # A variable that is never read has its own refusal.
         compares_key = rf"""\b{re.escape(key[:100])}\b['"\]\s]*(\|\s*\w+\s*)*(==|!=|(not )?in\b)"""
         spells_value = f"""['"]{re.escape(value[:32])}['"]"""
         return bool(

@@ -35,18 +35,19 @@ std::uint32_t read_planar_code(const std::byte* stream, int bits, std::int64_t i
   const auto low_bits = static_cast<int>(std::bit_floor(static_cast<unsigned>(bits)));
   const std::byte* low = stream + index / kWordBits * 4 * bits;
   const std::int64_t place = index % kWordBits;
-  return read_code(low, low_bits, place) | read_code(low + 4 * low_bits, bits - low_bits, place)
+  return read_code(low, low_bits, place) | read_code(low + 4L * low_bits, bits - low_bits, place)
                                                << low_bits;
 }
 
 /// Turns bit planes into one bit stream, in place.
 void merge_planes(std::byte* codes, int bits, std::int64_t words) {
-  for (std::byte* run = codes; run < codes + 4 * words; run += 4 * bits) {
+  for (std::byte* run = codes; run < codes + 4 * words; run += 4L * bits) {
     std::array<std::uint64_t, kWordBits / 8> octets{};  // Eight codes are `bits` whole bytes.
     for (int i = 0; i < kWordBits; ++i) {
       octets[i / 8] |= std::uint64_t{read_planar_code(run, bits, i)} << i % 8 * bits;
     }
-    for (int i = 0; i < std::ssize(octets); ++i) std::memcpy(run + i * bits, &octets[i], bits);
+    for (std::int64_t i = 0; i < std::ssize(octets); ++i)
+      std::memcpy(run + i * bits, &octets[i], bits);
   }
 }
 
@@ -92,10 +93,9 @@ Module from_gptq(const Source& source) {
   const bool is_first = source.scheme.packing == Scheme::Packing::kGptqV1;
   Module module = matrix.import(source, [=](std::int64_t row, std::int64_t block) {
     const std::byte* stream = bytes_of(zeros) + 4 * block * zeros->shape[1];
-    const std::uint32_t zero = is_first    ? restored_zero(stream, bits, row)
-                               : is_planar ? read_planar_code(stream, bits, row)
-                                           : read_code(stream, bits, row);
-    if (const std::uint32_t middle = 1U << (bits - 1); is_symmetric && zero != middle) {
+    const auto read = is_planar ? read_planar_code : read_code;
+    const std::uint32_t zero = (is_first ? restored_zero : read)(stream, bits, row);
+    if (const std::uint32_t middle = (1U << bits) / 2; is_symmetric && zero != middle) {
       refuse("{} holds the zero point {}, but sym means {}: check sym and checkpoint_format",
              zeros.name, zero, middle);
     }

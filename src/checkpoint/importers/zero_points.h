@@ -28,7 +28,8 @@ struct ZeroPoints {
       check_shape(scales, is_transposed ? Shape{blocks, rows} : Shape{rows, blocks}, codes);
     }
     const Groups groups({rows}, columns, block(source), scales);
-    const auto scale = [view = *scales, row_step = is_transposed ? 1 : (is_shared ? 0 : blocks),
+    const std::int64_t row_scales = is_shared ? 0 : blocks;
+    const auto scale = [view = *scales, row_step = is_transposed ? 1 : row_scales,
                         block_step = is_transposed ? rows : 1](
                            std::int64_t /*matrix*/, std::int64_t row, std::int64_t block) {
       return read_float(view.data, view.dtype, row * row_step + block * block_step);
