@@ -47,7 +47,7 @@ class _PackedProjection(nn.Module):  # type: ignore[misc]
         if key not in PARTS:
             return
         self.__class__ = type(self).__bases__[1]
-        store, name, dtypes = vars(self).pop("_packed")
+        store, name, dtypes = self.__dict__.pop("_packed")
         for suffix, dtype in dtypes.items():
             self[suffix] = store.take(f"{name}.{suffix}").astype(dtype)
 
@@ -94,7 +94,7 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
     def __init__(self, projections: dict[str, Any], keywords: Keywords, watch: PathWatch) -> None:
         super().__init__()
         self._watch = watch
-        vars(self)["_keywords"] = keywords  # MLX would take a dict for a group of parameters.
+        self.__dict__["_keywords"] = keywords  # MLX would take a dict for a group of parameters.
         dict.update(self, projections)
 
     def take_over(self, module: Any) -> None:
@@ -139,7 +139,7 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
             projection = self[name]
             dtypes = {suffix: projection.pop(suffix).dtype for suffix in projection.keys() & PARTS}
             vars(projection)["_packed"] = store, name, dtypes
-            projection.__class__ = _packed_class(type(projection))
+            projection.__class__ = _packed_class(projection.__class__)
         # MLX would keep the freed weights for arrays of their size.
         mx.clear_cache()
         return layer

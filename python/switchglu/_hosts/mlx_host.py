@@ -85,7 +85,7 @@ def _projection_like(model: Any, arrays: dict[str, Any], kind: Any = None, **set
 def _quantized(projections: dict[str, Any], form: Format) -> dict[str, Any]:
     floats = {f"{p}.{key}": to_numpy(a) for p in PROJECTIONS for key, a in projections[p].items()}
     parts = quantize_experts(floats, form)
-    settings = {"biases": None, "global_scale": None, "is_quantized_by_patch": True}
+    settings: dict[str, Any] = {"biases": None, "global_scale": None, "is_quantized_by_patch": True}
     settings |= {"bits": form.bits, "group_size": form.group_size, "mode": form.mode}
     quantized = {}
     for name, source in projections.items():
