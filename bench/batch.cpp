@@ -3,8 +3,9 @@
 #include <numeric>
 #include <utility>
 
+#include "core/floats.h"
 #include "core/random.h"
-#include "formats/reference.h"
+#include "testing/reference.h"
 
 namespace switchglu::bench {
 
@@ -27,7 +28,7 @@ Batch random_batch(const GluSpec& spec, std::int64_t tokens, std::int64_t top_k,
   Batch batch{.dtype = dtype,
               .tokens = tokens,
               .top_k = top_k,
-              .x = std::vector<float>(tokens * spec.hidden()),
+              .x = std::vector<float>(tokens * spec.hidden_size()),
               .ids = random_ids(tokens, top_k, spec.experts(), seed),
               .scores = std::vector<float>(tokens * top_k)};
   Random random(seed);

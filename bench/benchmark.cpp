@@ -8,7 +8,7 @@
 #include "bench/machine.h"
 #include "bench/staged_call.h"
 #include "core/refuse.h"
-#include "formats/reference.h"
+#include "testing/reference.h"
 
 namespace switchglu::bench {
 namespace {
@@ -74,7 +74,7 @@ Routings draw_routings(const StoredGlu& layer, const Settings& settings, std::in
   return routings;
 }
 
-/// The first and the last token's results, end to end.
+/// Returns the first and the last token's results, end to end.
 template <class Token>
 std::vector<double> first_and_last(std::int64_t tokens, const Token& token) {
   std::vector<double> values = token(0);
@@ -150,8 +150,9 @@ Comparison Benchmark::measure(std::int64_t tokens) const {
   comparison.weight_bytes = per_call(routings.total_bytes);
   comparison.read_seconds = per_call(quickest_read->median);
   if (flop_rate_) {
-    const std::int64_t products = 3 * tokens * settings_.top_k * spec.hidden() * spec.width();
-    comparison.compute_seconds = 2 * static_cast<double>(products) / *flop_rate_;
+    const std::int64_t multiply_adds =
+        3 * tokens * settings_.top_k * spec.hidden_size() * spec.intermediate_size();
+    comparison.compute_seconds = 2 * static_cast<double>(multiply_adds) / *flop_rate_;
   }
 
   const std::vector<double> expected = first_and_last(
@@ -161,7 +162,7 @@ Comparison Benchmark::measure(std::int64_t tokens) const {
     arm.y.poison();
     arm.run(layer);
     const std::vector<double> actual = first_and_last(tokens, [&](std::int64_t token) {
-      return arm.y.read(token * spec.hidden(), spec.hidden());
+      return arm.y.read(token * spec.hidden_size(), spec.hidden_size());
     });
     comparison.paths.push_back({arm.plan, per_call(times[index].median), times[index].spread,
                                 reference::relative_error(actual, expected)});

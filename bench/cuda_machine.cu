@@ -5,9 +5,9 @@
 
 #include "bench/dense_rate.h"
 #include "bench/machine.h"
-#include "core/arithmetic.h"
-#include "cuda/pack.h"
-#include "cuda/ptx.cuh"
+#include "core/common.h"
+#include "cuda/operators.h"
+#include "cuda/ptx/sync.cuh"
 #include "cuda/runtime.h"
 
 namespace switchglu::bench {
@@ -27,7 +27,7 @@ __device__ unsigned sink;
 /// Like the layer, it starts early but reads only after the previous kernel has finished.
 template <int kLoads>
 __global__ void __launch_bounds__(kThreads) read_kernel(const Read read) {
-  cuda::ptx::await_previous_kernel();
+  cuda::ptx::pdl_wait_and_trigger();
   const std::size_t first = std::size_t{blockIdx.x} * kLoads * kThreads + threadIdx.x;
   uint4 vectors[kLoads] = {};
 #pragma unroll
@@ -55,7 +55,7 @@ class CudaMachine final : public Machine {
  public:
   explicit CudaMachine(int device) : device_(device) {
     const cuda::DeviceScope scope(device_);
-    gpu_.overlaps_launches = cuda::compiled_architecture() >= 90;
+    gpu_.has_pdl = cuda::compiled_architecture() >= 90;
   }
 
   std::string name() override {
@@ -97,10 +97,11 @@ class CudaMachine final : public Machine {
   }
 
   void read(const void* from, std::size_t bytes, int style, void* stream) override {
-    const cuda::Entry<Read> kernels[] = {read_kernel<2>, read_kernel<4>, read_kernel<8>};
+    const cuda::KernelFn<Read> kernels[] = {read_kernel<2>, read_kernel<4>, read_kernel<8>};
     const Read read{static_cast<const uint4*>(from), bytes / sizeof(uint4)};
     const auto blocks = static_cast<unsigned>(ceil_div(read.vectors, kThreads * (2U << style)));
-    cuda::Launcher{gpu_, stream}(kernels[style], {std::max(blocks, 1U), kThreads}, read);
+    cuda::Launcher{gpu_, stream}(kernels[style],
+                                 {{std::max(static_cast<int>(blocks), 1)}, {kThreads}}, read);
   }
   [[nodiscard]] int read_styles() const override { return 3; }
 

@@ -17,7 +17,7 @@
 namespace switchglu::bench {
 namespace {
 
-// The three functions and three constants of cublas_api.h that one product needs.
+// The three functions and three constants of cublas_api.h that one GEMM needs.
 using Create = int(void** handle);
 using Destroy = int(void* handle);
 using Gemm = int(void* handle, int transpose_a, int transpose_b, int m, int n, int k,
@@ -29,7 +29,7 @@ constexpr int kComputeTf32 = 77;
 constexpr int kDefaultAlgorithm = -1;
 
 constexpr int kSize = 4096;
-constexpr int kProducts = 16;
+constexpr int kGemms = 16;
 
 template <class Function>
 Function* function_in(void* library, const char* name) {
@@ -63,7 +63,7 @@ std::optional<double> cublas_flop_rate(Device device, DType dtype) {
   double rate = 0;
   for (int attempt = 0; attempt < 5; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
-    for (int product = 0; product < kProducts; ++product) {
+    for (int i = 0; i < kGemms; ++i) {
       const void* a = operand.view().data;
       if (gemm(handle, 1, 0, kSize, kSize, kSize, &one, a, type, kSize, a, type, kSize, &zero,
                result.mutable_view().data, type, kSize, compute_type, kDefaultAlgorithm) != 0) {
@@ -72,7 +72,7 @@ std::optional<double> cublas_flop_rate(Device device, DType dtype) {
     }
     cuda::check(cudaDeviceSynchronize(), "multiplying dense matrices");
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    rate = std::max(rate, 2.0 * kSize * kSize * kSize * kProducts / took.count());
+    rate = std::max(rate, 2.0 * kSize * kSize * kSize * kGemms / took.count());
   }
   return rate;
 }

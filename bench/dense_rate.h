@@ -6,7 +6,7 @@
 
 namespace switchglu::bench {
 
-/// Floating-point operations a second in cuBLAS's product of large random matrices, on the current
+/// Returns the FLOP/s of cuBLAS's GEMM of large random matrices, on the current
 /// device. cuBLAS is looked for at run time, since nothing else needs it.
 std::optional<double> cublas_flop_rate(Device device, DType dtype);
 

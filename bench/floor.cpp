@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "core/arithmetic.h"
+#include "core/common.h"
 
 namespace switchglu::bench {
 

@@ -1,6 +1,6 @@
 #include "bench/machine.h"
 
-#include "layer/backends.h"
+#include "ops/backend.h"
 
 namespace switchglu::bench {
 

@@ -36,7 +36,7 @@ class Machine {
   virtual void read(const void* from, std::size_t bytes, int style, void* stream) = 0;
   [[nodiscard]] virtual int read_styles() const = 0;
 
-  /// Floating-point operations a second in dense products for `dtype`, if that can be measured.
+  /// Returns the FLOP/s of dense GEMMs for `dtype`, if that can be measured.
   [[nodiscard]] virtual std::optional<double> flop_rate(DType dtype) = 0;
 };
 

@@ -52,7 +52,7 @@ class Copy:
             return w, scales, biases
 
         self.gate, self.up, self.down = map(projection, ("gate", "up", "down"))
-        router = (torch.randn(SHAPE.experts, SHAPE.hidden) / SHAPE.hidden**0.5).to(DTYPE)
+        router = (torch.randn(SHAPE.experts, SHAPE.hidden_size) / SHAPE.hidden_size**0.5).to(DTYPE)
         names = (f"mlp.gate.{part}" for part in parts)
         weights = checkpoint | dict(zip(names, switchglu.quantize(router, bits=8), strict=True))
         self.layer = switchglu.SwitchGLU.from_weights(weights, PREFIX, device=device)
@@ -90,7 +90,7 @@ def measure(copies: Sequence[Copy], tokens: int, seconds: float) -> list[float]:
     """Each arm's microseconds for one call. All follow the block's routing."""
     staged = []
     for copy in [*copies] * max(MAX_CALLS // tokens // len(copies), 1):
-        x = torch.randn(tokens, SHAPE.hidden, dtype=DTYPE, device=copy.layer.device)
+        x = torch.randn(tokens, SHAPE.hidden_size, dtype=DTYPE, device=copy.layer.device)
         staged.append((copy, Inputs(x, *copy.block.route(x))))
     runs = [Run([partial(arm, *call) for call in staged]) for arm in ARMS.values()]
     times = time_in_turns(runs, seconds)
@@ -119,7 +119,7 @@ def host_timer(function: Callable[..., Any], *arguments: Any) -> Timer:
 
 def print_host_times(copy: Copy, checkpoint: dict[str, torch.Tensor], seconds: float) -> None:
     module = switchglu.torch.SwitchGLU.from_weights(checkpoint, PREFIX, device="cuda")
-    x = torch.randn(1, SHAPE.hidden, dtype=DTYPE, device="cuda")
+    x = torch.randn(1, SHAPE.hidden_size, dtype=DTYPE, device="cuda")
     arguments = (x, *copy.block.route(x))
     timers = {
         "`switchglu.SwitchGLU`": host_timer(copy.layer, *arguments),

@@ -13,7 +13,7 @@ struct ModelFormats {
   DType dtype = DType::kBFloat16;  ///< of the routers and the norms
 };
 
-/// A model of the size that the text of a config.json gives, with weights made from a seed.
+/// Returns a model of the size that the text of a config.json gives, with weights made from a seed.
 ///
 /// Each layer has a router of its own. Its other weights have the first layer's values, but their
 /// own memory. The embedding outweighs what the layers add, so that different tokens go to

@@ -1,41 +1,70 @@
 target_sources(switchglu PRIVATE
   core/device.cpp
+  core/json.cpp
+  core/options.cpp
   core/system.cpp
   core/tensor.cpp
-  formats/activation.cpp
   formats/format.cpp
-  formats/make_format.cpp
-  formats/rearrange.cpp
-  formats/reference.cpp
-  formats/scale_range.cpp
-  formats/scoring.cpp
   formats/stored_layer.cpp
-  formats/synthetic.cpp
-  layer/act_order.cpp
-  layer/arguments.cpp
-  layer/backends.cpp
-  layer/banks.cpp
-  layer/block.cpp
-  layer/block_weights.cpp
-  layer/execute.cpp
-  layer/experts.cpp
-  layer/gated.cpp
-  layer/gather_qmm.cpp
-  layer/gather_sort.cpp
-  layer/moe_block.cpp
-  layer/operands.cpp
-  layer/options.cpp
-  layer/packing.cpp
-  layer/planner.cpp
-  layer/quantize.cpp
-  layer/quantized.cpp
-  layer/route.cpp
-  layer/switch_glu.cpp
-  layer/switch_linear.cpp)
+  ops/activation.cpp
+  ops/gather_qmm.cpp
+  ops/gather_sort.cpp
+  ops/operands.cpp
+  ops/quantize.cpp
+  ops/rearrange.cpp
+  ops/scale_range.cpp
+  ops/top_k.cpp
+  families/model_config.cpp
+  families/model_spec.cpp
+  families/rope.cpp
+  checkpoint/checkpoint.cpp
+  checkpoint/config.cpp
+  checkpoint/export.cpp
+  checkpoint/fault_guard.cpp
+  checkpoint/import.cpp
+  checkpoint/import_block.cpp
+  checkpoint/importers/floats.cpp
+  checkpoint/importers/gate_up.cpp
+  checkpoint/importers/importers.cpp
+  checkpoint/importers/integers.cpp
+  checkpoint/importers/mlx.cpp
+  checkpoint/mapped_file.cpp
+  checkpoint/names.cpp
+  checkpoint/plain.cpp
+  checkpoint/projection.cpp
+  checkpoint/safetensors.cpp
+  checkpoint/scheme.cpp
+  nn/chunks.cpp
+  nn/decoder.cpp
+  nn/experts.cpp
+  nn/layers.cpp
+  nn/loader.cpp
+  nn/moe.cpp
+  nn/packing.cpp
+  nn/planner.cpp
+  nn/quantization.cpp
+  engine/generation_config.cpp
+  engine/model.cpp
+  engine/runner.cpp
+  engine/sampler.cpp
+  engine/scheduler.cpp
+  testing/reference.cpp
+  testing/synthetic.cpp
+  backends.cpp)
 
-include(checkpoint/sources.cmake)
+# Each header in families/models defines a function of its own name.
+file(GLOB models CONFIGURE_DEPENDS families/models/*.h)
+foreach(header ${models})
+  cmake_path(GET header STEM name)
+  string(APPEND includes "#include \"families/models/${name}.h\"\n")
+  string(APPEND functions "models::${name}, ")
+endforeach()
+configure_file(families/families.cpp.in families.cpp @ONLY)
+target_sources(switchglu PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/families.cpp)
+
 include(cpu/sources.cmake)
-include(model/sources.cmake)
+# The GPU's heuristics need no CUDA, so that every build tests them.
+target_sources(switchglu PRIVATE cuda/gemm/heuristics.cpp)
 if(SWITCHGLU_WITH_CUDA)
   include(cuda/sources.cmake)
 endif()

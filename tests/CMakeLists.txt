@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 list(FILTER sources EXCLUDE REGEX "/fuzzer.cpp$")
 if(NOT SWITCHGLU_WITH_CUDA)
-  list(FILTER sources EXCLUDE REGEX "/tests/cuda/")
+  list(FILTER sources EXCLUDE REGEX "/tests/cuda/(kernels|streams)_test.cpp$")
 endif()
 
 add_executable(switchglu_tests ${sources})

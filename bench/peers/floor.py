@@ -16,8 +16,8 @@ class Floor:
         self._device = workload.device
         spec = _core.make_spec(
             experts=shape.experts,
-            hidden=shape.hidden,
-            width=shape.width,
+            hidden_size=shape.hidden_size,
+            intermediate_size=shape.intermediate_size,
             bias=shape.bias,
             activation=shape.activation,
             mode=shape.mode,
@@ -45,7 +45,7 @@ class Floor:
 
     def result(self, tokens: int, read_seconds: float) -> report.Floor:
         shape = self._shape
-        flops = 2 * 3 * tokens * shape.top_k * shape.hidden * shape.width
+        flops = 2 * 3 * tokens * shape.top_k * shape.hidden_size * shape.intermediate_size
         compute_seconds = flops / self.flop_rate if self.flop_rate else None
         return {
             "seconds": max(read_seconds, compute_seconds or 0),

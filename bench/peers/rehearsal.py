@@ -32,7 +32,7 @@ def rehearse(peers: list[str], workload: Workload, timeout: float) -> dict[str, 
     at_once = 1
     if workload.device == "cuda":
         shape = workload.shape
-        each = _BYTES_PER_WEIGHT * 3 * shape.experts * shape.hidden * shape.width
+        each = _BYTES_PER_WEIGHT * 3 * shape.experts * shape.hidden_size * shape.intermediate_size
         at_once = max(1, int(torch.cuda.get_device_properties(0).total_memory // each))
     with ThreadPoolExecutor(at_once) as pool:
         reasons = pool.map(lambda name: _in_child(name, workload, timeout), peers)

@@ -135,4 +135,6 @@ def _random_codes(shape: Shape, bits: int, device: str) -> tuple[torch.Tensor, t
         packed = torch.empty(shape.experts, rows, size, dtype=torch.uint8, device=device)
         return packed.random_(generator=generator)
 
-    return codes(2 * shape.width, shape.hidden), codes(shape.hidden, shape.width)
+    return codes(2 * shape.intermediate_size, shape.hidden_size), codes(
+        shape.hidden_size, shape.intermediate_size
+    )

@@ -48,7 +48,7 @@ def draw_calls(workload: Workload, tokens: int, expert_bytes: int, turn: int) ->
     """A sample's calls: a multiple of `turn`, so that the next one starts on the coldest copy."""
     shape, device = workload.shape, workload.device
     random = {"generator": torch.Generator(device).manual_seed(tokens), "device": device}
-    x = torch.randn(tokens, shape.hidden, **random).to(getattr(torch, workload.dtype))
+    x = torch.randn(tokens, shape.hidden_size, **random).to(getattr(torch, workload.dtype))
     scores = ((torch.rand(tokens, shape.top_k, **random) + 0.5) / shape.top_k).to(DTYPE).float()
 
     calls: list[Inputs] = []

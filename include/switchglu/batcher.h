@@ -32,8 +32,8 @@ struct Profile {
   Phase decode;  ///< the steps in which every sequence had one new token
 };
 
-/// Generates for many sequences at once, which join and leave between steps. They share one cache
-/// of keys and values. When that is full the youngest gives way, and is computed again later.
+/// Generates for many sequences at once, which join and leave between steps. They share one
+/// paged KV cache. When that is full, the youngest is preempted, and is computed again later.
 ///
 /// One thread at a time calls `step`. Any thread may call the rest, which do not wait for it.
 class Batcher {
@@ -66,15 +66,15 @@ class Batcher {
   Id submit(Generation generation);
   /// It gets no more tokens. An id that has finished is ignored.
   void cancel(Id id);
-  /// One pass through the model: a token for each running sequence, and a chunk of any prompts.
+  /// Runs one forward pass: a token for each running sequence, and a chunk of any prompts.
   std::vector<Output> step();
 
   [[nodiscard]] int waiting() const;
   [[nodiscard]] int running() const;
-  /// Of a prompt and its new tokens together.
+  /// Returns the most tokens that a prompt and its new tokens may have together.
   [[nodiscard]] int max_length() const;
   [[nodiscard]] std::size_t cache_bytes() const;
-  /// All its other memory on the device.
+  /// Returns the size of all its other memory on the device.
   [[nodiscard]] std::size_t scratch_bytes() const;
   [[nodiscard]] Profile profile() const;
 

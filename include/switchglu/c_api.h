@@ -76,8 +76,8 @@ typedef struct switchglu_tensor {
 /// It is immutable: any number of threads and streams may call it at once.
 typedef struct switchglu_layer switchglu_layer;
 
-/// From a checkpoint folder or one .safetensors file. `options` may be null. On failure `*layer`
-/// is null.
+/// Loads a layer from a checkpoint folder or one .safetensors file. `options` may be null. On
+/// failure `*layer` is null.
 switchglu_status switchglu_layer_load(const char* path, const char* prefix,
                                       const switchglu_load_options* options,
                                       switchglu_layer** layer, switchglu_error* error);
@@ -94,8 +94,8 @@ int64_t switchglu_layer_num_experts(const switchglu_layer* layer);
 int64_t switchglu_layer_hidden_size(const switchglu_layer* layer);
 int64_t switchglu_layer_intermediate_size(const switchglu_layer* layer);
 
-/// What a call needs, and whether it takes the fused path; either result may be null. The largest
-/// call's workspace serves all.
+/// Gives the workspace that a call needs, and whether it takes the fused path; either result may be
+/// null. The largest call's workspace serves all.
 switchglu_status switchglu_layer_plan(const switchglu_layer* layer, int64_t tokens, int32_t top_k,
                                       switchglu_dtype dtype, size_t* workspace_bytes,
                                       bool* is_fused, switchglu_error* error);

@@ -25,7 +25,7 @@ struct Device {
 
 std::string to_string(Device device);
 
-/// The number of GPUs: zero in a build without CUDA, or on a machine without a driver.
+/// Returns the number of GPUs: zero in a build without CUDA, or on a machine without a driver.
 int cuda_device_count();
 
 /// Weights and workspaces start on a multiple of this many bytes.

@@ -1,6 +1,6 @@
 #pragma once
 
-// Gathered products that read MLX's layout in place, and the sorts that go with them. They allocate
+// Grouped GEMMs on unpacked weights in MLX's layout, and the sorts that go with them. They allocate
 // nothing, and on a GPU only launch kernels. Weights that are used more than once are quicker
 // repacked, in a `SwitchLinear` or a `SwitchGLU`.
 
@@ -47,12 +47,12 @@ struct Needs {
   std::size_t workspace_bytes = 0;
 };
 
-Needs needs(const GatherQmm& product);
-void gather_qmm(const GatherQmm& product, const MutableTensorView& y, const Context& context,
+Needs needs(const GatherQmm& call);
+void gather_qmm(const GatherQmm& call, const MutableTensorView& y, const Context& context,
                 const Options& options = Options::from_environment());
 
-Needs needs(const FusedGate& product);
-void fused_gate_qmv_silu_mul(const FusedGate& product, const MutableTensorView& y,
+Needs needs(const FusedGate& call);
+void fused_gate_qmv_silu_mul(const FusedGate& call, const MutableTensorView& y,
                              const Context& context,
                              const Options& options = Options::from_environment());
 
@@ -72,7 +72,7 @@ struct Sorted {
 Needs needs(const GatherSort& pairs);
 void gather_sort(const GatherSort& pairs, const Sorted& sorted, const Context& context);
 
-/// The dimensions of `inv_order`, and then those of x after its first.
+/// Returns the dimensions of `inv_order`, and then those of x after its first.
 Shape unsorted_shape(const Shape& x, const Shape& inv_order);
 /// y[i] = x[inv_order[i]], or zeros if that is out of range.
 void scatter_unsort(const TensorView& x, const TensorView& inv_order, const MutableTensorView& y,

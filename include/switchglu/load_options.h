@@ -15,14 +15,15 @@
 
 namespace switchglu {
 
-/// Tensors in host memory under their checkpoint names, at any alignment. A layer keeps its own
-/// repacked copy, so they need only outlive the call that loads them.
+/// Tensors under their checkpoint names, at any alignment. They may be on the host or, once all
+/// work on them has finished, on a GPU. A layer keeps its own repacked copy, so they need only
+/// outlive the call that loads them.
 using Weights = std::map<std::string, TensorView, std::less<>>;
 
 /// Such tensors with their memory. Copies share it.
 struct OwnedWeights {
   Weights tensors;
-  std::vector<std::shared_ptr<std::byte[]>> memory;
+  std::vector<std::shared_ptr<void>> memory;
 };
 
 /// Experts `first` up to, and without, `end`.

@@ -53,24 +53,25 @@ struct Generation {
 /// A whole language model. It is immutable, and copies share its weights.
 class Model {
  public:
-  /// From a checkpoint folder. Refuses an unknown family, and a model that does not fit.
+  /// Loads a checkpoint folder. Refuses an unknown family, and a model that does not fit.
   static Model load(const std::filesystem::path& path, const ModelOptions& options = {});
   /// `config` is the text of config.json.
   static Model from_weights(const Weights& weights, std::string_view config,
                             const ModelOptions& options = {});
 
-  /// The new ids, with any end token. For several sequences, or for streaming, see `Batcher`.
+  /// Returns the new ids, with any end token. For several sequences, or for streaming, see
+  /// `Batcher`.
   [[nodiscard]] std::vector<int> generate(
       const Generation& generation, const Options& options = Options::from_environment()) const;
   /// At the last position.
   [[nodiscard]] std::vector<float> logits(
       std::span<const int> prompt, const Options& options = Options::from_environment()) const;
 
-  /// What each layer's block does in a step of so many tokens.
+  /// Returns what each layer's block does in a step of so many tokens.
   [[nodiscard]] std::vector<Plan> plan(std::int64_t tokens,
                                        const Options& options = Options::from_environment()) const;
 
-  /// The `model_type`, such as "qwen3_moe".
+  /// Returns the `model_type`, such as "qwen3_moe".
   [[nodiscard]] std::string_view family() const;
   [[nodiscard]] int vocab_size() const;
   [[nodiscard]] int context_length() const;

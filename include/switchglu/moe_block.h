@@ -28,14 +28,14 @@ class MoeBlock {
   static MoeBlock from_weights(const Weights& weights, std::string_view prefix,
                                const RoutingRule& rule, const LoadOptions& options = {});
 
-  /// The experts' plan, with a workspace for the whole of `forward` or `route`.
+  /// Returns the experts' plan, with a workspace for the whole of `forward` or `route`.
   [[nodiscard]] Plan plan(std::int64_t tokens, DType dtype = DType::kFloat32,
                           const Options& options = Options::from_environment()) const;
 
   /// `x` and `y` are [..., H] of one floating-point type.
   void forward(const TensorView& x, const MutableTensorView& y, const Context& context,
                const Options& options = Options::from_environment()) const;
-  /// The router's part alone.
+  /// Runs only the router.
   void route(const TensorView& x, const Routes& routes, const Context& context,
              const Options& options = Options::from_environment()) const;
 
@@ -43,9 +43,9 @@ class MoeBlock {
   [[nodiscard]] MoeBlock relocated(const void* weights) const;
 
   /// See `SwitchGLU::unpack`. The rule is not among the tensors.
-  [[nodiscard]] OwnedWeights unpack() const;
+  [[nodiscard]] OwnedWeights unpack(Device device = Device::cpu()) const;
 
-  /// Those that the router chooses from.
+  /// Returns the number of experts that the router chooses from.
   [[nodiscard]] std::int64_t num_experts() const;
   [[nodiscard]] std::int64_t hidden_size() const;
   [[nodiscard]] Activation activation() const;
@@ -53,7 +53,8 @@ class MoeBlock {
   [[nodiscard]] Device device() const;
   [[nodiscard]] std::size_t weight_bytes() const;
 
-  /// All but the weights' values.
+  /// See `SwitchGLU::descriptor`.
+  [[nodiscard]] Descriptor descriptor() const;
   friend std::string to_string(const MoeBlock& block);
 
  private:

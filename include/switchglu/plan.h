@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,7 +16,7 @@ inline constexpr std::int64_t kMaxWidth = std::int64_t{1} << 18;
 
 enum class Path : std::uint8_t {
   kFused,      ///< gate, up and activation in one pass; down and the weighted sum in another
-  kGatherQmm,  ///< three gathered products, with the activation and the sum as passes of their own
+  kGatherQmm,  ///< three grouped GEMMs, with the activation and the sum as passes of their own
 };
 
 /// "fused" or "gather_qmm".
@@ -56,6 +57,9 @@ struct Context {
   std::size_t workspace_bytes = 0;
   /// A `cudaStream_t`. A CPU layer ignores it and has finished when it returns.
   void* stream = nullptr;
+  /// If it is set, the call ignores `workspace`, and asks this for the bytes that its plan needs. A
+  /// caller with a caching allocator then has no need to call `plan` first.
+  std::function<void*(std::size_t bytes)> get_workspace = {};
 };
 
 }  // namespace switchglu

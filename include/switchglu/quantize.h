@@ -34,17 +34,17 @@ using Quantized = BasicQuantized<const void>;
 using MutableQuantized = BasicQuantized<void>;
 
 /// The shapes and types that `quantize` needs for such weights. The caller adds the memory.
-MutableQuantized quantized_layout(const Shape& shape, DType dtype, const Quantization& how);
+MutableQuantized quantized_layout(const Shape& shape, DType dtype, const Quantization& config);
 
 /// Refuses weights that are not finite, or that the format cannot reach.
-void quantize(const TensorView& w, const MutableQuantized& out, const Quantization& how,
+void quantize(const TensorView& w, const MutableQuantized& out, const Quantization& config,
               void* stream = nullptr);
 
 /// The shape that `dequantize` needs.
-Shape dequantized_shape(const Quantized& quantized, const Quantization& how);
+Shape dequantized_shape(const Quantized& quantized, const Quantization& config);
 
 /// `w` is float32, float16 or bfloat16. Refuses parts that are not finite, as loading does.
-void dequantize(const Quantized& quantized, const MutableTensorView& w, const Quantization& how,
+void dequantize(const Quantized& quantized, const MutableTensorView& w, const Quantization& config,
                 void* stream = nullptr);
 
 }  // namespace switchglu

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "switchglu/activation.h"
 #include "switchglu/error.h"
@@ -15,6 +16,9 @@
 #include "switchglu/tensor.h"
 
 namespace switchglu {
+
+/// Comparable and hashable numbers, whose meaning is private to a release.
+using Descriptor = std::vector<std::int64_t>;
 
 /// The routed experts of one Mixture-of-Experts layer:
 ///
@@ -44,24 +48,29 @@ class SwitchGLU {
                const std::optional<TensorView>& scores, const MutableTensorView& y,
                const Context& context, const Options& options = Options::from_environment()) const;
 
-  /// The same layer over a copy of its repacked weights: the buffer from `LoadOptions::allocate`.
-  /// The copy is on the same device and aligned to 16 bytes, and the caller keeps it alive. A call
-  /// may read weights while the kernel before it still runs, so that one must not write them.
+  /// Returns the same layer over a copy of its repacked weights: the buffer from
+  /// `LoadOptions::allocate`. The copy is on the same device and aligned to 16 bytes, and the
+  /// caller keeps it alive. A call may read weights while the kernel before it still runs, so that
+  /// one must not write them.
   [[nodiscard]] SwitchGLU relocated(const void* weights) const;
 
-  /// Copies the weights to host memory, in a layout that depends on neither the device nor the
+  /// Copies the weights to `device`, in a layout that depends on neither the device nor the
   /// release. `from_weights` with an empty prefix and the same activation gives this layer again.
-  [[nodiscard]] OwnedWeights unpack() const;
+  [[nodiscard]] OwnedWeights unpack(Device device = Device::cpu()) const;
 
   [[nodiscard]] std::int64_t num_experts() const;
   [[nodiscard]] std::int64_t hidden_size() const;
   [[nodiscard]] std::int64_t intermediate_size() const;
   [[nodiscard]] Activation activation() const;
   [[nodiscard]] Device device() const;
-  /// The size of the repacked weights.
+  /// Returns the size of the repacked weights.
   [[nodiscard]] std::size_t weight_bytes() const;
 
-  /// The shapes, formats and settings: layers with the same text can run each other's weights.
+  /// Encodes the shapes, formats and settings. Layers with equal descriptors can run each other's
+  /// repacked weights.
+  [[nodiscard]] Descriptor descriptor() const;
+
+  /// Says the same in words.
   friend std::string to_string(const SwitchGLU& layer);
 
  private:

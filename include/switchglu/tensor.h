@@ -43,7 +43,7 @@ constexpr std::size_t size_of(DType dtype) {
   return 0;
 }
 
-/// The name that NumPy and PyTorch use, such as "bfloat16".
+/// Returns the name that NumPy and PyTorch use, such as "bfloat16".
 std::string_view to_string(DType dtype);
 
 /// A tensor's extents, held inline so that making a view never allocates.

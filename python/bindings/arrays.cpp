@@ -5,8 +5,7 @@
 #include <memory>
 #include <utility>
 
-#include "layer/operands.h"
-#include "shutdown.h"
+#include "ops/operands.h"
 
 namespace switchglu::python {
 namespace {
@@ -15,8 +14,9 @@ nb::handle helper(const char* name) {
   return nb::object(nb::module_::import_("switchglu._arrays").attr(name)).release();
 }
 
-/// A device's largest workspace so far, for the next call that finds it free. The interpreter's
-/// lock guards it. It is never freed, since PyTorch's allocator ends before static objects do.
+/// Returns a device's largest workspace so far, for the next call that finds it free. The
+/// interpreter's lock guards it. It is never freed, since PyTorch's allocator ends before static
+/// objects do.
 template <class Allocate>
 std::shared_ptr<void> kept_workspace(Device device, std::size_t bytes, const Allocate& allocate) {
   struct Kept {
@@ -89,33 +89,26 @@ nb::object Arrays::empty(const Shape& shape, DType dtype) const {
 
 Arrays::Result Arrays::result(const Shape& shape, DType dtype) {
   const nb::object array = empty(shape, dtype);
-  return {prepare("the result", array, Role::kValues), array};
+  return {prepare("the result", array, Role::kValues), nb::borrow<nb::any>(array)};
 }
 
-Context Arrays::context(std::size_t workspace_bytes) {
-  Context context{nullptr, workspace_bytes, stream()};
-  if (workspace_bytes == 0) return context;
+void* Arrays::workspace(std::size_t bytes) {
+  if (bytes == 0) return nullptr;
   if (device_ == Device::cpu()) {
     // Touching fresh pages can take as long as the call itself.
-    workspace_ = kept_workspace(device_, workspace_bytes,
-                                [&] { return allocate(device_, workspace_bytes); });
+    workspace_ = kept_workspace(device_, bytes, [&] { return allocate(device_, bytes); });
   } else if (is_direct_) {
     // Allocating is a good part of a short call. No graph can capture the default stream.
-    constexpr std::size_t kMostKept = 1 << 20;
-    const auto allocate = [&] {
-      return pytorch_->allocate(workspace_bytes, device_, context.stream);
-    };
-    workspace_ = context.stream == nullptr && workspace_bytes <= kMostKept
-                     ? kept_workspace(device_, workspace_bytes, allocate)
-                     : allocate();
+    constexpr std::size_t kMaxKept = 1 << 20;
+    void* current = stream();
+    const auto allocate = [&] { return pytorch_->allocate(bytes, device_, current); };
+    workspace_ = current == nullptr && bytes <= kMaxKept ? kept_workspace(device_, bytes, allocate)
+                                                         : allocate();
   }
-  context.workspace = workspace_.get();
-  if (context.workspace == nullptr) {
-    const Result room = result({static_cast<std::int64_t>(workspace_bytes)}, DType::kUInt8);
-    copies_.push_back(room.array);
-    context.workspace = room.view.data;
-  }
-  return context;
+  if (workspace_) return workspace_.get();
+  const Result room = result({static_cast<std::int64_t>(bytes)}, DType::kUInt8);
+  copies_.push_back(room.array);
+  return room.view.data;
 }
 
 void* Arrays::stream() const {

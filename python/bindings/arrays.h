@@ -23,19 +23,34 @@ class Arrays {
 
   struct Result {
     MutableTensorView view;
-    nb::object array;
+    nb::any array;
   };
 
   TensorView view(std::string_view name, nb::handle value, Role role = Role::kValues);
-  /// Nothing for None.
+  /// Returns nothing for None.
   std::optional<TensorView> optional_view(std::string_view name, nb::handle value,
                                           Role role = Role::kValues);
 
   Result result(const Shape& shape, DType dtype);
-  Context context(std::size_t workspace_bytes);
+  Context context(std::size_t workspace_bytes) {
+    return {workspace(workspace_bytes), workspace_bytes, stream()};
+  }
+
+  /// Runs `call(context)`, which plans and then asks for its workspace. That comes from Python, so
+  /// the GIL is released only once it has been allocated.
+  template <class Call>
+  void run(const Call& call) {
+    std::optional<nb::gil_scoped_release> released;
+    call(Context{.stream = stream(), .get_workspace = [&](std::size_t bytes) {
+                   void* memory = workspace(bytes);
+                   released.emplace();
+                   return memory;
+                 }});
+  }
   [[nodiscard]] void* stream() const;
 
  private:
+  void* workspace(std::size_t bytes);
   MutableTensorView prepare(std::string_view name, nb::handle value, Role role);
   [[nodiscard]] nb::object empty(const Shape& shape, DType dtype) const;
 

@@ -14,9 +14,8 @@
 #include "bindings.h"
 #include "checkpoint/import.h"
 #include "core/system.h"
-#include "formats/reference.h"
-#include "formats/synthetic.h"
-#include "layer_spec.h"
+#include "testing/reference.h"
+#include "testing/synthetic.h"
 
 namespace switchglu::python {
 namespace {
@@ -27,7 +26,7 @@ using nb::literals::operator""_a;
 
 // In both subjects the loader owns the memory that `stored` points into.
 
-Benchmark of_seed(const LayerSpec& spec, const Settings& settings) {
+Benchmark of_seed(const ExpertsSpec& spec, const Settings& settings) {
   const auto synthetic = std::make_shared<SyntheticGlu>(spec.banks.front());
   const auto load = [synthetic](const LoadOptions& placement) {
     LoadOptions options = synthetic->options(placement.device);
@@ -48,11 +47,12 @@ Benchmark of_checkpoint(const nb::bytes& path, const std::string& prefix,
   return {{import_glu(*checkpoint, prefix, {}), load}, settings};
 }
 
-LayerSpec make_spec(std::int64_t experts, std::int64_t hidden, std::int64_t width, bool bias,
-                    std::string_view activation, std::string_view mode, int bits, int group_size,
-                    std::string_view dtype) {
+ExpertsSpec make_spec(std::int64_t experts, std::int64_t hidden_size,
+                      std::int64_t intermediate_size, bool bias, std::string_view activation,
+                      std::string_view mode, int bits, int group_size, std::string_view dtype) {
   return {{make_glu_spec(make_format(mode, bits, group_size, parse_dtype("dtype", dtype)), experts,
-                         hidden, width, bias, {.kind = Activation::parse(activation)})}};
+                         hidden_size, intermediate_size, bias,
+                         {.kind = Activation::parse(activation)})}};
 }
 
 nb::list measure(const Benchmark& benchmark, std::int64_t tokens) {
@@ -101,8 +101,8 @@ void bind_bench(nb::module_& module) {
   });
   module.attr("MAX_BENCH_TOKENS") = bench::kMaxTokens;
   module.attr("MAX_WIDTH") = kMaxWidth;
-  module.def("make_spec", make_spec, "experts"_a, "hidden"_a, "width"_a, "bias"_a, "activation"_a,
-             "mode"_a, "bits"_a, "group_size"_a, "dtype"_a);
+  module.def("make_spec", make_spec, "experts"_a, "hidden_size"_a, "intermediate_size"_a, "bias"_a,
+             "activation"_a, "mode"_a, "bits"_a, "group_size"_a, "dtype"_a);
 
   module.def("read_timers", read_timers);
   module.def("flop_rate", flop_rate);

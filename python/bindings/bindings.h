@@ -1,7 +1,8 @@
 #pragma once
 
-// The extension `switchglu._core`. It is private to the package, whose `_core.pyi` describes it.
+// The extension `switchglu._core`. It is private to the package. nanobind generates its stub.
 
+#include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 
@@ -9,7 +10,9 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
+#include "formats/matrix.h"
 #include "switchglu/plan.h"
 #include "switchglu/tensor.h"
 
@@ -18,15 +21,11 @@ namespace switchglu::python {
 namespace nb = nanobind;
 
 void bind_pytorch(nb::module_& module);
-void bind_load_options(nb::module_& module);
-void bind_layer(nb::module_& module);
-void bind_block(nb::module_& module);
-void bind_gather(nb::module_& module);
-void bind_gated(nb::module_& module);
-void bind_quantize(nb::module_& module);
+void bind_layers(nb::module_& module);
+void bind_ops(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
-void bind_inspect(nb::module_& module);
+void bind_families(nb::module_& module);
 void bind_bench(nb::module_& module);
 
 /// Reads a type's name in NumPy and PyTorch. A refusal blames `owner`.
@@ -46,5 +45,33 @@ void define(Scope& scope, const char* name, Result (*function)(Arguments...)) {
 std::filesystem::path to_path(const nb::bytes& path);
 
 nb::dict to_dict(const Plan& plan);
+
+/// The shapes and formats of a layer's banks, without their weights.
+struct ExpertsSpec {
+  std::vector<GluSpec> banks;
+};
+
+[[noreturn]] void park_thread();
+
+/// Calls a function that may run Python code, and so give up the GIL and ask for it again.
+template <class... Arguments>
+nb::object call_python(nb::handle function, Arguments&&... arguments) {
+  try {
+    return function(std::forward<Arguments>(arguments)...);
+  } catch (const abi::__forced_unwind&) {
+    park_thread();
+  }
+}
+
+/// Takes the GIL for a scope, in a callback from code that has released it.
+class CallbackScope {
+ public:
+  CallbackScope() {
+    if (Py_IsInitialized() == 0) park_thread();
+  }
+
+ private:
+  nb::gil_scoped_acquire locked_;
+};
 
 }  // namespace switchglu::python

@@ -11,17 +11,17 @@
 #include "checkpoint/import.h"
 #include "checkpoint/plain.h"
 #include "core/refuse.h"
-#include "formats/dequantizer.h"
-#include "formats/rearrange.h"
-#include "layer/backends.h"
-#include "layer_spec.h"
+#include "formats/quantizer.h"
+#include "nn/experts.h"
+#include "ops/backend.h"
+#include "ops/rearrange.h"
 
 namespace switchglu::python {
 namespace {
 
 using Extents = std::vector<std::int64_t>;
 
-/// A new NumPy array, after `fill(data)`.
+/// Returns a new NumPy array, after `fill(data)`.
 template <class Fill>
 nb::object filled(const Extents& shape, DType dtype, const Fill& fill) {
   nb::object array = nb::module_::import_("numpy").attr("empty")(shape, to_string(dtype));
@@ -41,13 +41,12 @@ nb::object dequantized(const StoredProjection& stored, const Extents& shape) {
   return filled(shape, DType::kFloat32, [&](void* data) {
     auto* to = static_cast<float*>(data);
     for (std::int64_t expert = 0; expert < spec.experts; ++expert) {
-      const HostMatrix matrix = projection.read(expert);
+      const OwnedMatrix matrix = projection.read(expert);
       if (codec.code_type && !codec.is_scaled()) {
         widen(matrix.codes, *codec.code_type, count, to);
       } else {
         backend_for(Device::cpu())
-            .run(GroupsToDequantize{spec.format, matrix.view(), count / GroupsToDequantize::kRun,
-                                    to});
+            .run(Dequantize{spec.format, matrix.view(), count / Dequantize::kVector, to}, {});
       }
       to += count;
     }
@@ -103,10 +102,11 @@ class OpenCheckpoint {
     return result;
   }
 
-  nb::object read(std::string_view name) {
+  nb::any read(std::string_view name) {
     const auto found = plain().find(name);
     if (found == plain().end()) refuse("{} is missing", name);
-    return std::visit([&](const auto& tensor) { return values_of(name, tensor); }, found->second);
+    return nb::borrow<nb::any>(
+        std::visit([&](const auto& tensor) { return values_of(name, tensor); }, found->second));
   }
 
   [[nodiscard]] nb::dict read_expert(std::string_view prefix, int index) const {
@@ -119,7 +119,7 @@ class OpenCheckpoint {
       const MatrixSpec& spec = stored->spec;
       result[join_name(name, "weight").c_str()] = dequantized(*stored, {spec.rows, spec.columns});
       if (!spec.has_bias) continue;
-      const HostMatrix matrix = stored->read(0);
+      const OwnedMatrix matrix = stored->read(0);
       result[join_name(name, "bias").c_str()] =
           values_of(name, TensorView{matrix.bias, matrix.bias_type, {spec.rows}});
     }
@@ -136,9 +136,71 @@ class OpenCheckpoint {
   std::optional<PlainTensors> plain_;
 };
 
+nb::dict describe(const MatrixSpec& spec) {
+  nb::dict fields;
+  fields["format"] = to_string(spec.format) + (spec.is_permuted() ? ", act-order" : "");
+  fields["mode"] = spec.format.info().mode;
+  fields["bits"] = spec.format.info().bits;
+  fields["group_size"] = spec.format.group_size;
+  fields["bias"] = spec.has_bias;
+  return fields;
+}
+
+nb::dict describe(const GluSpec& bank) {
+  nb::dict fields;
+  fields["num_experts"] = bank.experts();
+  fields["gate"] = describe(bank.gate);
+  fields["up"] = describe(bank.up);
+  fields["down"] = describe(bank.down);
+  return fields;
+}
+
+std::int64_t count_experts(const ExpertsSpec& layer) {
+  std::int64_t count = 0;
+  for (const GluSpec& bank : layer.banks) count += bank.experts();
+  return count;
+}
+
+/// The fields gate, up and down are those of the largest bank.
+nb::dict describe(const ExpertsSpec& layer) {
+  const GluSpec& largest = layer.banks.front();
+  std::int64_t bytes = 0;
+  nb::list others;
+  for (const GluSpec& bank : layer.banks) {
+    bytes += bank.experts() * bank.expert_bytes();
+    if (&bank != &largest) others.append(describe(bank));
+  }
+  nb::dict fields = describe(largest);
+  fields["num_experts"] = count_experts(layer);
+  fields["hidden_size"] = largest.hidden_size();
+  fields["intermediate_size"] = largest.intermediate_size();
+  fields["activation"] = to_string(largest.activation.kind);
+  fields["weight_bytes"] = bytes;
+  if (!others.empty()) fields["other_experts"] = others;
+  return fields;
+}
+
+nb::dict plan_call(const ExpertsSpec& layer, std::int64_t tokens, int top_k, std::string_view dtype,
+                   std::string_view device) {
+  std::vector<PackedMatrix> matrices;  // Planning reads no weights.
+  for (const GluSpec& bank : layer.banks)
+    matrices.insert(matrices.end(), {{bank.gate}, {bank.up}, {bank.down}});
+  const nn::Experts experts(matrices, nullptr, layer.banks.front().activation,
+                            Device::parse(device));
+  const Options options = Options::from_environment();
+  const CallPlan plan =
+      experts.plan({tokens, top_k, parse_dtype("dtype", dtype)}, {.options = options});
+  return to_dict(experts.explain(plan, tokens, options));
+}
+
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
+  nb::class_<ExpertsSpec>(module, "ExpertsSpec")
+      .def_prop_ro("num_experts", count_experts)
+      .def("describe", [](const ExpertsSpec& layer) { return describe(layer); })
+      .def("plan", plan_call);
+
   using Self = const OpenCheckpoint&;
   nb::class_<OpenCheckpoint>(module, "Checkpoint")
       .def(nb::init<const nb::bytes&>())
@@ -146,11 +208,11 @@ void bind_checkpoint(nb::module_& module) {
       .def("layers", [](Self self) { return list_layers(self.get()); })
       .def("spec",
            [](Self self, std::string_view prefix) {
-             return LayerSpec{import_glu(self.get(), prefix, {}).specs()};
+             return ExpertsSpec{import_glu(self.get(), prefix, {}).specs()};
            })
       .def("spec",
            [](Self self, std::string_view prefix, const LoadOptions& options) {
-             return LayerSpec{import_glu(self.get(), prefix, options).specs()};
+             return ExpertsSpec{import_glu(self.get(), prefix, options).specs()};
            })
       .def("tensors", &OpenCheckpoint::tensors)
       .def("read",

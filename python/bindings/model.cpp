@@ -12,9 +12,7 @@
 
 #include "bench/random_model.h"
 #include "bindings.h"
-#include "formats/make_format.h"
-#include "model/architecture.h"
-#include "shutdown.h"
+#include "formats/format.h"
 #include "switchglu/batcher.h"
 
 namespace switchglu::python {
@@ -65,19 +63,6 @@ Model of_seed(std::string_view config, std::string_view device,
   return bench::random_model(config, {to_format(experts), to_format(others), stored}, options);
 }
 
-/// Refuses what config.json alone rules out, for its layers or for the `whole` model.
-void check_config(const nb::bytes& text, bool whole) {
-  const Config config = Config::of_model(Json::parse({text.c_str(), text.size()}, "config.json"));
-  config.check_scheme();
-  if (whole) std::ignore = model::Architecture(config);
-}
-
-/// Gives what `Model::context_length` will, before any weight is read.
-int read_context_length(const nb::bytes& text) {
-  const Config config = Config::of_model(Json::parse({text.c_str(), text.size()}, "config.json"));
-  return model::Architecture(config).context;
-}
-
 std::vector<float> logits(const Model& model, const std::vector<int>& prompt) {
   const Options options = Options::from_environment();
   const nb::gil_scoped_release released;
@@ -121,8 +106,6 @@ auto profile(const Batcher& batcher) {
 }  // namespace
 
 void bind_model(nb::module_& module) {
-  module.def("check_config", check_config);
-  module.def("read_context_length", read_context_length);
   module.attr("MAX_SEQUENCES") = BatcherLimits::kMostSequences;
 
   nb::class_<Model>(module, "Model")

@@ -1,13 +1,15 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <exception>
+#include <thread>
 
 #include "bindings.h"
 #include "core/refuse.h"
-#include "layer/backends.h"
-#include "shutdown.h"
+#include "ops/backend.h"
 
 namespace switchglu::python {
 namespace {
@@ -30,7 +32,27 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
   }
 }
 
+/// Parks threads that would abort in a `noexcept` frame, such as `gil_scoped_release`'s destructor.
+/// The handler also serves PyTorch's frames, which release the GIL while they free a result. It is
+/// set only when the interpreter begins to exit, and leaves all other failures to the one before.
+void park_threads_at_exit() {
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function([] {
+    static const std::thread::id finalizing_thread = std::this_thread::get_id();
+    [[maybe_unused]] static const std::terminate_handler previous = std::set_terminate([] {
+      if (Py_IsInitialized() == 0 && std::this_thread::get_id() != finalizing_thread &&
+          !std::current_exception()) {
+        park_thread();
+      }
+      previous();
+    });
+  }));
+}
+
 }  // namespace
+
+void park_thread() {
+  for (;;) pause();
+}
 
 DType parse_dtype(std::string_view owner, std::string_view name) {
   for (const DType dtype :
@@ -70,14 +92,10 @@ NB_MODULE(_core, module) {
   });
   python::park_threads_at_exit();
   python::bind_pytorch(module);
-  python::bind_load_options(module);
-  python::bind_layer(module);
-  python::bind_block(module);
-  python::bind_gather(module);
-  python::bind_gated(module);
-  python::bind_quantize(module);
+  python::bind_layers(module);
+  python::bind_ops(module);
   python::bind_model(module);
-  python::bind_inspect(module);
+  python::bind_families(module);
   python::bind_checkpoint(module);
   python::bind_bench(module);
 }

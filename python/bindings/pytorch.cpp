@@ -4,8 +4,34 @@
 #include <bit>
 #include <utility>
 
-#include "core/arithmetic.h"
-#include "shutdown.h"
+#include "core/common.h"
+
+namespace switchglu::python::dlpack {
+
+using Tensor = nanobind::dlpack::dltensor;
+
+inline constexpr std::uint32_t kMajorVersion = 1;
+inline constexpr std::int32_t kCpu = 1;
+inline constexpr std::int32_t kCuda = 2;
+
+namespace {
+enum Code : std::uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kE4M3 = 10, kE8M0 = 14 };
+}  // namespace
+
+struct Exchange {
+  struct {
+    std::uint32_t major, minor;
+  } version;
+  const void* older;
+  const void* allocate;
+  const void* export_owned;
+  const void* import_owned;
+  /// Sets a Python error on failure. It may be null.
+  int (*borrow)(void* object, Tensor* out);
+  int (*current_stream)(std::int32_t device_type, std::int32_t device_id, void** out);
+};
+
+}  // namespace switchglu::python::dlpack
 
 namespace switchglu::python {
 namespace {

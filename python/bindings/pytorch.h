@@ -3,37 +3,43 @@
 // What a call needs from PyTorch, looked up once. From Python each look-up would cost a good part
 // of a kernel's launch.
 
+#include <nanobind/ndarray.h>
+
 #include <array>
 #include <map>
 #include <memory>
 #include <optional>
 
 #include "bindings.h"
-#include "dlpack.h"
 
 namespace switchglu::python {
 
+namespace dlpack {
+struct Exchange;
+}  // namespace dlpack
+
 class PyTorch {
  public:
-  /// Null until somebody has imported PyTorch. It is never imported here.
+  /// Returns null until somebody has imported PyTorch. It is never imported here.
   static const PyTorch* find();
 
-  /// Whether autograd, a tracer or a subclass has to hear of a call with these arguments.
+  /// Returns whether autograd, a tracer or a subclass has to hear of a call with these arguments.
   [[nodiscard]] bool watches(const nb::tuple& arguments) const;
 
-  /// Also true under a transform, or forward-mode differentiation.
+  /// Returns whether PyTorch is tracing, or is inside a transform or forward-mode differentiation.
   [[nodiscard]] bool is_tracing() const;
   [[nodiscard]] bool is_tensor(nb::handle value) const;
   [[nodiscard]] bool needs_gradient(nb::handle value) const;
 
-  /// Nothing unless it is a contiguous, aligned tensor or parameter, and not of a subclass.
+  /// Returns nothing unless it is a contiguous, aligned tensor or parameter, and not of a subclass.
   [[nodiscard]] std::optional<MutableTensorView> borrow(nb::handle value) const;
-  /// A new tensor, made as compiled code makes it. Null where that way is closed.
+  /// Makes a tensor as compiled code does. Returns null where PyTorch lacks that function.
   [[nodiscard]] nb::object empty(const Shape& shape, DType dtype, Device device) const;
-  /// Bytes from the current GPU's allocator, without the cost of a tensor. Null likewise.
+  /// Takes bytes from the caching allocator, without the cost of a tensor, or returns null
+  /// likewise.
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes, Device device,
                                                void* stream) const;
-  /// Of a GPU that a tensor has been borrowed from.
+  /// Returns the current stream of a GPU that a tensor has been borrowed from.
   [[nodiscard]] void* current_stream(int gpu) const;
 
  private:

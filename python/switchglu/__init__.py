@@ -2,15 +2,23 @@
 
 from importlib.metadata import version as _version
 
-from ._block import MoeBlock
-from ._gated import clamped_swiglu, clipped_swiglu, geglu, swiglu
-from ._gather import fused_gate_qmv_silu_mul, gather_qmm, gather_sort, scatter_unsort
-from ._hosts import can_fuse, from_pretrained, patch
-from ._layer import SwitchGLU
-from ._loaded import Plan
+from ._layers import MoeBlock, Plan, SwitchGLU
 from ._model import Model
-from ._quantize import dequantize, quantize
-from ._router import RoutingRule, route
+from .integrations import can_fuse, from_pretrained, patch
+from .ops import (
+    RoutingRule,
+    clamped_swiglu,
+    clipped_swiglu,
+    dequantize,
+    fused_gate_qmv_silu_mul,
+    gather_qmm,
+    gather_sort,
+    geglu,
+    quantize,
+    route,
+    scatter_unsort,
+    swiglu,
+)
 
 __all__ = [
     "Model",

@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def whole(name: str, value: object, width: int = 32) -> int:
+def to_int(name: str, value: object, width: int = 32) -> int:
     if isinstance(value, (int, float, np.integer)) and value % 1 == 0:
         number = int(value)
         if abs(number) < 2 ** (width - 1):
@@ -27,8 +27,8 @@ def quantization(
     group_size: int | None, bits: int | None, mode: str, global_scale: float | None
 ) -> tuple[int | None, int | None, str, float | None]:
     return (
-        None if group_size is None else whole("group_size", group_size),
-        None if bits is None else whole("bits", bits),
+        None if group_size is None else to_int("group_size", group_size),
+        None if bits is None else to_int("bits", bits),
         str(mode),
         None if global_scale is None else float(global_scale),
     )

@@ -1,14 +1,22 @@
-"""Arrays of NumPy and PyTorch, for the extension: it calls `view`, `empty` and `stream`."""
+"""Arrays of NumPy and PyTorch, for the extension, which calls `view`, `empty` and `stream`.
+
+Memory for tensors comes from PyTorch's allocator, which orders its reuse on the current stream and
+gives a CUDA graph a pool of its own. So a copy or a workspace may be dropped as soon as the kernels
+are launched.
+"""
 
 import functools
 import sys
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
-from . import _numpy
-from ._view import View
+import ml_dtypes  # noqa: F401  (It gives NumPy bfloat16.)
+import numpy as np
 
-# By the extension's `Arrays::Role`: values, indices and scores.
+View: TypeAlias = tuple[int, str, tuple[int, ...], int, Any]
+"""Contiguous, aligned, native-endian elements: address, type, shape, GPU or -1, and their owner."""
+
+# These are indexed by the extension's `Arrays::Role`: values, indices and scores.
 _CONVERSIONS: tuple[Mapping[str, str], ...] = (
     {},
     dict.fromkeys(["int8", "int16", "uint8", "uint16"], "int32"),
@@ -16,51 +24,79 @@ _CONVERSIONS: tuple[Mapping[str, str], ...] = (
 )
 
 
-class Library(Protocol):
-    """Met by the modules `_numpy` and `_torch`."""
+def view(name: str, value: Any, role: int, leader: Any) -> View:
+    """Copies only if the layout or the type demands it.
 
-    def view(self, name: str, value: Any, conversions: Mapping[str, str]) -> View:
-        """Copies only if the layout, or an entry of `conversions` for its type, demands it."""
-
-    def to_host(self, value: Any) -> Any:
-        """The value in host memory, without any gradient."""
-
-    def beside(self, like: Any, view: View) -> View:
-        """A view of a NumPy array, moved to `like`'s device."""
-
-    def empty(self, like: Any, shape: list[int], dtype: str) -> Any:
-        """A new array on `like`'s device."""
-
-
-def view(name: str, value: object, role: int, leader: object) -> View:
-    """Indices and scores in a list or NumPy array follow `leader` to its device.
-
-    A tensor stays, lest a copy go unnoticed.
+    Indices and scores in a list or NumPy array follow `leader` to its device. A tensor stays, lest
+    a copy go unnoticed.
     """
-    own = library_of(value)
-    viewed = own.view(name, value, _CONVERSIONS[role])
-    return library_of(leader).beside(leader, viewed) if role and own is _numpy else viewed
+    if _is_tensor(value):
+        return _view_tensor(name, value, _CONVERSIONS[role])
+    array = _to_array(name, value, _CONVERSIONS[role])
+    if not (role and _is_tensor(leader) and leader.is_cuda):
+        return array.ctypes.data, _name_of(array.dtype), array.shape, -1, array
+    # It goes as bytes, since PyTorch cannot read NumPy's bfloat16.
+    copy = sys.modules["torch"].tensor(array.reshape(-1).view("uint8"), device=leader.device)
+    return copy.data_ptr(), _name_of(array.dtype), array.shape, leader.get_device(), copy
 
 
-def empty(like: object, shape: list[int], dtype: str) -> Any:
-    return library_of(like).empty(like, shape, dtype)
+def empty(like: Any, shape: list[int], dtype: str) -> Any:
+    """Returns a new array of `like`'s library, on its device."""
+    if _is_tensor(like):
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    return np.empty(shape, dtype)
 
 
 def stream(like: Any) -> int:
-    """The `cudaStream_t` that work on a CUDA tensor goes to."""
+    """Returns the `cudaStream_t` that work on a CUDA tensor goes to."""
     handle: int = sys.modules["torch"].cuda.current_stream(like.device).cuda_stream
     return handle
 
 
-def library_of(value: object) -> Library:
-    """Whatever is not a PyTorch tensor is left to NumPy."""
+def is_on(value: Any, device: str) -> bool:
+    return _is_tensor(value) and str(value.device) == device
+
+
+def to_host(value: Any) -> Any:
+    """Returns the value without any gradient, in host memory."""
+    # A meta tensor has nothing to copy, and `view` refuses it by name.
+    if not _is_tensor(value) or value.is_meta:
+        return value
+    return value.detach().cpu()
+
+
+def _is_tensor(value: object) -> bool:
     # Nobody can hold a tensor without having imported PyTorch, so it is never imported here.
     torch = sys.modules.get("torch")
-    return _pytorch() if torch is not None and isinstance(value, torch.Tensor) else _numpy
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 @functools.cache
-def _pytorch() -> Library:
-    from . import _torch
+def _name_of(dtype: Any) -> str:
+    """NumPy takes microseconds to spell a type's name."""
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
-    return _torch
+
+def _to_array(name: str, value: Any, conversions: Mapping[str, str]) -> Any:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} is not an array: {error}") from error
+    if converted := conversions.get(_name_of(array.dtype)):
+        return array.astype(converted, order="C")
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def _view_tensor(name: str, value: Any, conversions: Mapping[str, str]) -> View:
+    torch = sys.modules["torch"]
+    if not (value.is_cuda or value.is_cpu):
+        raise ValueError(f"{name} is on {value.device}: expected cpu or cuda")
+    if value.layout is not torch.strided or value.is_nested:
+        raise ValueError(f"{name} is sparse or nested: expected a dense tensor")
+    if converted := conversions.get(_name_of(value.dtype)):
+        value = value.to(getattr(torch, converted))
+    if not value.is_contiguous() or value.data_ptr() % value.itemsize or value.is_neg():
+        value = value.clone(memory_format=torch.contiguous_format)
+    return value.data_ptr(), _name_of(value.dtype), value.shape, value.get_device(), value

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import os
+import reprlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +17,87 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
-from ._arguments import dtype_name, quantization
-from ._generation import Generation, Sampling, token_ids
+from ._arguments import dtype_name, quantization, to_int
 from ._hub import find_model
+from ._quantization import quality_warning
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-from ._policy import quality_warning
+
+NOT_FINITE = "the model's logits are not finite: its values may be too large for the dtype"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None leaves a value to generation_config.json. The extension checks the ranges."""
+
+    max_tokens: int
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+    repetition_penalty: float | None = None
+
+    def request(self, prompt: list[int]) -> _core.Request:
+        return _core.Request(
+            prompt,
+            to_int("max_tokens", self.max_tokens),
+            _real("temperature", self.temperature),
+            None if self.top_k is None else to_int("top_k", self.top_k),
+            _real("top_p", self.top_p),
+            _real("min_p", self.min_p),
+            None if self.seed is None else to_int("seed", self.seed, width=65) % 2**64,
+            bool(self.ignore_eos),
+            _real("repetition_penalty", self.repetition_penalty),
+        )
+
+
+class Generation:
+    """One sequence, in a cache of its own size, or of the size that fits in memory."""
+
+    def __init__(self, model: _core.Model, prompt: list[int], sampling: Sampling) -> None:
+        self.batcher = _core.Batcher.for_one(model, sampling.request(prompt))
+        wanted = min(len(prompt) + int(sampling.max_tokens), model.context_length)
+        self.is_limited_by_memory = self.batcher.max_length < wanted
+
+    def __iter__(self) -> Iterator[tuple[int, str | None]]:
+        """Each token, and with the last one "stop" or "length". Signals are heard between steps."""
+        while True:
+            for _, token, finish in self.batcher.step():
+                if finish == "error":
+                    raise RuntimeError(NOT_FINITE)
+                if finish == "length" and self.is_limited_by_memory:
+                    warnings.warn(
+                        f"the answer is cut off: the free memory holds a KV cache of only "
+                        f"{self.batcher.max_length} tokens",
+                        stacklevel=2,
+                    )
+                yield token, finish
+                if finish is not None:
+                    return
+
+
+def token_ids(name: str, value: Any) -> list[int]:
+    """Of a list, an array or a tensor, [N] or [1, N]."""
+    ids = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(ids, list | tuple | range):
+        raise ValueError(f"{name} is {reprlib.repr(value)}: expected a sequence of token ids")
+    if ids and isinstance(ids[0], list | tuple):
+        if len(ids) > 1:
+            raise ValueError(f"{name} holds {len(ids)} sequences: expected one")
+        ids = ids[0]
+    return [to_int(f"an id in {name}", each) for each in ids]
+
+
+def _real(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    with suppress(OverflowError):
+        if isinstance(value, numbers.Real) and math.isfinite(value):
+            return float(value)
+    raise ValueError(f"{name} is {reprlib.repr(value)}: expected a finite number")
 
 
 class Model:
@@ -134,16 +213,16 @@ def load_decoder(
     batch_invariant: bool,
     progress: Callable[[int, int], None] | None = None,
 ) -> _core.Model:
-    how = None
+    form = None
     if (bits, group_size, mode) != (None, None, None):
-        how = quantization(group_size, bits, "affine" if mode is None else mode, None)
-        if warning := quality_warning(how[1]):
+        form = quantization(group_size, bits, "affine" if mode is None else mode, None)
+        if warning := quality_warning(form[1]):
             warnings.warn(warning, stacklevel=3)
     name = None if dtype is None else dtype_name(dtype)
     # Python hears Ctrl-C only while it runs, so it is called after each layer even for nothing.
     progress = progress or (lambda done, layers: None)
     model = _core.Model.load(
-        os.fsencode(path), str(device), name, how, bool(batch_invariant), progress
+        os.fsencode(path), str(device), name, form, bool(batch_invariant), progress
     )
     if ignored := ", ".join(model.ignored_settings):
         message = f"these of the model's generation settings are not followed: {ignored}"

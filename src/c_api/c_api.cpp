@@ -165,14 +165,14 @@ switchglu_status switchglu_layer_forward(const switchglu_layer* layer, int64_t t
                                          switchglu_error* error) {
   return attempt(error, [&] {
     const Device device = required("layer", layer)->device();
-    const std::int64_t hidden = layer->hidden_size();
+    const std::int64_t hidden_size = layer->hidden_size();
     const DType type = dtype_of(dtype);
-    const Shape rows{tokens, hidden};
+    const Shape rows{tokens, hidden_size};
     const Shape slots{tokens, top_k};
     std::optional<TensorView> weights;
     if (scores != nullptr) weights = {scores, DType::kFloat32, slots, device};
     layer->forward({x, type, rows, device}, {indices, DType::kInt32, slots, device}, weights,
-                   {y, type, weights ? rows : Shape{tokens, top_k, hidden}, device},
+                   {y, type, weights ? rows : Shape{tokens, top_k, hidden_size}, device},
                    {workspace, workspace_bytes, stream});
   });
 }
@@ -183,10 +183,11 @@ switchglu_status switchglu_gated_activation(const char* activation, float swiglu
                                             const void* gate_up, void* y, const char* device,
                                             void* stream, switchglu_error* error) {
   return attempt(error, [&] {
-    const Activation function =
-        Config().activation({.activation = Activation::parse(required("activation", activation)),
-                             .swiglu_alpha = unless_zero(swiglu_alpha),
-                             .swiglu_limit = unless_zero(swiglu_limit)});
+    const Activation function = ModelConfig().activation(
+        {.activation = Activation::parse(required("activation", activation)),
+         .swiglu_alpha = unless_zero(swiglu_alpha),
+         .swiglu_limit = unless_zero(swiglu_limit)},
+        {}, {});
     const MutableTensorView result{y, dtype_of(dtype), {rows, columns}, device_of(device)};
     gated_activation(function, {gate_up, result.dtype, {rows, 2 * columns}, result.device}, result,
                      {.interleaved = interleaved, .stream = stream});

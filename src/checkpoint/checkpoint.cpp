@@ -46,7 +46,8 @@ std::set<fs::path> shards_in_index(const Json& weight_map, const fs::path& folde
   return shards;
 }
 
-/// The names of all the shards of a series, from one such as "model-00001-of-00003.safetensors".
+/// Returns the names of all the shards of a series, from one such as
+/// "model-00001-of-00003.safetensors".
 std::vector<std::string> series_of(std::string_view name) {
   constexpr std::string_view kPattern = "-00000-of-00000.safetensors";
   constexpr std::size_t kDigits = 5;
@@ -128,21 +129,21 @@ Checkpoint::Checkpoint(const fs::path& path) {
   if (!describes_itself && is_present(folder / "config.json")) {
     files_.emplace_back(folder / "config.json");  // for `check_unchanged`
   }
-  const Json config = describes_itself ? Json() : companion("config.json");
+  const Json config = describes_itself ? Json() : sidecar("config.json");
   config_ = config ? Config::of_model(config, quantizer_settings()) : Config::of_layer(metadata_);
 }
 
 Json Checkpoint::quantizer_settings() const {
   for (const auto* name : {"quantize_config.json", "quant_config.json"}) {
-    if (Json settings = companion(name)) return settings;
+    if (Json settings = sidecar(name)) return settings;
   }
-  return companion("hf_quant_config.json")["quantization"];
+  return sidecar("hf_quant_config.json")["quantization"];
 }
 
 Checkpoint::Checkpoint(Weights tensors, Config config)
     : tensors_(std::move(tensors)), catalog_(catalog_of(tensors_)), config_(std::move(config)) {}
 
-Json Checkpoint::companion(std::string_view name) const {
+Json Checkpoint::sidecar(std::string_view name) const {
   return folder_ && is_present(*folder_ / name) ? read_json(*folder_ / name) : Json();
 }
 

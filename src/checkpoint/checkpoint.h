@@ -30,11 +30,11 @@ class Checkpoint {
   [[nodiscard]] const Weights& tensors() const { return tensors_; }
   /// Those, and the tensors of a type or rank that the library does not have.
   [[nodiscard]] const Catalog& catalog() const { return catalog_; }
-  /// The first file's `__metadata__`, such as `metadata()["dtype"].string()`.
+  /// Returns the first file's `__metadata__`, such as `metadata()["dtype"].string()`.
   [[nodiscard]] const Json& metadata() const { return metadata_; }
   [[nodiscard]] const Config& config() const { return config_; }
   /// Another JSON file in its folder, or an absent value.
-  [[nodiscard]] Json companion(std::string_view name) const;
+  [[nodiscard]] Json sidecar(std::string_view name) const;
 
   /// Refuses a tensor under `prefix` that `tensors` lacks, though a file or the index lists it.
   void check_readable(std::string_view prefix) const;

@@ -1,16 +1,19 @@
 #include "checkpoint/export.h"
 
-#include <cstring>
 #include <string>
 
 #include "checkpoint/names.h"
-#include "formats/rearrange.h"
+#include "formats/codecs/fp8.h"
+#include "ops/backend.h"
+#include "ops/rearrange.h"
 
 namespace switchglu {
 namespace {
 
 class Exporter {
  public:
+  explicit Exporter(Device device) : device_(device) {}
+
   OwnedWeights weights;
 
   /// `is_stacked` says whether the tensors have a dimension for the experts.
@@ -19,29 +22,31 @@ class Exporter {
     const MatrixSpec& spec = projection.spec;
     const Format& format = spec.format;
     const CodecInfo& codec = format.info();
-    // fp8 is not one of MLX's modes, so the type of its codes tells it from affine.
+    // The type of fp8's codes tells it from affine.
     const bool has_typed_codes = !codec.is_scaled() || codec.mode == Fp8::kMode;
     const DType code_type =
         has_typed_codes ? codec.code_type.value_or(DType::kUInt32) : DType::kUInt32;
     const auto columns = spec.row_bytes() / static_cast<std::int64_t>(size_of(code_type));
 
     for (std::int64_t expert = 0; expert < spec.experts; ++expert) {
-      const HostMatrix matrix = projection.read(expert);
+      const OwnedMatrix matrix = projection.read(expert);
       const auto copy = [&](std::string_view suffix, DType dtype, const Shape& each,
-                            const void* from) {
+                            const void* from, Device source) {
         Shape shape = is_stacked ? Shape{spec.experts} : Shape{};
         for (const std::int64_t extent : each) shape.push_back(extent);
-        const std::size_t bytes = each.elements() * size_of(dtype);
-        std::memcpy(tensor(join_name(name, suffix), dtype, shape) + expert * bytes, from, bytes);
+        write(join_name(name, suffix), dtype, shape, expert, {from, dtype, each, source});
       };
       const Shape groups{spec.rows, spec.groups()};
-      copy("weight", code_type, {spec.rows, columns}, matrix.codes);
-      if (codec.is_scaled()) copy("scales", storage_of(format.scale_type), groups, matrix.scales);
-      if (codec.has_offsets) copy("biases", format.offset_type, groups, matrix.offsets);
-      if (spec.has_bias) copy("bias", matrix.bias_type, {spec.rows}, matrix.bias);
-      if (codec.has_global_scale) copy("global_factor", DType::kFloat32, {}, &matrix.global_scale);
+      copy("weight", code_type, {spec.rows, columns}, matrix.codes, matrix.device);
+      if (codec.is_scaled())
+        copy("scales", storage_of(format.scale_type), groups, matrix.scales, matrix.device);
+      if (codec.has_offsets)
+        copy("biases", format.offset_type, groups, matrix.offsets, matrix.device);
+      if (spec.has_bias) copy("bias", matrix.bias_type, {spec.rows}, matrix.bias, matrix.device);
+      if (codec.has_global_scale)
+        copy("global_factor", DType::kFloat32, {}, &matrix.global_scale, {});
       if (spec.is_permuted()) {
-        copy("column_order", DType::kInt32, {spec.columns}, projection.order_of(expert).data());
+        copy("column_order", DType::kInt32, {spec.columns}, projection.order_of(expert).data(), {});
       }
     }
   }
@@ -69,38 +74,43 @@ class Exporter {
     }
   }
 
-  /// The memory of the tensor `name`, which the first call for it allocates.
-  std::byte* tensor(const std::string& name, DType dtype, const Shape& shape) {
+  /// Writes slice number `index` of the tensor `name`, which the first call for it allocates.
+  void write(const std::string& name, DType dtype, const Shape& shape, std::int64_t index,
+             const TensorView& slice) {
     std::byte*& data = memory_[name];
-    if (data != nullptr) return data;
-    TensorView view{nullptr, dtype, shape};
-    data = weights.memory.emplace_back(std::make_unique_for_overwrite<std::byte[]>(view.bytes()))
-               .get();
-    view.data = data;
-    weights.tensors.emplace(name, view);
-    return data;
+    if (data == nullptr) {
+      TensorView view{nullptr, dtype, shape, device_};
+      view.data = data = static_cast<std::byte*>(
+          weights.memory.emplace_back(allocate(device_, view.bytes())).get());
+      weights.tensors.emplace(name, view);
+    }
+    if (device_ == Device::cpu()) {
+      backend_for(slice.device).download(data + index * slice.bytes(), slice.data, slice.bytes());
+    } else {
+      backend_for(device_).upload(data + index * slice.bytes(), slice.data, slice.bytes());
+    }
   }
 
  private:
+  Device device_;
   std::map<std::string, std::byte*> memory_;
 };
 
 }  // namespace
 
-OwnedWeights export_glu(const StoredGlu& layer) {
-  Exporter exporter;
+OwnedWeights export_glu(const StoredGlu& layer, Device device) {
+  Exporter exporter(device);
   exporter.add_layer("", layer);
   return exporter.weights;
 }
 
-OwnedWeights export_block(const StoredBlock& block) {
-  Exporter exporter;
+OwnedWeights export_block(const StoredBlock& block, Device device) {
+  Exporter exporter(device);
   exporter.add_layer("switch_mlp", block.experts);
   exporter.add_projection("gate", block.router, false);
   if (const std::vector<float>& bias = block.selection_bias; !bias.empty()) {
-    std::memcpy(
-        exporter.tensor(join_name("gate", kSelectionBias), DType::kFloat32, {std::ssize(bias)}),
-        bias.data(), bias.size() * sizeof(float));
+    const TensorView view{bias.data(), DType::kFloat32, {std::ssize(bias)}};
+    exporter.write(join_name("gate", kSelectionBias), view.dtype, view.shape, 0, view);
   }
   if (block.shared) exporter.add_bank("shared_expert", block.shared->banks.front(), false);
   if (block.shared_gate) exporter.add_projection("shared_expert_gate", *block.shared_gate, false);

@@ -10,8 +10,8 @@
 namespace switchglu {
 
 /// Stacks the experts of a layer of one bank. Any other layer gets a module for each expert.
-OwnedWeights export_glu(const StoredGlu& layer);
+OwnedWeights export_glu(const StoredGlu& layer, Device device);
 
-OwnedWeights export_block(const StoredBlock& block);
+OwnedWeights export_block(const StoredBlock& block, Device device);
 
 }  // namespace switchglu

@@ -6,10 +6,11 @@
 #include <numeric>
 #include <utility>
 
-#include "checkpoint/finite.h"
 #include "checkpoint/importers/importers.h"
 #include "checkpoint/projection.h"
 #include "core/refuse.h"
+#include "ops/backend.h"
+#include "ops/scale_range.h"
 
 namespace switchglu {
 namespace {
@@ -32,7 +33,7 @@ void check_quantized(const LoadOptions& options, bool is_quantized, const Part& 
   }
 }
 
-/// Like experts whose shapes and types are sound, and whose values are not yet read.
+/// Experts of one format, whose shapes and types are sound, and whose values are not yet read.
 class Bank {
  public:
   Bank(std::array<Projection, 3> projections, std::vector<std::int32_t> ids,
@@ -49,7 +50,8 @@ class Bank {
     spec_.up = up_.describe(declared[1], outputs_of(down_));
     spec_.down = down_.describe(declared[2], outputs_of(gate_));
     if (spec_.gate.is_permuted() || spec_.up.is_permuted()) {
-      const bool is_same = gate_.column_order(spec_.hidden()) == up_.column_order(spec_.hidden());
+      const bool is_same =
+          gate_.column_order(spec_.hidden_size()) == up_.column_order(spec_.hidden_size());
       spec_.gate.column_order = ColumnOrder::kPermuted;
       spec_.up.column_order = is_same ? ColumnOrder::kLikeGate : ColumnOrder::kPermuted;
     }
@@ -65,8 +67,8 @@ class Bank {
   }
 
   void check_shapes_like(const Bank& first) const {
-    first.check_match(gate_, "rows", spec_.width(), first.spec_.width());
-    first.check_match(gate_, "columns", spec_.hidden(), first.spec_.hidden());
+    first.check_match(gate_, "rows", spec_.intermediate_size(), first.spec_.intermediate_size());
+    first.check_match(gate_, "columns", spec_.hidden_size(), first.spec_.hidden_size());
   }
 
   void check_has_biases() const {
@@ -81,7 +83,7 @@ class Bank {
   }
 
  private:
-  static mlx::Columns outputs_of(const Projection& projection) {
+  static Columns outputs_of(const Projection& projection) {
     return {projection.rows(), "the rows of " + projection.module().weight.name};
   }
 
@@ -99,11 +101,11 @@ class Bank {
 
 StoredGlu layer_of(const std::vector<Bank>& banks, const Config& config,
                    const LoadOptions& options) {
-  StoredGlu layer{{}, config.activation(options, banks.front().weight().name)};
+  StoredGlu layer{{}, config.activation(options, config.metadata(), banks.front().weight().name)};
   check_quantized(options, std::ranges::any_of(banks, &Bank::is_quantized), banks.front().weight());
   for (const Bank& bank : banks) {
     bank.check_shapes_like(banks.front());
-    if (config.required_parts().biases) bank.check_has_biases();
+    if (config.has_bias(config.family().tensors.experts + ".down_proj")) bank.check_has_biases();
     layer.banks.push_back(bank.read());
   }
   std::ranges::stable_sort(layer.banks, std::greater(),
@@ -120,7 +122,7 @@ Bank stacked_bank(const std::array<Module, 3>& stacks,
       declared};
 }
 
-/// What is declared of gate, up and down of the module or expert number `index`.
+/// Returns what is declared of gate, up and down of the module or expert number `index`.
 std::array<DeclaredFormat, 3> declared_formats(const LayerNames& names, std::size_t index,
                                                const Config& config, const LoadOptions& options) {
   std::array<DeclaredFormat, 3> declared;
@@ -206,12 +208,13 @@ StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options) {
   const Config& config = checkpoint.config();
   config.check_scheme();
-  if (const auto joint = find_joint(checkpoint.catalog(), prefix)) {
-    checkpoint.check_readable(joint->owner);
+  if (const auto fused = find_fused(checkpoint.catalog(), prefix)) {
+    checkpoint.check_readable(fused->owner);
     const DeclaredFormat declared = Config().format({}, options);
-    return layer_of({stacked_bank(importers::from_joint(checkpoint.tensors(), *joint, config),
-                                  {declared, declared, declared}, options.experts)},
-                    config, options);
+    return layer_of(
+        {stacked_bank(importers::from_fused_gate_up(checkpoint.tensors(), *fused, config),
+                      {declared, declared, declared}, options.experts)},
+        config, options);
   }
   const LayerNames names = find_layer(checkpoint.catalog(), prefix);
   checkpoint.check_readable(owner_of(names));
@@ -220,8 +223,7 @@ StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
 }
 
 StoredProjection import_matrix(const Weights& weights, const Config& config,
-                               const std::string& name, std::int64_t rows,
-                               const mlx::Columns& columns) {
+                               const std::string& name, std::int64_t rows, const Columns& columns) {
   const Projection projection({import_module(weights, config.scheme(), name)});
   if (projection.rows() != rows) {
     refuse("{} has {} rows: expected {}", projection.module().weight.name, projection.rows(), rows);
@@ -234,14 +236,14 @@ std::vector<float> import_floats(const Weights& weights, const std::string& name
   const auto found = weights.find(name);
   if (found == weights.end()) refuse("{} is missing", name);
   const TensorView& tensor = found->second;
-  if (!is_float(tensor.dtype) || tensor.shape != Shape{count} || tensor.device != Device::cpu() ||
-      tensor.data == nullptr) {
-    refuse("{} is {} of shape {} on {}: expected {} floats in host memory", name,
-           to_string(tensor.dtype), to_string(tensor.shape), to_string(tensor.device), count);
+  if (!is_float(tensor.dtype) || tensor.shape != Shape{count} || tensor.data == nullptr) {
+    refuse("{} is {} of shape {}: expected {} floats", name, to_string(tensor.dtype),
+           to_string(tensor.shape), count);
   }
   check_finite(name, tensor, tensor.dtype);
+  const std::vector<std::byte> bytes = importers::host_bytes({name, tensor});
   std::vector<float> values(count);
-  for (std::int64_t i = 0; i < count; ++i) values[i] = read_float(tensor.data, tensor.dtype, i);
+  for (std::int64_t i = 0; i < count; ++i) values[i] = read_float(bytes.data(), tensor.dtype, i);
   return values;
 }
 
@@ -250,7 +252,7 @@ StoredProjection import_projection(const Weights& weights, std::string_view name
   const Projection projection(import_module(weights, Scheme(), std::string(name)), options.experts);
   const Module& module = projection.module();
   const DeclaredFormat declared = Config().format({}, options);
-  const MatrixSpec spec = projection.describe(declared, mlx::solve_columns(module, declared));
+  const MatrixSpec spec = projection.describe(declared, importers::solve_columns(module, declared));
   check_quantized(options, static_cast<bool>(module.scales), module.weight);
   return projection.read(spec);
 }

@@ -5,20 +5,21 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/mlx_format.h"
+#include "checkpoint/module.h"
 #include "formats/stored_layer.h"
 #include "switchglu/load_options.h"
 
 namespace switchglu {
 
-/// The prefixes of a checkpoint's layers of experts, in order. Refuses a checkpoint with none.
+/// Returns the prefixes of a checkpoint's layers of experts, in order. Refuses a checkpoint with
+/// none.
 std::vector<std::string> list_layers(const Checkpoint& checkpoint);
 
 /// Finds the layer `prefix` and validates its shapes and types. The result points into `weights`'
 /// memory, and validates an expert's values when that is read.
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options);
 
-/// Likewise, with what the checkpoint's configuration says wherever `options` is silent.
+/// Does the same, with what the checkpoint's configuration says wherever `options` is silent.
 StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options);
 
@@ -26,12 +27,11 @@ StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
 StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Config& config,
                      const LoadOptions& options);
 
-/// The module `name`, which is one matrix.
+/// Imports the module `name`, which is one matrix.
 StoredProjection import_matrix(const Weights& weights, const Config& config,
-                               const std::string& name, std::int64_t rows,
-                               const mlx::Columns& columns);
+                               const std::string& name, std::int64_t rows, const Columns& columns);
 
-/// The tensor `name`, which is a list of finite floats.
+/// Reads the tensor `name`, which is a list of finite floats.
 std::vector<float> import_floats(const Weights& weights, const std::string& name,
                                  std::int64_t count);
 

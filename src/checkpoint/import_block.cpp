@@ -8,7 +8,7 @@
 
 #include "checkpoint/import.h"
 #include "core/refuse.h"
-#include "formats/scoring.h"
+#include "ops/top_k.h"
 
 namespace switchglu {
 namespace {
@@ -24,19 +24,23 @@ struct BlockNames {
 };
 
 std::string first_of(const Catalog& catalog, std::string_view prefix,
-                     std::span<const char* const> children) {
-  for (const char* child : children) {
+                     std::span<const char* const> children, std::string_view usual = {}) {
+  // The family's own name starts with the block's.
+  const std::string own(usual.substr(usual.find('.') + 1));
+  for (const std::string& child :
+       Names(own.empty() ? 0 : 1, own) + Names(children.begin(), children.end())) {
     std::string name = join_name(prefix, child);
     if (!entries_under(catalog, name).empty()) return name;
   }
   return {};
 }
 
-BlockNames find_block(const Catalog& catalog, std::string_view prefix) {
-  BlockNames names{first_of(catalog, prefix, kExperts), first_of(catalog, prefix, kRouters),
+BlockNames find_block(const Catalog& catalog, std::string_view prefix, const TensorMap& family) {
+  BlockNames names{first_of(catalog, prefix, kExperts, family.experts),
+                   first_of(catalog, prefix, kRouters, family.router),
                    first_of(catalog, prefix, kShared), first_of(catalog, prefix, kSharedGates)};
-  const std::optional<JointNames> joint = find_joint(catalog, prefix);
-  if (joint) {
+  const std::optional<FusedNames> fused = find_fused(catalog, prefix);
+  if (fused) {
     names.experts = prefix;
   } else if (names.experts.empty()) {
     const std::string layer = layer_prefixes(catalog).front();
@@ -57,8 +61,8 @@ BlockNames find_block(const Catalog& catalog, std::string_view prefix) {
     }
   };
   std::set<std::string, std::less<>> tensors;
-  if (joint) {
-    for (const std::string& name : joint->all()) tensors.insert(name);
+  if (fused) {
+    for (const std::string& name : fused->all()) tensors.insert(name);
   } else {
     add(find_layer(catalog, names.experts));
   }
@@ -90,7 +94,8 @@ class BlockReader {
     const auto entries = entries_under(weights_, name);
     Weights tensors(entries.begin(), entries.end());
     if (is_router) tensors.erase(join_name(name, kSelectionBias));
-    return import_matrix(tensors, config_, name, rows, {experts_.hidden(), "the experts' inputs"});
+    return import_matrix(tensors, config_, name, rows,
+                         {experts_.hidden_size(), "the experts' inputs"});
   }
 
   [[nodiscard]] std::vector<float> selection_bias(const std::string& router) const {
@@ -104,9 +109,9 @@ class BlockReader {
                                  .swiglu_alpha = options_.swiglu_alpha,
                                  .swiglu_limit = options_.swiglu_limit};
     StoredGlu expert = import_glu(weights_, find_expert(catalog_, name), config_, activation);
-    if (expert.hidden() != experts_.hidden()) {
-      refuse("{} has {} inputs: expected {}, like the experts", name, expert.hidden(),
-             experts_.hidden());
+    if (expert.hidden_size() != experts_.hidden_size()) {
+      refuse("{} has {} inputs: expected {}, like the experts", name, expert.hidden_size(),
+             experts_.hidden_size());
     }
     return expert;
   }
@@ -137,16 +142,20 @@ StoredBlock read_block(const BlockReader& reader, const BlockNames& names, const
 
 void check_none_missing(const StoredBlock& block, const BlockNames& names, std::string_view prefix,
                         const Config& config) {
-  const Config::RequiredParts required = config.required_parts();
+  const TensorMap& tensors = config.family().tensors;
   const auto check = [&](bool is_missing, std::string_view parent, std::string_view child) {
     if (is_missing)
       refuse("{} is missing, though this {} block has one", join_name(parent, child),
-             config.family());
+             config.model_type());
   };
-  check(required.biases && !block.router.spec.has_bias, names.router, "bias");
-  check(required.selection_bias && block.selection_bias.empty(), names.router, kSelectionBias);
-  check(required.shared_expert && !block.shared, prefix, kShared[required.shared_gate ? 0 : 1]);
-  check(required.shared_gate && !block.shared_gate, prefix, kSharedGates[0]);
+  check(config.has_bias(tensors.router) && !block.router.spec.has_bias, names.router, "bias");
+  check(tensors.has_selection_bias && block.selection_bias.empty(), names.router, kSelectionBias);
+  for (const char* shared : kShared) {
+    check(config.has_shared(fmt::format("mlp.{}.down_proj", shared)) && !block.shared, prefix,
+          shared);
+  }
+  check(config.has_shared(join_name("mlp", kSharedGates[0])) && !block.shared_gate, prefix,
+        kSharedGates[0]);
 }
 
 void check_whole(const LoadOptions& options) {
@@ -159,7 +168,7 @@ StoredBlock import_block(const Weights& weights, std::string_view prefix, const 
                          const LoadOptions& options) {
   check_whole(options);
   const Catalog catalog = catalog_of(weights);
-  const BlockNames names = find_block(catalog, prefix);
+  const BlockNames names = find_block(catalog, prefix, {});
   const StoredGlu experts = import_glu(weights, names.experts, options);
   const Config silent;
   return read_block({weights, catalog, silent, options, experts}, names, experts, rule);
@@ -170,7 +179,7 @@ StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
   check_whole(options);
   const Config& config = checkpoint.config();
   config.check_scheme();
-  const BlockNames names = find_block(checkpoint.catalog(), prefix);
+  const BlockNames names = find_block(checkpoint.catalog(), prefix, config.family().tensors);
   checkpoint.check_readable(prefix);
   const RoutingRule chosen = rule ? *rule : config.routing_rule();
   const StoredGlu experts = import_glu(checkpoint, names.experts, options);

@@ -43,8 +43,8 @@ class Descriptor {
   int number_;
 };
 
-/// What tells one version of a file from another. Unlike the modification time, the change time
-/// cannot be set back.
+/// Returns what tells one version of a file from another. Unlike the modification time, the change
+/// time cannot be set back.
 auto version_of(const struct stat& status) {
   return std::tuple(status.st_dev, status.st_ino, status.st_size, status.st_ctim.tv_sec,
                     status.st_ctim.tv_nsec, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);

@@ -24,23 +24,23 @@ constexpr std::string_view kUnstacked = "experts";
 constexpr std::string_view kStacked = "switch_mlp";
 
 /// What the stacks are called, and then the endings of their tensors.
-struct JointSpelling {
+struct FusedSpelling {
   std::string_view gate_up, down, weight;
   std::array<std::string_view, 2> scales;  ///< either of them
   std::string_view global_scale, bias;
 };
-constexpr std::array kJointNames{
-    JointSpelling{"gate_up_proj",
+constexpr std::array kFusedNames{
+    FusedSpelling{"gate_up_proj",
                   "down_proj",
                   "",
                   {"_scale_inv", "_weight_scale"},
                   "_weight_scale_2",
                   "_bias"},
     // gpt-oss on the hub, and as OpenAI's own code has it
-    JointSpelling{"gate_up_proj", "down_proj", "_blocks", {"_scales"}, "_weight_scale_2", "_bias"},
-    JointSpelling{"mlp1", "mlp2", "_weight.blocks", {"_weight.scales"}, "_weight_scale_2", "_bias"},
+    FusedSpelling{"gate_up_proj", "down_proj", "_blocks", {"_scales"}, "_weight_scale_2", "_bias"},
+    FusedSpelling{"mlp1", "mlp2", "_weight.blocks", {"_weight.scales"}, "_weight_scale_2", "_bias"},
     // Granite
-    JointSpelling{"input_linear",
+    FusedSpelling{"input_linear",
                   "output_linear",
                   ".weight",
                   {".weight_scale_inv", ".weight_scale"},
@@ -62,9 +62,9 @@ Parts split_name(std::string_view name) {
   return {name.substr(0, dot), name.substr(dot + 1)};
 }
 
-/// What holds the projection that `tensor` is part of, if it is part of one.
+/// Returns what holds the projection that `tensor` is part of, if it is part of one.
 std::optional<std::string_view> projection_owner(std::string_view tensor) {
-  for (const JointSpelling& spelling : kJointNames) {
+  for (const FusedSpelling& spelling : kFusedNames) {
     if (!tensor.ends_with(spelling.weight)) continue;
     const auto [owner, last] = split_name(tensor.substr(0, tensor.size() - spelling.weight.size()));
     if (last == spelling.gate_up) return owner;
@@ -75,7 +75,7 @@ std::optional<std::string_view> projection_owner(std::string_view tensor) {
   return is_projection ? std::optional(owner) : std::nullopt;
 }
 
-/// How the projections directly under `owner` are spelled, if there are any.
+/// Returns how the projections directly under `owner` are spelled, if there are any.
 std::optional<Spelling> spelling_under(const Catalog& catalog, std::string_view owner) {
   for (const Spelling& spelling : {kLongNames, kShortNames}) {
     for (const std::string_view projection : spelling) {
@@ -163,19 +163,19 @@ std::vector<std::string> meanings_of(std::string_view prefix) {
 }
 
 [[noreturn]] void refuse_prefix(const Catalog& catalog, std::string_view prefix) {
-  if (const auto joint = find_joint(catalog, prefix)) {
+  if (const auto fused = find_fused(catalog, prefix)) {
     refuse(
         "{} holds both gate and up, in an order that only config.json tells: load the checkpoint's "
         "folder",
-        joint->gate_up.weight);
+        fused->gate_up.weight);
   }
   const std::vector<std::string> known = layer_prefixes(catalog);
-  constexpr std::size_t kMostListed = 8;
-  if (known.size() <= kMostListed) {
+  constexpr std::size_t kMaxListed = 8;
+  if (known.size() <= kMaxListed) {
     refuse("there are no experts under '{}': expected {}", prefix, fmt::join(known, ", "));
   }
   refuse("there are no experts under '{}': expected one of {} prefixes: {}, ..., {}", prefix,
-         known.size(), fmt::join(std::span(known).first(kMostListed / 2), ", "), known.back());
+         known.size(), fmt::join(std::span(known).first(kMaxListed / 2), ", "), known.back());
 }
 
 }  // namespace
@@ -220,17 +220,17 @@ std::string_view owner_of(const LayerNames& layer) {
   return layer.front().is_stacked ? parent : split_name(parent).parent;
 }
 
-std::optional<JointNames> find_joint(const Catalog& catalog, std::string_view prefix) {
+std::optional<FusedNames> find_fused(const Catalog& catalog, std::string_view prefix) {
   for (const std::string& owner : meanings_of(prefix)) {
-    for (const JointSpelling& spelling : kJointNames) {
-      const auto stack = [&](std::string_view stem) -> JointNames::Stack {
+    for (const FusedSpelling& spelling : kFusedNames) {
+      const auto stack = [&](std::string_view stem) -> FusedNames::Stack {
         const auto name = [&](std::string_view end) { return join_name(owner, stem).append(end); };
         const auto [usual, other] = spelling.scales;
         const bool has_other = !other.empty() && catalog.contains(name(other));
         return {name(spelling.weight), name(has_other ? other : usual), name(spelling.global_scale),
                 name(spelling.bias)};
       };
-      JointNames names{stack(spelling.gate_up), stack(spelling.down), owner};
+      FusedNames names{stack(spelling.gate_up), stack(spelling.down), owner};
       if (!catalog.contains(names.gate_up.weight)) continue;
       check_no_stray(catalog, owner, [&, known = names.all()](std::string_view tensor) {
         const bool is_of_a_stack = tensor.starts_with(join_name(owner, spelling.gate_up)) ||

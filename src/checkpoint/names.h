@@ -30,8 +30,8 @@ struct ProjectionNames {
 /// It lies in a router's module, but is no part of its matrix.
 inline constexpr std::string_view kSelectionBias = "e_score_correction_bias";
 
-/// Whether a tensor is one that quantizers leave beside the weights, and that nothing here needs.
-/// Most are scales for quantizing activations, keys or values, which here stay as they are.
+/// Returns whether a tensor is one that quantizers leave beside the weights, and that nothing here
+/// needs. Most are scales for quantizing activations, keys or values, which here stay as they are.
 bool is_leftover(std::string_view tensor);
 
 /// Gate, up and down.
@@ -45,7 +45,7 @@ LayerNames find_layer(const Catalog& catalog, std::string_view prefix);
 std::string_view owner_of(const LayerNames& layer);
 
 /// The tensors of a layer that has gate and up in one. It need have only the weights.
-struct JointNames {
+struct FusedNames {
   struct Stack {
     std::string weight, scales, global_scale, bias;
   };
@@ -59,12 +59,13 @@ struct JointNames {
 };
 
 /// Nothing unless the layer `prefix` is such a one. Refuses any other tensor among the experts.
-std::optional<JointNames> find_joint(const Catalog& catalog, std::string_view prefix);
+std::optional<FusedNames> find_fused(const Catalog& catalog, std::string_view prefix);
 
 /// The one expert `prefix`, whose matrices are not stacked.
 LayerNames find_expert(const Catalog& catalog, std::string_view prefix);
 
-/// The prefix of every layer of experts, with layer 2 before layer 10. Refuses to find none.
+/// Returns the prefix of every layer of experts, with layer 2 before layer 10. Refuses to find
+/// none.
 std::vector<std::string> layer_prefixes(const Catalog& catalog);
 
 /// "parent.child", or "child" at the top.

@@ -21,8 +21,8 @@ Weights extract(Weights& weights, std::string_view name) {
 Weights without_experts(const Checkpoint& checkpoint) {
   Weights rest = checkpoint.tensors();
   for (const std::string& prefix : list_layers(checkpoint)) {
-    if (const auto joint = find_joint(checkpoint.catalog(), prefix)) {
-      for (const std::string& name : joint->all()) rest.erase(name);
+    if (const auto fused = find_fused(checkpoint.catalog(), prefix)) {
+      for (const std::string& name : fused->all()) rest.erase(name);
       continue;
     }
     for (const ProjectionNames& projection : find_layer(checkpoint.catalog(), prefix)) {
@@ -35,7 +35,7 @@ Weights without_experts(const Checkpoint& checkpoint) {
 PlainMatrix describe(const Module& module, const DeclaredFormat& declared) {
   const bool is_stacked = module.weight->shape.rank() > 2;
   const Projection projection = is_stacked ? Projection(module, {}) : Projection({module});
-  return {projection, projection.describe(declared, mlx::solve_columns(module, declared)),
+  return {projection, projection.describe(declared, importers::solve_columns(module, declared)),
           is_stacked};
 }
 

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <utility>
 
-#include "checkpoint/finite.h"
-#include "checkpoint/importers/source.h"
+#include "checkpoint/importers/importers.h"
 #include "core/refuse.h"
+#include "ops/scale_range.h"
 #include "switchglu/plan.h"
 
 namespace switchglu {
@@ -67,8 +66,9 @@ void check_alike(const Module& module, const Module& first) {
   }
 }
 
-void check_limit(const Part& weight, std::int64_t count, std::string_view what, std::int64_t most) {
-  if (count > most) refuse("{} has {} {}: expected at most {}", weight.name, count, what, most);
+void check_limit(const Part& weight, std::int64_t count, std::string_view what,
+                 std::int64_t limit) {
+  if (count > limit) refuse("{} has {} {}: expected at most {}", weight.name, count, what, limit);
 }
 
 /// Matrix `index` of the `count` that a module stacks.
@@ -80,10 +80,14 @@ struct Slice {
     return static_cast<std::int64_t>(part->bytes()) / count;
   }
 
-  /// Points `member` at this matrix's share of `part`, and checks that values of `type` are finite.
-  void take(HostMatrix& matrix, MatrixMember member, const Part& part,
+  /// Points `member` at this matrix's slice of `part`, and checks that values of `type` are finite.
+  void take(OwnedMatrix& matrix, MatrixMember member, const Part& part,
             std::optional<DType> type) const {
     if (!part) return;
+    if (part->device != matrix.device) {
+      refuse("{} is on {}, but {} is on {}", part.name, to_string(part->device), module.weight.name,
+             to_string(matrix.device));
+    }
     const std::int64_t bytes = bytes_of(part);
     if (part.convert) {
       part.convert(index, matrix.allocate(member, bytes));
@@ -91,12 +95,12 @@ struct Slice {
       matrix.*member = importers::bytes_of(part) + index * (part.stride != 0 ? part.stride : bytes);
     }
     if (!type) return;
-    const TensorView share{matrix.*member, DType::kUInt8, {bytes}};
+    const TensorView slice{matrix.*member, DType::kUInt8, {bytes}, matrix.device};
     if (part.convert || part.stride != 0) {
-      check_finite(fmt::format("{}, as matrix {} of it is rearranged,", part.name, index), share,
+      check_finite(fmt::format("{}, as matrix {} of it is rearranged,", part.name, index), slice,
                    *type);
     } else {
-      check_finite(part.name, share, *type, index * bytes / size_of(*type));
+      check_finite(part.name, slice, *type, index * bytes / size_of(*type));
     }
   }
 
@@ -104,40 +108,23 @@ struct Slice {
     const Part& part = module.global_scale;
     if (!part) return 1;
     check_finite(part.name, *part, part->dtype);
-    const float stored = read_float(part->data, part->dtype, index % part->shape.elements());
+    const float stored =
+        read_float(importers::host_bytes(part).data(), part->dtype, index % part->shape.elements());
     if (module.global == Module::Global::kFactor) return stored;
     if (module.global == Module::Global::kLargestWeight) return stored / codec.global_scale_divisor;
     if (!std::isfinite(1 / stored)) refuse("{} is {}: expected a divisor", part.name, stored);
     return 1 / stored;
   }
 
-  /// A kernel adds up to 256 to an integer code before it scales it, and takes that away again.
-  void check_no_overflow(const MatrixSpec& spec, const StoredMatrix& matrix) const {
+  [[nodiscard]] OwnedMatrix read(const MatrixSpec& spec) const {
     const Format& format = spec.format;
-    const std::int64_t groups = spec.rows * spec.groups();
-    if (!format.info().has_offsets || !(has_huge(matrix.scales, format.scale_type, groups) ||
-                                        has_huge(matrix.offsets, format.offset_type, groups))) {
-      return;
-    }
-    const double reach = std::max(128, 1 << format.info().bits);
-    for (std::int64_t i = 0; i < groups; ++i) {
-      const float scale = read_float(matrix.scales, format.scale_type, i);
-      const float offset = read_float(matrix.offsets, format.offset_type, i);
-      if (reach * std::abs(scale) + std::abs(offset) <= FLT_MAX) continue;
-      refuse("{} holds the scale {} with the offset {}, whose weights are at the end of float32",
-             module.scales.name, scale, offset);
-    }
-  }
-
-  [[nodiscard]] HostMatrix read(const MatrixSpec& spec) const {
-    const Format& format = spec.format;
-    HostMatrix matrix{{.global_scale = global_scale(format.info())}};
+    OwnedMatrix matrix{{.global_scale = global_scale(format.info())}, module.weight->device};
     if (module.bias) matrix.bias_type = module.bias->dtype;
     take(matrix, &StoredMatrix::codes, module.weight, format.info().code_type);
     take(matrix, &StoredMatrix::scales, module.scales, format.scale_type);
     take(matrix, &StoredMatrix::offsets, module.offsets, format.offset_type);
     take(matrix, &StoredMatrix::bias, module.bias, matrix.bias_type);
-    check_no_overflow(spec, matrix);
+    check_no_overflow(module.scales.name, spec, matrix);
     return matrix;
   }
 };
@@ -156,8 +143,8 @@ ExpertRange choose_experts(const std::optional<ExpertRange>& wanted, std::int64_
 }
 
 std::string format_key(const Module& module) {
-  return fmt::format("{}, {}, {}, {}", module.mode.value_or(""), summary(module.weight),
-                     summary(module.scales), summary(module.offsets));
+  return fmt::format("{}, {}, {}, {}", module.format ? to_string(*module.format) : "",
+                     summary(module.weight), summary(module.scales), summary(module.offsets));
 }
 
 Projection::Projection(std::vector<Module> modules)
@@ -178,9 +165,9 @@ Projection::Projection(const Module& stack, const std::optional<ExpertRange>& wa
 
 std::int64_t Projection::stored_experts() const { return std::ssize(*modules_) * stacked_; }
 
-MatrixSpec Projection::describe(const DeclaredFormat& declared, const mlx::Columns& columns) const {
+MatrixSpec Projection::describe(const DeclaredFormat& declared, const Columns& columns) const {
   check_limit(module().weight, columns.count, "columns", kMaxWidth);
-  MatrixSpec spec{mlx::solve_format(module(), declared, columns), wanted_.end - wanted_.first,
+  MatrixSpec spec{importers::solve_format(module(), declared, columns), wanted_.end - wanted_.first,
                   rows(), columns.count, static_cast<bool>(module().bias)};
   for (const Module& each : *modules_) {
     if (each.column_order.empty()) continue;

@@ -5,8 +5,8 @@
 #include <map>
 #include <string>
 
-#include "checkpoint/json.h"
 #include "checkpoint/mapped_file.h"
+#include "core/json.h"
 #include "switchglu/load_options.h"
 
 namespace switchglu {

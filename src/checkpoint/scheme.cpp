@@ -32,11 +32,11 @@ std::string_view one_of(const Json& value, std::span<const std::string_view> nam
 std::string_view one_of(const Json& value, Names names) { return one_of(value, std::span(names)); }
 
 struct Settings {
-  Json config, companion;
+  Json config, sidecar;
 
   /// The first of `keys` that either has.
   [[nodiscard]] Json find(Names keys) const {
-    for (const Json* source : {&config, &companion}) {
+    for (const Json* source : {&config, &sidecar}) {
       for (const std::string_view key : keys) {
         if (Json value = (*source)[key]) return value;
       }
@@ -224,7 +224,7 @@ constexpr std::array kMethods{
     Method{"mxfp8", read_fp8},
 };
 
-/// Nothing for MLX's checkpoints. The files of older quantizers do not name them.
+/// Returns nothing for MLX's checkpoints. The files of older quantizers do not name them.
 decltype(Method::read) reader_of(const Settings& settings) {
   if (const Json method = settings.find({"quant_method", "method"})) {
     std::array<std::string_view, kMethods.size()> names;
@@ -238,10 +238,10 @@ decltype(Method::read) reader_of(const Settings& settings) {
 
 }  // namespace
 
-Scheme Scheme::read(const Json& config, const Json& companion) {
+Scheme Scheme::read(const Json& config, const Json& sidecar) {
   // A converted checkpoint may have kept the file of the one that it came from.
   const bool is_mlx = config && reader_of({config, {}}) == nullptr;
-  const Settings settings{config, is_mlx ? Json() : companion};
+  const Settings settings{config, is_mlx ? Json() : sidecar};
   Scheme scheme;
   if (const auto read_method = reader_of(settings)) {
     scheme.is_stated = true;

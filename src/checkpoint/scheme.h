@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "checkpoint/json.h"
+#include "core/json.h"
 
 namespace switchglu {
 
@@ -14,7 +14,7 @@ struct Scheme {
 
   /// From `quantization_config` and the quantizer's own file, either of which may be absent.
   /// Refuses, by name, whatever the importers do not read exactly.
-  static Scheme read(const Json& config, const Json& companion);
+  static Scheme read(const Json& config, const Json& sidecar);
 
   bool is_stated = false;  ///< not for MLX's checkpoints, or unquantized ones
   Packing packing = Packing::kUnknown;

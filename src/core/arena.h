@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/arithmetic.h"
+#include "core/common.h"
 #include "switchglu/device.h"
 
 namespace switchglu {

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "core/portability.h"
+#include "core/common.h"
 #include "switchglu/tensor.h"
 
 #ifdef __CUDACC__
@@ -38,8 +38,8 @@ SWITCHGLU_INLINE std::uint32_t ordered_key(float value) {
   return std::isnan(value) ? ~0U : ordered;
 }
 
-/// The value of a sign, exponent and mantissa of the given widths, with subnormals and with every
-/// exponent finite.
+/// Returns the value of a sign, exponent and mantissa of the given widths, with subnormals and with
+/// every exponent finite.
 template <int kExponent, int kMantissa>
 SWITCHGLU_INLINE float finite_minifloat(std::uint32_t code) {
   constexpr std::uint32_t kBias = (1U << (kExponent - 1)) - 1;

@@ -6,7 +6,7 @@
 
 namespace switchglu {
 
-/// The number that the whole of `text` spells, in any locale.
+/// Returns the number that the whole of `text` spells, in any locale.
 template <class Number>
 std::optional<Number> parse_number(std::string_view text) {
   Number value{};

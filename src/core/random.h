@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <numbers>
 
-#include "core/portability.h"
+#include "core/common.h"
 
 namespace switchglu {
 

@@ -13,7 +13,7 @@
 #include <fstream>
 #include <string>
 
-#include "core/arithmetic.h"
+#include "core/common.h"
 
 namespace switchglu {
 namespace {
@@ -34,7 +34,7 @@ std::optional<int> quota_in(const std::filesystem::path& group) {
   return static_cast<int>(std::min<std::int64_t>(ceil_div(quota, period), INT_MAX));
 }
 
-/// The number after `key` in a file of keys and values.
+/// Returns the number after `key` in a file of keys and values.
 std::optional<std::int64_t> read_field(const std::filesystem::path& file, std::string_view key) {
   std::ifstream words(file);
   for (std::string word; words >> word;) {
@@ -96,7 +96,7 @@ std::optional<Number> tightest(const std::filesystem::path& membership,
   return least;
 }
 
-/// What is left of a resource limit, whose use is `key` in the process's status.
+/// Returns what is left of a resource limit, whose use is `key` in the process's status.
 std::int64_t free_under(decltype(RLIMIT_AS) resource, std::string_view key) {
   rlimit limit{};
   if (getrlimit(resource, &limit) != 0 || limit.rlim_cur > INT64_MAX) return INT64_MAX;
@@ -110,12 +110,12 @@ std::int64_t free_under(decltype(RLIMIT_AS) resource, std::string_view key) {
 void set_thread_count(int count) { chosen_threads = count; }
 
 int thread_count() {
-  static const int most = [] {
+  static const int limit = [] {
     const char* given = std::getenv("OMP_NUM_THREADS");
     return given != nullptr && *given != '\0' ? INT_MAX : cpu_quota().value_or(INT_MAX);
   }();
   const int chosen = chosen_threads;
-  return chosen > 0 ? chosen : std::min(omp_get_max_threads(), most);
+  return chosen > 0 ? chosen : std::min(omp_get_max_threads(), limit);
 }
 
 std::optional<int> cpu_quota(const std::filesystem::path& membership,

@@ -8,16 +8,16 @@
 
 namespace switchglu {
 
-/// What `set_thread_count` gave, or else OpenMP's number, which follows the affinity. Unless
-/// OMP_NUM_THREADS gives that, no more than the container has time for: surplus threads would all
-/// be stopped while they wait for each other.
+/// Returns what `set_thread_count` gave, or else OpenMP's number, which follows the affinity.
+/// Unless OMP_NUM_THREADS gives that, no more than the container has time for: surplus threads
+/// would all be stopped while they wait for each other.
 int thread_count();
 
 /// Unlike `omp_set_num_threads`, it holds for calls from every thread. 0 restores the default.
 void set_thread_count(int count);
 
-/// The processors' worth of time that the tightest of a process's control groups allows, rounded
-/// up.
+/// Returns the processors' worth of time that the tightest of a process's control groups allows,
+/// rounded up.
 std::optional<int> cpu_quota(const std::filesystem::path& membership = "/proc/self/cgroup",
                              const std::filesystem::path& mount = "/sys/fs/cgroup");
 

@@ -145,10 +145,10 @@ bool SchedulerStats::shows_contention(const SchedulerStats& before) const {
   // Waking takes this long even on an idle core, in a virtual machine.
   constexpr microseconds kWakeUp{50};
   // Less than a time slice or two may be the system's own housekeeping.
-  constexpr milliseconds kLeastDelay{5};
+  constexpr milliseconds kMinDelay{5};
   const nanoseconds delay =
       runnable - before.runnable - kWakeUp * (time_slices - before.time_slices);
-  return delay >= kLeastDelay && 4 * delay >= running - before.running;
+  return delay >= kMinDelay && 4 * delay >= running - before.running;
 }
 
 bool others_are_runnable(std::string_view loadavg, int team_size) {

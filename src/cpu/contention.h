@@ -14,7 +14,7 @@ namespace switchglu::cpu {
 /// Every thread of a parallel region calls this after its job. It mostly just reads the clock.
 void watch_for_contention();
 
-/// Whether waiting threads should sleep at once.
+/// Returns whether waiting threads should sleep at once.
 bool is_backing_off();
 
 /// Ends a backoff, and the threads that it has started.
@@ -26,15 +26,16 @@ struct SchedulerStats {
   std::chrono::nanoseconds runnable{};  ///< but waiting for a core
   std::int64_t time_slices = 0;
 
-  /// Whether the thread has had to share its core since `before`.
+  /// Returns whether the thread has had to share its core since `before`.
   [[nodiscard]] bool shows_contention(const SchedulerStats& before) const;
 };
 
-/// Whether /proc/loadavg counts more runnable threads than the team's, or does not say. On an idle
-/// machine the scheduler may wake two of the team on one core. Sleeping would only repeat that.
+/// Returns whether /proc/loadavg counts more runnable threads than the team's, or does not say. On
+/// an idle machine the scheduler may wake two of the team on one core. Sleeping would only repeat
+/// that.
 bool others_are_runnable(std::string_view loadavg, int team_size);
 
-/// The length of a backoff, given that of the last one and how long ago it ended. A passing
+/// Returns the length of a backoff, given that of the last one and how long ago it ended. A passing
 /// disturbance gets a short one. Under lasting contention they grow, since each new try at spinning
 /// costs some time slices.
 std::chrono::nanoseconds next_backoff(std::chrono::nanoseconds last, std::chrono::nanoseconds ago);

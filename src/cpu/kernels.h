@@ -6,21 +6,21 @@
 #include <array>
 #include <cstddef>
 
-#include "backend/attention.h"
-#include "backend/gating.h"
 #include "cpu/layout.h"
 #include "formats/codec_list.h"
+#include "ops/activation.h"
+#include "ops/attention.h"
 #include "switchglu/activation.h"
 
 namespace switchglu::cpu {
 
-/// The most tokens in a product. It bounds a thread's scratch, which is on its stack, and lets
+/// The most tokens in an M-tile. It bounds a thread's scratch, which is on its stack, and lets
 /// threads share one busy expert.
-inline constexpr int kMaxBatch = 96;
+inline constexpr int kMaxTileM = 96;
 
-/// Attention takes at most so many rows, and keeps a strip of them in registers.
+/// Attention takes at most so many rows, and keeps a microtile of them in registers.
 inline constexpr int kAttentionRows = 32;
-inline constexpr int kAttentionStrip = 4;
+inline constexpr int kAttentionMicroRows = 4;
 
 /// One token's outputs from one block.
 struct alignas(kCacheLine) BlockRow : std::array<float, kBlockRows> {};
@@ -42,15 +42,15 @@ struct Block {
 
 /// A row's attention over some of the pages: `sums / total`, both times e to the `top`.
 struct alignas(kCacheLine) PartialRow {
-  std::array<float, kMaxHeadSize> sums;
+  std::array<float, kMaxHeadDim> sums;
   float top;
   float total;
 };
 
-/// `count` of a stretch's rows from `first` on, over one split of the pages that they see.
+/// `count` of a query tile's rows from `first` on, over one split of the pages that they see.
 struct AttentionTask {
-  const Stretch& stretch;
-  int key_head;
+  const QueryTile& tile;
+  int kv_head;
   int first;
   int count;
   int split;
@@ -58,7 +58,7 @@ struct AttentionTask {
   PartialRow* partials;  ///< where the rows go instead of y, if there are several splits
 };
 
-/// A *staged* row is a product's input as its codec wants it: a float32 for each column, divided by
+/// A *staged* row is a GEMM's input as its codec wants it: a float32 for each column, divided by
 /// the power of two that decoding leaves in that column's codes, and then, if the codec has
 /// offsets, each span's sum. Other kinds of kernel keep their own form in the same room.
 struct CodecKernels {
@@ -70,19 +70,20 @@ struct CodecKernels {
   void (*multiply)(const Block& block, const float* const* inputs, int count, BlockRow* outputs);
 };
 
-/// Null for a codec that a kind of kernel does not take.
+/// An entry is null for a codec that a kind of kernel does not take.
 using CodecTable = std::array<CodecKernels, Codecs::kSize>;
 
 struct Kernels {
   CodecTable codecs;
   /// gate[i] = activation(gate[i], up[i])
   void (*activate)(const Activation& activation, BlockRow* gate, const BlockRow* up, int count);
-  /// For `count` elements of one row of y, from `column` on.
-  void (*gate)(const Gating& gating, std::int64_t row, std::int64_t column, int count);
+  /// Runs the operator for `count` elements of one row of y, from `column` on.
+  void (*gated_activation)(const GatedActivation& op, std::int64_t row, std::int64_t column,
+                           int count);
   void (*attend)(const Attention& attention, const AttentionTask& task);
 };
 
-// Constant data, so that naming a table runs none of its instructions.
+// The tables are constant data, so that naming a table runs none of its instructions.
 extern const Kernels portable_kernels;
 #ifdef __aarch64__
 extern const Kernels neon_kernels;

@@ -2,20 +2,19 @@
 
 // The one layout of packed weights, for every instruction set.
 //
-//     matrix  = an expert after another
-//     expert  = its tiles | a float32 bias for each row, if it has any | its global scale
+//     matrix  = its tiles | a float32 bias for each row, if it has any | its global scale
 //     tile    = 16 rows, a group of columns after another
 //     group   = 16 scales | 16 offsets | word 0 of the 16 rows | word 1 of the 16 rows | ...
 //
 // A word is 32 bits of a row's bit stream, or one code where that is a floating-point type. A lane
-// of a vector therefore follows one row, and a product needs neither shuffles nor sums across
+// of a vector therefore follows one row, and a GEMM needs neither shuffles nor sums across
 // lanes. A matrix without scales has one group. Rows of zeros fill the last tile.
 
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
-#include "formats/stored.h"
+#include "formats/matrix.h"
 
 namespace switchglu::cpu {
 
@@ -29,7 +28,7 @@ inline constexpr int kBlockRows = kBlockTiles * kTileRows;
 /// A *span* is the columns that are summed before their scale is applied: a group, or part of one.
 inline constexpr int kMaxSpan = 64;
 
-static_assert(kBlockRows % kMaxSpan == 0, "a block of one product is whole spans of the next");
+static_assert(kBlockRows % kMaxSpan == 0, "a block of one GEMM is whole spans of the next");
 
 /// Where the parts of a matrix lie. Sizes and places are in bytes.
 struct Layout {
@@ -47,9 +46,9 @@ struct Layout {
   int codes_at;    ///< in a group
   std::int64_t group_bytes;
   std::int64_t tile_bytes;
-  std::int64_t bias_at;          ///< in an expert
-  std::int64_t global_scale_at;  ///< in an expert
-  std::int64_t expert_bytes;
+  std::int64_t bias_at;          ///< in a matrix
+  std::int64_t global_scale_at;  ///< in a matrix
+  std::int64_t matrix_bytes;
   /// How far a tile is prefetched ahead of its reads: whole groups, so that none is left out where
   /// one block leads to the next.
   std::int64_t prefetch_bytes;

@@ -1,14 +1,18 @@
-#include "cpu/pack.h"
+// The packed layout: its geometry, packing and unpacking.
 
 #include <array>
 #include <cstring>
 #include <utility>
 
 #include "core/floats.h"
-#include "cpu/parallel.h"
+#include "cpu/operators.h"
+#include "cpu/processor.h"
+#include "cpu/threads.h"
 
 namespace switchglu::cpu {
 namespace {
+
+constexpr std::int64_t kPrefetchBytes = 4096;
 
 /// Copies `count` elements of 1, 2 or 4 bytes, or of none. Strides are in bytes.
 void copy_strided(const std::byte* from, std::int64_t from_stride, std::byte* to,
@@ -71,7 +75,7 @@ void pack_codes(const std::byte* codes, int rows, const Layout& layout, std::byt
   }
 }
 
-/// The tile from `first_row` on of a matrix that has so many `rows`.
+/// Packs the tile from `first_row` on of a matrix that has so many `rows`.
 void pack_tile(const StoredMatrix& matrix, const Layout& layout, int first_row, int rows,
                std::byte* tile) {
   const std::int64_t groups = layout.columns / layout.group_columns;
@@ -93,9 +97,9 @@ void pack_tile(const StoredMatrix& matrix, const Layout& layout, int first_row, 
   pack_codes(matrix.codes + first_row * row_bytes, lanes, layout, tile);
 }
 
-/// What follows an expert's tiles.
+/// Writes what follows a matrix's tiles.
 void pack_trailer(const StoredMatrix& matrix, const Layout& layout, std::byte* expert) {
-  std::fill(expert + layout.tiles * layout.tile_bytes, expert + layout.expert_bytes, std::byte{});
+  std::fill(expert + layout.tiles * layout.tile_bytes, expert + layout.matrix_bytes, std::byte{});
   for (int row = 0; matrix.bias != nullptr && row < layout.rows; ++row) {
     write_float(expert + layout.bias_at, DType::kFloat32, row,
                 read_float(matrix.bias, matrix.bias_type, row));
@@ -105,11 +109,33 @@ void pack_trailer(const StoredMatrix& matrix, const Layout& layout, std::byte* e
 
 }  // namespace
 
-void pack(std::span<const HostMatrix> experts, const Layout& layout, std::byte* out) {
+Layout::Layout(const MatrixSpec& spec)
+    : rows(static_cast<int>(spec.rows)),
+      columns(static_cast<int>(spec.columns)),
+      tiles(ceil_div(rows, kTileRows)),
+      blocks(ceil_div(rows, kBlockRows)),
+      group_columns(spec.format.info().is_scaled() ? spec.format.group_size : columns),
+      span_columns(std::min(group_columns, kMaxSpan)),
+      word_bytes(spec.format.info().code_type ? spec.format.info().bits / 8 : 4),
+      offsets_at(kTileRows * static_cast<int>(spec.format.scale_bytes())),
+      codes_at(offsets_at + kTileRows * static_cast<int>(spec.format.offset_bytes())),
+      group_bytes(codes_at + std::int64_t{kTileRows} * group_columns * spec.format.info().bits / 8),
+      tile_bytes(group_bytes * (columns / group_columns)),
+      bias_at(round_up(tiles * tile_bytes, kCacheLine)),
+      global_scale_at(bias_at + (spec.has_bias ? std::int64_t{4} * blocks * kBlockRows : 0)),
+      matrix_bytes(global_scale_at + kCacheLine),
+      prefetch_bytes(std::min(
+          spec.format.info().is_scaled() ? round_up(kPrefetchBytes, group_bytes) : kPrefetchBytes,
+          tile_bytes)),
+      prefetch_stops_in_l2(is_amd()) {}
+
+void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byte* out,
+          std::int64_t slot_bytes) {
+  const Layout layout(spec);
   parallel_for(true, std::ssize(experts) * layout.tiles, [&](std::int64_t task) {
     const StoredMatrix& matrix = experts[task / layout.tiles];
     const auto tile = static_cast<int>(task % layout.tiles);
-    std::byte* packed = out + task / layout.tiles * layout.expert_bytes;
+    std::byte* packed = out + task / layout.tiles * slot_bytes;
     pack_tile(matrix, layout, tile * kTileRows, layout.rows, packed + tile * layout.tile_bytes);
     if (tile == layout.tiles - 1) pack_trailer(matrix, layout, packed);
   });
@@ -122,11 +148,11 @@ void pack_rows(const StoredMatrix& matrix, int rows, const Layout& layout, std::
   pack_trailer(matrix, layout, out);
 }
 
-HostMatrix unpack(const MatrixSpec& spec, const std::byte* packed) {
+OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* packed) {
   const Layout layout(spec);
   const std::int64_t groups = layout.columns / layout.group_columns;
   const std::array<std::int64_t, 3> starts{layout.codes_at, 0, layout.offsets_at};  // in a group
-  HostMatrix matrix{{.global_scale = load_unaligned<float>(packed + layout.global_scale_at)}};
+  OwnedMatrix matrix{{.global_scale = load_unaligned<float>(packed + layout.global_scale_at)}};
   for (std::size_t i = 0; const auto& [part, row_bytes] : parts_of(spec)) {
     const std::int64_t start = starts[i++];
     std::byte* to = matrix.allocate(part, spec.rows * row_bytes);

@@ -1,27 +1,17 @@
 target_sources(switchglu PRIVATE
-  cpu/attention.cpp
-  cpu/batches.cpp
-  cpu/choice.cpp
+  cpu/attention/attention.cpp
+  cpu/backend.cpp
   cpu/contention.cpp
-  cpu/cpu_backend.cpp
-  cpu/crew.cpp
-  cpu/drawing.cpp
-  cpu/fused.cpp
-  cpu/gather_qmm.cpp
-  cpu/gating.cpp
-  cpu/in_place.cpp
-  cpu/layout.cpp
-  cpu/linear.cpp
-  cpu/memory.cpp
+  cpu/gemm/experts.cpp
+  cpu/gemm/grouped_gemm.cpp
+  cpu/gemm/unpacked.cpp
+  cpu/heuristics.cpp
+  cpu/ops/quantize.cpp
+  cpu/ops/small_ops.cpp
   cpu/pack.cpp
-  cpu/passes.cpp
   cpu/processor.cpp
-  cpu/product.cpp
-  cpu/quantizing.cpp
-  cpu/residual.cpp
-  cpu/rows.cpp
-  cpu/selection.cpp)
-set_source_files_properties(cpu/quantizing.cpp TARGET_DIRECTORY switchglu
+  cpu/threads.cpp)
+set_source_files_properties(cpu/ops/quantize.cpp TARGET_DIRECTORY switchglu
   PROPERTIES SKIP_PRECOMPILE_HEADERS ON
              COMPILE_OPTIONS -ffp-contract=off)  # see formats/quantizer.h
 

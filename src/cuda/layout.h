@@ -1,113 +1,147 @@
 #pragma once
 
-// The one layout that every GPU kernel reads.
+// The one packed layout that every GPU kernel reads. As in any GEMM, N counts a matrix's outputs
+// (its rows) and K its inputs (its columns).
 //
-//   projection  [expert][strip], then each row's range, and any global scales and learned biases
-//   strip       16 rows: its slabs, left to right, so a warp reads one run of memory
-//   slab        16 x 128: [scales: group, row][offsets: group, row][tile][tile]
-//   tile        16 x 64 codes, already dealt to the 32 lanes of an MMA's weight operand
+//   matrix    its N-tiles, then each row's exponent, and any global scale and learned biases
+//   N-tile    16 rows: its K-tiles from left to right, so a warp reads one run of memory
+//   K-tile    16 x 128: [scales: group, row][offsets: group, row][subtile][subtile]
+//   subtile   16 x 64 codes, already in the fragment order of an MMA's A operand
 //
-// A strip's last slab drops its second tile if that is empty. Codes wider than 8 bits have one tile
-// to a slab. Rows and columns are padded with zero bits.
+// An N-tile's last K-tile drops its second subtile if that is empty. Codes wider than 8 bits have
+// one subtile to a K-tile. Rows and columns are padded with zero bits.
 //
-// Lane 4g + t holds 16 *couples* of neighbouring weights. Couple c lies in row 2g + c % 2, at
-// columns 8 * (c / 2) + 2t and the next, so couples 4i to 4i + 3 are the operand of the i-th MMA.
-// The lane's `bits` words are two bit streams side by side:
+// In a subtile, lane 4g + t holds 16 packed pairs of neighbouring weights. Pair p lies in row
+// 2g + p % 2, at column 8 * (p / 2) + 2t and the next, so pairs 4i to 4i + 3 are the fragment of
+// the i-th MMA. The lane's `bits` words are two bit streams side by side:
 //
 //            bit 31                16 15                 0
-//   word 0   | ... c2 c1 c0  (right) | ... c2 c1 c0 (left) |      one shift and one mask
-//   word 1   | ...                   | ...                 |      bring out a whole couple
+//   word 0   | ... p2 p1 p0  (right) | ... p2 p1 p0 (left) |      one shift and one mask
+//   word 1   | ...                   | ...                 |      bring out a whole pair
 //
 // The words lie in vectors of 1, 2 or 4, lane by lane, so that loads have no bank conflicts.
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <type_traits>
 
-#include "backend/backend.h"
-#include "core/arithmetic.h"
+#include "core/arena.h"
+#include "cuda/gpu.h"
+#include "formats/codes.h"
+#include "ops/experts.h"
 
 namespace switchglu::cuda {
 
-inline constexpr int kWarpSize = 32;
-inline constexpr int kStripRows = 16;
-inline constexpr int kTileColumns = 64;
+inline constexpr int kTileN = 16;
+inline constexpr int kSubtileK = 64;
 
-constexpr int tiles_per_slab(int bits) { return bits <= 8 ? 2 : 1; }
-constexpr int slab_columns(int bits) { return tiles_per_slab(bits) * kTileColumns; }
-constexpr int tile_bytes(int bits) { return kStripRows * kTileColumns * bits / 8; }
+constexpr int subtiles_per_k_tile(int bits) { return bits <= 8 ? 2 : 1; }
+constexpr int tile_k(int bits) { return subtiles_per_k_tile(bits) * kSubtileK; }
+constexpr int subtile_bytes(int bits) { return kTileN * kSubtileK * bits / 8; }
+/// Returns the columns after which a kernel applies scales. A generic kernel has a `group_size` of
+/// 0.
+constexpr int scale_step(std::span<const int> group_sizes, int group_size) {
+  return group_sizes.empty()
+             ? kSubtileK
+             : std::min(group_size != 0 ? group_size : group_sizes.front(), kSubtileK);
+}
 constexpr int words_per_vector(int bits) { return bits % 4 == 0 ? 4 : 2 - bits % 2; }
 
-/// The four couples in a word of 4-bit floats have their bits scattered, so that one rotation and
-/// one mask turn three of them into bfloat16, and two turn the last.
+/// The four packed pairs in a word of E2M1 codes have their bits scattered, so that one rotation
+/// and one mask turn three of them into bfloat16, and two turn the last.
 template <class Code>
 inline constexpr bool kIsScattered = std::is_same_v<Code, E2M1Code>;
 
-bool is_scattered(const Format& format);
-
-/// Where a left code has that bit. The right code has it 16 places further round the word.
-constexpr int scattered_place(int couple, int bit) {
-  constexpr int kPlaces[4][4] = {{6, 7, 8, 15}, {2, 3, 4, 11}, {12, 13, 14, 21}, {0, 1, 10, 9}};
-  return kPlaces[couple][bit];
+/// Returns the position of a left code's bit. The right code has it 16 bits further round the word.
+constexpr int scattered_bit(int pair, int bit) {
+  constexpr int kBits[4][4] = {{6, 7, 8, 15}, {2, 3, 4, 11}, {12, 13, 14, 21}, {0, 1, 10, 9}};
+  return kBits[pair][bit];
 }
 
-/// Where things lie in a slab.
-struct Slab {
-  Slab() = default;
+/// Byte offsets within a K-tile.
+struct KTileLayout {
+  KTileLayout() = default;
   /// A codec without scales has a group size of 0, and one without offsets no offset type.
-  constexpr Slab(int code_bits, int group_size, DType scales, std::optional<DType> offsets)
+  constexpr KTileLayout(int code_bits, int group_size, DType scales, std::optional<DType> offsets)
       : bits(code_bits),
         group_shift(std::countr_zero(static_cast<unsigned>(group_size))),
         scale_type(scales),
         offset_type(offsets.value_or(scales)) {
-    const int groups = group_size == 0 ? 0 : kStripRows * slab_columns(bits) / group_size;
-    offsets_at = groups * static_cast<int>(size_of(scales));
-    tiles_at = offsets_at + (offsets ? groups * static_cast<int>(size_of(*offsets)) : 0);
-    bytes = tiles_at + tiles_per_slab(bits) * tile_bytes(bits);
+    const int groups = group_size == 0 ? 0 : kTileN * tile_k(bits) / group_size;
+    offsets_start = groups * static_cast<int>(size_of(scales));
+    codes_start = offsets_start + (offsets ? groups * static_cast<int>(size_of(*offsets)) : 0);
+    bytes = codes_start + subtiles_per_k_tile(bits) * subtile_bytes(bits);
   }
 
   int bits = 0;
   int group_shift = 0;  ///< log2 of the group size
   DType scale_type = DType::kFloat32;
   DType offset_type = DType::kFloat32;
-  int offsets_at = 0;
-  int tiles_at = 0;
+  int offsets_start = 0;
+  int codes_start = 0;
   int bytes = 0;
 };
 
-/// The geometry that a projection's shape and format give.
+/// The geometry that a matrix's shape and format give.
 struct Layout {
   Layout() = default;
-  explicit Layout(const MatrixSpec& spec);
+  explicit Layout(const MatrixSpec& spec)
+      : k_tile(
+            spec.format.info().bits, spec.format.group_size, spec.format.scale_type,
+            spec.format.info().has_offsets ? std::optional(spec.format.offset_type) : std::nullopt),
+        n(static_cast<int>(spec.rows)),
+        k(static_cast<int>(spec.columns)),
+        n_tiles(ceil_div(n, kTileN)),
+        k_tiles(ceil_div(k, tile_k(k_tile.bits))),
+        n_tile_bytes(k_tiles * k_tile.codes_start +
+                     ceil_div(k, kSubtileK) * subtile_bytes(k_tile.bits)) {}
 
-  Slab slab;
-  int rows = 0;
-  int columns = 0;
-  int strips = 0;  ///< in an expert
-  int slabs = 0;   ///< in a strip
-  int strip_bytes = 0;
+  KTileLayout k_tile;
+  int n = 0;
+  int k = 0;
+  int n_tiles = 0;
+  int k_tiles = 0;  ///< in an N-tile
+  int n_tile_bytes = 0;
 
-  [[nodiscard]] SWITCHGLU_INLINE int padded_rows() const { return strips * kStripRows; }
-
-  [[nodiscard]] SWITCHGLU_INLINE std::int64_t strip_at(int expert, int strip) const {
-    return std::int64_t{expert * strips + strip} * strip_bytes;
+  [[nodiscard]] SWITCHGLU_INLINE int padded_n() const { return n_tiles * kTileN; }
+  [[nodiscard]] SWITCHGLU_INLINE std::int64_t n_tile_start(int n_tile) const {
+    return std::int64_t{n_tile} * n_tile_bytes;
   }
 };
 
-/// The parts of a packed projection.
-struct Matrix {
-  std::byte* strips = nullptr;
-  /// [experts, padded rows]. 2 to this power exceeds a row's scales and its offsets over 2^bits, or
-  /// its weights if it has no scales. It is held between -100 and 120.
-  std::int8_t* ranges = nullptr;
-  float* global_scales = nullptr;  ///< [experts], or null
-  float* biases = nullptr;         ///< [experts, padded rows], or null
-  std::size_t bytes = 0;           ///< of all the parts
-};
+/// The parts of the first expert's packed matrix.
+struct WeightParts {
+  WeightParts() = default;
+  /// With null data it only finds the size.
+  explicit WeightParts(const PackedMatrix& matrix) : slot_bytes(matrix.slot_bytes) {
+    const Layout layout(matrix.spec);
+    // NOLINTNEXTLINE(*-const-cast): only packing, which owns the memory, writes through the parts
+    Arena arena(const_cast<std::byte*>(matrix.data));
+    tiles = arena.take<std::byte>(layout.n_tile_start(layout.n_tiles));
+    row_exponents = arena.take<std::int8_t>(layout.padded_n());
+    if (matrix.spec.format.info().has_global_scale) global_scale = arena.take<float>(1);
+    if (matrix.spec.has_bias) biases = arena.take<float>(layout.padded_n());
+    bytes = arena.used();
+  }
 
-/// Finds the parts in `buffer`; with a null buffer, only their size.
-Matrix matrix_in(const std::byte* buffer, const MatrixSpec& spec);
+  std::byte* tiles = nullptr;
+  /// [padded N]. 2 to this power exceeds a row's scales and its offsets over 2^bits, or its weights
+  /// if it has no scales. It is held between -100 and 120.
+  std::int8_t* row_exponents = nullptr;
+  float* global_scale = nullptr;  ///< or null
+  float* biases = nullptr;        ///< [padded N], or null
+  std::int64_t slot_bytes = 0;
+  std::size_t bytes = 0;  ///< of all the parts
+
+  /// Returns the same part of another expert.
+  template <class T>
+  [[nodiscard]] SWITCHGLU_INLINE T* of_expert(T* part, int expert) const {
+    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(part) + expert * slot_bytes);
+  }
+};
 
 }  // namespace switchglu::cuda

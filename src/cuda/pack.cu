@@ -1,51 +1,52 @@
-// From MLX's layout to layout.h's. A block owns one slab, and a thread one word at a time.
+// Loading on the GPU: the conversions, and packing to layout.h's layout and back.
 
 #include <algorithm>
-#include <vector>
 
-#include "core/arena.h"
-#include "cuda/pack.h"
-#include "cuda/runtime.h"
-#include "cuda/warp.cuh"
+#include "cuda/operators.h"
+#include "cuda/ptx/warp.cuh"
+#include "formats/codec_list.h"
+#include "ops/convert.h"
 
 namespace switchglu::cuda {
+
 namespace {
 
 constexpr int kThreads = 128;
 constexpr std::int64_t kStagingBytes = 2 << 20;
 
-/// Some whole strips of one expert, staged on the device as they were stored.
-struct Piece {
+/// Some whole N-tiles of one expert, in aligned staging memory and still unpacked.
+struct Staged {
   Layout layout;
   std::byte* codes;
-  std::byte* scales;  ///< from the piece's first row's on
+  std::byte* scales;
   std::byte* offsets;
-  int first_row;
+  std::byte* biases;
+  DType bias_type;
   int rows;
   bool is_scattered;
   DType magnitude_type;  ///< of the scales, or of unscaled weights
   std::byte* out;
-  std::int8_t* ranges;
+  std::int8_t* row_exponents;
+  float* float_biases;  ///< or null
 };
 
-/// Where a row of the piece has its first group.
-__device__ int first_group(const Piece& piece, int row) {
-  return row * (piece.layout.columns >> piece.layout.slab.group_shift);
+/// Returns the index of a row's first group.
+__device__ int first_group(const Staged& staged, int row) {
+  return row * (staged.layout.k >> staged.layout.k_tile.group_shift);
 }
 
-/// One of the two 16-bit halves of a lane's word.
-__device__ std::uint32_t gather_half(const Piece& piece, int strip, int tile, int lane, int word,
-                                     int side) {
-  const Layout& layout = piece.layout;
-  const int bits = layout.slab.bits;
+/// Returns one of the two 16-bit halves of a lane's word.
+__device__ std::uint32_t gather_half(const Staged& staged, int n_tile, int subtile, int lane,
+                                     int word, int side) {
+  const Layout& layout = staged.layout;
+  const int bits = layout.k_tile.bits;
   std::uint32_t half = 0;
-  for (int couple = 16 * word / bits; couple * bits < 16 * (word + 1); ++couple) {
-    const int row = strip * kStripRows + lane / 4 * 2 + couple % 2;
-    const int column = tile * kTileColumns + couple / 2 * 8 + lane % 4 * 2 + side;
-    if (row >= piece.rows || column >= layout.columns) continue;
-    const std::uint32_t code =
-        read_code(piece.codes, bits, std::int64_t{row} * layout.columns + column);
-    const int position = couple * bits - 16 * word;
+  for (int pair = 16 * word / bits; pair * bits < 16 * (word + 1); ++pair) {
+    const int row = n_tile * kTileN + lane / 4 * 2 + pair % 2;
+    const int column = subtile * kSubtileK + pair / 2 * 8 + lane % 4 * 2 + side;
+    if (row >= staged.rows || column >= layout.k) continue;
+    const std::uint32_t code = read_code(staged.codes, bits, std::int64_t{row} * layout.k + column);
+    const int position = pair * bits - 16 * word;
     half |= position < 0 ? code >> -position : code << position;
   }
   return half & 0xFFFF;
@@ -56,139 +57,242 @@ __device__ std::uint32_t scatter(std::uint32_t word) {
 #pragma unroll
   for (int bit = 0; bit < 16; ++bit) {
     const std::uint32_t both = word >> bit & 0x10001;
-    scattered |= __funnelshift_l(both, both, scattered_place(bit / 4, bit % 4));
+    scattered |= __funnelshift_l(both, both, scattered_bit(bit / 4, bit % 4));
   }
   return scattered;
 }
 
-__device__ void copy_groups(const Piece& piece, const std::byte* from, std::byte* to, int bytes,
+__device__ void copy_groups(const Staged& staged, const std::byte* from, std::byte* to, int bytes,
                             int element_bytes) {
-  const Layout& layout = piece.layout;
+  const Layout& layout = staged.layout;
   for (int at = threadIdx.x; at < bytes; at += kThreads) {
-    const int groups = layout.columns >> layout.slab.group_shift;
+    const int groups = layout.k >> layout.k_tile.group_shift;
     const int element = at / element_bytes;
-    const int row = blockIdx.y * kStripRows + element % kStripRows;
-    const int group = (blockIdx.x * slab_columns(layout.slab.bits) >> layout.slab.group_shift) +
-                      element / kStripRows;
-    const bool exists = row < piece.rows && group < groups;
-    to[at] = exists ? from[(first_group(piece, row) + group) * element_bytes + at % element_bytes]
+    const int row = blockIdx.y * kTileN + element % kTileN;
+    const int group =
+        (blockIdx.x * tile_k(layout.k_tile.bits) >> layout.k_tile.group_shift) + element / kTileN;
+    const bool exists = row < staged.rows && group < groups;
+    to[at] = exists ? from[(first_group(staged, row) + group) * element_bytes + at % element_bytes]
                     : std::byte{};
   }
 }
 
-__global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ Piece piece) {
-  const Layout& layout = piece.layout;
-  const int slab = blockIdx.x;
-  const int strip = blockIdx.y;
-  std::byte* out = piece.out + layout.strip_at(0, strip) + slab * layout.slab.bytes;
-  copy_groups(piece, piece.scales, out, layout.slab.offsets_at, size_of(layout.slab.scale_type));
-  copy_groups(piece, piece.offsets, out + layout.slab.offsets_at,
-              layout.slab.tiles_at - layout.slab.offsets_at, size_of(layout.slab.offset_type));
+/// A block owns one K-tile, and a thread one word at a time.
+__global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ Staged staged) {
+  const Layout& layout = staged.layout;
+  const int k_tile = blockIdx.x;
+  const int n_tile = blockIdx.y;
+  std::byte* out = staged.out + layout.n_tile_start(n_tile) + k_tile * layout.k_tile.bytes;
+  copy_groups(staged, staged.scales, out, layout.k_tile.offsets_start,
+              size_of(layout.k_tile.scale_type));
+  copy_groups(staged, staged.offsets, out + layout.k_tile.offsets_start,
+              layout.k_tile.codes_start - layout.k_tile.offsets_start,
+              size_of(layout.k_tile.offset_type));
 
-  auto* words = reinterpret_cast<std::uint32_t*>(out + layout.slab.tiles_at);
-  const int tile_words = tile_bytes(layout.slab.bits) / 4;
-  const int bytes = min(layout.slab.bytes, layout.strip_bytes - slab * layout.slab.bytes);
-  const int vector = words_per_vector(layout.slab.bits);
-  for (int i = threadIdx.x; i < (bytes - layout.slab.tiles_at) / 4; i += kThreads) {
-    const int tile = slab * tiles_per_slab(layout.slab.bits) + i / tile_words;
+  auto* words = reinterpret_cast<std::uint32_t*>(out + layout.k_tile.codes_start);
+  const int subtile_words = subtile_bytes(layout.k_tile.bits) / 4;
+  const int bytes = min(layout.k_tile.bytes, layout.n_tile_bytes - k_tile * layout.k_tile.bytes);
+  const int vector = words_per_vector(layout.k_tile.bits);
+  for (int i = threadIdx.x; i < (bytes - layout.k_tile.codes_start) / 4; i += kThreads) {
+    const int subtile = k_tile * subtiles_per_k_tile(layout.k_tile.bits) + i / subtile_words;
     const int lane = i / vector % kWarpSize;
-    const int word = i % tile_words / (vector * kWarpSize) * vector + i % vector;
-    const std::uint32_t both = gather_half(piece, strip, tile, lane, word, 0) |
-                               gather_half(piece, strip, tile, lane, word, 1) << 16;
-    words[i] = piece.is_scattered ? scatter(both) : both;
+    const int word = i % subtile_words / (vector * kWarpSize) * vector + i % vector;
+    const std::uint32_t both = gather_half(staged, n_tile, subtile, lane, word, 0) |
+                               gather_half(staged, n_tile, subtile, lane, word, 1) << 16;
+    words[i] = staged.is_scattered ? scatter(both) : both;
   }
 }
 
-/// A warp owns a row.
-__global__ void __launch_bounds__(kThreads) range_kernel(const __grid_constant__ Piece piece) {
-  constexpr int kLeast = -100;  // so that a gain, and its inverse, are normal in float32
-  constexpr int kMost = 120;
-  const Layout& layout = piece.layout;
-  const Slab& slab = layout.slab;
+/// A warp writes a row's exponent and its learned bias.
+__global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ Staged staged) {
+  constexpr int kMin = -100;  // so that a row scale, and its inverse, are normal in float32
+  constexpr int kMax = 120;
+  const Layout& layout = staged.layout;
+  const KTileLayout& k_tile = layout.k_tile;
   const int row = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
   const auto largest_of = [&](const std::byte* values, DType dtype, std::int64_t first, int count) {
     float largest = 0;
-    for (int i = lane_index(); i < count && row < piece.rows; i += kWarpSize) {
+    for (int i = lane_index(); i < count && row < staged.rows; i += kWarpSize) {
       largest = fmaxf(largest, fabsf(read_float(values, dtype, first + i)));
     }
     return largest;
   };
-  const int groups = layout.columns >> slab.group_shift;
+  const int groups = layout.k >> k_tile.group_shift;
   float largest =
-      slab.tiles_at == 0
-          ? largest_of(piece.codes, piece.magnitude_type, std::int64_t{row} * layout.columns,
-                       layout.columns)
-          : largest_of(piece.scales, piece.magnitude_type, first_group(piece, row), groups);
-  if (slab.tiles_at > slab.offsets_at) {
+      k_tile.codes_start == 0
+          ? largest_of(staged.codes, staged.magnitude_type, std::int64_t{row} * layout.k, layout.k)
+          : largest_of(staged.scales, staged.magnitude_type, first_group(staged, row), groups);
+  if (k_tile.codes_start > k_tile.offsets_start) {
     const float offset =
-        largest_of(piece.offsets, slab.offset_type, first_group(piece, row), groups);
-    largest = fmaxf(largest, ldexpf(offset, -slab.bits));
+        largest_of(staged.offsets, k_tile.offset_type, first_group(staged, row), groups);
+    largest = fmaxf(largest, ldexpf(offset, -k_tile.bits));
   }
-  const int range =
-      static_cast<int>(__reduce_max_sync(ptx::kWholeWarp, bits_of(largest)) >> 23) - 126;
-  if (lane_index() == 0) piece.ranges[row] = min(max(range, kLeast), kMost);
+  const int exponent =
+      static_cast<int>(__reduce_max_sync(ptx::kFullMask, bits_of(largest)) >> 23) - 126;
+  if (lane_index() != 0) return;
+  staged.row_exponents[row] = min(max(exponent, kMin), kMax);
+  if (staged.float_biases != nullptr) {
+    staged.float_biases[row] =
+        row < staged.rows ? read_float(staged.biases, staged.bias_type, row) : 0;
+  }
 }
 
-void pack_strips(const MatrixSpec& spec, int first, std::span<const HostMatrix> experts,
-                 const Matrix& matrix) {
-  const Layout layout(spec);
-  const auto scale_bytes = static_cast<std::int64_t>(spec.format.scale_bytes());
-  const auto offset_bytes = static_cast<std::int64_t>(spec.format.offset_bytes());
-  const int strips = std::clamp<int>(kStagingBytes / layout.strip_bytes, 1, layout.strips);
-  const int most_rows = strips * kStripRows;
+/// One expert's packed matrix.
+struct Packed {
+  Layout layout;
+  const std::byte* n_tiles;
+  bool is_scattered;
 
-  Piece piece{};
-  piece.layout = layout;
-  piece.is_scattered = is_scattered(spec.format);
+  __device__ const std::byte* k_tile_of(int row, int column) const {
+    return n_tiles + layout.n_tile_start(row / kTileN) +
+           column / tile_k(layout.k_tile.bits) * layout.k_tile.bytes;
+  }
+
+  /// Returns bit `bit` of a weight's code.
+  __device__ unsigned code_bit(int row, int column, int bit) const {
+    const int bits = layout.k_tile.bits;
+    const int lane = row % kTileN / 2 * 4 + column % 8 / 2;
+    const int pair = column % kSubtileK / 8 * 2 + row % 2;
+    const int position = pair * bits + bit;  // in the left or the right bit stream
+    const int word = position / 16;
+    const int place = is_scattered ? scattered_bit(pair % 4, bit) : position % 16;
+
+    const int vector = words_per_vector(bits);
+    const int subtile = column / kSubtileK % subtiles_per_k_tile(bits);
+    const auto* words = reinterpret_cast<const std::uint32_t*>(
+        k_tile_of(row, column) + layout.k_tile.codes_start + subtile * subtile_bytes(bits));
+    const std::uint32_t both = words[(word / vector * kWarpSize + lane) * vector + word % vector];
+    return both >> (place + 16 * (column % 2)) % 32 & 1;
+  }
+};
+
+struct CodeByte {
+  Packed packed;
+
+  __device__ std::byte operator()(int row, int at) const {
+    const int bits = packed.layout.k_tile.bits;
+    unsigned byte = 0;
+    for (int i = 0; i < 8; ++i)
+      byte |= packed.code_bit(row, (8 * at + i) / bits, (8 * at + i) % bits) << i;
+    return static_cast<std::byte>(byte);
+  }
+};
+
+/// A byte of the scales or offsets that start at `start` in each K-tile.
+struct GroupByte {
+  Packed packed;
+  int start;
+  int element_bytes;
+
+  __device__ std::byte operator()(int row, int at) const {
+    const KTileLayout& k_tile = packed.layout.k_tile;
+    const int column = at / element_bytes << k_tile.group_shift;
+    const int group = column % tile_k(k_tile.bits) >> k_tile.group_shift;
+    return packed.k_tile_of(
+        row, column)[start + (group * kTileN + row % kTileN) * element_bytes + at % element_bytes];
+  }
+};
+
+template <class ByteOf>
+struct UnpackBytes {
+  Extent extent;
+  ByteOf byte_of;
+  std::byte* to;
+
+  __device__ void operator()(std::int64_t row, std::int64_t at) const {
+    to[row * extent.columns + at] = byte_of(row, at);
+  }
+};
+
+template <class Op>
+__global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant__ Op op) {
+  const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const std::int64_t row = index / op.extent.columns;
+  if (row < op.extent.rows) op(row, index - row * op.extent.columns);
+}
+
+template <class Op>
+void launch_conversion(const Op& op) {
+  const std::int64_t count = op.extent.rows * op.extent.columns;
+  if (count > 0) convert_kernel<<<ceil_div(count, kThreads), kThreads>>>(op);
+  check(cudaGetLastError(), "converting weights");
+}
+
+bool is_scattered(const Format& format) {
+  return visit_codec(format, []<class Codec>(Codec) { return kIsScattered<typename Codec::Code>; });
+}
+
+}  // namespace
+
+void convert(const Conversion& conversion) {
+  std::visit([](const auto* op) { launch_conversion(*op); }, conversion);
+}
+
+void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byte* out,
+          std::int64_t slot_bytes) {
+  const Layout layout(spec);
+  const auto [codes, scales, offsets] = parts_of(spec);
+  const int max_rows =
+      std::clamp<int>(kStagingBytes / layout.n_tile_bytes, 1, layout.n_tiles) * kTileN;
+
+  Staged staged{};
+  staged.layout = layout;
+  staged.is_scattered = is_scattered(spec.format);
   const CodecInfo& codec = spec.format.info();
-  piece.magnitude_type = codec.is_scaled() ? spec.format.scale_type : codec.code_type.value();
-  const auto stage_in = [&](void* buffer) {
+  staged.magnitude_type = codec.is_scaled() ? spec.format.scale_type : codec.code_type.value();
+  const auto lay_out = [&, codes = codes, scales = scales, offsets = offsets](void* buffer) {
     Arena arena(buffer);
-    piece.codes = arena.take<std::byte>(most_rows * spec.row_bytes());
-    piece.scales = arena.take<std::byte>(most_rows * spec.groups() * scale_bytes);
-    piece.offsets = arena.take<std::byte>(most_rows * spec.groups() * offset_bytes);
+    staged.codes = arena.take<std::byte>(max_rows * codes.row_bytes);
+    staged.scales = arena.take<std::byte>(max_rows * scales.row_bytes);
+    staged.offsets = arena.take<std::byte>(max_rows * offsets.row_bytes);
+    staged.biases = arena.take<std::byte>(max_rows * sizeof(float));
     return arena.used();
   };
-  const std::shared_ptr<void> staging = device_memory(stage_in(nullptr));
-  stage_in(staging.get());
+  const std::shared_ptr<void> staging = device_memory(lay_out(nullptr));
+  lay_out(staging.get());
 
-  for (int expert = first; expert < first + std::ssize(experts); ++expert) {
-    const StoredMatrix& stored = experts[expert - first];
-    for (piece.first_row = 0; piece.first_row < layout.rows; piece.first_row += most_rows) {
-      piece.rows = std::min(most_rows, layout.rows - piece.first_row);
-      piece.out = matrix.strips + layout.strip_at(expert, piece.first_row / kStripRows);
-      piece.ranges = matrix.ranges + std::int64_t{expert} * layout.padded_rows() + piece.first_row;
-      const StoredMatrix rows = stored.from_row(spec, piece.first_row);
-      upload(piece.codes, rows.codes, piece.rows * spec.row_bytes());
-      upload(piece.scales, rows.scales, piece.rows * spec.groups() * scale_bytes);
-      upload(piece.offsets, rows.offsets, piece.rows * spec.groups() * offset_bytes);
-      pack_kernel<<<dim3(layout.slabs, ceil_div(piece.rows, kStripRows)), kThreads>>>(piece);
-      range_kernel<<<round_up(piece.rows, kStripRows) / (kThreads / kWarpSize), kThreads>>>(piece);
+  for (const StoredMatrix& stored : experts) {
+    const WeightParts parts({spec, std::exchange(out, out + slot_bytes)});
+    if (parts.global_scale != nullptr)
+      copy(parts.global_scale, &stored.global_scale, sizeof(float));
+    const std::size_t bias_bytes = spec.has_bias ? size_of(stored.bias_type) : 0;
+    for (int first = 0; first < layout.n; first += max_rows) {
+      staged.rows = std::min(max_rows, layout.n - first);
+      staged.bias_type = stored.bias_type;
+      staged.out = parts.tiles + layout.n_tile_start(first / kTileN);
+      staged.row_exponents = parts.row_exponents + first;
+      staged.float_biases = spec.has_bias ? parts.biases + first : nullptr;
+      const StoredMatrix rows = stored.from_row(spec, first);
+      copy(staged.codes, rows.codes, staged.rows * codes.row_bytes);
+      copy(staged.scales, rows.scales, staged.rows * scales.row_bytes);
+      copy(staged.offsets, rows.offsets, staged.rows * offsets.row_bytes);
+      copy(staged.biases, stored.bias + first * bias_bytes, staged.rows * bias_bytes);
+      pack_kernel<<<dim3(layout.k_tiles, ceil_div(staged.rows, kTileN)), kThreads>>>(staged);
+      row_kernel<<<round_up(staged.rows, kTileN) / (kThreads / kWarpSize), kThreads>>>(staged);
       check(cudaGetLastError(), "launching the repacking");
     }
   }
   check(cudaStreamSynchronize(nullptr), "repacking");
 }
 
-}  // namespace
-
-void pack(const MatrixSpec& spec, int first, std::span<const HostMatrix> experts,
-          const Matrix& matrix) {
-  const int padded_rows = Layout(spec).padded_rows();
-  for (std::int64_t expert = first; const StoredMatrix& stored : experts) {
-    if (matrix.global_scales != nullptr) {
-      upload(matrix.global_scales + expert, &stored.global_scale, sizeof(float));
-    }
-    if (matrix.biases != nullptr) {
-      std::vector<float> biases(padded_rows);
-      for (int row = 0; row < spec.rows; ++row) {
-        biases[row] = read_float(stored.bias, stored.bias_type, row);
-      }
-      upload(matrix.biases + expert * padded_rows, biases.data(), padded_rows * sizeof(float));
-    }
-    ++expert;
-  }
-  pack_strips(spec, first, experts, matrix);
+OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* data) {
+  const WeightParts parts({spec, data});
+  const Packed packed{Layout(spec), parts.tiles, is_scattered(spec.format)};
+  OwnedMatrix matrix{{}, Device::cuda(current_device())};
+  const auto restore = [&]<class ByteOf>(const StoredPart& part, const ByteOf& byte_of) {
+    launch_conversion(
+        UnpackBytes<ByteOf>{{spec.rows, part.row_bytes},
+                            byte_of,
+                            matrix.allocate(part.member, spec.rows * part.row_bytes)});
+  };
+  const auto [codes, scales, offsets] = parts_of(spec);
+  restore(codes, CodeByte{packed});
+  restore(scales, GroupByte{packed, 0, static_cast<int>(spec.format.scale_bytes())});
+  restore(offsets, GroupByte{packed, packed.layout.k_tile.offsets_start,
+                             static_cast<int>(spec.format.offset_bytes())});
+  if (parts.global_scale != nullptr) copy(&matrix.global_scale, parts.global_scale, sizeof(float));
+  matrix.bias = reinterpret_cast<const std::byte*>(parts.biases);
+  return matrix;
 }
 
 int compiled_architecture() {

@@ -24,7 +24,7 @@ void check_driver(CUresult status, std::string_view doing) {
   check(static_cast<cudaError_t>(status), doing);
 }
 
-/// The context that the runtime, and so PyTorch, uses for a device. It stays open.
+/// Returns the context that the runtime, and so PyTorch, uses for a device. It stays open.
 CUcontext primary_context(int device) {
   static std::mutex mutex;
   static auto& contexts = *new std::map<int, CUcontext>;
@@ -72,24 +72,21 @@ std::shared_ptr<void> device_memory(std::size_t bytes) {
   return own(memory, cudaFree);
 }
 
-void download(void* to, const void* from, std::size_t bytes) {
-  check(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToHost), "copying from the device");
-}
-
-void upload(void* to, const void* from, std::size_t bytes) {
-  if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyHostToDevice), "uploading weights");
+void copy(void* to, const void* from, std::size_t bytes) {
+  if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copying");
 }
 
 void Launcher::launch(const void* kernel, const Grid& grid, const void* arguments) const {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
-                                  .blockDim = grid.threads,
+  const auto as_dim3 = [](Dim3 size) { return dim3(size.x, size.y, size.z); };
+  cudaLaunchAttribute pdl{};
+  pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  pdl.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = as_dim3(grid.blocks),
+                                  .blockDim = as_dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = &overlap,
-                                  .numAttrs = gpu.overlaps_launches ? 1U : 0U};
+                                  .attrs = &pdl,
+                                  .numAttrs = gpu.has_pdl ? 1U : 0U};
   // NOLINTNEXTLINE(*-const-cast): the runtime only copies it
   void* only_argument = const_cast<void*>(arguments);
   check(cudaLaunchKernelExC(&config, kernel, &only_argument), "launching a kernel");

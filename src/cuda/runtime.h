@@ -9,6 +9,8 @@
 #include <memory>
 #include <string_view>
 
+#include "cuda/gpu.h"
+
 namespace switchglu::cuda {
 
 /// Throws `std::bad_alloc` or `DeviceError` unless `status` is success.
@@ -41,44 +43,19 @@ std::shared_ptr<Resource> own(Resource* handle, cudaError_t (*destroy)(Resource*
           }};
 }
 
-/// On the current device.
+/// Allocates on the current device.
 std::shared_ptr<void> device_memory(std::size_t bytes);
 
-/// From host memory, in the order of the default stream.
-void upload(void* to, const void* from, std::size_t bytes);
+/// Copies in any direction, in the order of the default stream.
+void copy(void* to, const void* from, std::size_t bytes);
 
-/// To host memory, in the order of the default stream. It has finished when it returns.
-void download(void* to, const void* from, std::size_t bytes);
-
-/// What the cost model knows of a card.
-struct Gpu {
-  int multiprocessors = 0;
-  double bandwidth = 0;  ///< of its memory, in bytes a second
-  double clock = 0;      ///< cycles a second
-  int shared_bytes = 0;  ///< the most that one block may have
-  /// Whether this build's kernels run as Hopper code here: a kernel may then start before the one
-  /// ahead of it has finished.
-  bool overlaps_launches = false;
-  bool has_wgmma = false;  ///< in the card and in this build
-};
-
-/// A kernel that takes one struct.
-template <class Arguments>
-using Entry = void (*)(Arguments);
-
-struct Grid {
-  dim3 blocks;
-  dim3 threads;
-  int shared_bytes = 0;
-};
-
-/// Enqueues kernels that begin with a wait for the previous one.
+/// Enqueues kernels that follow the PDL protocol in ptx/sync.cuh.
 struct Launcher {
   const Gpu& gpu;
   void* stream;
 
   template <class Arguments>
-  void operator()(Entry<Arguments> kernel, const Grid& grid, const Arguments& arguments) const {
+  void operator()(KernelFn<Arguments> kernel, const Grid& grid, const Arguments& arguments) const {
     launch(reinterpret_cast<const void*>(kernel), grid, &arguments);
   }
 
@@ -86,12 +63,11 @@ struct Launcher {
 };
 
 /// Loads a kernel now rather than in the first call, and lets it have all the shared memory.
-/// Kernels overlap on a multiprocessor only if they agree on how much of its cache is shared
-/// memory.
+/// Kernels overlap on an SM only if they agree on its shared-memory carve-out.
 void prepare_kernel(const void* kernel, const Gpu& gpu);
 
 template <class Arguments>
-void prepare(Entry<Arguments> kernel, const Gpu& gpu) {
+void prepare(KernelFn<Arguments> kernel, const Gpu& gpu) {
   prepare_kernel(reinterpret_cast<const void*>(kernel), gpu);
 }
 

@@ -7,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/codec_list.h"
 #include "switchglu/tensor.h"
 
 namespace switchglu {
@@ -23,11 +22,13 @@ struct CodecInfo {
   bool has_offsets;
   bool has_global_scale;
   float global_scale_divisor;
+  bool has_unpacked_ops;
+  bool has_gpu_float32;
 
   [[nodiscard]] bool is_scaled() const { return !scale_types.empty(); }
 };
 
-/// Every codec, in the order of `Codecs`.
+/// Returns every codec, in the order of `Codecs`.
 std::span<const CodecInfo> codecs();
 
 /// A codec with the choices that it leaves to run time.
@@ -38,20 +39,18 @@ struct Format {
   DType offset_type = DType::kFloat32;  ///< float32 if there are no offsets
 
   [[nodiscard]] const CodecInfo& info() const { return codecs()[codec]; }
-  /// Bytes of one group's scale, and of its offset: 0 where the codec has none.
+  /// These return the bytes of one group's scale and of its offset, or 0 where the codec has none.
   [[nodiscard]] std::size_t scale_bytes() const;
   [[nodiscard]] std::size_t offset_bytes() const;
 
   friend bool operator==(const Format&, const Format&) = default;
 };
 
-/// Such as "affine 4-bit, group 64, bfloat16 scales", "mxfp4" or "bfloat16".
+/// Returns a description such as "affine 4-bit, group 64, bfloat16 scales", "mxfp4" or "bfloat16".
 std::string to_string(const Format& format);
 
-/// Calls `visitor(Codec{})`.
-template <class Visitor>
-decltype(auto) visit_codec(const Format& format, const Visitor& visitor) {
-  return visit_type(Codecs{}, format.codec, visitor);
-}
+/// Returns the format that `mode` names. A zero `bits` or `group_size` means the usual one (4 and
+/// 64 where there is a choice). Scales or unquantized weights are of `dtype` if the mode allows it.
+Format make_format(std::string_view mode, int bits, int group_size, DType dtype);
 
 }  // namespace switchglu

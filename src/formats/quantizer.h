@@ -1,7 +1,7 @@
 #pragma once
 
-// The one quantizer. Compiled without fusing products with sums, it gives the same bits on every
-// device.
+// The one quantizer, and its inverse. Compiled without FMA contraction, the quantizer gives the
+// same bits on every device.
 
 #include <algorithm>
 #include <array>
@@ -9,22 +9,52 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "formats/format.h"
+#include "formats/codec_list.h"
 
 namespace switchglu {
 
-/// Rows in MLX's layout are whole groups, so any number of them are one run of groups.
-struct GroupsToQuantize {
+/// Quantizes `count` groups. Rows in the unpacked layout are whole groups, so any number of rows
+/// are one sequence of groups.
+struct Quantize {
   Format format;  ///< of a scaled codec, with any offsets of the scales' type
   float global_scale = 1;
-  float reach = 0;  ///< a group with a weight that is not within it gets a scale of NaN
+  float max_weight = 0;  ///< a group with a larger magnitude gets a scale of NaN
   std::int64_t count = 0;
   const void* weights = nullptr;
   DType dtype = DType::kFloat32;
   std::byte* codes = nullptr;
   std::byte* scales = nullptr;
   std::byte* offsets = nullptr;
-  void* stream = nullptr;
+};
+
+/// Dequantizes `vectors` times `kVector` weights.
+struct Dequantize {
+  /// So many codes are whole bytes, and lie in one group.
+  static constexpr int kVector = 8;
+
+  Format format;
+  StoredMatrix stored;
+  std::int64_t vectors = 0;
+  void* weights = nullptr;
+  DType dtype = DType::kFloat32;
+
+  /// Returns the weights of vector number `index`, each rounded once.
+  template <class Codec>
+  [[nodiscard]] SWITCHGLU_INLINE std::array<float, kVector> values(std::int64_t index) const {
+    using Code = Codec::Code;
+    const auto [scale, offset] = Codec::load_group(
+        format, stored, Codec::kIsScaled ? index * kVector / format.group_size : 0);
+    std::array<float, kVector> result{};
+    for (int i = 0; i < kVector; ++i) {
+      const std::uint32_t code = read_code(stored.codes + index * Code::kBits, Code::kBits, i);
+      const float value = std::is_same_v<Code, E4M3Code>
+                              ? to_float(E4M3{static_cast<std::uint8_t>(code)})  // NaN too
+                              : Code::value(code);
+      result[i] =
+          Codec::kHasOffsets ? fmaf(scale, value, offset) : scale * value * stored.global_scale;
+    }
+    return result;
+  }
 };
 
 namespace quantizer {
@@ -63,13 +93,13 @@ class GroupQuantizer {
   static constexpr int kMaxGroupSize = Codec::kGroupSizes.back();
 
  public:
-  SWITCHGLU_INLINE GroupQuantizer(const GroupsToQuantize& groups, std::int64_t group)
+  SWITCHGLU_INLINE GroupQuantizer(const Quantize& groups, std::int64_t group)
       : size_(groups.format.group_size) {
     double least = INFINITY;
     double most = -least;
     for (int i = 0; i < size_; ++i) {
       const float weight = read_float(groups.weights, groups.dtype, group * size_ + i);
-      if (!(fabsf(weight) <= groups.reach)) return;
+      if (!(fabsf(weight) <= groups.max_weight)) return;
       weights_[i] = weight / double{groups.global_scale};
       least = std::min(least, weights_[i]);
       most = std::max(most, weights_[i]);
@@ -87,7 +117,7 @@ class GroupQuantizer {
     }
   }
 
-  SWITCHGLU_INLINE void write(const GroupsToQuantize& groups, std::int64_t group) const {
+  SWITCHGLU_INLINE void write(const Quantize& groups, std::int64_t group) const {
     memcpy(groups.scales + group * sizeof(Scale), &best_.scale, sizeof(Scale));
     if constexpr (Codec::kHasOffsets) {
       memcpy(groups.offsets + group * sizeof(Scale), &best_.offset, sizeof(Scale));
@@ -188,7 +218,7 @@ class GroupQuantizer {
 template <class Visitor>
 void visit_quantizer(const Format& format, const Visitor& visitor) {
   visit_codec(format, [&]<class Codec>(Codec) {
-    if constexpr (kIsScaled<Codec>) {
+    if constexpr (Codec::kHasUnpackedOps) {
       const std::vector<DType>& types = format.info().scale_types;
       const auto index = std::ranges::find(types, format.scale_type) - types.begin();
       visit_type(typename Codec::ScaleTypes{}, index, [&]<class Scale>(Scale) {

@@ -15,13 +15,14 @@ std::array<StoredPart, 3> parts_of(const MatrixSpec& spec) {
            {&StoredMatrix::offsets, groups(spec.format.offset_bytes())}}};
 }
 
-std::byte* HostMatrix::allocate(MatrixMember member, std::int64_t bytes) {
-  std::byte* data = storage.emplace_back(std::make_unique_for_overwrite<std::byte[]>(bytes)).get();
+std::byte* OwnedMatrix::allocate(MatrixMember member, std::int64_t bytes) {
+  auto* data =
+      static_cast<std::byte*>(storage.emplace_back(switchglu::allocate(device, bytes)).get());
   this->*member = data;
   return data;
 }
 
-StoredProjection StoredProjection::of(const MatrixSpec& spec, std::vector<HostMatrix> matrices) {
+StoredProjection StoredProjection::of(const MatrixSpec& spec, std::vector<OwnedMatrix> matrices) {
   return {spec, [all = std::move(matrices)](std::int64_t expert) { return all[expert]; }};
 }
 

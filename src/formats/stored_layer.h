@@ -1,6 +1,7 @@
 #pragma once
 
-// A layer's weights in host memory, in MLX's layout: what importers produce and back ends repack.
+// A layer's weights in the unpacked layout, on any device. Importers produce them, and back ends
+// repack them.
 
 #include <array>
 #include <cstddef>
@@ -10,7 +11,7 @@
 #include <span>
 #include <vector>
 
-#include "formats/stored.h"
+#include "formats/matrix.h"
 
 namespace switchglu {
 
@@ -22,12 +23,14 @@ struct StoredPart {
   std::int64_t row_bytes;
 };
 
-/// The codes, the scales and the offsets. Those that the format lacks have rows of 0 bytes.
+/// Returns the codes, the scales and the offsets. Those that the format lacks have rows of 0 bytes.
 std::array<StoredPart, 3> parts_of(const MatrixSpec& spec);
 
-/// A matrix with the memory of those arrays that are not the checkpoint's own. Copies share it.
-struct HostMatrix : StoredMatrix {
-  std::vector<std::shared_ptr<std::byte[]>> storage = {};
+/// A matrix on `device`. It owns those of its arrays that are not the checkpoint's, and its copies
+/// share them.
+struct OwnedMatrix : StoredMatrix {
+  Device device = {};
+  std::vector<std::shared_ptr<void>> storage = {};
 
   /// The view lasts as long as this does.
   [[nodiscard]] const StoredMatrix& view() const { return *this; }
@@ -40,11 +43,11 @@ struct StoredProjection {
   MatrixSpec spec;
   /// Converts and validates one expert's matrix, anew in each call, so that a layer is never in
   /// memory twice. Several threads may call it at once.
-  std::function<HostMatrix(std::int64_t expert)> read;
+  std::function<OwnedMatrix(std::int64_t expert)> read;
   /// [experts, columns] if the spec is permuted: the input that each stored column multiplies.
   std::vector<std::int32_t> column_order = {};
 
-  static StoredProjection of(const MatrixSpec& spec, std::vector<HostMatrix> matrices);
+  static StoredProjection of(const MatrixSpec& spec, std::vector<OwnedMatrix> matrices);
 
   /// Empty unless the spec is permuted.
   [[nodiscard]] std::span<const std::int32_t> order_of(std::int64_t expert) const;
@@ -61,15 +64,15 @@ struct StoredGlu {
   std::vector<StoredBank> banks;  ///< the largest first
   Activation activation;
 
-  /// A layer of one bank.
+  /// Returns a layer of one bank.
   static StoredGlu of(StoredProjection gate, StoredProjection up, StoredProjection down,
                       const Activation& activation);
 
   [[nodiscard]] GluSpec spec(std::size_t bank) const;
   [[nodiscard]] std::vector<GluSpec> specs() const;
   [[nodiscard]] std::int64_t experts() const;
-  [[nodiscard]] std::int64_t hidden() const { return spec(0).hidden(); }
-  [[nodiscard]] std::int64_t width() const { return spec(0).width(); }
+  [[nodiscard]] std::int64_t hidden_size() const { return spec(0).hidden_size(); }
+  [[nodiscard]] std::int64_t intermediate_size() const { return spec(0).intermediate_size(); }
 
   struct Place {
     const StoredBank* bank = nullptr;  ///< null if the layer has no such expert

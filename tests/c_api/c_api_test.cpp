@@ -1,9 +1,8 @@
 // The C API gives the C++ API's bits, and turns each of its exceptions into a status.
 
-#include "switchglu/c_api.h"
-
 #include <memory>
 
+#include "switchglu/c_api.h"
 #include "switchglu/gated.h"
 #include "tests/support/reference_data.h"
 #include "tests/support/target.h"

@@ -7,7 +7,8 @@
 #include <string>
 
 #include "checkpoint/import.h"
-#include "formats/reference.h"
+#include "core/floats.h"
+#include "testing/reference.h"
 #include "tests/support/reference_data.h"
 
 namespace switchglu::test {

@@ -1,7 +1,5 @@
 // What only C++ can ask of the importer. tests/python has the refusals of files and whole layers.
 
-#include "checkpoint/import.h"
-
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -9,9 +7,11 @@
 #include <cstring>
 #include <vector>
 
-#include "checkpoint/finite.h"
-#include "formats/synthetic.h"
+#include "checkpoint/import.h"
+#include "core/floats.h"
+#include "ops/scale_range.h"
 #include "switchglu/error.h"
+#include "testing/synthetic.h"
 
 namespace switchglu::test {
 namespace {
@@ -87,10 +87,11 @@ TEST(ImportProjection, RefusesMemoryThatItCannotRead) {
   const SyntheticGlu layer = layer_in("mxfp4");
   Weights weights = layer.weights();
   TensorView& scales = weights.at("switch_mlp.gate_proj.scales");
-  const auto load = [&] { import_projection(weights, kGate, {}); };
+  const auto load = [&] { import_projection(weights, kGate, {}).read(0); };
   EXPECT_NO_THROW(load());
   scales.data = nullptr;
   EXPECT_THAT(load, refuses_with("gate_proj.scales", "null"));
+  scales = layer.weights().at("switch_mlp.gate_proj.scales");
   scales.device = Device::cuda();
   EXPECT_THAT(load, refuses_with("gate_proj.scales", "is on cuda:0"));
 }

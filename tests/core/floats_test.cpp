@@ -1,8 +1,8 @@
-#include "core/floats.h"
-
 #include <gtest/gtest.h>
 
 #include <cmath>
+
+#include "core/floats.h"
 
 namespace switchglu {
 namespace {

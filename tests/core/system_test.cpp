@@ -1,5 +1,3 @@
-#include "core/system.h"
-
 #include <gtest/gtest.h>
 #include <unistd.h>
 
@@ -7,6 +5,8 @@
 #include <future>
 #include <map>
 #include <string>
+
+#include "core/system.h"
 
 namespace switchglu::test {
 namespace {

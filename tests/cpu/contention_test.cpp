@@ -1,6 +1,6 @@
-#include "cpu/contention.h"
-
 #include <gtest/gtest.h>
+
+#include "cpu/contention.h"
 
 namespace switchglu::cpu {
 namespace {

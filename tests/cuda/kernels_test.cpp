@@ -2,7 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cuda/pack.h"
+#include "cuda/operators.h"
 #include "tests/support/target.h"
 
 namespace switchglu::test {

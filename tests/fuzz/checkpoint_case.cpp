@@ -20,8 +20,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::size_t kMostNames = 16;
-constexpr std::size_t kMostBytes = 1 << 20;
+constexpr std::size_t kMaxNames = 16;
+constexpr std::size_t kMaxBytes = 1 << 20;
 
 void expand(const std::string& pattern, std::vector<std::string>& names) {  // NOLINT(*-recursion)
   const std::size_t open = pattern.find('{');
@@ -31,7 +31,7 @@ void expand(const std::string& pattern, std::vector<std::string>& names) {  // N
     return;
   }
   std::istringstream choices(pattern.substr(open + 1, close - open - 1) + ',');
-  for (std::string choice; names.size() < kMostNames && std::getline(choices, choice, ',');) {
+  for (std::string choice; names.size() < kMaxNames && std::getline(choices, choice, ',');) {
     expand(pattern.substr(0, open) + choice + pattern.substr(close + 1), names);
   }
 }
@@ -55,7 +55,7 @@ std::string safetensors_of(const std::string& description) {
     std::vector<std::string> names;
     expand(pattern, names);
     for (const std::string& name : names) {
-      if (bytes > kMostBytes - data.size()) break;
+      if (bytes > kMaxBytes - data.size()) break;
       const std::size_t begin = data.size();
       data.resize(begin + bytes);
       for (std::size_t i = begin; i < data.size(); i += stride) data[i] = static_cast<char>(fill);
@@ -127,12 +127,13 @@ void run(std::int64_t hidden, const Plan& plan, const Forward& forward) {
 bool try_layer(const fs::path& path, const std::string& prefix) {
   const auto layer = unless_refused([&] { return SwitchGLU::load(path, prefix); });
   if (!layer) return false;
-  run(layer->hidden_size(), layer->plan(1, 1), [&](const auto& x, const auto& y, Context context) {
-    const std::int64_t last = layer->num_experts() - 1;
-    const float score = 1;
-    layer->forward(x, {&last, DType::kInt64, {1, 1}}, TensorView{&score, DType::kFloat32, {1, 1}},
-                   y, context);
-  });
+  run(layer->hidden_size(), layer->plan(1, 1),
+      [&](const auto& x, const auto& y, const Context& context) {
+        const std::int64_t last = layer->num_experts() - 1;
+        const float score = 1;
+        layer->forward(x, {&last, DType::kInt64, {1, 1}},
+                       TensorView{&score, DType::kFloat32, {1, 1}}, y, context);
+      });
   return true;
 }
 
@@ -140,7 +141,7 @@ bool try_block(const fs::path& path, const std::string& prefix) {
   const auto block = unless_refused([&] { return MoeBlock::load(path, prefix); });
   if (!block) return false;
   run(block->hidden_size(), block->plan(1),
-      [&](const auto& x, const auto& y, Context context) { block->forward(x, y, context); });
+      [&](const auto& x, const auto& y, const Context& context) { block->forward(x, y, context); });
   return true;
 }
 
@@ -150,6 +151,11 @@ bool try_model(const fs::path& path) {
 }
 
 }  // namespace
+
+void open_checkpoint(std::string_view text, const std::function<void(const Checkpoint&)>& visit) {
+  const Folder folder(text);
+  visit(Checkpoint(folder.path()));
+}
 
 Loaded try_checkpoint(std::string_view text) {
   const Folder folder(text);

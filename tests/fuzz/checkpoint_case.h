@@ -8,7 +8,10 @@
 // with the names, the type, a byte to fill the data with, and the shape. The header's offsets then
 // stay right, so that changes reach the importers.
 
+#include <functional>
 #include <string_view>
+
+#include "checkpoint/checkpoint.h"
 
 namespace switchglu::test {
 
@@ -23,5 +26,8 @@ struct Loaded {
 /// Loads the checkpoint in every way, and runs whatever loads. Any exception but a refusal at load
 /// escapes.
 Loaded try_checkpoint(std::string_view text);
+
+/// Writes the checkpoint, and calls `visit` with it.
+void open_checkpoint(std::string_view text, const std::function<void(const Checkpoint&)>& visit);
 
 }  // namespace switchglu::test

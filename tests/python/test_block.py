@@ -116,9 +116,9 @@ def test_wrong_weights(weights, message):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({}, "give the routing rule"),
+        ({}, "or a routing rule given by the caller"),
         ({"model_type": "phimoe", "num_experts_per_tok": 2}, "phimoe"),
-        ({"model_type": "mixtral"}, "num_experts_per_tok"),
+        ({"model_type": "deepseek_v2"}, "num_experts_per_tok"),
         ({"model_type": "mixtral", "num_experts_per_tok": 2, "norm_topk_prob": False}, "norm_topk"),
         ({"model_type": "mixtral", "num_experts_per_tok": 2, "norm_topk_prob": 1}, "true or false"),
         ({"model_type": "mixtral", "num_experts_per_tok": 2, "scoring_func": "sigmoid"}, "softmax"),
@@ -129,6 +129,12 @@ def test_a_rule_is_never_guessed(tmp_path, config, message):
     samples.write_model(tmp_path, WEIGHTS, **config)
     with pytest.raises(ValueError, match=message):
         MoeBlock.load(tmp_path, BLOCK)
+
+
+def test_the_familys_defaults_complete_a_rule(tmp_path):
+    samples.write_model(tmp_path, WEIGHTS, model_type="qwen2_moe")
+    rule = MoeBlock.load(tmp_path, BLOCK).rule
+    assert (rule.top_k, rule.normalize) == (4, False)
     x = inputs()[0]
     oracle.assert_close(
         MoeBlock.load(tmp_path, BLOCK, RULE)(x), expected_y(WEIGHTS, BLOCK, x, RULE)

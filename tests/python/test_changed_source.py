@@ -12,10 +12,10 @@ import pytest
 import samples
 import switchglu
 from switchglu import _core
-from switchglu._convert.shards import Shards
-from switchglu._loaded import load_options
+from switchglu._layers import load_options
 from switchglu._model import load_decoder
 from switchglu.cli.quantize import quantize as command
+from switchglu.convert.shards import Shards
 
 SOURCE = samples.DATA / "models" / "gpt_oss"
 BLOCK = "model.layers.1.mlp"

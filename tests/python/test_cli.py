@@ -50,7 +50,7 @@ def test_inspect_explains_a_declined_path(monkeypatch):
     text = output("inspect", SHARDED)
     assert "affine 4-bit, group 64" in text
     assert "gather_qmm" in text
-    assert "the expert width 64 is above SWITCHGLU_FUSED_MAX_DFF=32" in text
+    assert "the intermediate size 64 is above SWITCHGLU_FUSED_MAX_DFF=32" in text
 
 
 def test_inspect_says_when_only_the_layers_run(tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
-from switchglu._text import Prompter, PromptTooLongError
+from switchglu.text import Prompter, PromptTooLongError
 from texts import QWEN, variant
 
 TURN = "<|im_start|>{{ m.role }}\n{{ TEXT }}<|im_end|>"

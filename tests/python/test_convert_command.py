@@ -19,9 +19,9 @@ from ml_dtypes import bfloat16
 
 import samples
 import texts
-from switchglu import Model, _convert, dequantize, quantize
-from switchglu._convert import floats, shards
+from switchglu import Model, convert, dequantize, quantize
 from switchglu.cli.quantize import quantize as command
+from switchglu.convert import conversion, shards
 from test_generate import Hub
 from texts import QWEN
 
@@ -33,7 +33,7 @@ PROMPT = [5, 17, 300, 2, 41]
 INTERRUPTED = """
 import os, sys
 from switchglu import cli
-from switchglu._convert.shards import Shards
+from switchglu.convert.shards import Shards
 
 number, append, calls = int(sys.argv.pop()), Shards.append, []
 def interrupted(*arguments):
@@ -104,10 +104,8 @@ def test_the_report_gives_the_error_of_the_files(tmp_path, capsys):
     assert f"Largest error: {max(map(error, modules)):.2%}, in {max(modules, key=error)}" in report
 
 
-def test_bfloat16_needs_no_other_package(tmp_path):
-    script = (
-        "import sys; sys.modules.update(ml_dtypes=None, torch=None, safetensors=None, mlx=None)"
-    )
+def test_bfloat16_needs_no_framework(tmp_path):
+    script = "import sys; sys.modules.update(torch=None, safetensors=None, mlx=None)"
     script += "; from switchglu import cli; cli.main()"
     subprocess.run([sys.executable, "-c", script, "quantize", QWEN, tmp_path], check=True)
     written, module = tensors_of(tmp_path), f"{BODY}.layers.1.mlp.switch_mlp.up_proj"
@@ -119,18 +117,18 @@ def test_bfloat16_needs_no_other_package(tmp_path):
 def test_rounding_to_bfloat16():
     bits = np.random.default_rng(0).integers(0x7F7F0000, size=5000, dtype=np.uint32)
     values = np.concatenate([bits, bits & 0xFFFF0000 | 0x80008000]).view(np.float32)
-    assert floats.narrow(values, "bfloat16").tobytes() == values.astype(bfloat16).tobytes()
+    assert conversion.narrow(values, "bfloat16").tobytes() == values.astype(bfloat16).tobytes()
     for dtype, largest in [("bfloat16", 0x7F7F7FFF), ("float16", 0x477FEFFF)]:
         fits, overflows = np.uint32([[largest], [largest + 1]]).view(np.float32)
-        assert np.isfinite(floats.narrow(fits, dtype).view(dtype).astype(float))
+        assert np.isfinite(conversion.narrow(fits, dtype).view(dtype).astype(float))
         with pytest.raises(ValueError, match=f"not finite as {dtype}"):
-            floats.narrow(overflows, dtype)
+            conversion.narrow(overflows, dtype)
 
 
 def test_shards_and_pieces_change_no_tensor(tmp_path, monkeypatch):
     command(str(QWEN), tmp_path / "one")
     monkeypatch.setattr(shards, "MAX_SHARD_BYTES", 200_000)
-    monkeypatch.setattr(_convert.conversion, "_PIECE", 1000)
+    monkeypatch.setattr(convert.conversion, "_CHUNK", 1000)
     command(str(QWEN), tmp_path / "many")
     one, many = (tensors_of(tmp_path / name) for name in ("one", "many"))
     assert {n: t.tobytes() for n, t in one.items()} == {n: t.tobytes() for n, t in many.items()}
@@ -237,7 +235,7 @@ def test_nothing_is_overwritten(tmp_path):
 @pytest.mark.parametrize("name", [".", "new"])
 def test_a_file_that_appears_meanwhile_is_kept(name, tmp_path):
     def write():
-        with _convert.staged(tmp_path / name, 0) as folder:
+        with convert.staged(tmp_path / name, 0) as folder:
             (folder / "config.json").write_text("ours")
             (tmp_path / name).mkdir(exist_ok=True)
             (tmp_path / name / "config.json").write_text("mine")

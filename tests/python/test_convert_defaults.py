@@ -6,9 +6,9 @@ import json
 import pytest
 
 from switchglu import Model
-from switchglu._convert import Conversion, settle_format
-from switchglu._convert.defaults import DEFAULTS
 from switchglu.cli.quantize import quantize as command
+from switchglu.convert import Conversion, resolve_format
+from switchglu.convert.config import FAMILIES
 from test_convert_command import config_of
 from test_convert_families import CASES, NARROW, PROMPT, WIDE, assert_holds, their_model
 from test_families import KEY_HEADS, error, heads, round_weights, saved_with, their_logits
@@ -16,6 +16,8 @@ from with_torch import torch
 
 transformers = pytest.importorskip("transformers")
 mlx_lm = pytest.importorskip("mlx_lm")
+
+DEFAULTS = {name: json.loads(family.defaults) for name, family in FAMILIES.items()}
 
 
 @pytest.mark.parametrize("family", DEFAULTS)
@@ -38,8 +40,9 @@ def shapes_in_transformers(settings):
     except Exception:
         return None
     shapes = {name: tensor.shape for name, tensor in model.named_parameters()}
-    has_top_k = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
-    return shapes if has_top_k else None
+    top_k = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
+    experts = [shape[0] for name, shape in shapes.items() if name.endswith("experts.down_proj")]
+    return shapes if top_k and all(top_k <= count for count in experts) else None
 
 
 @pytest.mark.parametrize(("family", "settings"), CASES, ids=[family for family, _ in CASES])
@@ -53,7 +56,7 @@ def test_any_one_setting_can_be_left_out(family, settings, tmp_path):
         config = {name: value for name, value in whole.items() if name not in synonyms}
         (tmp_path / "config.json").write_text(json.dumps(config))
         try:
-            is_accepted = bool(Conversion(tmp_path, settle_format(32, 4, "affine")))
+            is_accepted = bool(Conversion(tmp_path, resolve_format(32, 4, "affine")))
         except ValueError:
             is_accepted = False
         if is_accepted != (shapes_in_transformers(config) == expected):
@@ -104,3 +107,10 @@ def test_a_default_that_contradicts_the_tensors_is_refused(tmp_path):
     with pytest.raises(ValueError, match=f"k_proj.weight has shape .* gives {KEY_HEADS}"):
         command(str(tmp_path), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_default_top_k_above_the_experts_is_refused(tmp_path):
+    theirs = their_model("qwen3_moe", **WIDE)
+    saved_with(tmp_path, theirs, without=["num_experts_per_tok"])
+    with pytest.raises(ValueError, match="num_experts_per_tok is 8: expected at most 6"):
+        command(str(tmp_path), tmp_path / "out")

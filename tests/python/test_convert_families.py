@@ -11,8 +11,8 @@ import pytest
 import samples
 import test_families
 from switchglu import Model, from_pretrained
-from switchglu._convert.families import FAMILIES
 from switchglu.cli.quantize import quantize as command
+from switchglu.convert.config import FAMILIES
 from test_convert_command import config_of, tensors_of, weight_of
 from test_families import GRANITE, SIZES, error, randomized, round_weights, their_logits, yarn
 from with_torch import to_array, torch

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from switchglu import Model, _core
-from switchglu._generation import Sampling
-from switchglu._server.engine import Engine
-from switchglu._server.errors import ApiError
-from switchglu._server.routes import Routes, Settings
+from switchglu._model import Sampling
+from switchglu.server.engine import Engine
+from switchglu.server.errors import ApiError
+from switchglu.server.routes import Routes, Settings
 from texts import QWEN
 
 

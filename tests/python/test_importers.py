@@ -365,7 +365,7 @@ def columns(count):
         ),
         ("pack-quantized", {f"{DOWN}.weight_shape": lambda shape: shape - 1}, "gives 191 columns"),
         ("nvfp4-compressed", {f"{DOWN}.weight_global_scale": torch.zeros(1)}, "expected a divisor"),
-        ("nvfp4-modelopt", {f"{DOWN}.weight": columns(95)}, "rows of 95 bytes"),
+        ("nvfp4-modelopt", {f"{DOWN}.weight": columns(95)}, "has 190 columns: expected 192"),
         (
             "nvfp4-modelopt",
             in_each_expert("down_proj", weight=columns(64), weight_scale=columns(8)),

@@ -375,7 +375,7 @@ def test_the_unfused_path_warns_once(patched, reference, monkeypatch):
         monkeypatch.setenv("SWITCHGLU_FUSED_MAX_DFF", "32")
         tiny.assert_same_model(patched, reference)
     (message,) = (str(w.message) for w in heard if "switchglu" in str(w.message))
-    assert "unfused path: the expert width 64" in message
+    assert "unfused path: the intermediate size 64" in message
 
 
 def test_a_gradient_is_refused_not_dropped(patched):

@@ -22,7 +22,7 @@ activations = pytest.importorskip("mlx_lm.models.activations")
 gemma = pytest.importorskip("mlx_lm.models.gemma4_text")
 generate_step = pytest.importorskip("mlx_lm.generate").generate_step
 lora = pytest.importorskip("mlx_lm.tuner.lora")
-experts = pytest.importorskip("switchglu._hosts.mlx_experts")
+experts = pytest.importorskip("switchglu.integrations.mlx_lm.experts")
 
 pytestmark = pytest.mark.filterwarnings("error:switchglu")
 
@@ -126,19 +126,15 @@ def test_an_unquantized_layer_is_quantized_as_asked(is_patched):
     assert_close(module(*inputs()), theirs(*inputs()))
 
 
-@pytest.mark.parametrize("has_ml_dtypes", [True, False])
-def test_bfloat16(has_ml_dtypes, monkeypatch):
+def test_bfloat16():
     module = quantized()
     module.set_dtype(mx.bfloat16)
     theirs = copy.deepcopy(module)
     theirs.set_dtype(mx.float32)
     x, indices = inputs()
     x = x.astype(mx.bfloat16)
-    with monkeypatch.context() as patch:
-        if not has_ml_dtypes:
-            patch.setattr(experts, "_bfloat16", lambda: None)
-        switchglu.patch(module)
-        y = module(x, indices)
+    switchglu.patch(module)
+    y = module(x, indices)
     assert y.dtype == mx.bfloat16
     assert_close(y, theirs(x.astype(mx.float32), indices))
 

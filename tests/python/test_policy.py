@@ -7,8 +7,7 @@ import pytest
 
 import samples
 from switchglu import Model
-from switchglu._policy import QuantizationPolicy
-from switchglu._quantize import Format
+from switchglu._quantization import Format, QuantizationPolicy
 from switchglu.cli.quantize import quantize as command
 from test_convert_families import CASES, PROMPT, their_model
 from test_families import error

@@ -80,7 +80,7 @@ LIMITED_PROGRAM = """
 import json, re, resource, sys, warnings
 import switchglu
 from switchglu import _core
-from switchglu._generation import Generation, Sampling
+from switchglu._model import Generation, Sampling
 
 def used(key):
     return int(re.search(key + r":\\s*(\\d+) kB", open("/proc/self/status").read())[1]) * 1024

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, processors
 
 import samples
-from switchglu._text import Prompt, Prompter, PromptTooLongError, Reply, join
-from switchglu._text.messages import read_messages
-from switchglu._text.stops import Stops
-from switchglu._text.tokenizer import Tokenizer
+from switchglu.text import Prompt, Prompter, PromptTooLongError, Reply, join
+from switchglu.text.conversation import read_messages
+from switchglu.text.reply import Stops
+from switchglu.text.tokenizer import Tokenizer
 from texts import QWEN, expected, variant
 
 HELLO = [{"role": "user", "content": "Hello"}]

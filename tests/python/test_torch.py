@@ -71,6 +71,10 @@ def test_weights_on_any_device(weights, device):
         for name, tensor in state.items()
     }
     assert_computes(SwitchGLU.from_weights(state, PREFIX), weights)
+    arguments = tensors(device)
+    for mixed in (state, state | {name: weights[name] for name in weights if "scales" in name}):
+        layer = SwitchGLU.from_weights(mixed, PREFIX, device=device)
+        assert_right(layer(*arguments), weights, *arguments)
 
 
 @pytest.mark.parametrize(("position", "name"), [(0, "x"), (2, "scores")])

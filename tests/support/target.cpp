@@ -6,7 +6,7 @@
 #include "checkpoint/import.h"
 #include "core/random.h"
 #include "cpu/processor.h"
-#include "formats/reference.h"
+#include "testing/reference.h"
 
 namespace switchglu::test {
 namespace {

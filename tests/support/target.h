@@ -10,8 +10,9 @@
 #include <vector>
 
 #include "bench/staged_call.h"
-#include "formats/synthetic.h"
+#include "core/floats.h"
 #include "switchglu/switch_glu.h"
+#include "testing/synthetic.h"
 
 namespace switchglu::test {
 

@@ -37,11 +37,13 @@ class Projection:
 def load(workload: Workload, type_name: str, repacks: bool) -> Arm:
     shape = workload.shape
     torch.manual_seed(0)
-    gate_up = _random(workload, type_name, 2 * shape.width, shape.hidden, gain_of(shape))
-    down = _random(workload, type_name, shape.hidden, shape.width, 1)
+    gate_up = _random(
+        workload, type_name, 2 * shape.intermediate_size, shape.hidden_size, gain_of(shape)
+    )
+    down = _random(workload, type_name, shape.hidden_size, shape.intermediate_size, 1)
     parts = [
-        (gate_up, slice(shape.width)),
-        (gate_up, slice(shape.width, None)),
+        (gate_up, slice(shape.intermediate_size)),
+        (gate_up, slice(shape.intermediate_size, None)),
         (down, slice(None)),
     ]
     size = sum(p.rows.numel() * p.blocks.shape[1] for p in (gate_up, down))

@@ -31,7 +31,10 @@ def load(workload: Workload) -> Arm:
     format = Format.MXFP4 if shape.mode == "mxfp4" else Format.ZERO_POINT
     weights = random_weights(shape, format, workload.device)
     # The engines pad to Marlin's tiles, which changes only gpt-oss.
-    hidden, width = shape.hidden + -shape.hidden % 256, shape.width + -shape.width % 128
+    hidden, width = (
+        shape.hidden_size + -shape.hidden_size % 256,
+        shape.intermediate_size + -shape.intermediate_size % 128,
+    )
     copies = cold_copies(
         workload, _pack(weights.gate_up, 2, width, hidden), _pack(weights.down, 1, hidden, width)
     )
@@ -39,7 +42,7 @@ def load(workload: Workload) -> Arm:
     locks = torch.zeros(4 * processors, dtype=torch.int32, device=workload.device)
 
     def stage(block: int, atomic: bool, inputs: Inputs, copy: int) -> Call:
-        x = torch.nn.functional.pad(inputs.x, (0, hidden - shape.hidden))
+        x = torch.nn.functional.pad(inputs.x, (0, hidden - shape.hidden_size))
         gate_up, down = copies[copy]
 
         def project(
@@ -79,7 +82,7 @@ def load(workload: Workload) -> Arm:
             order = sglang_glue.align(inputs.ids, block, shape.experts)
             between = sglang_glue.activate(shape.activation, project(x, gate_up, order))
             each = project(between, down, order).view(len(x), shape.top_k, hidden)
-            return _sum(each, torch.empty_like(x), threads=_SUM_THREADS)[:, : shape.hidden]
+            return _sum(each, torch.empty_like(x), threads=_SUM_THREADS)[:, : shape.hidden_size]
 
         return call
 

@@ -55,7 +55,7 @@ def _arm(weights: Weights[Projection], layers: list[SwitchGLU], dtype: str, path
 
 def as_checkpoint(weights: Weights[Projection]) -> Tensors:
     """On the host, under MLX's names for the layer `PREFIX`."""
-    width = weights.shape.width
+    width = weights.shape.intermediate_size
     return (
         _module("gate", weights.gate_up, slice(width))
         | _module("up", weights.gate_up, slice(width, None))

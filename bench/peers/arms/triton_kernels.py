@@ -40,8 +40,8 @@ def load(workload: Workload) -> Arm:
     activation = _activation(shape.activation)
 
     def stage(inputs: Inputs, copy: int) -> Call:
-        gate_up = _product(copies[copy][0], 2 * shape.width, shape.hidden)
-        down = _product(copies[copy][1], shape.hidden, shape.width)
+        gate_up = _product(copies[copy][0], 2 * shape.intermediate_size, shape.hidden_size)
+        down = _product(copies[copy][1], shape.hidden_size, shape.intermediate_size)
         # The package's top-k kernel delivers all three.
         bits = _bit_matrix(inputs.ids, shape.experts)
         ids, scores = inputs.ids.short(), inputs.scores.to(DTYPE)

@@ -18,7 +18,7 @@ from .shapes import find_shape
 @dataclass(frozen=True)
 class Subject:
     name: str
-    spec: _core.LayerSpec
+    spec: _core.ExpertsSpec
     top_k: int
     load: Callable[[_core.BenchSettings], _core.Benchmark]
 
@@ -73,8 +73,8 @@ def of_shape(
     shape = find_shape(name)
     spec = _core.make_spec(
         experts=shape.experts,
-        hidden=shape.hidden,
-        width=width or shape.width,
+        hidden_size=shape.hidden_size,
+        intermediate_size=width or shape.intermediate_size,
         bias=shape.bias,
         activation=shape.activation,
         mode=mode or shape.mode,

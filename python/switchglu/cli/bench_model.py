@@ -12,12 +12,12 @@ import numpy as np
 from rich.table import Table
 
 from .. import _core
-from .._generation import NOT_FINITE, Sampling
 from .._hub import find_model
+from .._model import NOT_FINITE, Sampling
 from . import models, options, terminal
 from .shapes import MODELS, SHAPES, is_random_model
 
-_MOST_STREAMS = 256
+_MAX_STREAMS = 256
 _LEAST_CHUNK = 256  # of prompts, in a step in which the most streams decode
 _PATHS = ("fused", "gather_qmm")
 _PROFILED_TOKENS = 9
@@ -36,8 +36,8 @@ class Source:
 
     def load(self) -> _core.Model:
         if not is_random_model(self.name):
-            how = (self.bits, self.group_size, self.mode, self.batch_invariant)
-            return models.load(find_model(self.name), self.device, self.dtype, *how)
+            form = (self.bits, self.group_size, self.mode, self.batch_invariant)
+            return models.load(find_model(self.name), self.device, self.dtype, *form)
         name = self.name.lower()
         dtype = None if self.dtype is None else self.dtype.value
         experts = (self.mode or SHAPES[name].mode, self.bits or 0, self.group_size or 0)
@@ -136,7 +136,7 @@ class Workload:
 
 
 def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
-    all_streams = options.parse_counts("--streams", settings.streams, _MOST_STREAMS)
+    all_streams = options.parse_counts("--streams", settings.streams, _MAX_STREAMS)
     prompts = options.parse_counts("--prompt-tokens", settings.prompt_tokens)
     model = source.load()
     workloads = [Workload(model, settings, n, prompt) for n in all_streams for prompt in prompts]

@@ -11,8 +11,8 @@ import typer
 
 from .. import _core
 from .._files import read_text
-from .._generation import Generation, Sampling
 from .._hub import find_model
+from .._model import Generation, Sampling
 from . import models, options, terminal
 
 # All of C0 and C1 but tab and line feed. `terminal.printable` would also break up emoji.
@@ -77,7 +77,7 @@ def generate(
 ) -> None:
     """Stream a model's answer. Its reasoning and the rates go to standard error."""
     # The other commands start without this module's libraries.
-    from .._text import MAX_CHARACTERS, Prompter, Reply
+    from ..text import MAX_CHARACTERS, Prompter, Reply
 
     if raw and system is not None:
         raise ValueError("--system does not apply to --raw")

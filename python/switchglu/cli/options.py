@@ -75,7 +75,7 @@ def use_threads(threads: int | None) -> None:
     _core.set_cpu_threads(threads or 0)
 
 
-def choose_top_k(top_k: int | None, checkpoint: _core.Checkpoint, spec: _core.LayerSpec) -> int:
+def choose_top_k(top_k: int | None, checkpoint: _core.Checkpoint, spec: _core.ExpertsSpec) -> int:
     return top_k or checkpoint.top_k or min(USUAL_TOP_K, spec.num_experts)
 
 

@@ -11,10 +11,10 @@ import typer
 from rich import progress
 from rich.table import Table
 
-from .._convert import Conversion, Loss, check_unused, family_of, settle_format, staged
 from .._files import read_object
 from .._hub import find_model
-from .._policy import quality_warning
+from .._quantization import quality_warning
+from ..convert import Conversion, Loss, check_unused, family_of, resolve_format, staged
 from . import options, terminal
 
 
@@ -40,11 +40,11 @@ def quantize(
 ) -> None:
     """Write a quantized copy of a model in MLX's format, which mlx-lm loads too."""
     options.use_threads(threads)
-    how = settle_format(group_size, bits, mode)
+    form = resolve_format(group_size, bits, mode)
     check_unused(out)
     source = find_model(model, whole=False, check=lambda config: family_of(read_object(config)))
-    conversion = Conversion(source, how)
-    if warning := quality_warning(how.bits):
+    conversion = Conversion(source, form)
+    if warning := quality_warning(form.bits):
         print(f"switchglu: warning: {warning}", file=sys.stderr)
     if unread := conversion.config.unread():
         print(
@@ -80,11 +80,11 @@ def _show(conversion: Conversion, out: Path) -> None:
     table = Table("tensors", "format", box=None, pad_edge=False)
     table.add_column("weights", justify="right")
     table.add_column("relative error", justify="right")
-    for role, how in sorted({(str(t.role), t.format) for t in losses if t.format}):
-        alike = [target for target in losses if (target.role, target.format) == (role, how)]
+    for role, form in sorted({(str(t.role), t.format) for t in losses if t.format}):
+        alike = [target for target in losses if (target.role, target.format) == (role, form)]
         table.add_row(
             role.replace("_", " "),
-            f"{how.mode} {how.bits}-bit, group {how.group_size}",
+            f"{form.mode} {form.bits}-bit, group {form.group_size}",
             f"{sum(math.prod(target.shape) for target in alike):,}",
             f"{sum((losses[target] for target in alike), Loss()).relative:.2%}",
         )

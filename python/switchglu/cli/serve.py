@@ -65,8 +65,8 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API, until Ctrl-C or SIGTERM."""
     # The other commands start without these modules' libraries.
-    from .._server import Access, Settings, read_host, read_origin, run
-    from .._text import Prompter
+    from ..server import Access, Settings, read_host, read_origin, run
+    from ..text import Prompter
 
     # Typer would take an empty variable for none, and leave the server open.
     key = os.environ.get("SWITCHGLU_API_KEY") if api_key is None else api_key

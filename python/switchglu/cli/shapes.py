@@ -7,8 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Shape:
-    hidden: int
-    width: int
+    hidden_size: int
+    intermediate_size: int
     experts: int
     top_k: int
     mode: str = "affine"
@@ -33,8 +33,8 @@ def _config(
     return {
         "model_type": family,
         "num_hidden_layers": layers,
-        "hidden_size": shape.hidden,
-        "moe_intermediate_size": shape.width,
+        "hidden_size": shape.hidden_size,
+        "moe_intermediate_size": shape.intermediate_size,
         "num_experts": shape.experts,
         "num_experts_per_tok": shape.top_k,
         **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), heads, strict=True)),

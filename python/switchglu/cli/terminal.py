@@ -39,7 +39,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_shape(layer: dict[str, Any]) -> str:
-    """Of what `LayerSpec.describe` gives."""
+    """Of what `ExpertsSpec.describe` gives."""
     return (
         f"{plural(layer['num_experts'], 'expert')}, hidden {layer['hidden_size']}, "
         f"width {layer['intermediate_size']}, {layer['activation']}, "

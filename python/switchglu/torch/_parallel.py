@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from .. import _core
 from .._arguments import dtype_name, text
-from .._loaded import Keywords, load_options
-from ._library import _refusal, _remember_shapes
+from .._layers import Keywords, load_options
+from .._torch_ops import _refusal, _remember_shapes
 from ._modules import SwitchGLU
 
 if TYPE_CHECKING:

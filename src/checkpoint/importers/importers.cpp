@@ -1,55 +1,21 @@
+// Which importer reads a module, and what the importers share.
+
 #include "checkpoint/importers/importers.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <cstring>
-#include <ranges>
+#include <numeric>
+#include <set>
 
 #include "core/refuse.h"
 #include "formats/codec_list.h"
+#include "ops/backend.h"
+#include "ops/operands.h"
 
 namespace switchglu::importers {
+
 namespace {
-
-/// Refuses rows of `order` that are not permutations.
-std::vector<std::int32_t> read_column_order(const Part& order, int rank) {
-  require(order, {DType::kInt32}, std::max(rank, 1));
-  std::vector<std::int32_t> columns(order->shape.elements());
-  std::memcpy(columns.data(), order->data, order->bytes());
-  const std::int64_t length = order->shape[-1];
-  for (auto row = columns.begin(); row != columns.end(); row += length) {
-    std::vector<std::int32_t> sorted(row, row + length);
-    std::ranges::sort(sorted);
-    if (!std::ranges::equal(sorted, std::views::iota(std::int64_t{0}, length))) {
-      refuse("{} is not a permutation of {} columns", order.name, length);
-    }
-  }
-  return columns;
-}
-
-/// Unquantized modules too, and what `unpack` adds to MLX's layout.
-Module from_mlx(const Source& source) {
-  source.allow_only(
-      "an MLX", {"weight", "scales", "biases", "global_scale", "global_factor", "column_order"});
-  Module module{source.find("weight"), source.find("scales"), source.find("biases"),
-                source.find("bias"), source.find("global_scale")};
-  if (!module.weight) refuse("{} is missing", module.weight.name);
-  const int rank = module.weight->shape.rank();
-  if (const Part factor = source.find("global_factor")) {
-    if (module.global_scale) refuse("{} is there beside {}", factor.name, module.global_scale.name);
-    module.global_scale = factor;
-    module.global = Module::Global::kFactor;
-  }
-  if (const Part order = source.find("column_order")) {
-    module.column_order = read_column_order(order, rank - 1);
-    module.columns = order->shape[-1];
-  }
-  if (module.scales && module.weight->dtype == DType::kE4M3 && rank > 0 &&
-      is_float(module.scales->dtype)) {
-    module.weight = as_words(module.weight);
-    module.mode = Fp8::kMode;
-  }
-  return module;
-}
 
 Module from_gptq_or_awq(const Source& source) {
   if (source.scheme.packing == Scheme::Packing::kUnknown) {
@@ -79,7 +45,7 @@ struct Importer {
   Module (*import)(const Source&);
 };
 
-/// The first whose marker a module has is the one.
+/// A module goes to the first importer whose marker it has.
 constexpr std::array kImporters{
     Importer{"qweight", from_gptq_or_awq},
     Importer{"weight_global_scale", from_nvfp4},
@@ -112,6 +78,123 @@ Module import_module(const Source& source) {
   }
   return has_scaled_bytes(source.weights, source.name) ? from_scaled_weight(source)
                                                        : from_mlx(source);
+}
+
+Part find_part(const Weights& weights, std::string name) {
+  const auto found = weights.find(name);
+  if (found == weights.end()) return {std::move(name)};
+  const TensorView& tensor = found->second;
+  if (tensor.bytes() == 0) refuse("{} has shape {}, which is empty", name, to_string(tensor.shape));
+  if (tensor.data == nullptr) refuse("{} has elements, but its data is null", name);
+  return {std::move(name), tensor};
+}
+
+Part Source::find(std::string_view suffix) const {
+  return find_part(weights, join_name(name, suffix));
+}
+
+std::string_view Source::first_of(std::initializer_list<std::string_view> suffixes) const {
+  return *std::find_if(suffixes.begin(), suffixes.end() - 1,
+                       [&](std::string_view suffix) { return static_cast<bool>(find(suffix)); });
+}
+
+void Source::allow_only(std::string_view format,
+                        std::initializer_list<std::string_view> suffixes) const {
+  for (const auto& [tensor, view] : entries_under(weights, name)) {
+    const std::string_view suffix =
+        std::string_view(tensor).substr(name.empty() ? 0 : name.size() + 1);
+    if (suffix != "bias" && !is_leftover(tensor) && std::ranges::count(suffixes, suffix) == 0) {
+      refuse("{} is not part of {} module: expected {} or bias", tensor, format,
+             fmt::join(suffixes, ", "));
+    }
+  }
+}
+
+Part require(Part part, std::initializer_list<DType> dtypes, int rank) {
+  if (!part) refuse("{} is missing", part.name);
+  if (std::ranges::count(dtypes, part->dtype) == 0 || part->shape.rank() != rank) {
+    std::vector<std::string_view> names;
+    for (const DType dtype : dtypes) names.push_back(to_string(dtype));
+    refuse("{} is {} of shape {}: expected {} with {} dimensions", part.name,
+           to_string(part->dtype), to_string(part->shape), fmt::join(names, " or "), rank);
+  }
+  return part;
+}
+
+void check_shape(const Part& part, const Shape& expected, const Part& model) {
+  if (part && part->shape != expected) {
+    refuse("{} has shape {}: expected {} to match {}", part.name, to_string(part->shape),
+           to_string(expected), model.name);
+  }
+}
+
+std::vector<std::byte> host_bytes(const Part& part) {
+  return download<std::byte>(part->device, part->data, static_cast<std::int64_t>(part->bytes()));
+}
+
+bool is_filled_with(const Part& part, std::uint8_t byte) {
+  return !part || std::ranges::all_of(host_bytes(part),
+                                      [&](std::byte each) { return each == std::byte{byte}; });
+}
+
+void check_symmetric(const Part& zero_points) {
+  if (!is_filled_with(zero_points, 0)) {
+    refuse("{} is not all zeros, but floating-point codes have no zero point", zero_points.name);
+  }
+}
+
+std::int64_t solve_block(std::int64_t extent, std::int64_t count, std::span<const int> declared,
+                         const Part& scales, const Part& weight) {
+  if (count == 1) return extent;
+  if (count == extent) return 1;
+  std::set<std::int64_t> sizes(declared.begin(), declared.end());
+  // An even split is no proof, since the last block may be short.
+  if (constexpr int kUsual = 128; sizes.empty()) sizes = {kUsual, extent / count};
+  const std::string listed = fmt::to_string(fmt::join(sizes, " or "));
+  std::erase_if(sizes, [&](std::int64_t size) {
+    const bool is_guess = declared.empty() && size == extent / count;
+    return is_guess ? size * count != extent : ceil_div(extent, size) != count;
+  });
+  if (sizes.size() != 1) {
+    refuse("{} has {} scales for {} of {}'s rows or columns: expected blocks of {}{}", scales.name,
+           count, extent, weight.name, listed,
+           sizes.empty() ? "" : ", but more than one of those fits");
+  }
+  return *sizes.begin();
+}
+
+Format format_for(const Part& weight, std::string_view mode, int bits, std::int64_t group_size,
+                  DType scale_type) {
+  try {
+    return make_format(mode, bits, count_of(weight.name, group_size, "columns in a group"),
+                       scale_type);
+  } catch (const InvalidInput& error) {
+    refuse("{} has {} bits in groups of {}, but {}", weight.name, bits, group_size, error.what());
+  }
+}
+
+int group_size_for(std::int64_t columns, std::int64_t block, const Part& scales) {
+  static_assert(Fp8::kGroupSizes == Affine<4>::kGroupSizes);
+  const auto size = static_cast<int>(std::gcd(std::gcd(columns, block), Fp8::kGroupSizes.back()));
+  if (size < Fp8::kGroupSizes.front()) {
+    refuse("{} has groups of {} in rows of {}: expected multiples of {}", scales.name, block,
+           columns, Fp8::kGroupSizes.front());
+  }
+  return size;
+}
+
+Part convert_scales(const Part& scales, Shape rows, std::int64_t columns, ConvertScales op,
+                    std::int64_t matrix_stride) {
+  op.extent = {rows[-1], columns / op.group_size};
+  op.from_type = scales->dtype;
+  rows.push_back(op.extent.columns);
+  return {scales.name, TensorView{nullptr, op.to_type, rows, scales->device},
+          [op, matrix_stride, view = *scales](std::int64_t matrix, std::byte* to) {
+            ConvertScales own = op;
+            own.from = static_cast<const std::byte*>(element_at(view, matrix * matrix_stride));
+            own.to = to;
+            convert(view.device, own);
+          }};
 }
 
 }  // namespace switchglu::importers

@@ -2,8 +2,8 @@
 
 #include <immintrin.h>
 
-#include "cpu/kernels/fixed_point.h"
-#include "cpu/kernels/table.h"
+#include "cpu/gemm/fixed_point.h"
+#include "cpu/isa/table.h"
 
 namespace switchglu::cpu {
 namespace {
@@ -56,9 +56,9 @@ struct Avx2 {
 /// Neighbouring products are added in 16 bits, and stay there until a span ends.
 struct Avx2Integers : Avx2 {
   static constexpr int kDigitBits = 7;
-  static constexpr int kMostCodeBits = 4;
-  static constexpr int kStripRows = kTileRows;
-  static constexpr int kStripTokens = 1;
+  static constexpr int kMaxCodeBits = 4;
+  static constexpr int kMicroRows = kTileRows;
+  static constexpr int kMicroTokens = 1;
 
   using Sums = Vector<std::int16_t, 2 * kLanes>;
 

@@ -1,6 +1,6 @@
 #include "cpu/isa/avx512.h"
 
-#include "cpu/kernels/table.h"
+#include "cpu/isa/table.h"
 
 namespace switchglu::cpu {
 

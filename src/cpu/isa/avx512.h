@@ -4,11 +4,11 @@
 
 #include <immintrin.h>
 
-#include "cpu/kernels/vector.h"
+#include "cpu/isa/vector.h"
 #include "formats/codes.h"
 
 namespace switchglu::cpu {
-namespace {  // NOLINT(*-anonymous-namespace-in-header): see kernels/vector.h
+namespace {  // NOLINT(*-anonymous-namespace-in-header): see isa/vector.h
 
 struct Avx512 {
   static constexpr int kLanes = 16;

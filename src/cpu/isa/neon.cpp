@@ -4,7 +4,7 @@
 
 #include <arm_neon.h>
 
-#include "cpu/kernels/table.h"
+#include "cpu/isa/table.h"
 
 namespace switchglu::cpu {
 namespace {

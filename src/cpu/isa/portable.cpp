@@ -1,6 +1,6 @@
 // Whatever the compiler makes of 128-bit vectors on any processor.
 
-#include "cpu/kernels/table.h"
+#include "cpu/isa/table.h"
 
 namespace switchglu::cpu {
 namespace {

@@ -1,16 +1,16 @@
 // AVX-512 with byte instructions and integer dot products.
 
+#include "cpu/gemm/fixed_point.h"
 #include "cpu/isa/avx512.h"
-#include "cpu/kernels/fixed_point.h"
 
 namespace switchglu::cpu {
 namespace {
 
 struct Vnni : Avx512 {
   static constexpr int kDigitBits = 8;
-  static constexpr int kMostCodeBits = 8;
-  static constexpr int kStripRows = kBlockRows;
-  static constexpr int kStripTokens = 2;
+  static constexpr int kMaxCodeBits = 8;
+  static constexpr int kMicroRows = kBlockRows;
+  static constexpr int kMicroTokens = 2;
 
   using Sums = Words;
 

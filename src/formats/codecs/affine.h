@@ -1,22 +1,16 @@
 #pragma once
 
-#include <array>
-#include <string_view>
-
-#include "core/type_list.h"
-#include "formats/codes.h"
+#include "formats/codec.h"
 
 namespace switchglu {
 
 /// MLX's affine format: scale * code + offset. Scales may be negative.
 template <int Bits>
-struct Affine {
+struct Affine : BasicCodec<UnsignedCode<Bits>,
+                           GroupScalesAndOffsets<TypeList<BFloat16, Float16, float>, 32, 64, 128>> {
   static constexpr std::string_view kMode = "affine";
-  using Code = UnsignedCode<Bits>;
-  using ScaleTypes = TypeList<BFloat16, Float16, float>;
-  static constexpr std::array kGroupSizes{32, 64, 128};
-  static constexpr bool kHasOffsets = true;
-  static constexpr bool kHasGlobalScale = false;
+  static constexpr bool kHasUnpackedOps = true;
+  static constexpr bool kHasGpuFloat32 = true;
 };
 
 }  // namespace switchglu

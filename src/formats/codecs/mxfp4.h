@@ -1,21 +1,14 @@
 #pragma once
 
-#include <array>
-#include <string_view>
-
-#include "core/type_list.h"
-#include "formats/codes.h"
+#include "formats/codec.h"
 
 namespace switchglu {
 
 /// OCP Microscaling FP4: an E2M1 code times a power of two.
-struct Mxfp4 {
+struct Mxfp4 : BasicCodec<E2M1Code, GroupScales<TypeList<E8M0>, 32>> {
   static constexpr std::string_view kMode = "mxfp4";
-  using Code = E2M1Code;
-  using ScaleTypes = TypeList<E8M0>;
-  static constexpr std::array kGroupSizes{32};
-  static constexpr bool kHasOffsets = false;
-  static constexpr bool kHasGlobalScale = false;
+  static constexpr bool kHasUnpackedOps = true;
+  static constexpr bool kHasGpuFloat32 = true;
 };
 
 }  // namespace switchglu

@@ -1,21 +1,14 @@
 #pragma once
 
-#include <array>
-#include <string_view>
-
-#include "core/type_list.h"
-#include "formats/codes.h"
+#include "formats/codec.h"
 
 namespace switchglu {
 
 /// OCP Microscaling FP8: an E4M3 code times a power of two.
-struct Mxfp8 {
+struct Mxfp8 : BasicCodec<E4M3Code, GroupScales<TypeList<E8M0>, 32>> {
   static constexpr std::string_view kMode = "mxfp8";
-  using Code = E4M3Code;
-  using ScaleTypes = TypeList<E8M0>;
-  static constexpr std::array kGroupSizes{32};
-  static constexpr bool kHasOffsets = false;
-  static constexpr bool kHasGlobalScale = false;
+  static constexpr bool kHasUnpackedOps = true;
+  static constexpr bool kHasGpuFloat32 = true;
 };
 
 }  // namespace switchglu

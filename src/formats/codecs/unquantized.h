@@ -1,22 +1,14 @@
 #pragma once
 
-#include <array>
-#include <string_view>
-
-#include "core/type_list.h"
-#include "formats/codes.h"
+#include "formats/codec.h"
 
 namespace switchglu {
 
 /// Plain floating-point weights, of any width.
 template <class T>
-struct Unquantized {
+struct Unquantized : BasicCodec<FloatCode<T>, NoScales> {
   static constexpr std::string_view kMode = "none";
-  using Code = FloatCode<T>;
-  using ScaleTypes = TypeList<>;
-  static constexpr std::array<int, 0> kGroupSizes{};
-  static constexpr bool kHasOffsets = false;
-  static constexpr bool kHasGlobalScale = false;
+  static constexpr bool kHasGpuFloat32 = true;
 };
 
 }  // namespace switchglu

@@ -1,0 +1,304 @@
+"""`SwitchGLU` and `MoeBlock`, and what they share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypedDict, TypeVar
+
+from . import _core
+from ._arguments import dtype_name, text, to_int
+from ._arrays import is_on, to_host
+from .ops import RoutingRule, fields_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+Inner = TypeVar("Inner", _core.Layer, _core.Block)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a call will do, and why."""
+
+    path: Literal["fused", "gather_qmm"]
+    kernel: str
+    reason: str
+    workspace_bytes: int
+
+
+class Keywords(TypedDict, total=False):
+    """Those of `SwitchGLU.from_weights`."""
+
+    group_size: int | None
+    bits: int | None
+    mode: str | None
+    activation: str | None
+    swiglu_alpha: float | None
+    swiglu_limit: float | None
+    device: object
+    batch_invariant: bool
+    experts: range | None
+
+
+class Loaded(Generic[Inner]):
+    _SHOWN: ClassVar[tuple[str, ...]]
+
+    def __init__(self, inner: Inner) -> None:
+        if not isinstance(inner, _core.Layer | _core.Block):
+            name = type(self).__name__
+            raise TypeError(f"make one with {name}.load or {name}.from_weights")
+        self._inner: Inner = inner
+        # Copied out, since torch.compile cannot look into the extension.
+        self._metadata: dict[str, Any] = {
+            name: getattr(inner, name)
+            for name, member in vars(type(inner)).items()
+            if isinstance(member, property)
+        }
+
+    @classmethod
+    def _make(cls, build: Callable[[_core.LoadOptions], Inner], keywords: Keywords) -> Self:
+        return cls(build(load_options(**keywords)))
+
+    @property
+    def num_experts(self) -> int:
+        """E, the experts that tokens are routed to."""
+        return int(self._metadata["num_experts"])
+
+    @property
+    def hidden_size(self) -> int:
+        """H, the length of a token's input and output."""
+        return int(self._metadata["hidden_size"])
+
+    @property
+    def activation(self) -> str:
+        """One of "swiglu", "geglu", "clipped_swiglu" and "clamped_swiglu"."""
+        return str(self._metadata["activation"])
+
+    @property
+    def swiglu_alpha(self) -> float | None:
+        """None unless the activation is clipped SwiGLU."""
+        return (
+            float(self._metadata["swiglu_alpha"]) if self.activation == "clipped_swiglu" else None
+        )
+
+    @property
+    def swiglu_limit(self) -> float | None:
+        """None unless the activation is clipped or clamped SwiGLU."""
+        has_limit = self.activation in ("clipped_swiglu", "clamped_swiglu")
+        return float(self._metadata["swiglu_limit"]) if has_limit else None
+
+    @property
+    def device(self) -> str:
+        """Either "cpu" or "cuda:N"."""
+        return str(self._metadata["device"])
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the repacked weights."""
+        return int(self._metadata["weight_bytes"])
+
+    def __repr__(self) -> str:
+        names = ["num_experts", "hidden_size", *self._SHOWN, "device", "weight_bytes"]
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{type(self).__name__}({fields})"
+
+
+def _readable(
+    weights: Mapping[str, Any], names: Iterable[str], options: _core.LoadOptions
+) -> dict[str, Any]:
+    """If all the tensors are on the layer's GPU, they are packed there, and else on the host."""
+    tensors = {name: weights[name] for name in names}
+    stay = all(is_on(tensor, options.device) for tensor in tensors.values())
+    return {name: each.detach() if stay else to_host(each) for name, each in tensors.items()}
+
+
+def load_options(
+    *,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str | None = None,
+    activation: str | None = None,
+    swiglu_alpha: float | None = None,
+    swiglu_limit: float | None = None,
+    device: object = "cpu",
+    batch_invariant: bool = False,
+    experts: range | None = None,
+    **others: object,
+) -> _core.LoadOptions:
+    if others:
+        known = ", ".join(Keywords.__annotations__)
+        raise TypeError(f"unknown keyword {next(iter(others))!r}: expected some of {known}")
+    return _core.LoadOptions(
+        device=str(device),
+        mode=None if mode is None else str(mode),
+        group_size=None if group_size is None else to_int("group_size", group_size),
+        bits=None if bits is None else to_int("bits", bits),
+        activation=None if activation is None else str(activation),
+        swiglu_alpha=None if swiglu_alpha is None else float(swiglu_alpha),
+        swiglu_limit=None if swiglu_limit is None else float(swiglu_limit),
+        batch_invariant=bool(batch_invariant),
+        experts=None if experts is None else _bounds(experts),
+    )
+
+
+def _bounds(experts: object) -> tuple[int, int]:
+    if not isinstance(experts, range) or experts.step != 1:
+        raise ValueError(f"experts is {experts!r}: expected a range with a step of 1")
+    return to_int("experts", experts.start, width=64), to_int("experts", experts.stop, width=64)
+
+
+Array = TypeVar("Array")
+
+
+class SwitchGLU(Loaded[_core.Layer]):
+    """The routed experts of one Mixture-of-Experts layer, made by `load` or `from_weights`.
+
+        y[t] = sum over j of scores[t, j] * down_e(activation(gate_e(x[t]), up_e(x[t]))),
+        where e = indices[t, j]
+
+    A layer is immutable, and any number of threads and streams may call it at once.
+    """
+
+    _SHOWN = ("intermediate_size", "activation")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], prefix: str, **keywords: Unpack[Keywords]) -> Self:
+        """Loads the layer named `prefix` from a checkpoint folder or one .safetensors file.
+
+        The keywords are those of `from_weights`. What they leave as None comes from config.json
+        or the file's metadata, or else from the tensors' shapes.
+        """
+        build = partial(_core.Layer.load, os.fsencode(path), text("prefix", prefix))
+        return cls._make(build, keywords)
+
+    @classmethod
+    def from_weights(
+        cls, weights: Mapping[str, Any], prefix: str, **keywords: Unpack[Keywords]
+    ) -> Self:
+        """Builds the layer named `prefix` from NumPy arrays or PyTorch tensors on any device.
+
+        Args:
+            weights: Tensors under their checkpoint names. The layer keeps its own repacked copy.
+            prefix: What comes before ".gate_proj.weight" or ".0.gate_proj.weight".
+
+        The first three keywords describe the weights, and do not quantize them.
+
+        Keyword Args:
+            group_size: Must agree with the shapes, which give it if it is None.
+            bits: Must be valid for the mode, but the shapes have the last word.
+            mode: "affine", "mxfp4", "mxfp8", "nvfp4", "fp8" or "none"; inferred if None.
+            activation: "swiglu" (if None), "geglu", "clipped_swiglu" or "clamped_swiglu".
+            swiglu_alpha: For clipped SwiGLU only; 1.702 if None.
+            swiglu_limit: For clipped and clamped SwiGLU only; 7 and 10 if None.
+            device: "cpu" (the default), "cuda", "cuda:N" or a `torch.device`.
+            batch_invariant: Makes a token's bits independent of the other tokens and their number.
+            experts: Loads only this range, and reads no others' bytes. They are numbered from 0.
+        """
+        ranks = {name: getattr(value, "ndim", 0) for name, value in weights.items()}
+        names = _core.layer_tensors(ranks, text("prefix", prefix))
+
+        def build(options: _core.LoadOptions) -> _core.Layer:
+            return _core.Layer.from_weights(_readable(weights, names, options), prefix, options)
+
+        return cls._make(build, keywords)
+
+    def __call__(self, x: Array, indices: Any, scores: Any = None) -> Array:
+        """Runs the layer. CUDA tensors are computed on the current stream, without waiting.
+
+        Args:
+            x: [..., H] of float32, float16 or bfloat16, on the layer's device.
+            indices: [..., k] of integers. An id outside [0, E) contributes zero.
+            scores: [..., k], the weight of each chosen expert.
+
+        Returns:
+            An array of `x`'s kind and type: [..., H] with scores, and [..., k, H] without.
+        """
+        y: Array = self._inner.forward(x, indices, scores)
+        return y
+
+    def plan(self, tokens: int, top_k: int, dtype: Any = "float32") -> Plan:
+        """What a call would do now. `dtype` is `x`'s: a name, or a NumPy or PyTorch type."""
+        tokens, top_k = to_int("tokens", tokens, width=64), to_int("top_k", top_k)
+        return Plan(**self._inner.plan(tokens, top_k, dtype_name(dtype)))
+
+    @property
+    def intermediate_size(self) -> int:
+        """The size of the activations between an expert's projections."""
+        return int(self._metadata["intermediate_size"])
+
+
+class MoeBlock(Loaded[_core.Block]):
+    """A router, its experts, and perhaps a shared expert with or without a gate.
+
+        y = experts(x, *route(router(x))) + sigmoid(shared_gate(x)) * shared(x)
+
+    It is made by `load` or `from_weights`. Their keywords describe the experts, as a `SwitchGLU`'s
+    do. A block is immutable, and any number of threads and streams may call it at once.
+    """
+
+    _SHOWN = ("rule",)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        prefix: str,
+        rule: RoutingRule | None = None,
+        **keywords: Unpack[Keywords],
+    ) -> Self:
+        """Loads the block `prefix`, such as "model.layers.0.mlp", from a folder or one file.
+
+        Without a `rule`, the model's family and config.json give it.
+        """
+        fields = None if rule is None else fields_of(rule)
+        build = partial(_core.Block.load, os.fsencode(path), text("prefix", prefix), fields)
+        return cls._make(build, keywords)
+
+    @classmethod
+    def from_weights(
+        cls,
+        weights: Mapping[str, Any],
+        prefix: str,
+        rule: RoutingRule,
+        **keywords: Unpack[Keywords],
+    ) -> Self:
+        """Builds the block `prefix` from NumPy arrays or PyTorch tensors on any device."""
+        start = f"{prefix}." if text("prefix", prefix) else ""
+        names = [name for name in weights if name.startswith(start)]
+        if not names:
+            raise ValueError(f"no tensor's name starts with {start!r}")
+
+        def build(options: _core.LoadOptions) -> _core.Block:
+            tensors = _readable(weights, names, options)
+            return _core.Block.from_weights(tensors, prefix, fields_of(rule), options)
+
+        return cls._make(build, keywords)
+
+    def __call__(self, x: Array) -> Array:
+        """Runs the block on `x`, [..., H], and returns an array like it."""
+        y: Array = self._inner.forward(x)
+        return y
+
+    def route(self, x: Array) -> tuple[Array, Array]:
+        """The indices and scores that a call would use, as `switchglu.route` returns them."""
+        return self._inner.route(x)
+
+    def plan(self, tokens: int, dtype: Any = "float32") -> Plan:
+        """What a call's experts would do now. See `SwitchGLU.plan`."""
+        return Plan(**self._inner.plan(to_int("tokens", tokens, width=64), dtype_name(dtype)))
+
+    @property
+    def rule(self) -> RoutingRule:
+        """How tokens are routed."""
+        top_k, scoring, normalize, groups, top_groups, scale = self._metadata["rule"]
+        return RoutingRule(
+            top_k,
+            scoring=scoring,
+            normalize=normalize,
+            groups=groups,
+            top_groups=top_groups,
+            scale=scale,
+        )

@@ -1,0 +1,1 @@
+"""The layer inside mlx-lm's models."""

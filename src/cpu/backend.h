@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ops/backend.h"
+
+namespace switchglu::cpu {
+
+const Backend& backend();
+
+}  // namespace switchglu::cpu

@@ -1,0 +1,147 @@
+#pragma once
+
+// A decoder turns a tile's codes into floats, one column of a vector of rows at a time. It has:
+//
+//   kStep              the number of columns after which it ends on a word boundary
+//   kWordBytes         the size of the layout's word
+//   kHeld              the registers that it holds between columns for each vector of rows
+//   factor(i)          a power of two that is cheaper to take out of the input than the weights
+//   column(words, i)   column i of the step at `words`, times its factor; i is a constant
+//   each_column(f)     calls f(i, decode) for each column, where decode(words) is that column
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+
+#include "cpu/isa/vector.h"
+#include "cpu/layout.h"
+#include "formats/codes.h"
+
+namespace switchglu::cpu {
+
+template <class Simd, class Code>
+struct Decoder;
+
+/// Masks a code where it lies in its word, and converts that: two instructions. Only the code that
+/// reaches a word's sign bit has to be shifted.
+template <class Simd, int kBits>
+struct Decoder<Simd, UnsignedCode<kBits>> {
+  static constexpr int kStep = 32 / std::gcd(32, kBits);
+  static constexpr int kWordBytes = 4;
+  static constexpr int kHeld = 0;
+
+  static constexpr float factor(int i) {
+    const int shift = i * kBits % 32;
+    return shift + kBits < 32 ? static_cast<float>(1U << shift) : 1;
+  }
+
+  SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, std::ptrdiff_t i) {
+    const std::ptrdiff_t word = i * kBits / 32;
+    const auto shift = static_cast<std::uint32_t>(i * kBits % 32);
+    if (shift + kBits < 32) return from_integers<Simd>(load_word(words, word) & kMasks[i]);
+    Words<Simd> code = load_word(words, word) >> shift;
+    if (shift + kBits > 32) code = (code | load_word(words, word + 1) << (32 - shift)) & kMasks[0];
+    return from_integers<Simd>(code);
+  }
+
+  template <class Visitor>
+  SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
+    std::ptrdiff_t i = 0;
+#pragma GCC unroll 8
+    for (std::ptrdiff_t word = 0; word < kStep * kBits / 32; ++word) {
+      const std::ptrdiff_t last = (32 * word + 31) / kBits;
+      // Were this unrolled, compilers would keep the masks in registers and the sums on the stack.
+#pragma GCC unroll 1
+      for (; i < last; ++i) {
+        const Words<Simd> mask = Words<Simd>{} + kMasks[i];
+        visitor(i, [&](const std::byte* words) {
+          return from_integers<Simd>(load_word(words, word) & mask);
+        });
+      }
+      const auto shift = static_cast<std::uint32_t>(last * kBits % 32);
+      visitor(i++, [&](const std::byte* words) {
+        Words<Simd> code = load_word(words, word) >> shift;
+        // The word after a step's last is masked away, and is still within the expert.
+        if constexpr (32 % kBits != 0)
+          code = (code | load_word(words, word + 1) << (32 - shift)) & kMasks[0];
+        return from_integers<Simd>(code);
+      });
+    }
+  }
+
+ private:
+  SWITCHGLU_INLINE static Words<Simd> load_word(const std::byte* words, std::ptrdiff_t word) {
+    return load_unaligned<Words<Simd>>(words + word * kTileRows * kWordBytes);
+  }
+
+  static constexpr std::array<std::uint32_t, kStep> kMasks = [] {
+    std::array<std::uint32_t, kStep> masks{};
+    for (int i = 0; i < kStep; ++i) masks[i] = ((1U << kBits) - 1) << (i * kBits % 32);
+    return masks;
+  }();
+};
+
+/// Looks a code up in a table of its sixteen values.
+template <class Simd>
+struct Decoder<Simd, E2M1Code> {
+  static constexpr int kStep = 8;
+  static constexpr int kWordBytes = 4;
+  static constexpr int kHeld = 2;
+
+  static constexpr float factor(int /*i*/) { return Simd::kE2M1Factor; }
+
+  SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, int i) {
+    return Simd::e2m1(load_unaligned<Words<Simd>>(words), i);
+  }
+
+  /// Unrolled, so that the columns can share their lookups.
+  template <class Visitor>
+  SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kStep; ++i) {
+      visitor(i, [i](const std::byte* words) { return column(words, i); });
+    }
+  }
+};
+
+template <class Simd>
+struct Decoder<Simd, E4M3Code> {
+  static constexpr int kStep = 4;  // a cache line, so that none is prefetched twice
+  static constexpr int kWordBytes = 1;
+  static constexpr int kHeld = 0;
+
+  static constexpr float factor(int /*i*/) { return Simd::kE4M3Factor; }
+
+  SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, std::ptrdiff_t i) {
+    return Simd::widen(reinterpret_cast<const E4M3*>(words) + i * kTileRows);
+  }
+
+  template <class Visitor>
+  SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
+#pragma GCC unroll 1
+    for (std::ptrdiff_t i = 0; i < kStep; ++i) {
+      visitor(i, [i](const std::byte* words) { return column(words, i); });
+    }
+  }
+};
+
+template <class Simd, class T>
+struct Decoder<Simd, FloatCode<T>> {
+  static constexpr int kStep = 1;
+  static constexpr int kWordBytes = sizeof(T);
+  static constexpr int kHeld = 0;
+
+  static constexpr float factor(int /*i*/) { return 1; }
+
+  SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, int /*i*/) {
+    return load_as_floats<Simd, T>(words);
+  }
+
+  template <class Visitor>
+  SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
+    visitor(0, [](const std::byte* words) { return column(words, 0); });
+  }
+};
+
+}  // namespace switchglu::cpu

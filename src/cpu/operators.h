@@ -1,0 +1,66 @@
+#pragma once
+
+// The CPU's side of `Backend`.
+
+#include <cstddef>
+
+#include "cpu/kernels.h"
+#include "ops/backend.h"
+
+namespace switchglu::cpu {
+
+// Heuristics, in heuristics.cpp. They are pure functions of the shapes and the processor.
+
+/// `first` is the call's first matrix, and `may_round` says whether a kernel may dequantize the
+/// weights to the activations' type. The path and the size of the workspace are left to the caller.
+CallPlan choose_kernel(const MatrixSpec& first, bool may_round, const ExpertCall& call,
+                       const OpContext& context);
+const Kernels& kernels_of(const CallPlan& plan);
+/// Returns the kernels that round nothing.
+const Kernels& tiled_kernels(const OpContext& context);
+
+// The experts, in gemm/experts.cpp.
+
+CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpContext& context);
+CallPlan plan(const MatrixSpec& spec, const ExpertCall& call, const OpContext& context);
+void run(const ExpertBank& weights, const ExpertCall& call, const CallPlan& plan,
+         const OpContext& context);
+void run(const PackedMatrix& weights, const ExpertCall& call, const CallPlan& plan,
+         const OpContext& context);
+
+// The operators.
+
+void run(const Add& op, const OpContext& context);
+void run(const AddRmsNorm& op, const OpContext& context);
+void run(const Argsort& op, const OpContext& context);
+void run(const Attention& op, const OpContext& context);
+void run(const Dequantize& op, const OpContext& context);
+void run(const Embedding& op, const OpContext& context);
+void run(const GatedActivation& op, const OpContext& context);
+void run(const GatherColumns& op, const OpContext& context);
+void run(const GatherRows& op, const OpContext& context);
+void run(const Gemm& op, const OpContext& context);
+void run(const MapIds& op, const OpContext& context);
+void run(const Penalties& op, const OpContext& context);
+void run(const Quantize& op, const OpContext& context);
+void run(const RopeAppend& op, const OpContext& context);
+void run(const Sample& op, const OpContext& context);
+void run(const TopK& op, const OpContext& context);
+void run(const UnpackedGemm& op, const OpContext& context);
+
+// The others need no workspace.
+std::size_t workspace_of(const Argsort& op);
+std::size_t workspace_of(const Attention& op);
+std::size_t workspace_of(const Gemm& op);
+std::size_t workspace_of(const UnpackedGemm& op);
+
+// Packing, in pack.cpp.
+
+/// Writes every byte of each matrix's layout.
+void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byte* out,
+          std::int64_t slot_bytes);
+OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* packed);
+/// Packs so many `rows`, without a bias, as one matrix of `layout`, on this thread alone.
+void pack_rows(const StoredMatrix& matrix, int rows, const Layout& layout, std::byte* out);
+
+}  // namespace switchglu::cpu

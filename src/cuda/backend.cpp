@@ -1,0 +1,255 @@
+#include "cuda/backend.h"
+
+#include <exception>
+#include <map>
+#include <mutex>
+#include <type_traits>
+#include <vector>
+
+#include "core/refuse.h"
+#include "core/system.h"
+#include "cuda/operators.h"
+
+namespace switchglu::cuda {
+
+namespace {
+
+int device_attribute(int device, cudaDeviceAttr which) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device), "asking about the device");
+  return value;
+}
+
+Gpu describe(int device) {
+  const DeviceScope scope(device);
+  const auto attribute = [&](cudaDeviceAttr which) { return device_attribute(device, which); };
+  const int architecture = compiled_architecture();
+  if (architecture == 0) {
+    refuse("device cuda:{} has compute capability {}.{}, for which this build has no kernels",
+           device, attribute(cudaDevAttrComputeCapabilityMajor),
+           attribute(cudaDevAttrComputeCapabilityMinor));
+  }
+  return {.sm_count = attribute(cudaDevAttrMultiProcessorCount),
+          // Clocks come in kHz, and memory moves the bus's bits twice a cycle.
+          .bandwidth = 2e3 * attribute(cudaDevAttrMemoryClockRate) *
+                       attribute(cudaDevAttrGlobalMemoryBusWidth) / 8,
+          .clock = 1e3 * attribute(cudaDevAttrClockRate),
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          .has_pdl = architecture >= 90,
+          .has_wgmma = kBuiltWithWgmma && architecture == 90 &&
+                       attribute(cudaDevAttrComputeCapabilityMajor) == 9};
+}
+
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+class CudaStream final : public Stream {
+ public:
+  explicit CudaStream(int device) : device_(device) {
+    const DeviceScope scope(device_);
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+    stream_ = own(stream, cudaStreamDestroy);
+  }
+
+  [[nodiscard]] void* handle() const override { return stream_.get(); }
+
+  [[nodiscard]] std::shared_ptr<void> allocate_pinned(std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, bytes), "allocating on the host");
+    return own(memory, cudaFreeHost);
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes) override {
+    const DeviceScope scope(device_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");
+  }
+
+  void synchronize() override {
+    const DeviceScope scope(device_);
+    check(cudaStreamSynchronize(stream_.get()), "running a model");
+  }
+
+  Work capture(Work work) override {
+    const DeviceScope scope(device_);
+    const Owned<cudaGraph_t> graph = capture_graph(work);
+    cudaGraphExec_t made = nullptr;
+    check(cudaGraphInstantiateWithFlags(&made, graph.get(), 0), "preparing a graph");
+    return [this, ready = own(made, cudaGraphExecDestroy)] {
+      const DeviceScope replay_scope(device_);
+      check(cudaGraphLaunch(ready.get(), stream_.get()), "replaying a graph");
+    };
+  }
+
+  void record_event(int number) override {
+    const DeviceScope scope(device_);
+    while (number >= std::ssize(events_)) {
+      cudaEvent_t event = nullptr;
+      check(cudaEventCreate(&event), "making an event");
+      events_.push_back(own(event, cudaEventDestroy));
+    }
+    check(
+        cudaEventRecordWithFlags(events_[number].get(), stream_.get(),
+                                 is_capturing_ ? cudaEventRecordExternal : cudaEventRecordDefault),
+        "recording an event");
+  }
+
+  [[nodiscard]] double elapsed_seconds(int from, int to) const override {
+    const DeviceScope scope(device_);
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, events_[from].get(), events_[to].get()),
+          "reading the time");
+    return 1e-3 * milliseconds;
+  }
+
+ private:
+  Owned<cudaGraph_t> capture_graph(const Work& work) {
+    check(cudaStreamBeginCapture(stream_.get(), cudaStreamCaptureModeThreadLocal),
+          "capturing a graph");
+    is_capturing_ = true;
+    std::exception_ptr failure;
+    try {
+      work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    is_capturing_ = false;
+    cudaGraph_t graph = nullptr;
+    const cudaError_t status = cudaStreamEndCapture(stream_.get(), &graph);
+    Owned<cudaGraph_t> owned = graph == nullptr ? nullptr : own(graph, cudaGraphDestroy);
+    if (failure) std::rethrow_exception(failure);
+    check(status, "capturing a graph");
+    return owned;
+  }
+
+  int device_;
+  Owned<cudaStream_t> stream_;
+  std::vector<Owned<cudaEvent_t>> events_;
+  bool is_capturing_ = false;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int device) : device_(device), gpu_(describe(device)) {}
+
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    return device_memory(bytes);
+  }
+
+  [[nodiscard]] std::size_t free_bytes() const override {
+    // An integrated GPU shares the system's memory, whose page cache CUDA counts as used.
+    if (device_attribute(device_, cudaDevAttrIntegrated) != 0) return free_memory();
+    const DeviceScope scope(device_);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking about free memory");
+    return free;
+  }
+
+  [[nodiscard]] std::unique_ptr<Stream> make_stream() const override {
+    const DeviceScope scope(device_);
+    prepare_decoder(gpu_);
+    prepare_attention(gpu_);
+    return std::make_unique<CudaStream>(device_);
+  }
+
+  void upload(void* to, const void* from, std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    copy(to, from, bytes);
+    check(cudaStreamSynchronize(nullptr), "uploading weights");
+  }
+
+  void download(void* to, const void* from, std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    check(cudaDeviceSynchronize(), "waiting for the device");
+    copy(to, from, bytes);
+  }
+
+  void convert(const Conversion& conversion) const override {
+    const DeviceScope scope(device_);
+    cuda::convert(conversion);
+  }
+
+  [[nodiscard]] std::size_t packed_bytes(const MatrixSpec& spec) const override {
+    return WeightParts({spec}).bytes;
+  }
+
+  void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byte* out,
+            std::int64_t slot_bytes) const override {
+    const DeviceScope scope(device_);
+    prepare_experts(spec.format, gpu_);
+    cuda::pack(spec, experts, out, slot_bytes);
+  }
+
+  [[nodiscard]] OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* packed) const override {
+    const DeviceScope scope(device_);
+    check(cudaDeviceSynchronize(), "waiting for the device");
+    return cuda::unpack(spec, packed);
+  }
+
+  [[nodiscard]] CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call,
+                              const OpContext& context) const override {
+    return cuda::plan(spec, path, call, context, gpu_);
+  }
+  [[nodiscard]] CallPlan plan(const MatrixSpec& spec, const ExpertCall& call,
+                              const OpContext& context) const override {
+    return cuda::plan(spec, call, context, gpu_);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const Operator& any) const override {
+    const DeviceScope scope(device_);
+    return std::visit(
+        [&](const auto* op) -> std::size_t {
+          if constexpr (requires { workspace_of(*op, gpu_); }) return workspace_of(*op, gpu_);
+          return 0;
+        },
+        any);
+  }
+
+  void run(const ExpertBank& weights, const ExpertCall& call, const CallPlan& plan,
+           const OpContext& context) const override {
+    const DeviceScope scope(device_);
+    launch(weights, call, plan, context, gpu_);
+  }
+  void run(const PackedMatrix& weights, const ExpertCall& call, const CallPlan& plan,
+           const OpContext& context) const override {
+    const DeviceScope scope(device_);
+    launch(weights, call, plan, context, gpu_);
+  }
+
+ private:
+  void dispatch(const Operator& any, const OpContext& context) const override {
+    const DeviceScope scope(device_);
+    std::visit([&](const auto* op) { launch(*op, context, gpu_); }, any);
+  }
+
+  int device_;
+  Gpu gpu_;
+};
+
+}  // namespace
+
+int device_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+const Backend& backend(int device) {
+  static std::mutex mutex;
+  // They are never destroyed, since other threads may be in a call while the process exits.
+  static auto& backends = *new std::map<int, CudaBackend>;
+  const std::scoped_lock lock(mutex);
+  if (const auto known = backends.find(device); known != backends.end()) return known->second;
+  const int count = device_count();
+  if (device < 0 || device >= count) {
+    refuse("device cuda:{} is not available: the NVIDIA driver {}", device,
+           count == 0 ? "is missing, too old, or sees no GPU" : fmt::format("sees only {}", count));
+  }
+  return backends.try_emplace(device, device).first->second;
+}
+
+}  // namespace switchglu::cuda

@@ -1,0 +1,131 @@
+#pragma once
+
+// From codes to whole weights, rounded once to the activations' 16-bit type. Only the WGMMA kernel
+// does this: with many tokens it is cheaper to scale each weight once than to scale each group's
+// sum for every token.
+//
+// A masked code is already a 16-bit float, though a subnormal one: an integer q reads as q / 2^133
+// in bfloat16, and as q / 2^24 in float16. So one FMA makes a weight of it, if the scale is as much
+// larger. Where a row's scales would then overflow, its weights stay too small by a power of two,
+// the *row scale*, which the epilogue applies. The row scale also brings weights of a wider type
+// into float16's range.
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/dequant/scales.cuh"
+
+namespace switchglu::cuda {
+
+/// Dequantizes a lane's two rows of one N-tile. Packed pairs and `float2`s hold the even row's,
+/// then the odd's.
+template <class Config>
+class Dequantizer {
+  using Codec = typename Config::Codec;
+  using X = typename Config::X;
+  using Code = typename Codec::Code;
+  using Converter = CodeConverter<Code, X>;
+  using Bits = HalfOps<X>;
+  static constexpr bool kIsUnsigned = Code::kFamily == CodeFamily::kUnsigned;
+  /// Whether the scales, or unscaled weights, are exact in X, so that float32 is not needed.
+  static constexpr bool kWorksInX =
+      Config::kIsSpecialized &&
+      (Config::kMagnitudeType == kDTypeOf<X> || Config::kMagnitudeType == DType::kE4M3 ||
+       (Config::kMagnitudeType == DType::kE8M0 && Bits::kIsBFloat));
+  static constexpr bool kUsesSubnormals = kWorksInX && Codec::kIsScaled;
+  /// An odd row's narrow integer stays this far above the even row's, so that they share a shift.
+  static constexpr int kOddShift = kIsUnsigned && Code::kBits <= 4 ? Code::kBits : 0;
+  /// float16 has few exponents to lose to the row scale, so there both go as high as a subnormal
+  /// reaches.
+  static constexpr int kEvenShift =
+      kIsUnsigned && !Bits::kIsBFloat ? Bits::kMantissa + 1 - Code::kBits - kOddShift : 0;
+  /// float16 cannot hold all that a scale is multiplied by, so this power is a second factor.
+  static constexpr int kSecondPower = Bits::kIsBFloat ? 0 : 12;
+
+ public:
+  using Scales = std::conditional_t<kWorksInX, Packed2<X>, float2>;
+
+  /// What a code is multiplied by and added to, within one group.
+  struct Group {
+    Scales scales, offsets;
+  };
+
+  /// `row_exponents` are the rows' entries of `WeightParts::row_exponents`.
+  __device__ explicit Dequantizer(char2 row_exponents) {
+    const int even = row_scale_exponent(row_exponents.x);
+    const int odd = row_scale_exponent(row_exponents.y);
+    row_scales_ = {exp2_of(even), exp2_of(odd)};
+    if constexpr (kUsesSubnormals) {
+      constexpr int kUp = Converter::kExponentBiasGap - kEvenShift - kSecondPower;
+      scale_factors_ = pack2<X>(exp2_of(kUp - even), exp2_of(kUp - odd - kOddShift));
+      offset_factors_ = pack2<X>(exp2_of(-even), exp2_of(-odd));
+    } else if constexpr (!kWorksInX) {
+      scale_factors_ = offset_factors_ = {exp2_of(-even), exp2_of(-odd)};
+    }
+  }
+
+  __device__ float2 row_scales() const { return row_scales_; }
+
+  __device__ Group group(Scales scales, Scales offsets) const {
+    if constexpr (kUsesSubnormals) {
+      scales = Bits::multiply(scales.bits, scale_factors_.bits);
+      if (kSecondPower != 0) scales = Bits::multiply(scales.bits, Bits::power_of_two(kSecondPower));
+      if (Codec::kHasOffsets) offsets = Bits::multiply(offsets.bits, offset_factors_.bits);
+    } else if constexpr (!kWorksInX) {
+      scales = Codec::kIsScaled ? times(scales, scale_factors_) : scale_factors_;
+      offsets = Codec::kHasOffsets ? times(offsets, offset_factors_) : float2{};
+      if constexpr (Converter::magic_bias(false) != 0) {
+        offsets = {fmaf(-Converter::magic_bias(false), scales.x, offsets.x),
+                   fmaf(-Converter::magic_bias(true), scales.y, offsets.y)};
+      }
+    }
+    return {scales, offsets};
+  }
+
+  /// Returns the A fragment of a subtile's MMA number `mma`.
+  __device__ static uint4 fragment(const Group& group, const std::uint32_t* words, int mma) {
+    return {pair(group, words, 4 * mma), pair(group, words, 4 * mma + 1),
+            pair(group, words, 4 * mma + 2), pair(group, words, 4 * mma + 3)};
+  }
+
+ private:
+  __device__ static int row_scale_exponent(int exponent) {
+    if constexpr (kUsesSubnormals) {
+      // This is the least that keeps both the row's largest scale and its factor finite.
+      constexpr int kFits = Converter::kExponentBiasGap - kEvenShift - Bits::kExponentBias;
+      return max(exponent + kFits - 1, std::max(kFits - kSecondPower, 0));
+    } else {
+      // No weight is more than 2^9 times the largest scale.
+      return Bits::kIsBFloat || kWorksInX ? 0 : exponent + 9 - kFloat16Exponent;
+    }
+  }
+
+  __device__ static std::uint32_t pair(const Group& group, const std::uint32_t* words, int index) {
+    const bool odd = index % 2 != 0;
+    if constexpr (!kWorksInX) {
+      const float2 codes = Converter::pair(words, index).floats();
+      const float scale = odd ? group.scales.y : group.scales.x;
+      const float offset = odd ? group.offsets.y : group.offsets.x;
+      return pack2<X>(fmaf(codes.x, scale, offset), fmaf(codes.y, scale, offset)).bits;
+    } else if constexpr (!kUsesSubnormals) {
+      return Converter::pair(words, index).bits;
+    } else if constexpr (kIsUnsigned) {
+      const int shift = kEvenShift + odd * kOddShift;
+      const std::uint32_t code = extract(words, index * Code::kBits, Code::kBits, shift) &
+                                 in_both_halves(low_bits(Code::kBits) << shift);
+      return Bits::multiply_add(code, Bits::broadcast(group.scales, odd),
+                                Bits::broadcast(group.offsets, odd))
+          .bits;
+    } else {
+      return Bits::multiply(Converter::subnormal_pair(words, index),
+                            Bits::broadcast(group.scales, odd))
+          .bits;
+    }
+  }
+
+  float2 row_scales_;
+  Scales scale_factors_{};
+  Scales offset_factors_{};
+};
+
+}  // namespace switchglu::cuda

@@ -1,0 +1,56 @@
+#pragma once
+
+// Which kernel serves a call, and how it is tiled. These are pure functions of the shapes and the
+// card, and need no CUDA, so every build tests them against made-up cards.
+
+#include <cstdint>
+#include <span>
+
+#include "core/context.h"
+#include "cuda/params.h"
+
+namespace switchglu::cuda {
+
+enum class GemmKernel : std::uint8_t { kGemv, kGroupedMma, kGroupedWgmma };
+
+/// `matrices` are the call's, in order. The path and the size of the workspace are left to the
+/// caller.
+CallPlan choose_kernel(std::span<const MatrixSpec> matrices, const ExpertCall& call,
+                       bool batch_invariant, const Gpu& gpu);
+
+/// Returns whether a dense GEMM goes to the skinny kernel, and not to one of the experts' kernels.
+bool prefers_skinny(const Gemm& gemm, bool batch_invariant);
+
+/// Returns the most tokens that the `mma.sync` kernel takes where the WGMMA kernel can take the
+/// rest.
+int max_mma_tokens(std::int64_t experts, int top_k);
+
+/// Returns the most pairs in one M-tile.
+int tile_m(GemmKernel kernel, const Routing& routing);
+
+/// Returns the group size that the format's kernels are compiled for, or 0 for the codec's generic
+/// kernels. See `GemmConfig`.
+int specialized_group_size(const Format& format, DType dtype);
+
+struct TiledLaunch {
+  Tiling tiling;
+  Grid grid;
+};
+TiledLaunch tile(GemmKernel kernel, const GemmParams& gemm, const Format& format, DType dtype,
+                 const Gpu& gpu);
+
+struct SkinnyLaunch : TiledLaunch {
+  bool is_wide;
+  int tile_m;
+};
+SkinnyLaunch tile_skinny(const Layout& layout, int tokens, DType dtype, const Gpu& gpu);
+
+struct UnpackedLaunch {
+  int tile_m;  ///< 0 for the GEMV, which needs no sort
+  UnpackedStage stage;
+  Grid grid;
+};
+/// `rows` are those of one chunk of the result.
+UnpackedLaunch tile_unpacked(const MatrixSpec& spec, int rows, DType dtype, const Gpu& gpu);
+
+}  // namespace switchglu::cuda

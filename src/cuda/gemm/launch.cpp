@@ -1,0 +1,370 @@
+// The workspace and the launches of every GEMM.
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <utility>
+
+#include "core/refuse.h"
+#include "cuda/gemm/heuristics.h"
+#include "cuda/gemm/kernels.h"
+#include "cuda/operators.h"
+#include "formats/codec_list.h"
+
+namespace switchglu::cuda {
+
+namespace {
+
+GemmKernels kernels_for(const Format& format, DType dtype) {
+  GemmKernels kernels;
+  const int group_size = specialized_group_size(format, dtype);
+  visit_codec(format, [&]<class Codec>(Codec) {
+    find_kernels<Codec, false>(kernels, dtype, group_size);
+    if constexpr (kBuiltWithWgmma) find_kernels<Codec, true>(kernels, dtype, group_size);
+  });
+  return kernels;
+}
+
+/// What the sort writes: the sorted routing, and the scheduler's counters, which it clears.
+struct SortWorkspace {
+  static constexpr int kMaxLaunches = 3;
+
+  /// An expert with several M-tiles has at least one MMA's tokens in each.
+  static int max_m_tiles(int pairs) {
+    return std::min(pairs, pairs / kMmaTokens + int{kMaxExperts} + 1);
+  }
+
+  SortWorkspace(Arena& arena, int pairs)
+      : sorted{arena.take<ScoredPair>(pairs), arena.take<SwizzleGroup>(max_m_tiles(pairs)),
+               arena.take<int>(1)},
+        zero_bytes(arena.used()),
+        next_tiles(arena.take<int>(kMaxLaunches)),
+        finished_warps(arena.take<int>(max_m_tiles(pairs))) {
+    zero_bytes = arena.used() - zero_bytes;
+  }
+
+  SortedRouting sorted;
+  /// It counts from `next_tiles`. Whatever else should start at zero may follow, and add itself.
+  std::size_t zero_bytes;
+  int* next_tiles;  ///< one for each launch
+  int* finished_warps;
+};
+
+struct GluWorkspace {
+  /// With a null buffer it only finds the size.
+  GluWorkspace(void* buffer, const GluSpec& spec, const ExpertCall& call, Path path,
+               GemmKernel kernel)
+      : arena(buffer),
+        sort(arena, call.routing.pairs()),
+        result_type(kernel == GemmKernel::kGroupedWgmma ? call.dtype : DType::kFloat32) {
+    const std::int64_t pairs = call.routing.pairs();
+    const std::int64_t values = pairs * Layout(spec.gate).padded_n();
+    const std::int64_t result_values = pairs * Layout(spec.down).padded_n();
+
+    // Every type has room for exponents, so that a wider type never needs less.
+    const auto take_exponents = [&](Intermediate& rows, std::int64_t count, DType dtype) {
+      const std::size_t before = arena.used();
+      rows.exponents = arena.take<std::uint8_t>(count / kTileN);
+      int* largest = arena.take<int>(pairs);
+      if (kernel != GemmKernel::kGemv) rows.largest = largest;
+      if (dtype == DType::kFloat16) sort.zero_bytes += arena.used() - before;
+    };
+    take_exponents(activations, values, call.dtype);
+    take_exponents(results, result_values, result_type);
+    activations.data = arena.take<std::byte>(values * static_cast<int>(size_of(call.dtype)));
+    results.data = arena.take<std::byte>(result_values * static_cast<int>(size_of(result_type)));
+    if (path == Path::kGatherQmm) {
+      gate = arena.take<float>(values);
+      up = arena.take<float>(values);
+    }
+  }
+
+  Arena arena;
+  SortWorkspace sort;
+  Intermediate activations;
+  DType result_type;
+  Intermediate results;  ///< each pair's row, before the sum
+  float* gate = nullptr;
+  float* up = nullptr;
+};
+
+struct UnpackedWorkspace {
+  UnpackedWorkspace(void* buffer, const UnpackedGemm& op)
+      : chunk_rows(std::min(op.rows, kMaxChunkPairs)),
+        arena(buffer),
+        ids(arena.take<int>(chunk_rows)),
+        sort(arena, chunk_rows) {}
+
+  int chunk_rows;
+  Arena arena;
+  int* ids;
+  SortWorkspace sort;
+};
+
+/// Launches a call's GEMMs in turn, after the sort if they need one.
+class GemmSequence {
+ public:
+  GemmSequence(const ExpertCall& call, const CallPlan& plan, const SortWorkspace& workspace,
+               const Launcher& launch)
+      : call_(call),
+        kernel_(static_cast<GemmKernel>(plan.kernel)),
+        workspace_(workspace),
+        launch_(launch) {}
+
+  struct Tiled {
+    GemmParams params;
+    Format format;
+    Grid grid;
+  };
+
+  /// Completes `params`, which come with their input and their epilogue. `up` is for a fused gate.
+  Tiled tile(GemmParams params, const PackedMatrix& weights, const PackedMatrix* up = nullptr) {
+    params.layout = Layout(weights.spec);
+    params.weights[0] = WeightParts(weights);
+    params.weights[1] = up == nullptr ? params.weights[0] : WeightParts(*up);
+    params.routing = call_.routing;
+    params.is_first = std::exchange(is_first_, false);
+    const auto [tiling, grid] =
+        cuda::tile(kernel_, params, weights.spec.format, call_.dtype, launch_.gpu);
+    params.tiling = tiling;
+    return {params, weights.spec.format, grid};
+  }
+
+  void launch(const Tiled& gemm) {
+    if (kernel_ == GemmKernel::kGemv) {
+      launch_(kernels_for(gemm.format, call_.dtype).gemv, gemm.grid, gemm.params);
+    } else {
+      launch_grouped(gemm, {.gemms = {gemm.params}});
+    }
+  }
+
+  /// `second` reads what `first` writes. They run back to back in one launch where they can.
+  void launch(const Tiled& first, const Tiled& second) {
+    if (kernel_ != GemmKernel::kGemv && first.format == second.format) {
+      launch_grouped(first, {.gemms = {first.params, second.params}, .gemm_count = 2});
+    } else {
+      launch(first);
+      launch(second);
+    }
+  }
+
+ private:
+  void launch_grouped(const Tiled& first, GroupedParams params) {
+    if (launches_ == 0) {
+      launch_sort(launch_, {.routing = call_.routing,
+                            .sorted = workspace_.sorted,
+                            .tile_m = tile_m(kernel_, call_.routing),
+                            .zeros = workspace_.next_tiles,
+                            .zero_bytes = static_cast<int>(workspace_.zero_bytes)});
+    }
+    params.sorted = workspace_.sorted;
+    params.next_tile = workspace_.next_tiles + launches_++;
+    params.finished_warps = workspace_.finished_warps;
+    const GemmKernels kernels = kernels_for(first.format, call_.dtype);
+    launch_(kernel_ == GemmKernel::kGroupedMma ? kernels.grouped_mma : kernels.grouped_wgmma,
+            first.grid, params);
+  }
+
+  const ExpertCall& call_;
+  GemmKernel kernel_;
+  const SortWorkspace& workspace_;
+  Launcher launch_;
+  /// A call without ids has no routing to wait for.
+  bool is_first_ = call_.routing.ids.data != nullptr;
+  int launches_ = 0;
+};
+
+GemmInput input_of(const ExpertCall& call, const MatrixSpec& spec) {
+  return {.data = call.x,
+          .stride = static_cast<int>(spec.columns),
+          .pairs_per_row = call.x_per_pair ? 1 : call.routing.top_k,
+          .vectorized = is_aligned(call.x, 16) && spec.columns * size_of(call.dtype) % 16 == 0};
+}
+
+Epilogue down_epilogue(const ExpertCall& call, const CallPlan& plan) {
+  const auto kernel = static_cast<GemmKernel>(plan.kernel);
+  if (call.routing.scores == nullptr) return Epilogue::kStore;
+  if (kernel == GemmKernel::kGroupedWgmma) return Epilogue::kScaleRounded;
+  const bool sums = kernel == GemmKernel::kGemv && plan.path == Path::kFused;
+  return sums ? Epilogue::kScaleAndSum : Epilogue::kScaleFloat32;
+}
+
+/// Launches one projection, into the call's y.
+void launch_projection(const PackedMatrix& weights, const ExpertCall& call, const CallPlan& plan,
+                       Epilogue epilogue, const OpContext& context, const Gpu& gpu) {
+  Arena arena(context.workspace);
+  const SortWorkspace workspace(arena, call.routing.pairs());
+  GemmSequence gemms(call, plan, workspace, {gpu, context.stream});
+  gemms.launch(gemms.tile({.x = input_of(call, weights.spec),
+                           .epilogue = epilogue,
+                           .floats = static_cast<float*>(call.y),
+                           .y = call.y},
+                          weights));
+}
+
+void check_has_kernels(const MatrixSpec& spec, DType dtype) {
+  if (dtype == DType::kFloat32 && !spec.format.info().has_gpu_float32) {
+    refuse("x is float32, but on a GPU {} takes float16 or bfloat16", to_string(spec.format));
+  }
+}
+
+std::size_t sort_bytes(int pairs) {
+  Arena arena;
+  const SortWorkspace workspace(arena, pairs);
+  return arena.used();
+}
+
+}  // namespace
+
+CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpContext& context,
+              const Gpu& gpu) {
+  const std::array matrices{spec.gate, spec.up, spec.down};
+  for (const MatrixSpec& matrix : matrices) check_has_kernels(matrix, call.dtype);
+  CallPlan chosen = choose_kernel(matrices, call, context.batch_invariant, gpu);
+  // The `mma.sync` kernel keeps wider rows, so a shorter call may need more.
+  ExpertCall shorter = call;
+  shorter.routing.tokens =
+      std::min(call.routing.tokens, max_mma_tokens(spec.experts(), call.routing.top_k));
+  chosen.workspace_bytes = std::max(
+      GluWorkspace(nullptr, spec, call, path, static_cast<GemmKernel>(chosen.kernel)).arena.used(),
+      GluWorkspace(nullptr, spec, shorter, path, GemmKernel::kGroupedMma).arena.used());
+  return chosen;
+}
+
+CallPlan plan(const MatrixSpec& spec, const ExpertCall& call, const OpContext& context,
+              const Gpu& gpu) {
+  check_has_kernels(spec, call.dtype);
+  CallPlan chosen = choose_kernel({&spec, 1}, call, context.batch_invariant, gpu);
+  chosen.workspace_bytes = sort_bytes(call.routing.pairs());
+  return chosen;
+}
+
+void launch(const ExpertBank& weights, const ExpertCall& call, const CallPlan& plan,
+            const OpContext& context, const Gpu& gpu) {
+  const Launcher launcher{gpu, context.stream};
+  const GluWorkspace workspace(context.workspace, weights.spec(), call, plan.path,
+                               static_cast<GemmKernel>(plan.kernel));
+  GemmSequence gemms(call, plan, workspace.sort, launcher);
+  const GemmInput x = input_of(call, weights.gate.spec);
+  const GemmParams down{.x = {.data = workspace.activations.data,
+                              .stride = Layout(weights.gate.spec).padded_n(),
+                              .is_intermediate = true,
+                              .exponents = workspace.activations.exponents,
+                              .largest = workspace.activations.largest},
+                        .epilogue = down_epilogue(call, plan),
+                        .intermediate = workspace.results,
+                        .floats = static_cast<float*>(workspace.results.data),
+                        .y = call.y};
+  if (plan.path == Path::kFused) {
+    const auto gate_up = gemms.tile({.x = x,
+                                     .epilogue = Epilogue::kActivate,
+                                     .activation = weights.activation,
+                                     .intermediate = workspace.activations},
+                                    weights.gate, &weights.up);
+    gemms.launch(gate_up, gemms.tile(down, weights.down));
+  } else {
+    GemmInput up_x = x;
+    if (call.up_x != nullptr) up_x.data = call.up_x;
+    gemms.launch(gemms.tile({.x = x, .epilogue = Epilogue::kStoreFloat32, .floats = workspace.gate},
+                            weights.gate));
+    gemms.launch(gemms.tile(
+        {.x = up_x, .epilogue = Epilogue::kStoreFloat32, .floats = workspace.up}, weights.up));
+    launch_activate(launcher,
+                    {weights.activation, workspace.gate, workspace.up, workspace.activations,
+                     call.routing.pairs(), down.x.stride},
+                    call.dtype);
+    gemms.launch(gemms.tile(down, weights.down));
+  }
+  if (down.epilogue == Epilogue::kStore || down.epilogue == Epilogue::kScaleAndSum) return;
+  const Layout layout(weights.down.spec);
+  launch_sum(launcher,
+             {.rows = workspace.results,
+              .row_type = workspace.result_type,
+              .tokens = call.routing.tokens,
+              .top_k = call.routing.top_k,
+              .columns = layout.n,
+              .stride = layout.padded_n(),
+              .y = call.y},
+             call.dtype);
+}
+
+void launch(const PackedMatrix& weights, const ExpertCall& call, const CallPlan& plan,
+            const OpContext& context, const Gpu& gpu) {
+  launch_projection(weights, call, plan, Epilogue::kStore, context, gpu);
+}
+
+std::size_t workspace_of(const Gemm& op, const Gpu& /*gpu*/) {
+  check_has_kernels(op.weights.spec, op.dtype);
+  return sort_bytes(op.tokens);
+}
+
+void launch(const Gemm& op, const OpContext& context, const Gpu& gpu) {
+  const MatrixSpec& spec = op.weights.spec;
+  const ExpertCall call = op.call();
+  if (!prefers_skinny(op, context.batch_invariant)) {
+    launch_projection(op.weights, call, plan(spec, call, context, gpu),
+                      op.y_type == op.dtype ? Epilogue::kStore : Epilogue::kStoreFloat32, context,
+                      gpu);
+    return;
+  }
+  const Layout layout(spec);
+  const SkinnyLaunch tiled = tile_skinny(layout, op.tokens, op.dtype, gpu);
+  const GemmKernels kernels = kernels_for(spec.format, op.dtype);
+  Launcher{gpu, context.stream}(tiled.is_wide ? kernels.skinny_wide : kernels.skinny_narrow,
+                                tiled.grid,
+                                {layout, WeightParts(op.weights), input_of(call, spec), op.tokens,
+                                 op.y, op.y_type, tiled.tile_m, tiled.tiling});
+}
+
+std::size_t workspace_of(const UnpackedGemm& op, const Gpu& /*gpu*/) {
+  check_has_kernels(op.spec, op.dtype);
+  return UnpackedWorkspace(nullptr, op).arena.used();
+}
+
+void launch(const UnpackedGemm& op, const OpContext& context, const Gpu& gpu) {
+  const MatrixSpec& spec = op.spec;
+  const Launcher launcher{gpu, context.stream};
+  const UnpackedWorkspace workspace(context.workspace, op);
+  const GemmKernels kernels = kernels_for(spec.format, op.dtype);
+  UnpackedParams params{
+      .op = op,
+      .sorted = workspace.sort.sorted,
+      .x = {.data = op.x,
+            .stride = static_cast<int>(spec.columns),
+            .vectorized = is_aligned(op.x, 16)},
+      .group_shift = std::countr_zero(static_cast<unsigned>(spec.format.group_size)),
+      .wide_codes = is_aligned(op.weights.codes, 16) && spec.row_bytes() % 16 == 0};
+  for (int left = op.rows; left > 0; left -= workspace.chunk_rows) {
+    const int rows = std::min(left, workspace.chunk_rows);
+    const UnpackedLaunch tiled = tile_unpacked(spec, rows, op.dtype, gpu);
+    params.first_row = op.rows - left;
+    params.stage = tiled.stage;
+    if (tiled.tile_m > 0) {
+      const Routing routing{.ids = {workspace.ids},
+                            .tokens = rows,
+                            .top_k = 1,
+                            .experts = static_cast<int>(spec.experts)};
+      launch_list_experts(launcher, op.broadcast, params.first_row, rows, workspace.ids);
+      launch_sort(launcher, {.routing = routing, .sorted = params.sorted, .tile_m = tiled.tile_m});
+    }
+    launcher(tiled.tile_m > 0 ? kernels.unpacked_grouped : kernels.unpacked_gemv, tiled.grid,
+             params);
+  }
+}
+
+void prepare_experts(const Format& format, const Gpu& gpu) {
+  for (const DType dtype : kFloatTypes) {
+    const GemmKernels kernels = kernels_for(format, dtype);
+    if (kernels.gemv == nullptr) continue;
+    prepare(kernels.gemv, gpu);
+    prepare(kernels.skinny_narrow, gpu);
+    prepare(kernels.skinny_wide, gpu);
+    prepare(kernels.grouped_mma, gpu);
+    if (gpu.has_wgmma && kernels.grouped_wgmma != nullptr) prepare(kernels.grouped_wgmma, gpu);
+  }
+  prepare_moe(gpu);
+  prepare_top_k(gpu);
+  prepare_rows(gpu);
+}
+
+}  // namespace switchglu::cuda

@@ -1,0 +1,163 @@
+#pragma once
+
+// The split-K dense GEMM for a router or a few tokens: one matrix for every token, where M or N is
+// small, so there is nothing to sort or to schedule.
+//
+// A block owns one or two N-tiles by one M-tile. Warp w takes K-tiles w, w + 8 and so on, and the
+// warps' sums are added in their order, so a token's bits do not depend on the batch. The first
+// weights are loaded before the PDL wait.
+
+#include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/warp_mma.cuh"
+
+namespace switchglu::cuda {
+
+/// One warp, which is its own producer. A stage has a K-tile of each N-tile, and then those columns
+/// of the tokens.
+template <class Config, bool kIsWide>
+class SkinnyWarp {
+  using X = typename Config::X;
+  static constexpr int kNTiles = SkinnyShape::n_tiles(kIsWide);
+  static constexpr int kTokenMmas = SkinnyShape::tile_m(kIsWide, sizeof(X)) / kMmaTokens;
+  static constexpr int kChunkColumns = 16 / sizeof(X);
+  static constexpr int kChunks = Config::kTileK / kChunkColumns;  // of a token, in a K-tile
+
+ public:
+  __device__ SkinnyWarp(const SkinnyParams& gemm, std::uint32_t stages, int tokens)
+      : gemm_(gemm), stages_(stages), tokens_(tokens) {}
+
+  /// Leaves its partial sums in its stages, as [token][N-tile][row].
+  __device__ __forceinline__ void multiply() {
+    const int k_tiles = gemm_.layout.k_tiles;
+    const int pipeline_k_tiles = tiling_.stages * SkinnyShape::kWarps;
+    for_each_stage([&](std::uint32_t stage, int k_tile) {
+      if (k_tile < k_tiles) load_k_tile(stage, k_tile);
+    });
+    ptx::pdl_wait();
+    for_each_stage([&](std::uint32_t stage, int k_tile) {
+      if (k_tile < k_tiles) load_tokens(stage, k_tile);
+      ptx::cp_async_commit();
+    });
+
+#pragma unroll 1
+    for (int k_tile = warp_, index = 0; k_tile < k_tiles; k_tile += SkinnyShape::kWarps) {
+      const std::uint32_t stage = stages_ + index * tiling_.stage_bytes;
+      index = index + 1 == tiling_.stages ? 0 : index + 1;
+      ptx::cp_async_wait<SkinnyShape::kMaxStages - 1>(tiling_.stages - 1);
+      __syncwarp();
+      sums_.add(k_tile_,
+                {stage, k_tile_.bytes, stage + kNTiles * k_tile_.bytes, tiling_.token_stride,
+                 ceil_div(tokens_, kMmaTokens)},
+                1);
+      __syncwarp();
+      if (k_tile + pipeline_k_tiles < k_tiles) {
+        load_k_tile(stage, k_tile + pipeline_k_tiles);
+        load_tokens(stage, k_tile + pipeline_k_tiles);
+      }
+      ptx::cp_async_commit();
+    }
+
+#pragma unroll
+    for (int i = 0; i < 2 * kTokenMmas * kNTiles; ++i) {
+      const int n_tile = i % kNTiles;
+      const int odd = i / kNTiles % 2;
+      const int m = i / kNTiles / 2;
+      const int token = m * kMmaTokens + lane_index() % 4 * 2 + odd;
+      const float (&sums)[4] = sums_.sums[n_tile][m];
+      if (token >= tokens_) break;
+      ptx::shared<float2>(stages_)[(token * kNTiles + n_tile) * kTileN / 2 + lane_index() / 4] = {
+          sums[odd], sums[odd + 2]};
+    }
+  }
+
+ private:
+  /// Calls `visit(stage, k_tile)` with the K-tile that each stage gets first.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_stage(const Visit& visit) const {
+#pragma unroll 1
+    for (int i = 0; i < tiling_.stages; ++i)
+      visit(stages_ + i * tiling_.stage_bytes, warp_ + i * SkinnyShape::kWarps);
+  }
+
+  /// Returns one of the block's N-tiles. The matrix's last stands in for one past it.
+  __device__ const std::byte* n_tile(int index) const {
+    const Layout& layout = gemm_.layout;
+    return gemm_.weights.tiles +
+           layout.n_tile_start(min(blockIdx.x * kNTiles + index, layout.n_tiles - 1));
+  }
+
+  __device__ void load_k_tile(std::uint32_t stage, int k_tile) const {
+    const int from = k_tile * k_tile_.bytes;
+    const int bytes = min(k_tile_.bytes, gemm_.layout.n_tile_bytes - from);
+#pragma unroll 1
+    for (int at = lane_index() * 16; at < bytes; at += kWarpSize * 16) {
+#pragma unroll
+      for (int i = 0; i < kNTiles; ++i)
+        ptx::cp_async_16(stage + i * k_tile_.bytes + at, n_tile(i) + from + at);
+    }
+  }
+
+  __device__ void load_tokens(std::uint32_t stage, int k_tile) const {
+    constexpr int kAtOnce = kWarpSize / kChunks;
+    const GemmInput& x = gemm_.x;
+    const int chunk = lane_index() % kChunks;
+    const int column = k_tile * Config::kTileK + chunk * kChunkColumns;
+    const std::uint32_t first = stage + kNTiles * k_tile_.bytes + chunk * 16;
+#pragma unroll 1
+    for (int token = lane_index() / kChunks; token < tokens_; token += kAtOnce) {
+      const std::uint32_t to = first + token * tiling_.token_stride;
+      const X* row = row_of<X>(x, blockIdx.y * gemm_.tile_m + token);
+      x.vectorized ? ptx::cp_async_16(to, row + column, column < x.stride)
+                   : load_chunk_slowly(to, x, row, column, 0);
+    }
+  }
+
+  const SkinnyParams& gemm_;
+  const Tiling& tiling_ = gemm_.tiling;
+  const std::uint32_t stages_;
+  const int tokens_;
+  const int warp_ = warp_index();
+  const KTileLayout k_tile_ = Config::k_tile(gemm_.layout);
+  WarpMma<Config, kNTiles, kTokenMmas> sums_;
+};
+
+template <class Config, bool kIsWide>
+__global__ void __launch_bounds__(SkinnyShape::kWarps* kWarpSize,
+                                  SkinnyShape::blocks_per_sm(kIsWide) * 2 /
+                                      sizeof(typename Config::X))
+    skinny_kernel(const __grid_constant__ SkinnyParams gemm) {
+  using X = typename Config::X;
+  constexpr int kPairs = SkinnyShape::n_tiles(kIsWide) * kTileN / 2;
+  extern __shared__ __align__(128) std::byte skinny_stages[];
+  ptx::pdl_trigger();
+
+  const Layout& layout = gemm.layout;
+  const int first_token = blockIdx.y * gemm.tile_m;
+  const int tokens = min(gemm.tile_m, gemm.tokens - first_token);
+  const int row = 2 * (blockIdx.x * kPairs + threadIdx.x % kPairs);
+  const ScaleAndBias scale_and_bias(gemm.weights, 0, min(row, layout.padded_n() - 2));
+  const auto stages_of = [&](int warp) {
+    return ptx::shared_address(skinny_stages) + warp * gemm.tiling.stages * gemm.tiling.stage_bytes;
+  };
+  if (gemm.x.vectorized && blockIdx.x == 0 && warp_index() == 0) {
+    ptx::prefetch_l2(row_of<X>(gemm.x, first_token), gemm.x.stride * sizeof(X));
+  }
+  SkinnyWarp<Config, kIsWide>(gemm, stages_of(warp_index()), tokens).multiply();
+  __syncthreads();
+
+#pragma unroll 1
+  for (int at = threadIdx.x; at < tokens * kPairs; at += SkinnyShape::kWarps * kWarpSize) {
+    float2 sum{};
+#pragma unroll
+    for (int warp = 0; warp < SkinnyShape::kWarps; ++warp) {
+      const float2 term = ptx::shared<float2>(stages_of(warp))[at];
+      sum = {sum.x + term.x, sum.y + term.y};
+    }
+    sum = scale_and_bias.apply(sum, {1, 1});
+    const int token = first_token + at / kPairs;
+    gemm.y_type == DType::kFloat32 ? store<float>(gemm.y, layout.n, token, row, sum)
+                                   : store<X>(gemm.y, layout.n, token, row, sum);
+  }
+}
+
+}  // namespace switchglu::cuda

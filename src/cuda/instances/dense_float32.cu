@@ -1,7 +1,0 @@
-#include "cuda/dense_kernel.cuh"
-
-namespace switchglu::cuda {
-
-template Entry<DenseProduct> dense_entry<float>(const Format&, bool);
-
-}  // namespace switchglu::cuda

@@ -1,0 +1,81 @@
+#include "engine/sampler.h"
+
+#include <algorithm>
+#include <iterator>
+#include <random>
+
+#include "core/random.h"
+#include "core/refuse.h"
+
+namespace switchglu::engine {
+
+namespace {
+
+float checked(std::string_view name, float value, float least, float most) {
+  if (value >= least && value <= most) return value;
+  refuse("{} is {}: expected a number from {} to {}", name, value, least, most);
+}
+
+SamplingParams resolve(const Sampling& sampling, const SamplingParams& defaults) {
+  const int top_k = sampling.top_k.value_or(defaults.top_k);
+  if (top_k < 0) refuse("top_k is {}: expected 0, which keeps all tokens, or more", top_k);
+  const auto random_seed = [] {
+    std::random_device entropy;
+    return std::uint64_t{entropy()} << 32 | entropy();
+  };
+  const float temperature = sampling.temperature.value_or(defaults.temperature);
+  return {.temperature = checked("temperature", temperature, 0, kMaxTemperature),
+          .top_k = top_k,
+          .top_p = checked("top_p", sampling.top_p.value_or(defaults.top_p), 0, 1),
+          .min_p = checked("min_p", sampling.min_p.value_or(defaults.min_p), 0, 1),
+          .noise = sampling.seed ? *sampling.seed : random_seed()};
+}
+
+}  // namespace
+
+SamplingState::SamplingState(const Generation& generation, const GenerationConfig& config,
+                             int vocabulary)
+    : config_(&config),
+      vocabulary_(vocabulary),
+      params_(resolve(generation.sampling, config.params)),
+      repetition_penalty_(
+          checked("repetition_penalty",
+                  generation.sampling.repetition_penalty.value_or(config.repetition_penalty),
+                  kMinPenalty, kMaxPenalty)),
+      prompt_length_(static_cast<int>(generation.prompt.size())),
+      length_(prompt_length_) {
+  if (repetition_penalty_ != 1) {
+    repeated_ = generation.prompt;
+    std::ranges::sort(repeated_);
+    repeated_.erase(std::ranges::unique(repeated_).begin(), repeated_.end());
+  }
+  update_mask();
+}
+
+void SamplingState::append(int token) {
+  ++length_;
+  if (repetition_penalty_ != 1) {
+    const auto place = std::ranges::lower_bound(repeated_, token);
+    if (place == repeated_.end() || *place != token) repeated_.insert(place, token);
+  }
+  update_mask();
+}
+
+SamplingParams SamplingState::params() const {
+  SamplingParams next = params_;
+  next.noise = Random(params_.noise, length_).bits();
+  return next;
+}
+
+void SamplingState::update_mask() {
+  const int new_tokens = length_ - prompt_length_;
+  suppressed_ = config_->suppress_tokens;
+  const auto more = std::back_inserter(suppressed_);
+  if (new_tokens == 0) std::ranges::copy(config_->begin_suppress_tokens, more);
+  if (new_tokens < config_->min_new_tokens || length_ < config_->min_length) {
+    std::ranges::copy_if(config_->eos_ids, more,
+                         [&](int id) { return id >= 0 && id < vocabulary_; });
+  }
+}
+
+}  // namespace switchglu::engine

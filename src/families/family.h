@@ -1,0 +1,136 @@
+#pragma once
+
+// All that switchglu knows of a model family. The loader, the router, the decoder, the random
+// model, the converter and the integrations read this one description. Each header in
+// families/models/ defines a function of its own name that returns some families, and the build
+// finds those headers, so a new family is one file.
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "switchglu/activation.h"
+#include "switchglu/routing_rule.h"
+
+namespace switchglu {
+
+using Names = std::vector<std::string>;
+
+inline Names operator+(Names first, const Names& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+inline Names mlp_modules(const std::string& prefix) {
+  return {prefix + ".gate_proj", prefix + ".up_proj", prefix + ".down_proj"};
+}
+inline Names qkv_modules() { return {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}; }
+inline Names attention_modules() { return qkv_modules() + Names{"self_attn.o_proj"}; }
+inline Names qk_norm_modules() { return {"self_attn.q_norm", "self_attn.k_norm"}; }
+
+struct ExpertTraits {
+  /// How a fused `gate_up` tensor orders its rows. If that is not known, gate's half comes first,
+  /// unless there are biases: those mark relatives that may order their rows either way.
+  enum class GateUpOrder : std::uint8_t { kUnknown, kConcatenated, kInterleaved };
+
+  /// A clamp that is in the model's code, whatever `hidden_act` says.
+  std::optional<Activation::Kind> activation = {};
+  GateUpOrder gate_up_order = GateUpOrder::kUnknown;
+  /// What else the experts do, if no tensor or key need show that they cannot be run.
+  std::string_view unsupported = {};
+};
+
+struct RouterTraits {
+  RoutingRule rule = {};  ///< where config.json and the defaults are silent
+  // These say which keys the family's code reads.
+  bool reads_norm_topk_prob = false;
+  bool reads_scaling_factor = false;
+  bool reads_groups = false;
+  bool reads_topk_method = false;  ///< which switches the groups on
+};
+
+/// How queries and keys are normalized.
+enum class QkNorm : std::uint8_t { kNone, kEachHead, kAllHeads };
+
+/// What the decoder does that no tensor shows.
+struct DecoderTraits {
+  /// Which layers have a sliding window, where `layer_types` does not say.
+  enum class Sliding : std::uint8_t { kNone, kAll, kEveryOther };
+
+  QkNorm qk_norm = QkNorm::kNone;
+  Sliding sliding = Sliding::kNone;
+  bool slides_on_request = false;  ///< only with `use_sliding_window`
+  int window = 0;         ///< where neither config.json nor `defaults` gives one; 0 for none
+  int window_layers = 0;  ///< the default of `max_window_layers`; 0 for all
+  bool reads_clip_qkv = false;
+  bool reads_multipliers = false;
+  bool needs_rope_scaling = false;  ///< since its implementations differ over the default
+};
+
+/// The modules of a layer, by mlx-lm's names from inside the layer. checkpoint/names.h knows
+/// Hugging Face's other spellings of the experts and the router.
+struct TensorMap {
+  /// Those that a layer may have, beside its two norms, its router and its experts.
+  Names modules = attention_modules();
+  Names required = attention_modules();  ///< those of them that every layer has
+  std::string experts = "mlp.switch_mlp";
+  std::string router = "mlp.gate";
+  std::string root = {};  ///< of all names, in a model that also has a vision tower
+  /// The modules that have a learned bias: always, and where a key of config.json is true.
+  Names biased = {};
+  std::map<std::string, Names> biased_if = {{"attention_bias", attention_modules()}};
+  bool has_selection_bias = false;
+  bool has_draft_layers = false;  ///< after the last layer, to predict further tokens
+  /// Whether quantizing leaves `o_proj` and the head at least 8 bits.
+  bool has_sensitive_outputs = false;
+  // The keys of config.json that give the experts' sizes.
+  std::string experts_key = "num_experts";
+  std::string intermediate_size_key = "moe_intermediate_size";
+  std::string top_k_key = "num_experts_per_tok";
+};
+
+/// How mlx-lm's code for the family differs from transformers'. Only the Python package reads this.
+struct MlxTraits {
+  bool is_written = true;  ///< by `switchglu quantize`; or else such checkpoints are only read
+  bool can_tie = false;    ///< whether it can use the embedding as the head
+  bool reads_head_dim = true;
+  Names unquantized = {};  ///< matrices that it cannot load quantized
+  /// Tensors to which transformers adds 1 when it runs, and mlx-lm when it converts.
+  Names shifted = {};
+  std::string_view needs = "{}";  ///< settings that only mlx-lm requires, as JSON
+  std::string_view fixed = "{}";  ///< settings that it assumes whatever config.json says, as JSON
+  /// In a model with other towers, the `model_type` of the text model, which is all that it keeps.
+  std::string_view text_type = {};
+};
+
+/// What is left unset is not supported for the family.
+struct Family {
+  std::string_view name;  ///< the `model_type`
+  /// Keys that together identify the family in a config.json that has no `model_type`.
+  Names telltale_keys = {};
+  /// The value that transformers gives each setting that config.json leaves out, as JSON. The
+  /// converter fills in all of them. The loader still requires the model's sizes.
+  std::string_view defaults = "{}";
+  ExpertTraits experts = {};
+  std::optional<RouterTraits> router = {};
+  std::optional<DecoderTraits> decoder = {};
+  TensorMap tensors = {};
+  std::optional<MlxTraits> mlx = {};
+
+  /// Returns a family that differs from this one only in its name.
+  [[nodiscard]] Family renamed(std::string_view other) const {
+    Family family = *this;
+    family.name = other;
+    return family;
+  }
+};
+
+/// Returns every family, in the order of their names.
+const std::vector<Family>& families();
+/// Returns a family without a name, and with nothing set, for one that is not known.
+const Family& find_family(std::string_view name);
+
+}  // namespace switchglu

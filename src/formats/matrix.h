@@ -1,0 +1,94 @@
+#pragma once
+
+// The shapes and formats of weights, and a view of one unpacked matrix. The unpacked layout is
+// row-major, and is the one that MLX stores.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "formats/format.h"
+#include "switchglu/activation.h"
+
+namespace switchglu {
+
+/// MLX stores a row's bit stream in words of so many bits.
+inline constexpr int kWordBits = 32;
+
+/// MLX keeps 8-bit floats as plain bytes.
+constexpr DType storage_of(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 : dtype; }
+
+/// Act-order GPTQ quantizes a matrix's columns in an order of its own. Such a matrix is stored in
+/// that order, so that its groups are contiguous, and its input is permuted to match.
+enum class ColumnOrder : std::uint8_t {
+  kNatural,
+  kPermuted,  ///< Each expert has a permutation.
+  kLikeGate,  ///< An up projection has gate's permutations, so the two can share their input.
+};
+
+/// One projection of every expert, without its data.
+struct MatrixSpec {
+  Format format;
+  std::int64_t experts = 0;
+  std::int64_t rows = 0;     ///< outputs
+  std::int64_t columns = 0;  ///< inputs; a multiple of the group size
+  bool has_bias = false;     ///< a learned one
+  ColumnOrder column_order = ColumnOrder::kNatural;
+  /// Packing sets these where the scales lie too far apart for a kernel that dequantizes weights to
+  /// that type. See ops/scale_range.h.
+  bool exceeds_float16 = false;
+  bool exceeds_bfloat16 = false;
+
+  [[nodiscard]] bool is_permuted() const { return column_order != ColumnOrder::kNatural; }
+  [[nodiscard]] bool exceeds(DType dtype) const {
+    return dtype == DType::kFloat16 ? exceeds_float16
+                                    : dtype == DType::kBFloat16 && exceeds_bfloat16;
+  }
+  [[nodiscard]] std::int64_t groups() const {
+    return format.group_size == 0 ? 0 : columns / format.group_size;
+  }
+  /// Bytes of one row's codes.
+  [[nodiscard]] std::int64_t row_bytes() const { return columns * format.info().bits / 8; }
+  /// Bytes of one expert's codes, scales and offsets.
+  [[nodiscard]] std::int64_t expert_bytes() const {
+    const auto group_bytes =
+        static_cast<std::int64_t>(format.scale_bytes() + format.offset_bytes());
+    return rows * (row_bytes() + groups() * group_bytes);
+  }
+};
+
+/// Experts that share their formats, without their data. Gate and up are [I, H] and down is [H, I].
+struct GluSpec {
+  MatrixSpec gate, up, down;
+  Activation activation;
+
+  [[nodiscard]] std::int64_t experts() const { return gate.experts; }
+  [[nodiscard]] std::int64_t hidden_size() const { return gate.columns; }
+  [[nodiscard]] std::int64_t intermediate_size() const { return gate.rows; }
+  [[nodiscard]] bool exceeds(DType dtype) const {
+    return gate.exceeds(dtype) || up.exceeds(dtype) || down.exceeds(dtype);
+  }
+  [[nodiscard]] std::int64_t expert_bytes() const {
+    return gate.expert_bytes() + up.expert_bytes() + down.expert_bytes();
+  }
+};
+
+/// One expert's matrix in the unpacked layout. A checkpoint's arrays may have any alignment.
+struct StoredMatrix {
+  const std::byte* codes = nullptr;    ///< [rows] little-endian bit streams
+  const std::byte* scales = nullptr;   ///< [rows, groups]
+  const std::byte* offsets = nullptr;  ///< like the scales
+  const std::byte* bias = nullptr;     ///< [rows]
+  float global_scale = 1;              ///< multiplies every weight
+  DType bias_type = DType::kFloat32;
+
+  /// Returns the matrix from `row` on, without any bias.
+  [[nodiscard]] StoredMatrix from_row(const MatrixSpec& spec, std::int64_t row) const {
+    const std::int64_t group = row * spec.groups();
+    return {.codes = codes + row * spec.row_bytes(),
+            .scales = scales + group * spec.format.scale_bytes(),
+            .offsets = offsets + group * spec.format.offset_bytes(),
+            .global_scale = global_scale};
+  }
+};
+
+}  // namespace switchglu

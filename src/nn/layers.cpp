@@ -1,0 +1,302 @@
+// The public layers. They check their tensors, and leave the work to the modules beside this file.
+
+#include <algorithm>
+#include <utility>
+
+#include "checkpoint/export.h"
+#include "checkpoint/import.h"
+#include "core/refuse.h"
+#include "nn/moe.h"
+#include "ops/operands.h"
+#include "switchglu/moe_block.h"
+#include "switchglu/switch_linear.h"
+
+namespace switchglu {
+
+namespace {
+
+/// What a layer's calls have in common, besides its weights.
+struct Settings {
+  Device device;
+  bool batch_invariant;
+
+  explicit Settings(const LoadOptions& options)
+      : device(options.device), batch_invariant(options.batch_invariant) {}
+
+  [[nodiscard]] OpContext context(const Options& options, void* stream = nullptr) const {
+    return {stream, nullptr, options, batch_invariant};
+  }
+  [[nodiscard]] std::string_view describe() const {
+    return batch_invariant ? ", batch invariant" : "";
+  }
+};
+
+/// Refuses tensors whose shapes, types, devices or addresses do not fit a layer of `inputs` and
+/// `outputs`, and returns them as a call.
+ExpertCall check_call(const TensorView& x, const TensorView& indices,
+                      const std::optional<TensorView>& scores, const MutableTensorView& y,
+                      Device device, std::int64_t inputs, std::int64_t outputs, bool x_per_pair) {
+  if (indices.shape.rank() == 0) refuse("indices has shape []: expected [..., top_k]");
+  const Ids ids = ids_of("indices", indices);
+  if (scores) check_float("scores", scores->dtype);
+  check_like("y", y.dtype, "x", x.dtype);
+
+  const Shape& pairs = indices.shape;
+  const Shape tokens = without_last(pairs);
+  const Shape x_shape = with_last(x_per_pair ? pairs : tokens, inputs);
+  if (x.shape != x_shape) {
+    refuse("x has shape {}: expected {} for indices of shape {} and a layer of {} inputs",
+           to_string(x.shape), to_string(x_shape), to_string(pairs), inputs);
+  }
+  const Operands operands{"y", y, "the layer", device};
+  operands.check_input("x", x, x_shape);
+  operands.check_input("indices", indices, pairs);
+  if (scores) operands.check_input("scores", *scores, pairs);
+  operands.check_result(with_last(scores ? tokens : pairs, outputs));
+  return {.dtype = x.dtype,
+          .routing = {.ids = ids,
+                      .scores = scores ? scores->data : nullptr,
+                      .score_type = scores ? scores->dtype : DType::kFloat32,
+                      .top_k = static_cast<int>(pairs[-1])},
+          .x = x.data,
+          .x_per_pair = x_per_pair,
+          .y = y.data};
+}
+
+nn::CallShape shape_of(const TensorView& x, const TensorView& indices) {
+  return {without_last(indices.shape).elements(), indices.shape[-1], x.dtype};
+}
+
+constexpr std::string_view kLoneProjection = "a lone projection has nothing to fuse";
+
+/// Refuses an `x` that does not fit the block, and returns its number of tokens.
+std::int64_t tokens_of(const MoeBlock& block, const TensorView& x) {
+  if (x.shape.rank() == 0 || x.shape[-1] != block.hidden_size()) {
+    refuse("x has shape {}: expected [..., {}]", to_string(x.shape), block.hidden_size());
+  }
+  if (x.device != block.device()) {
+    refuse("x is on {}, but the block is on {}", to_string(x.device), to_string(block.device()));
+  }
+  return without_last(x.shape).elements();
+}
+
+/// Plans a block's call, and calls `visit(first token, count, plan, context)` for each chunk.
+template <class Visit>
+void for_each_chunk(const nn::Moe& moe, std::int64_t tokens, DType dtype, const Context& lent,
+                    OpContext context, const Visit& visit) {
+  const nn::Moe::Plan plan = moe.plan(tokens, dtype, context);
+  if (tokens > 0) context.workspace = get_workspace(lent, plan.workspace_bytes);
+  for (std::int64_t first = 0; first < tokens; first += plan.shape.tokens) {
+    visit(first, static_cast<int>(std::min(plan.shape.tokens, tokens - first)), plan, context);
+  }
+}
+
+}  // namespace
+
+struct SwitchGLU::State : Settings {
+  State(const StoredGlu& stored, const LoadOptions& options)
+      : Settings(options),
+        buffer(nn::pack(nn::Experts::contents_of(stored), options, {},
+                        nn::Experts::slot_maps_of(stored))),
+        experts(buffer.matrices, buffer.integers, stored.activation, device) {}
+  State(const State& other, const void* weights)
+      : Settings(other),
+        buffer(other.buffer.relocated(weights)),
+        experts(buffer.matrices, buffer.integers, other.experts.activation(), device) {}
+
+  nn::PackedBuffer buffer;
+  nn::Experts experts;
+};
+
+SwitchGLU::SwitchGLU(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+SwitchGLU SwitchGLU::load(const std::filesystem::path& path, std::string_view prefix,
+                          const LoadOptions& options) {
+  const Checkpoint checkpoint(path);
+  return SwitchGLU(checkpoint.read_consistently(
+      [&] { return std::make_shared<State>(import_glu(checkpoint, prefix, options), options); }));
+}
+
+SwitchGLU SwitchGLU::from_weights(const Weights& weights, std::string_view prefix,
+                                  const LoadOptions& options) {
+  return SwitchGLU(std::make_shared<State>(import_glu(weights, prefix, options), options));
+}
+
+Plan SwitchGLU::plan(std::int64_t tokens, int top_k, DType dtype, const Options& options) const {
+  const nn::Experts& experts = state_->experts;
+  return experts.explain(experts.plan({tokens, top_k, dtype}, state_->context(options)), tokens,
+                         options);
+}
+
+void SwitchGLU::forward(const TensorView& x, const TensorView& indices,
+                        const std::optional<TensorView>& scores, const MutableTensorView& y,
+                        const Context& context, const Options& options) const {
+  const nn::Experts& experts = state_->experts;
+  const ExpertCall call =
+      check_call(x, indices, scores, y, device(), hidden_size(), hidden_size(), false);
+  const nn::CallShape shape = shape_of(x, indices);
+  OpContext own = state_->context(options, context.stream);
+  const CallPlan plan = experts.plan(shape, own);
+  if (shape.tokens > 0) own.workspace = get_workspace(context, plan.workspace_bytes);
+  if (options.trace) nn::trace(experts.explain(plan, shape.tokens, options), shape, device());
+  experts.forward(call, shape.tokens, plan, own);
+}
+
+SwitchGLU SwitchGLU::relocated(const void* weights) const {
+  return SwitchGLU(std::make_shared<State>(*state_, weights));
+}
+
+OwnedWeights SwitchGLU::unpack(Device device) const {
+  return export_glu(state_->experts.unpack(), device);
+}
+
+std::int64_t SwitchGLU::num_experts() const { return state_->experts.count(); }
+std::int64_t SwitchGLU::hidden_size() const { return state_->experts.hidden_size(); }
+std::int64_t SwitchGLU::intermediate_size() const { return state_->experts.intermediate_size(); }
+Activation SwitchGLU::activation() const { return state_->experts.activation(); }
+Device SwitchGLU::device() const { return state_->experts.device(); }
+std::size_t SwitchGLU::weight_bytes() const { return state_->buffer.bytes; }
+
+Descriptor SwitchGLU::descriptor() const {
+  Descriptor descriptor{state_->batch_invariant ? 1 : 0};
+  state_->experts.append_to(descriptor);
+  return descriptor;
+}
+
+std::string to_string(const SwitchGLU& layer) {
+  return layer.state_->experts.describe().append(layer.state_->describe());
+}
+
+struct SwitchLinear::State : Settings {
+  State(const StoredProjection& stored, const LoadOptions& options)
+      : Settings(options),
+        buffer(nn::pack(std::array{nn::SlotContents{stored}}, options)),
+        weights(buffer.matrices.front()) {}
+
+  nn::PackedBuffer buffer;
+  PackedMatrix weights;
+};
+
+SwitchLinear::SwitchLinear(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+SwitchLinear SwitchLinear::from_weights(const Weights& weights, std::string_view name,
+                                        const LoadOptions& options) {
+  return SwitchLinear(std::make_shared<State>(import_projection(weights, name, options), options));
+}
+
+Plan SwitchLinear::plan(std::int64_t tokens, int top_k, DType dtype, const Options& options) const {
+  return nn::explain(nn::plan_call(state_->weights.spec, {tokens, top_k, dtype}, device(),
+                                   state_->context(options)),
+                     tokens, kLoneProjection);
+}
+
+void SwitchLinear::forward(const TensorView& x, const TensorView& indices,
+                           const MutableTensorView& y, const Context& context,
+                           const Options& options) const {
+  ExpertCall call = check_call(x, indices, {}, y, device(), in_features(), out_features(),
+                               x.shape.rank() > indices.shape.rank());
+  call.routing.experts = static_cast<int>(num_experts());
+  const nn::CallShape shape = shape_of(x, indices);
+  OpContext own = state_->context(options, context.stream);
+  const CallPlan plan = nn::plan_call(state_->weights.spec, shape, device(), own);
+  if (shape.tokens > 0) own.workspace = get_workspace(context, plan.workspace_bytes);
+  if (options.trace) nn::trace(nn::explain(plan, shape.tokens, kLoneProjection), shape, device());
+  for (std::int64_t first = 0; first < shape.tokens; first += plan.chunk_tokens) {
+    const std::int64_t count = std::min<std::int64_t>(plan.chunk_tokens, shape.tokens - first);
+    nn::run_chunk(backend_for(device()), state_->weights,
+                  nn::chunk_of(call, first, count, in_features(), out_features()), plan, own);
+  }
+}
+
+std::int64_t SwitchLinear::num_experts() const { return state_->weights.spec.experts; }
+std::int64_t SwitchLinear::in_features() const { return state_->weights.spec.columns; }
+std::int64_t SwitchLinear::out_features() const { return state_->weights.spec.rows; }
+Device SwitchLinear::device() const { return state_->device; }
+
+struct MoeBlock::State : Settings {
+  State(const StoredBlock& stored, const LoadOptions& options)
+      : Settings(options), moe(stored, options) {}
+  State(const State& other, const void* weights) : Settings(other), moe(other.moe, weights) {}
+
+  nn::Moe moe;
+};
+
+MoeBlock::MoeBlock(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+MoeBlock MoeBlock::load(const std::filesystem::path& path, std::string_view prefix,
+                        const LoadOptions& options, const std::optional<RoutingRule>& rule) {
+  const Checkpoint checkpoint(path);
+  return MoeBlock(checkpoint.read_consistently([&] {
+    return std::make_shared<State>(import_block(checkpoint, prefix, rule, options), options);
+  }));
+}
+
+MoeBlock MoeBlock::from_weights(const Weights& weights, std::string_view prefix,
+                                const RoutingRule& rule, const LoadOptions& options) {
+  return MoeBlock(std::make_shared<State>(import_block(weights, prefix, rule, options), options));
+}
+
+Plan MoeBlock::plan(std::int64_t tokens, DType dtype, const Options& options) const {
+  return state_->moe.explain(state_->moe.plan(tokens, dtype, state_->context(options)), tokens,
+                             options);
+}
+
+void MoeBlock::forward(const TensorView& x, const MutableTensorView& y, const Context& context,
+                       const Options& options) const {
+  const std::int64_t tokens = tokens_of(*this, x);
+  check_like("y", y.dtype, "x", x.dtype);
+  const Operands operands{"y", y, "the block", device()};
+  operands.check_input("x", x);
+  operands.check_result(x.shape);
+  const nn::Moe& moe = state_->moe;
+  for_each_chunk(
+      moe, tokens, x.dtype, context, state_->context(options, context.stream),
+      [&](std::int64_t first, int count, const nn::Moe::Plan& plan, const OpContext& own) {
+        if (options.trace && first == 0)
+          nn::trace(moe.explain(plan, tokens, options), {tokens, plan.shape.top_k, x.dtype},
+                    device());
+        const void* chunk = element_at(x, first * hidden_size());
+        moe.route(chunk, count, plan, own);
+        moe.apply(chunk, count, element_at(y, first * hidden_size()), plan, own);
+      });
+}
+
+void MoeBlock::route(const TensorView& x, const Routes& routes, const Context& context,
+                     const Options& options) const {
+  const std::int64_t tokens = tokens_of(*this, x);
+  const TopKOutput all = check_routes(routes, rule().top_k, "x", x);
+  for_each_chunk(
+      state_->moe, tokens, x.dtype, context, state_->context(options, context.stream),
+      [&](std::int64_t first, int count, const nn::Moe::Plan& plan, const OpContext& own) {
+        const TopKOutput chunk{all.ids + first * all.stride, all.scores + first * all.stride,
+                               all.stride};
+        state_->moe.route(element_at(x, first * hidden_size()), count, chunk, plan, own);
+      });
+}
+
+MoeBlock MoeBlock::relocated(const void* weights) const {
+  return MoeBlock(std::make_shared<State>(*state_, weights));
+}
+
+OwnedWeights MoeBlock::unpack(Device device) const {
+  return export_block(state_->moe.unpack(), device);
+}
+
+std::int64_t MoeBlock::num_experts() const { return state_->moe.router().experts(); }
+std::int64_t MoeBlock::hidden_size() const { return state_->moe.experts().hidden_size(); }
+Activation MoeBlock::activation() const { return state_->moe.experts().activation(); }
+RoutingRule MoeBlock::rule() const { return state_->moe.router().rule; }
+Device MoeBlock::device() const { return state_->device; }
+std::size_t MoeBlock::weight_bytes() const { return state_->moe.weight_bytes(); }
+
+Descriptor MoeBlock::descriptor() const {
+  Descriptor descriptor{state_->batch_invariant ? 1 : 0};
+  state_->moe.append_to(descriptor);
+  return descriptor;
+}
+
+std::string to_string(const MoeBlock& block) {
+  return block.state_->moe.describe().append(block.state_->describe());
+}
+
+}  // namespace switchglu

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "checkpoint/import_block.h"
+#include "nn/experts.h"
+#include "ops/top_k.h"
+
+namespace switchglu::nn {
+
+/// A router over packed weights that somebody else owns: a GEMM in float32, and then top-k.
+struct Router {
+  PackedMatrix weights;  ///< a row for each expert, and one more for the shared expert's gate
+  const float* selection_bias = nullptr;
+  RoutingRule rule;
+  SharedExperts shared;
+
+  [[nodiscard]] int experts() const {
+    return static_cast<int>(weights.spec.rows) - (shared.is_gated ? 1 : 0);
+  }
+  [[nodiscard]] std::size_t workspace_bytes(const Backend& backend, int tokens, DType dtype) const;
+  /// Without `shared_output` it leaves the shared experts out.
+  void forward(const Backend& backend, const void* x, int tokens, DType dtype,
+               const TopKOutput& routed, const TopKOutput& shared_output,
+               const OpContext& context) const;
+};
+
+/// A router, its experts and any shared expert: all of a `MoeBlock`, or a model's feed-forward.
+///
+/// An expert is the sum of its slices along the intermediate size. So where it can, a shared expert
+/// is *fused* into the others: its slices become experts that every token goes to, and it costs no
+/// launch. That needs the experts' formats, a multiple of their intermediate size, and neither
+/// learned biases nor act-order. Any other shared expert is *separate*, and runs after them.
+class Moe {
+ public:
+  /// How a call runs, a chunk of tokens at a time.
+  struct Plan {
+    CallShape shape;  ///< of the experts' part of a chunk
+    CallPlan experts, separate_shared;
+    std::size_t workspace_bytes;
+  };
+
+  Moe(const StoredBlock& stored, const LoadOptions& options);
+  /// Makes the same over a copy of its buffer.
+  Moe(const Moe& other, const void* weights);
+
+  [[nodiscard]] Plan plan(std::int64_t tokens, DType dtype, const OpContext& context) const;
+  [[nodiscard]] switchglu::Plan explain(const Plan& plan, std::int64_t tokens,
+                                        const Options& options) const;
+
+  // Each of these takes one chunk.
+  /// Writes only the routed experts, into the caller's arrays.
+  void route(const void* x, int tokens, const TopKOutput& output, const Plan& plan,
+             const OpContext& context) const;
+  /// The first half of a forward pass leaves the routing in the workspace, and says where.
+  TopKOutput route(const void* x, int tokens, const Plan& plan,
+                   const OpContext& context) const;  // NOLINT(*-use-nodiscard)
+  void apply(const void* x, int tokens, void* y, const Plan& plan, const OpContext& context) const;
+
+  /// The module must outlive the result.
+  [[nodiscard]] StoredBlock unpack() const;
+
+  [[nodiscard]] const Router& router() const { return router_; }
+  [[nodiscard]] const Experts& experts() const { return experts_; }
+  [[nodiscard]] std::size_t weight_bytes() const { return buffer_.bytes; }
+  /// Returns the part of them that one token reads.
+  [[nodiscard]] std::size_t token_bytes() const;
+  void append_to(Descriptor& descriptor) const;
+  [[nodiscard]] std::string describe() const;
+
+ private:
+  struct Arranged;
+  struct Workspace;
+  Moe(const Arranged& weights, const LoadOptions& options);
+
+  /// Returns how many of `experts_` each token goes to.
+  [[nodiscard]] int top_k() const {
+    return router_.rule.top_k + (separate_shared_ ? 0 : router_.shared.count);
+  }
+
+  PackedBuffer buffer_;  ///< the router, the experts, and any separate shared expert
+  Router router_;
+  Experts experts_;
+  std::optional<Experts> separate_shared_;
+};
+
+}  // namespace switchglu::nn

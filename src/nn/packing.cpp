@@ -1,0 +1,143 @@
+#include "nn/packing.h"
+
+#include <algorithm>
+#include <exception>
+
+#include "core/arena.h"
+#include "core/refuse.h"
+#include "cpu/threads.h"
+#include "ops/scale_range.h"
+
+namespace switchglu::nn {
+
+namespace {
+
+/// Packs a projection's matrices at `out`, and returns the range of their scales.
+ScaleRange pack_experts(const StoredProjection& projection, std::byte* out, std::int64_t slot_bytes,
+                        Device device) {
+  const MatrixSpec& spec = projection.spec;
+  const std::int64_t batch = std::max<std::int64_t>(spec.experts / 8, 1);
+  ScaleRange range;
+  for (std::int64_t first = 0; first < spec.experts; first += batch) {
+    const std::int64_t count = std::min(batch, spec.experts - first);
+    std::vector<OwnedMatrix> matrices(count);
+    std::vector<ScaleRange> ranges(count);
+    std::vector<std::exception_ptr> refusals(count);
+    // A lone matrix leaves the threads to its importer.
+    cpu::parallel_for(count > 1, count, [&](std::int64_t i) {
+      try {
+        matrices[i] = projection.read(first + i);
+        ranges[i] = ScaleRange::of(spec, matrices[i]);
+        if (device == Device::cpu()) matrices[i] = to_host(spec, matrices[i]);
+      } catch (...) {
+        refusals[i] = std::current_exception();
+      }
+    });
+    for (std::int64_t i = 0; i < count; ++i) {
+      if (refusals[i]) std::rethrow_exception(refusals[i]);
+      range.include(ranges[i]);
+    }
+    backend_for(device).pack(spec, matrices, out + first * slot_bytes, slot_bytes);
+  }
+  return range;
+}
+
+/// Lays out the slots of some experts, and packs them unless the arena is only counting.
+void pack_slots(const SlotContents& contents, Device device, Arena& arena,
+                std::vector<PackedMatrix>& packed) {
+  const Backend& backend = backend_for(device);
+  const auto order_bytes = [](const MatrixSpec& spec) {
+    return spec.is_permuted() ? spec.columns * std::int64_t{sizeof(std::int32_t)} : 0;
+  };
+  // Parts start on the GPU's cache lines, so that no read touches a line more than it must.
+  const auto part_bytes = [&](const MatrixSpec& spec) {
+    return round_up(static_cast<std::int64_t>(backend.packed_bytes(spec)) + order_bytes(spec), 128);
+  };
+  std::int64_t slot_bytes = 0;
+  for (const StoredProjection& projection : contents) slot_bytes += part_bytes(projection.spec);
+  auto* data = arena.take<std::byte>(contents.front().spec.experts * slot_bytes);
+  if (data == nullptr) return;
+
+  for (const StoredProjection& projection : contents) {
+    MatrixSpec spec = projection.spec;
+    const ScaleRange range = pack_experts(projection, data, slot_bytes, device);
+    spec.exceeds_float16 = range.exceeds(DType::kFloat16, spec.format);
+    spec.exceeds_bfloat16 = range.exceeds(DType::kBFloat16, spec.format);
+    std::byte* order = spec.is_permuted() ? data + backend.packed_bytes(spec) : nullptr;
+    for (std::int64_t expert = 0; order != nullptr && expert < spec.experts; ++expert) {
+      backend.upload(order + expert * slot_bytes, projection.order_of(expert).data(),
+                     order_bytes(spec));
+    }
+    packed.push_back({spec, data, slot_bytes, reinterpret_cast<const std::int32_t*>(order)});
+    data += part_bytes(spec);
+  }
+}
+
+}  // namespace
+
+PackedBuffer pack(std::span<const SlotContents> contents, const LoadOptions& options,
+                  std::span<const float> floats, std::span<const std::int32_t> integers) {
+  const Backend& backend = backend_for(options.device);
+  PackedBuffer packed;
+  // The first pass has no memory, and only finds the size.
+  const auto lay_out = [&](void* memory) {
+    Arena arena(memory);
+    const auto place = [&]<class T>(std::span<const T> values) -> const T* {
+      T* data = arena.take<T>(std::ssize(values));
+      if (memory == nullptr || values.empty()) return nullptr;
+      backend.upload(data, values.data(), values.size_bytes());
+      return data;
+    };
+    for (const SlotContents& each : contents)
+      pack_slots(each, options.device, arena, packed.matrices);
+    packed.floats = place(floats);
+    packed.integers = place(integers);
+    return arena.used();
+  };
+
+  packed.bytes = lay_out(nullptr);
+  packed.memory =
+      options.allocate ? options.allocate(packed.bytes) : backend.allocate(packed.bytes);
+  if (!packed.memory || !is_aligned(packed.memory.get(), kAlignment)) {
+    refuse("the allocator returned {}: expected memory aligned to {} bytes",
+           fmt::ptr(packed.memory.get()), kAlignment);
+  }
+  lay_out(packed.memory.get());
+  return packed;
+}
+
+StoredProjection unpack(const PackedMatrix& matrix, Device device) {
+  const MatrixSpec& spec = matrix.spec;
+  StoredProjection projection{spec, [device, matrix](std::int64_t expert) {
+                                return backend_for(device).unpack(
+                                    matrix.spec, matrix.data + expert * matrix.slot_bytes);
+                              }};
+  for (std::int64_t expert = 0; spec.is_permuted() && expert < spec.experts; ++expert) {
+    const auto order = download<std::int32_t>(
+        device, matrix.column_order + expert * matrix.slot_bytes / 4, spec.columns);
+    projection.column_order.insert(projection.column_order.end(), order.begin(), order.end());
+  }
+  return projection;
+}
+
+PackedBuffer PackedBuffer::relocated(const void* copy) const {
+  constexpr std::size_t kMinAlignment = 16;  // of a GPU's copies; more is only quicker
+  if (copy == nullptr || !is_aligned(copy, kMinAlignment)) {
+    refuse("the weights are at {}: expected memory aligned to {} bytes", copy, kMinAlignment);
+  }
+  const auto move = [&]<class T>(const T*& part) {
+    if (part == nullptr) return;
+    const std::ptrdiff_t offset = reinterpret_cast<const std::byte*>(part) - matrices.front().data;
+    part = reinterpret_cast<const T*>(static_cast<const std::byte*>(copy) + offset);
+  };
+  PackedBuffer moved{nullptr, bytes, matrices, floats, integers};
+  for (PackedMatrix& matrix : moved.matrices) {
+    move(matrix.data);
+    move(matrix.column_order);
+  }
+  move(moved.floats);
+  move(moved.integers);
+  return moved;
+}
+
+}  // namespace switchglu::nn

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ops/backend.h"
+#include "switchglu/load_options.h"
+
+namespace switchglu::nn {
+
+/// Projections of the same experts. Each expert's matrices are packed into one slot.
+using SlotContents = std::vector<StoredProjection>;
+
+/// A module's weights in one buffer on their device: packed matrices, and two plain arrays.
+struct PackedBuffer {
+  std::shared_ptr<void> memory;
+  std::size_t bytes = 0;
+  std::vector<PackedMatrix> matrices;      ///< in the order that they were given
+  const float* floats = nullptr;           ///< null if there are none
+  const std::int32_t* integers = nullptr;  ///< null if there are none
+
+  /// Returns the same over a copy of the memory, which the caller keeps.
+  [[nodiscard]] PackedBuffer relocated(const void* copy) const;
+};
+
+/// Reads a few experts at a time, so it needs about a twentieth of a layer besides the buffer.
+PackedBuffer pack(std::span<const SlotContents> contents, const LoadOptions& options,
+                  std::span<const float> floats = {}, std::span<const std::int32_t> integers = {});
+
+/// Inverts `pack`, on the same device. The packed memory must outlive the result.
+StoredProjection unpack(const PackedMatrix& matrix, Device device);
+
+}  // namespace switchglu::nn

@@ -1,0 +1,86 @@
+#pragma once
+
+// Causal grouped-query attention (GQA) over a paged KV cache, for any number of sequences at once.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/floats.h"
+
+namespace switchglu {
+
+inline constexpr int kPageTokens = 64;
+/// `head_dim` is a multiple of the first, and at most the second.
+inline constexpr int kHeadDimMultiple = 16;
+inline constexpr int kMaxHeadDim = 128;
+
+struct Heads {
+  int num_heads = 0;
+  int num_kv_heads = 0;
+  int head_dim = 0;
+
+  /// Returns how many query heads share a KV head.
+  [[nodiscard]] SWITCHGLU_INLINE int group() const { return num_heads / num_kv_heads; }
+};
+
+/// One layer's cache: [page][KV head][keys | values]. The order within keys and values is the
+/// device's own.
+struct KvCache {
+  Heads heads;
+  DType dtype = DType::kFloat32;  ///< of the activations too
+  void* data = nullptr;
+
+  [[nodiscard]] SWITCHGLU_INLINE int tile_elements() const { return kPageTokens * heads.head_dim; }
+  [[nodiscard]] std::size_t page_bytes() const {
+    return size_of(dtype) * 2 * heads.num_kv_heads * tile_elements();
+  }
+
+  template <class X>
+  [[nodiscard]] SWITCHGLU_INLINE X* keys(int page, int head) const {
+    return static_cast<X*>(data) +
+           (std::int64_t{page} * heads.num_kv_heads + head) * 2 * tile_elements();
+  }
+  template <class X>
+  [[nodiscard]] SWITCHGLU_INLINE X* values(int page, int head) const {
+    return keys<X>(page, head) + tile_elements();
+  }
+};
+
+/// Up to `kPageTokens` successive tokens of one sequence. For one KV head, the tile's *rows* are
+/// its tokens times the query heads of that group: row = token * group + head.
+struct QueryTile {
+  int first;  ///< among the call's tokens
+  int count;
+  int position;    ///< of the first token in its sequence
+  int page_table;  ///< where the sequence's pages are listed in `Attention::pages`
+};
+
+struct Attention {
+  KvCache cache;
+  int window = 0;  ///< how many positions a token sees, its own among them
+  float scale = 1;
+  const float* sinks = nullptr;  ///< for each head, a logit that has no value; or null
+  int tile_count = 0;
+  int decode_tokens = 0;  ///< how many of the first tiles are known to have one token
+  const QueryTile* tiles = nullptr;
+  const int* pages = nullptr;
+  const void* queries = nullptr;  ///< [token][head][head_dim]
+  void* y = nullptr;              ///< like the queries
+
+  [[nodiscard]] SWITCHGLU_INLINE int position_of(const QueryTile& tile, int row) const {
+    return tile.position + row / cache.heads.group();
+  }
+  [[nodiscard]] SWITCHGLU_INLINE int head_of(int kv_head, int row) const {
+    return kv_head * cache.heads.group() + row % cache.heads.group();
+  }
+  /// Returns where a row starts in the queries and in y.
+  [[nodiscard]] SWITCHGLU_INLINE int row_offset(const QueryTile& tile, int kv_head, int row) const {
+    const int token = tile.first + row / cache.heads.group();
+    return (token * cache.heads.num_heads + head_of(kv_head, row)) * cache.heads.head_dim;
+  }
+  [[nodiscard]] SWITCHGLU_INLINE int window_start(int position) const {
+    return position < window ? 0 : position - window + 1;
+  }
+};
+
+}  // namespace switchglu

@@ -1,0 +1,121 @@
+#pragma once
+
+// The experts' operator: packed weights, a call, and the plan for it. A *pair* is one token with
+// one of its `top_k` experts, and has the number token * top_k + k.
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "core/floats.h"
+#include "formats/matrix.h"
+#include "switchglu/plan.h"
+
+namespace switchglu {
+
+/// A chunk of a call has at most this many pairs. Offsets into its rows still need 64 bits.
+inline constexpr int kMaxChunkPairs = 1 << 15;
+
+/// Stands for an id that is out of range. A pair with such an expert contributes zero.
+inline constexpr int kNoId = -1;
+
+/// The caller's 32- or 64-bit integers, signed or not.
+struct Ids {
+  const void* data = nullptr;
+  bool wide = false;
+
+  /// Returns id number `index` if it lies in [0, count), and otherwise `kNoId`.
+  [[nodiscard]] SWITCHGLU_INLINE int below(int count, std::int64_t index) const {
+    // Read as unsigned, a negative id is out of range too.
+    const std::uint64_t id = wide ? static_cast<const std::uint64_t*>(data)[index]
+                                  : static_cast<const std::uint32_t*>(data)[index];
+    return id < static_cast<std::uint64_t>(count) ? static_cast<int>(id) : kNoId;
+  }
+};
+
+/// Which experts each token goes to: `topk_ids` and `topk_weights`, as vLLM calls them.
+struct Routing {
+  Ids ids = {};                  ///< null where there is one matrix for every token
+  const void* scores = nullptr;  ///< null where each pair's own row is wanted
+  DType score_type = DType::kFloat32;
+  int tokens = 0;
+  int top_k = 0;
+  int experts = 0;
+
+  [[nodiscard]] SWITCHGLU_INLINE int pairs() const { return tokens * top_k; }
+
+  [[nodiscard]] SWITCHGLU_INLINE int expert(int pair) const {
+    return ids.data == nullptr ? 0 : ids.below(experts, pair);
+  }
+
+  /// The score may be anything, NaN included, where the pair has no expert.
+  [[nodiscard]] SWITCHGLU_INLINE float score(int pair) const {
+    if (scores == nullptr) return 1;
+    return visit_float(score_type,
+                       [&]<class T>(T) { return to_float(static_cast<const T*>(scores)[pair]); });
+  }
+};
+
+/// One projection of some experts, in its device's own layout. The pointers are into the first
+/// expert's slot.
+struct PackedMatrix {
+  MatrixSpec spec;
+  const std::byte* data = nullptr;
+  std::int64_t slot_bytes = 0;  ///< the stride from one expert to the next
+  /// An act-order permutation. The layers apply it to the input, so the back ends ignore it.
+  const std::int32_t* column_order = nullptr;
+};
+
+/// Experts of one format. Each is one contiguous blob in a *slot*, so one copy moves an expert:
+///
+///     slot 0  | gate | up | down |  slot 1  | gate | up | down |  ...
+struct ExpertBank {
+  PackedMatrix gate, up, down;
+  Activation activation;
+  /// Each of the layer's experts' slots, or `kNoId` for one that is elsewhere. It is null where the
+  /// bank holds them all in order. The layers apply it to the ids, so the back ends ignore it.
+  const std::int32_t* slot_of_expert = nullptr;
+
+  [[nodiscard]] GluSpec spec() const { return {gate.spec, up.spec, down.spec, activation}; }
+};
+
+/// One chunk of a call, with at least one token. Planning reads only its type and counts.
+struct ExpertCall {
+  DType dtype = DType::kFloat32;  ///< of x and y, which are aligned only to their elements
+  Routing routing = {};
+  const void* x = nullptr;
+  /// Whether x has a row for each pair, not each token. A GLU's has if its gate is permuted.
+  bool x_per_pair = false;
+  const void* up_x = nullptr;  ///< up's rows where they differ from gate's, on the unfused path
+  void* y = nullptr;           ///< a row for each token with scores, and for each pair without
+};
+
+/// How a call runs. Unlike the public `Plan`, it takes no allocation to make.
+struct CallPlan {
+  Path path = Path::kFused;
+  int kernel = 0;  ///< in the back end's own numbering
+  std::string_view kernel_name = {};
+  std::string_view reason = {};
+  int chunk_tokens = 0;
+  /// Enough for a chunk, and for one with fewer tokens or a narrower type.
+  std::size_t workspace_bytes = 0;
+};
+
+/// A dense GEMM: one matrix for every token, of which there are from 1 to `kMaxChunkPairs`.
+struct Gemm {
+  PackedMatrix weights;
+  int tokens = 0;
+  DType dtype = DType::kFloat32;
+  const void* x = nullptr;  ///< aligned only to its elements, like y
+  void* y = nullptr;
+  DType y_type = dtype;                ///< or float32
+  const PackedMatrix* next = nullptr;  ///< a prefetch hint: weights that will be read soon after
+
+  /// Returns the same GEMM as a call of a layer that has one expert.
+  [[nodiscard]] ExpertCall call() const {
+    return {
+        .dtype = dtype, .routing = {.tokens = tokens, .top_k = 1, .experts = 1}, .x = x, .y = y};
+  }
+};
+
+}  // namespace switchglu

@@ -1,0 +1,261 @@
+#pragma once
+
+// From logits to a token: the penalties and masks, and then temperature, top-k, top-p and min-p.
+//
+// Nothing is sorted. A token's *surprisal* here is how far its log-probability lies below the
+// likeliest token's, in fixed point. Each filter lowers the greatest surprisal that is kept, which
+// a radix select finds, so tokens of one surprisal stay or go together. The Gumbel-max trick then
+// draws from those that are left.
+//
+// The vocabulary is divided into buckets. Once a bucket's likeliest token is filtered out, no pass
+// reads the bucket again, so most passes read only a few.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "core/floats.h"
+#include "core/random.h"
+
+namespace switchglu {
+
+/// Applies the repetition penalty and the token masks to rows of logits, in place.
+struct Penalties {
+  /// A row's tokens are `repeated` distinct ones that are penalized, and then `suppressed` ones
+  /// that are masked.
+  struct Row {
+    int first = 0;  ///< in `tokens`
+    int repeated = 0;
+    int suppressed = 0;
+    float repetition_penalty = 1;
+  };
+
+  int count = 0;
+  int vocabulary = 0;
+  float* logits = nullptr;
+  const Row* rows = nullptr;
+  const int* tokens = nullptr;
+
+  /// Every thread of the group calls this for the same row.
+  template <class Group>
+  SWITCHGLU_INLINE void apply(int index) const {
+    const Row row = rows[index];
+    float* row_logits = logits + std::int64_t{index} * vocabulary;
+    for (int i = Group::rank(); i < row.repeated; i += Group::kSize) {
+      float& logit = row_logits[tokens[row.first + i]];
+      logit = logit < 0 ? logit * row.repetition_penalty : logit / row.repetition_penalty;
+    }
+    Group::sync();  // A token may be in both lists.
+    for (int i = Group::rank(); i < row.suppressed; i += Group::kSize) {
+      row_logits[tokens[row.first + row.repeated + i]] = -INFINITY;
+    }
+  }
+};
+
+/// One row's settings, which have been checked.
+struct SamplingParams {
+  float temperature = 0;
+  int top_k = 0;  ///< 0 for all
+  float top_p = 1;
+  float min_p = 0;
+  std::uint64_t noise = 0;  ///< seeds the Gumbel noise
+};
+
+/// Draws a token from each row of logits.
+struct Sample {
+  /// The result for logits whose largest is not finite, or that hold a NaN.
+  static constexpr int kNoToken = -1;
+
+  int count = 0;
+  int vocabulary = 0;
+  const float* logits = nullptr;
+  const SamplingParams* params = nullptr;
+  int* tokens = nullptr;
+};
+
+struct SampleScratch {
+  std::array<std::uint32_t, 256> bins;
+  std::array<float, 1024> bucket_max;
+};
+
+/// A cooperative group's work on one row. The group's 64-bit `max` must also be a barrier.
+template <class Group>
+class RowSampler {
+ public:
+  /// The group's threads share `scratch`.
+  SWITCHGLU_INLINE RowSampler(const Sample& op, int row, SampleScratch& scratch)
+      : logits_(op.logits + std::int64_t{row} * op.vocabulary),
+        vocabulary_(op.vocabulary),
+        params_(op.params[row]),
+        scratch_(scratch) {}
+
+  SWITCHGLU_INLINE int run() {
+    const int likeliest = scan_buckets();
+    max_logit_ = logits_[likeliest];
+    if (!std::isfinite(max_logit_)) return Sample::kNoToken;
+    if (params_.temperature < kMinTemperature || params_.top_k == 1) return likeliest;
+    inverse_temperature_ = 1 / params_.temperature;
+
+    if (params_.top_k > 0) {
+      // The k likeliest tokens are at least as likely as the k-th largest bucket maximum.
+      const auto one = [](float /*logit*/) { return 1U; };
+      radix_select<true>(params_.top_k, one);
+      radix_select<false>(params_.top_k, one);
+    }
+    if (params_.top_p < 1) keep_top_p();
+    if (params_.min_p > 0)
+      max_surprisal_ = std::min(max_surprisal_, fixed_point(-logf(params_.min_p)));
+    return gumbel_max();
+  }
+
+ private:
+  static constexpr float kMinTemperature = 1e-5F;
+  static constexpr int kDigitBits = 8;
+  static constexpr int kSurprisalBits = 3 * kDigitBits;
+  /// A token that is e to this power less likely than the likeliest is never drawn.
+  static constexpr float kMaxNats = 32;
+  static constexpr int kBins = 1 << kDigitBits;
+  static constexpr int kBuckets = SampleScratch().bucket_max.size();
+  static_assert(SampleScratch().bins.size() == kBins);
+
+  /// The first token with the highest score.
+  struct Argmax {
+    float score = -INFINITY;
+    int token = 0;
+
+    /// A thread sees its tokens in order, and NaN beats all.
+    SWITCHGLU_INLINE void consider(float other_score, int other_token) {
+      if (other_score > score || std::isnan(other_score)) *this = {other_score, other_token};
+    }
+    [[nodiscard]] SWITCHGLU_INLINE int reduce() const {
+      const std::uint64_t key =
+          std::uint64_t{ordered_key(score)} << 32 | ~static_cast<std::uint32_t>(token);
+      return static_cast<int>(~static_cast<std::uint32_t>(Group::max(key)));
+    }
+  };
+
+  [[nodiscard]] SWITCHGLU_INLINE float nats(float logit) const {
+    return (max_logit_ - logit) * inverse_temperature_;
+  }
+  SWITCHGLU_INLINE static std::uint32_t fixed_point(float nats) {
+    return static_cast<std::uint32_t>(fminf(nats, kMaxNats) * ((1 << kSurprisalBits) / kMaxNats));
+  }
+
+  [[nodiscard]] SWITCHGLU_INLINE bool is_kept(float logit) const {
+    return fixed_point(nats(logit)) <= max_surprisal_;
+  }
+
+  /// Calls `visit(logit, token)`. A lone thread's bucket is contiguous. A block's buckets
+  /// interleave, so that its loads coalesce, with several in flight.
+  template <class Visit>
+  SWITCHGLU_INLINE void for_each_in(int bucket, const Visit& visit) const {
+    if constexpr (Group::kSize == 1) {
+      const int length = ceil_div(vocabulary_, kBuckets);
+      for (int token = bucket * length; token < std::min((bucket + 1) * length, vocabulary_);
+           ++token) {
+        visit(logits_[token], token);
+      }
+    } else {
+      constexpr int kLoads = 30;
+      for (int first = bucket; first < vocabulary_; first += kLoads * kBuckets) {
+        [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
+          const float* from = logits_ + first;
+          const std::array logits{(kAt * kBuckets < vocabulary_ - first
+                                       ? from[std::ptrdiff_t{kAt} * kBuckets]
+                                       : -INFINITY)...};
+          (visit(logits[kAt], first + kAt * kBuckets), ...);
+        }(std::make_integer_sequence<int, kLoads>());
+      }
+    }
+  }
+
+  /// Does the same for this thread's tokens that are still kept, or only for their buckets' maxima.
+  template <bool kOnlyMaxima = false, class Visit>
+  SWITCHGLU_INLINE void for_each_kept(const Visit& visit) const {
+    for (int bucket = Group::rank(); bucket < kBuckets; bucket += Group::kSize) {
+      const float top = scratch_.bucket_max[bucket];
+      if (!is_kept(top)) continue;
+      if constexpr (kOnlyMaxima) {
+        visit(top, 0);
+      } else {
+        for_each_in(bucket, [&](float logit, int token) {
+          if (is_kept(logit)) visit(logit, token);
+        });
+      }
+    }
+  }
+
+  /// Finds the buckets' maxima, and returns the likeliest token.
+  SWITCHGLU_INLINE int scan_buckets() {
+    Argmax mine;
+    for (int bucket = Group::rank(); bucket < kBuckets; bucket += Group::kSize) {
+      Argmax best;
+      for_each_in(bucket, [&](float logit, int token) { best.consider(logit, token); });
+      scratch_.bucket_max[bucket] = best.score;
+      mine.consider(best.score, best.token);
+    }
+    return mine.reduce();
+  }
+
+  SWITCHGLU_INLINE void keep_top_p() {
+    constexpr float kOne = 0x1p31F;
+    float total = 0;
+    for_each_kept([&](float logit, int /*token*/) { total += expf(-nats(logit)); });
+    const float to_fixed_point = kOne / Group::sum(total);
+    radix_select<false>(
+        std::max(static_cast<std::uint32_t>(params_.top_p * kOne), 1U), [&](float logit) {
+          return static_cast<std::uint32_t>(rintf(to_fixed_point * expf(-nats(logit))));
+        });
+  }
+
+  /// Radix-selects the least surprisal up to which the weights add up to `wanted`. The weights are
+  /// integers, so the order of the additions changes nothing.
+  template <bool kOnlyMaxima, class Weight>
+  SWITCHGLU_INLINE void radix_select(std::uint32_t wanted, const Weight& weight) {
+    auto& bins = scratch_.bins;
+    std::uint32_t digits = 0;
+    for (int shift = kSurprisalBits - kDigitBits; shift >= 0; shift -= kDigitBits) {
+      for (int bin = Group::rank(); bin < kBins; bin += Group::kSize) bins[bin] = 0;
+      Group::sync();
+      for_each_kept<kOnlyMaxima>([&](float logit, int /*token*/) {
+        const std::uint32_t surprisal = fixed_point(nats(logit)) >> shift;
+        if (surprisal / kBins == digits) Group::atomic_add(bins[surprisal % kBins], weight(logit));
+      });
+      Group::sync();
+      // Each thread sums the bins before its own, and the last with too little in them wins.
+      std::uint64_t last = 0;
+      std::uint32_t before = 0;
+      for (int bin = Group::rank(), summed = 0; bin < kBins; bin += Group::kSize) {
+        for (; summed < bin; ++summed) before += bins[summed];
+        if (before < wanted) last = static_cast<std::uint64_t>(bin) << 32 | before;
+      }
+      last = Group::max(last);
+      const auto bin = static_cast<std::uint32_t>(last >> 32);
+      wanted -= static_cast<std::uint32_t>(last);
+      digits = digits * kBins + bin;
+      max_surprisal_ = std::min(max_surprisal_, ((digits + 1) << shift) - 1);
+    }
+  }
+
+  [[nodiscard]] SWITCHGLU_INLINE int gumbel_max() const {
+    Argmax best;
+    for_each_kept([&](float logit, int token) {
+      const float uniform = static_cast<float>(Random::mix(params_.noise + token)) * 0x1p-64F;
+      best.consider(-nats(logit) - logf(-log1pf(-std::min(uniform, 1 - 0x1p-24F))), token);
+    });
+    return best.reduce();
+  }
+
+  const float* logits_;
+  int vocabulary_;
+  SamplingParams params_;
+  SampleScratch& scratch_;
+  float max_logit_ = 0;
+  float inverse_temperature_ = 1;
+  std::uint32_t max_surprisal_ = (1U << kSurprisalBits) - 1;
+};
+
+}  // namespace switchglu

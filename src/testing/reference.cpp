@@ -1,0 +1,185 @@
+#include "testing/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/system.h"
+#include "formats/codec_list.h"
+#include "ops/activation.h"
+
+namespace switchglu::reference {
+namespace {
+
+using Values = std::vector<double>;
+
+/// `term(row)` for each row of a matrix.
+template <class Term>
+Values map_rows(const MatrixSpec& spec, const Term& term) {
+  Values y(spec.rows);
+  constexpr std::int64_t kWorthThreads = 1 << 18;
+#pragma omp parallel for num_threads(thread_count()) if (spec.rows * spec.columns > kWorthThreads)
+  for (std::int64_t row = 0; row < spec.rows; ++row) y[row] = term(row);
+  return y;
+}
+
+double activate(const Activation& activation, double gate, double up) {
+  return GateForm<double>(activation)(gate, up, [](double z) { return 1 / (1 + std::exp(-z)); });
+}
+
+/// Gives the layer's result from `row_of(bank, index)`, each expert's own.
+template <class RowOf>
+Values combine(const StoredGlu& layer, std::span<const std::int64_t> experts,
+               std::span<const double> scores, const RowOf& row_of) {
+  const auto hidden_size = static_cast<std::size_t>(layer.hidden_size());
+  Values y(scores.empty() ? experts.size() * hidden_size : hidden_size);
+  for (std::size_t slot = 0; slot < experts.size(); ++slot) {
+    const auto [bank, index] = layer.find(experts[slot]);
+    if (bank == nullptr) continue;
+    const Values row = row_of(*bank, index, scores.empty() ? 1 : scores[slot]);
+    for (std::size_t i = 0; i < hidden_size; ++i)
+      y[scores.empty() ? slot * hidden_size + i : i] += row[i];
+  }
+  return y;
+}
+
+/// The least magnitude that the bound gives a weight or a sum.
+constexpr double kMinMagnitude = 0x1p-96;
+
+/// Returns the sum of the magnitudes of all the terms of W x + bias.
+Values magnitude_of(const StoredProjection& projection, std::int64_t expert,
+                    std::span<const double> x) {
+  const Matrix matrix(projection, expert);
+  return map_rows(projection.spec, [&](std::int64_t row) {
+    double sum = std::abs(matrix.bias(row)) + kMinMagnitude;
+    for (std::size_t i = 0; const double weight : matrix.row_magnitudes(row)) {
+      sum += (weight + kMinMagnitude) * (std::abs(x[i++]) + kMinMagnitude);
+    }
+    return sum;
+  });
+}
+
+}  // namespace
+
+Matrix::Matrix(const StoredProjection& projection, std::int64_t expert)
+    : spec_(projection.spec),
+      stored_(projection.read(expert)),
+      order_(projection.order_of(expert)) {}
+
+/// `weight(Code{}, value of the code, scale, offset)` for each column.
+template <class Weight>
+Values Matrix::map_row(std::int64_t index, const Weight& weight) const {
+  const Format& format = spec_.format;
+  const StoredMatrix matrix = stored_.from_row(spec_, index);
+  Values weights(spec_.columns);
+  visit_codec(format, [&]<class Codec>(Codec) {
+    using Code = Codec::Code;
+    const std::int64_t run = Codec::kIsScaled ? format.group_size : spec_.columns;
+    for (std::int64_t first = 0, group = 0; first < spec_.columns; first += run, ++group) {
+      const double scale =
+          Codec::kIsScaled ? read_float(matrix.scales, format.scale_type, group) : 1;
+      const double offset =
+          Codec::kHasOffsets ? read_float(matrix.offsets, format.offset_type, group) : -0.0;
+      for (std::int64_t column = first; column < first + run; ++column) {
+        const double value = Code::value(read_code(matrix.codes, Code::kBits, column));
+        weights[order_.empty() ? column : order_[column]] = weight(Code{}, value, scale, offset);
+      }
+    }
+  });
+  return weights;
+}
+
+Values Matrix::row(std::int64_t index) const {
+  return map_row(index, [&](auto /*code*/, double value, double scale, double offset) {
+    return (value * scale + offset) * stored_.global_scale;
+  });
+}
+
+Values Matrix::row_magnitudes(std::int64_t index) const {
+  Values magnitudes =
+      map_row(index, [&]<class Code>(Code, double value, double scale, double offset) {
+        if constexpr (Code::kFamily == CodeFamily::kUnsigned) value = (1 << Code::kBits) - 1;
+        if constexpr (std::is_same_v<Code, E2M1Code>) value = 6;
+        if constexpr (std::is_same_v<Code, E4M3Code>) value = 448;
+        return (std::abs(value * scale) + std::abs(offset)) * std::abs(stored_.global_scale);
+      });
+  if (!spec_.format.info().is_scaled()) std::ranges::fill(magnitudes, std::ranges::max(magnitudes));
+  return magnitudes;
+}
+
+double Matrix::bias(std::int64_t row) const {
+  return spec_.has_bias ? read_float(stored_.bias, stored_.bias_type, row) : 0;
+}
+
+Values linear(const StoredProjection& projection, std::int64_t expert, std::span<const double> x) {
+  if (expert < 0 || expert >= projection.spec.experts) return Values(projection.spec.rows);
+  const Matrix matrix(projection, expert);
+  return map_rows(projection.spec, [&](std::int64_t row) {
+    const Values weights = matrix.row(row);
+    return std::inner_product(weights.begin(), weights.end(), x.begin(), matrix.bias(row));
+  });
+}
+
+Values switch_glu(const StoredGlu& layer, std::span<const double> x,
+                  std::span<const std::int64_t> experts, std::span<const double> scores) {
+  return combine(layer, experts, scores,
+                 [&](const StoredBank& bank, std::int64_t index, double score) {
+                   Values intermediate = linear(bank.gate, index, x);
+                   const Values up = linear(bank.up, index, x);
+                   for (std::size_t i = 0; i < intermediate.size(); ++i) {
+                     intermediate[i] = activate(layer.activation, intermediate[i], up[i]);
+                   }
+                   Values y = linear(bank.down, index, intermediate);
+                   for (double& value : y) value *= score;
+                   return y;
+                 });
+}
+
+Values worst_error(const StoredGlu& layer, std::span<const double> x,
+                   std::span<const std::int64_t> experts, std::span<const double> scores,
+                   DType dtype) {
+  const auto longest =
+      static_cast<double>(std::max(layer.hidden_size(), layer.intermediate_size()));
+  const double epsilon = error_bound(dtype) + longest * 0x1p-28;
+  const bool is_float16 = dtype == DType::kFloat16;
+  const double least_normal = is_float16 ? 0x1p-14 : kMinMagnitude;
+  return combine(
+      layer, experts, scores, [&](const StoredBank& bank, std::int64_t index, double score) {
+        const Values gate = linear(bank.gate, index, x);
+        const Values up = linear(bank.up, index, x);
+        const Values gate_terms = magnitude_of(bank.gate, index, x);
+        const Values up_terms = magnitude_of(bank.up, index, x);
+        // No activation's factor of gate has a slope above 1.13, nor one of up a slope above 1.
+        Values intermediate(gate.size());
+        for (std::size_t i = 0; i < intermediate.size(); ++i) {
+          const double most_gate = std::abs(gate[i]) + epsilon * gate_terms[i];
+          const double shift = layer.activation.kind == Activation::Kind::kClippedSwiGLU ? 1 : 0;
+          intermediate[i] =
+              1.2 * (gate_terms[i] * (std::abs(up[i]) + shift) + most_gate * up_terms[i]);
+        }
+        const double floor =
+            least_normal + (is_float16 ? 0x1p-28 * std::ranges::max(intermediate) : 0);
+        for (double& value : intermediate) value += floor;
+        Values error = magnitude_of(bank.down, index, intermediate);
+        for (double& value : error) value = epsilon * (std::abs(score) * value + least_normal);
+        return error;
+      });
+}
+
+double relative_error(std::span<const double> actual, std::span<const double> expected) {
+  if (actual.size() != expected.size()) return INFINITY;
+  double difference = 0;
+  double norm = 0;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    difference += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+    norm += expected[i] * expected[i];
+  }
+  return difference == 0 ? 0 : std::sqrt(difference / norm);
+}
+
+double error_bound(DType dtype) {
+  if (dtype == DType::kBFloat16) return 8e-3;
+  return dtype == DType::kFloat16 ? 3e-3 : 2e-5;
+}
+
+}  // namespace switchglu::reference

@@ -1,0 +1,330 @@
+// Values at the edges of the activations and of the 16-bit types.
+
+#include <gtest/gtest-spi.h>
+
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "checkpoint/import.h"
+#include "testing/reference.h"
+#include "tests/support/target.h"
+
+namespace switchglu::test {
+namespace {
+
+SWITCHGLU_ON_EVERY_TARGET(Extremes);
+
+/// Float32 weights that are zero but for their first column.
+class FirstColumnGlu {
+ public:
+  static constexpr std::int64_t kHidden = 16;
+
+  FirstColumnGlu(std::int64_t experts, std::int64_t width)
+      : experts_(experts),
+        width_(width),
+        gate_(experts * width * kHidden),
+        up_(gate_),
+        down_(gate_) {}
+
+  /// On `unit_batch`, gives one of an expert's neurons this gate, up and weight in every output.
+  void set(std::int64_t expert, std::int64_t neuron, float gate, float up, float down) {
+    gate_[(expert * width_ + neuron) * kHidden] = gate;
+    up_[(expert * width_ + neuron) * kHidden] = up;
+    for (std::int64_t row = 0; row < kHidden; ++row) {
+      down_[(expert * kHidden + row) * width_ + neuron] = down;
+    }
+  }
+
+  [[nodiscard]] Weights weights() const {
+    const Shape inward{experts_, width_, kHidden};
+    return {{"switch_mlp.gate_proj.weight", {gate_.data(), DType::kFloat32, inward}},
+            {"switch_mlp.up_proj.weight", {up_.data(), DType::kFloat32, inward}},
+            {"switch_mlp.down_proj.weight",
+             {down_.data(), DType::kFloat32, {experts_, kHidden, width_}}}};
+  }
+
+  /// Tokens of all ones, each sent to every expert with a score of one.
+  [[nodiscard]] Batch unit_batch(std::int64_t tokens, DType dtype) const {
+    return {dtype,
+            tokens,
+            experts_,
+            std::vector<float>(tokens * kHidden, 1),
+            bench::random_ids(tokens, experts_, experts_, 0),
+            std::vector<float>(tokens * experts_, 1)};
+  }
+
+ private:
+  std::int64_t experts_, width_;
+  std::vector<float> gate_, up_, down_;
+};
+
+/// Synthetic weights that are multiplied by powers of two.
+class RescaledGlu {
+ public:
+  explicit RescaledGlu(const GluSpec& spec) : synthetic_(spec), weights_(synthetic_.weights()) {}
+
+  /// `power(row, column)` is for a weight, or for a group if there are scales.
+  template <class Power>
+  void rescale(const std::string& projection, const Power& power) {
+    const std::string module = "switch_mlp." + projection;
+    for (const char* part : {".scales", ".biases", ".weight"}) {
+      const auto found = weights_.find(module + part);
+      if (found == weights_.end() || found->second.dtype == DType::kUInt32) continue;
+      TensorView& tensor = found->second;
+      std::byte* scaled = storage_.emplace_back(tensor.bytes()).data();
+      for (std::int64_t i = 0; i < tensor.shape.elements(); ++i) {
+        const int exponent = power(i / tensor.shape[-1], i % tensor.shape[-1]);
+        if (is_float(tensor.dtype)) {
+          const float value = read_float(tensor.data, tensor.dtype, i);
+          write_float(scaled, tensor.dtype, i, std::ldexp(value, exponent));
+        } else {  // E8M0
+          const int biased = static_cast<const std::uint8_t*>(tensor.data)[i];
+          scaled[i] = static_cast<std::byte>(biased + exponent);
+        }
+      }
+      tensor.data = scaled;
+    }
+  }
+
+  [[nodiscard]] const Weights& weights() const { return weights_; }
+
+ private:
+  SyntheticGlu synthetic_;
+  Weights weights_;
+  std::vector<std::vector<std::byte>> storage_;
+};
+
+/// Holds each element of `y` to the bound of docs/numerics.md that has no exception.
+void expect_bounded(const StoredGlu& layer, const Batch& batch, const std::vector<double>& y) {
+  for (std::int64_t token = 0; token < batch.tokens; ++token) {
+    const auto x = bench::row_of(batch.x, batch.tokens, token);
+    const auto scores = bench::row_of(batch.scores, batch.tokens, token);
+    const std::vector<double> bound =
+        reference::worst_error(layer, std::vector<double>(x.begin(), x.end()),
+                               bench::row_of(batch.ids, batch.tokens, token),
+                               std::vector<double>(scores.begin(), scores.end()), batch.dtype);
+    const std::vector<double> expected = bench::expected_token(layer, batch, token);
+    const auto actual = bench::row_of(y, batch.tokens, token);
+    for (std::size_t i = 0; i < bound.size(); ++i) {
+      if (std::abs(actual[i] - expected[i]) <= bound[i]) continue;
+      ADD_FAILURE() << "token " << token << " has " << actual[i] << " for " << expected[i]
+                    << ", past the worst-case bound of " << bound[i];
+      return;
+    }
+  }
+}
+
+TEST_P(Extremes, WeightsOfAnyMagnitudeInRowsThatDiffer) {
+  struct Case {
+    DType weights, x;
+    int up, down;
+  };
+  constexpr DType kHalf = DType::kFloat16;
+  constexpr DType kBrain = DType::kBFloat16;
+  // With float16 input, one projection's weights are past its range and the other's below it.
+  const Case cases[] = {{kBrain, kBrain, 60, -60},
+                        {kBrain, kBrain, -60, 60},
+                        {kBrain, kHalf, 30, -36},
+                        {kHalf, kHalf, 12, -9},
+                        {kHalf, kHalf, -6, 4}};
+  const auto by_row = [](int least) {
+    return [least](std::int64_t row, std::int64_t /*column*/) {
+      return least + static_cast<int>(row * 7 % 11 / 2);
+    };
+  };
+  for (const auto* mode : {"affine", "mxfp4", "mxfp8", "none"}) {
+    for (const auto& [weights, x, up, down] : cases) {
+      SCOPED_TRACE(testing::Message() << mode << ", " << up << ", " << down);
+      const GluSpec spec = make_glu_spec(make_format(mode, 0, 0, weights), 2, 320, 192);
+      RescaledGlu glu(spec);
+      glu.rescale("up_proj", by_row(up));
+      glu.rescale("down_proj", by_row(down));
+      const Layer layer = load(glu.weights(), {});
+      for (const int tokens : {1, 7, 20}) {
+        Batch batch = bench::random_batch(spec, tokens, 2, x);
+        for (float& score : batch.scores) score /= 16;
+        expect_right(layer, batch);
+      }
+    }
+  }
+}
+
+// The result is all the small groups', so it shows any digits that the large one costs them.
+TEST_P(Extremes, ALargeScaleThatMeetsZerosLeavesItsRowAlone) {
+  struct Case {
+    DType dtype;
+    int power;  ///< of two, by which the large scale is larger
+    bool may_round_weights;
+  };
+  const Case cases[] = {{DType::kFloat16, 7, true},
+                        {DType::kFloat16, 14, false},
+                        {DType::kBFloat16, 60, true},
+                        {DType::kBFloat16, 124, false}};
+  for (const int bits : {2, 3, 4, 8}) {
+    for (const auto& [dtype, power, may_round_weights] : cases) {
+      SCOPED_TRACE(testing::Message() << bits << " bits, 2^" << power);
+      const GluSpec spec = make_glu_spec(make_format("affine", bits, 64, dtype), 2, 512, 64);
+      RescaledGlu glu(spec);
+      for (const char* projection : {"gate_proj", "up_proj"}) {
+        glu.rescale(projection, [large = power](std::int64_t /*row*/, std::int64_t group) {
+          return group == 0 ? large : 0;
+        });
+      }
+      const Layer layer = load(glu.weights(), {});
+      const SyntheticGlu ordinary(spec);
+      const auto kernel_of = [&, type = dtype](const Layer& loaded) {
+        return loaded.packed.plan(80, 2, type, GetParam().options()).kernel;
+      };
+      const std::string usual = kernel_of(load(ordinary));
+      const bool rounds_weights = usual.starts_with("prefill") || usual.starts_with("matrix");
+      EXPECT_EQ(kernel_of(layer) == usual, may_round_weights || !rounds_weights) << usual;
+
+      for (const int tokens : {1, 7, 80}) {
+        Batch batch = bench::random_batch(spec, tokens, 2, dtype);
+        for (std::size_t i = 0; i < batch.x.size(); ++i) {
+          if (i % spec.hidden_size() < 64) batch.x[i] = 0;
+        }
+        expect_right(layer, batch);
+      }
+    }
+  }
+}
+
+TEST_P(Extremes, Float16SurvivesAProductOf90000) {
+  FirstColumnGlu glu(1, 200);
+  glu.set(0, 3, 300, 300, 1e-4F);
+  glu.set(0, 70, 2, 3, 1);  // of ordinary size, far from the others in the row
+  glu.set(0, 199, 3000, -3000, 1e-6F);
+  const Layer layer = load(glu.weights(), {});
+  for (const int tokens : {1, 7, 20}) expect_right(layer, glu.unit_batch(tokens, DType::kFloat16));
+}
+
+TEST_P(Extremes, Float16OverflowInSomeTokensLeavesTheOthersAlone) {
+  const GluSpec spec = small_spec(4, 256, 448, DType::kFloat16);
+  const SyntheticGlu synthetic(spec);
+  const Layer layer = load(synthetic);
+  for (const int tokens : {1, 20, 150}) {
+    Batch batch = bench::random_batch(spec, tokens, 2, DType::kFloat16);
+    for (std::int64_t i = 0; i < std::ssize(batch.x); ++i) {
+      if (i / spec.hidden_size() % 3 == 0) batch.x[i] *= 256;
+    }
+    for (float& score : batch.scores) score /= 64;
+    expect_right(layer, batch);
+  }
+}
+
+TEST_P(Extremes, InputsOfAnyMagnitudeAndWithOutliers) {
+  GluSpec spec = small_spec();
+  spec.gate.has_bias = true;  // so that the result is linear in tiny inputs, not zero
+  const SyntheticGlu synthetic(spec);
+  const Layer layer = load(synthetic);
+  for (const int tokens : {1, 7}) {
+    for (const float magnitude : {0.0F, 0x1p-60F, 1.0F, 0x1p40F}) {
+      Batch batch = bench::random_batch(spec, tokens, 2, DType::kBFloat16);
+      for (std::size_t i = 0; i < batch.x.size(); ++i)
+        batch.x[i] *= magnitude * (i % 50 == 0 ? 1024.0F : 1.0F);
+      expect_right(layer, batch);
+    }
+  }
+}
+
+// Nothing of the outlier is in the result, so all that a kernel's arithmetic leaves of it is error.
+TEST_P(Extremes, AnOutlierThatMeetsZeroWeightsLeavesLittleBehind) {
+  for (const DType dtype : kFloatTypes) {
+    const GluSpec spec = small_spec(2, 256, 128, dtype);
+    const SyntheticGlu synthetic(spec);
+    Weights weights = synthetic.weights();
+    // In every row of gate and up, column 0 gets code 8 and each offset is -8 times its scale.
+    const TensorView codes = weights.at("switch_mlp.gate_proj.weight");
+    const TensorView scales = weights.at("switch_mlp.gate_proj.scales");
+    const auto* first_word = static_cast<const std::uint32_t*>(codes.data);
+    std::vector<std::uint32_t> words(first_word, first_word + codes.shape.elements());
+    for (std::size_t i = 0; i < words.size(); i += codes.shape[-1])
+      words[i] = (words[i] & ~15U) | 8;
+    std::vector<std::byte> offsets(scales.bytes());
+    for (std::int64_t i = 0; i < scales.shape.elements(); ++i) {
+      write_float(offsets.data(), dtype, i, -8 * read_float(scales.data, dtype, i));
+    }
+    for (const std::string module : {"switch_mlp.gate_proj", "switch_mlp.up_proj"}) {
+      weights.at(module + ".weight").data = words.data();
+      weights.at(module + ".scales").data = scales.data;
+      weights.at(module + ".biases").data = offsets.data();
+    }
+    const Layer layer = load(weights, {});
+    for (const int tokens : {1, 7, 20}) {
+      for (const float outlier : {3008.0F, 57344.0F}) {
+        Batch batch = bench::random_batch(spec, tokens, 2, dtype);
+        for (std::size_t i = 0; i < batch.x.size(); i += spec.hidden_size()) batch.x[i] = outlier;
+        expect_bounded(layer.stored, batch, run(layer.packed, batch));
+        if (dtype != DType::kFloat32 && outlier < 4000) expect_right(layer, batch);
+      }
+    }
+  }
+}
+
+TEST_P(Extremes, TheWorstCaseBoundHoldsWithOutliersInEveryFormat) {
+  for (int turn = 0; const Format& format : all_formats()) {
+    const GluSpec spec = make_glu_spec(format, 2, 256, 128);
+    const SyntheticGlu synthetic(spec);
+    const Layer layer = load(synthetic);
+    const DType dtype = kFloatTypes[turn++ % std::size(kFloatTypes)];
+    SCOPED_TRACE(testing::Message() << to_string(format) << " in " << to_string(dtype));
+    for (const int tokens : {1, 5, 20}) {
+      // The outliers are 2^16 times the other inputs, and the result still fits float16.
+      Batch batch = bench::random_batch(spec, tokens, 2, dtype);
+      for (std::size_t i = 0; i < batch.x.size(); ++i) {
+        batch.x[i] = std::ldexp(std::round(8 * batch.x[i]) / 8, i % 101 == 0 ? 6 : -10);
+      }
+      expect_bounded(layer.stored, batch, run(layer.packed, batch));
+    }
+  }
+}
+
+TEST(WorstError, IsExceededByAResultThatIsATenthOff) {
+  const GluSpec spec = small_spec(2, 64, 64);
+  const SyntheticGlu synthetic(spec);
+  const StoredGlu stored = import_glu(synthetic.weights(), "switch_mlp", synthetic.options());
+  const Batch batch = bench::random_batch(spec, 1, 2, DType::kFloat32);
+  std::vector<double> y = bench::expected_token(stored, batch, 0);
+  expect_bounded(stored, batch, y);
+  for (double& value : y) value *= 1.1;
+  EXPECT_NONFATAL_FAILURE(expect_bounded(stored, batch, y), "the worst-case bound");
+}
+
+TEST_P(Extremes, ExpertsAreSummedBeforeRounding) {
+  FirstColumnGlu glu(2, 16);
+  glu.set(0, 0, 128, 2, 1);  // silu(128) is 128 in float32
+  glu.set(0, 1, 128, 1.0F / 128, 1);
+  glu.set(1, 0, 128, 2, -1);
+  const Layer layer = load(glu.weights(), {});
+  for (const int tokens : {1, 8}) {
+    const Batch batch = glu.unit_batch(tokens, DType::kBFloat16);
+    EXPECT_EQ(run(layer.packed, batch), std::vector<double>(batch.x.size(), 257 - 256));
+  }
+}
+
+TEST_P(Extremes, ClippedSwiGluAppliesBothClamps) {
+  FirstColumnGlu glu(1, 16);
+  glu.set(0, 0, 20, -20, 1);
+  const Layer layer = load(glu.weights(), {.activation = Activation::Kind::kClippedSwiGLU});
+  const double clamped = 7 / (1 + std::exp(-1.702 * 7)) * (-7 + 1);
+  for (const DType dtype : kFloatTypes) {
+    for (const int tokens : {1, 8}) {
+      const Batch batch = glu.unit_batch(tokens, dtype);
+      expect_close(run(layer.packed, batch), std::vector<double>(batch.x.size(), clamped), dtype);
+    }
+  }
+}
+
+TEST_P(Extremes, HugeGatesDoNotOverflowTheSigmoid) {
+  FirstColumnGlu glu(1, 16);
+  glu.set(0, 0, -1e4F, 1, 1);
+  glu.set(0, 1, 1e4F, 1, 1e-3F);
+  for (const auto kind : {Activation::Kind::kSwiGLU, Activation::Kind::kGeGLU}) {
+    expect_right(load(glu.weights(), {.activation = kind}), glu.unit_batch(1, DType::kFloat32));
+  }
+}
+
+}  // namespace
+}  // namespace switchglu::test
