@@ -96,7 +96,8 @@ Benchmark::Benchmark(Subject subject, const Settings& settings)
   const LoadOptions placement{
       .device = settings.device,
       .batch_invariant = settings.batch_invariant,
-      .allocate = [&](std::size_t bytes) { return memory = allocate(settings.device, bytes); }};
+      .allocate = [&](std::size_t bytes) { return memory = allocate(settings.device, bytes); },
+      .act_bits = settings.act_bits};
   for (std::size_t bytes = 0; bytes < kColdBytes && copies_.size() < kMaxCopies;) {
     SwitchGLU layer = subject_.load(placement);
     bytes += layer.weight_bytes();

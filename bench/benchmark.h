@@ -19,8 +19,8 @@ inline constexpr std::int64_t kMaxTokens = 1 << 17;
 struct Subject {
   /// What the float64 reference reads.
   StoredGlu stored;
-  /// Loads those weights, given only a device, an allocator and `batch_invariant` in `placement`.
-  /// It is called for as many copies as it takes to keep them out of the caches.
+  /// Loads those weights, given only a device, an allocator, `batch_invariant` and `act_bits` in
+  /// `placement`. It is called for as many copies as it takes to keep them out of the caches.
   std::function<SwitchGLU(const LoadOptions& placement)> load;
 };
 
@@ -32,6 +32,7 @@ struct Settings {
   bool skewed = false;
   /// Loads the layer so that a token's bits do not depend on the other tokens.
   bool batch_invariant = false;
+  std::optional<int> act_bits = {};
 };
 
 /// One path at one token count.

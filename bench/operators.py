@@ -17,7 +17,7 @@ from switchglu import _core
 from switchglu.cli.options import asking_for, choose_device
 from switchglu.cli.shapes import DEFAULT_SHAPE, SHAPES
 
-from .peers.arms.ours import PREFIX, as_checkpoint
+from .peers.checkpoints import PREFIX, as_mlx
 from .peers.timing import Run, Timer, time_in_turns
 from .peers.weights import Format, random_weights
 from .peers.workload import DTYPE, Inputs
@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.5, help="of timed work for each row")
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
-    checkpoint = as_checkpoint(random_weights(SHAPE, Format.AFFINE, device))
+    checkpoint = as_mlx(random_weights(SHAPE, Format.AFFINE, device))
     copies = [Copy(checkpoint, device) for _ in range(COPIES)]
     print(f"| Tokens, in µs | {' | '.join(ARMS)} |\n| ---: |{' ---: |' * len(ARMS)}")
     for tokens in TOKENS:

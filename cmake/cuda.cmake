@@ -12,10 +12,14 @@ endif()
 
 if(SWITCHGLU_WITH_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    # Machine code for Ampere, Ada and Hopper; later GPUs compile Hopper's PTX when they load it.
+    set(has_default_architectures ON)
+    # Machine code for Ampere, Ada and Hopper; other GPUs compile Hopper's PTX when they load it.
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
   endif()
   enable_language(CUDA)
+  if(has_default_architectures AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 120-real)  # GeForce and RTX PRO Blackwell
+  endif()
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)([1-7][0-9])($|[^0-9])")
     message(FATAL_ERROR "The CUDA architectures include ${CMAKE_MATCH_2}, but the kernels need 80 "
                         "or later. SWITCHGLU_CUDA=OFF builds for the CPU alone.")

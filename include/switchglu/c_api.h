@@ -61,7 +61,7 @@ typedef struct switchglu_load_options {
   int32_t first_expert;  ///< with the next, a share of the experts, which are then numbered from 0
   int32_t expert_count;
   int32_t batch_invariant;  ///< if not zero
-  int32_t reserved;  ///< must be zero; it leaves no padding in which a later field could hide
+  int32_t act_bits;         ///< 8 quantizes the activations in calls where that is quicker
 } switchglu_load_options;
 
 /// Stored weights in host memory, at any alignment.

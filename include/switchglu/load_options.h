@@ -53,6 +53,10 @@ struct LoadOptions {
 
   /// Loads only these, and reads no others' bytes. They are then numbered from 0. Not for a block.
   std::optional<ExpertRange> experts = {};
+
+  /// With 8, the experts quantize their activations in calls where that is quicker. `plan` says
+  /// when.
+  std::optional<int> act_bits = {};
 };
 
 }  // namespace switchglu

@@ -27,6 +27,9 @@ struct ModelOptions {
   bool batch_invariant = false;
   /// Called after each layer.
   std::function<void(int loaded, int layers)> progress = {};
+  /// With 8, the experts quantize their activations in calls where that is quicker. `plan` says
+  /// when.
+  std::optional<int> act_bits = {};
 };
 
 /// The penalty applies first, and then the others in this order. What is unset comes from

@@ -35,6 +35,9 @@ struct Options {
   std::optional<Isa> max_isa = {};                 ///< SWITCHGLU_ISA
   bool trace = false;                              ///< SWITCHGLU_TRACE
   bool profile = false;                            ///< SWITCHGLU_PROFILE; only models heed it
+  /// SWITCHGLU_WGMMA. Without it, Hopper runs the experts as a card with `mma.sync` and 99 KB
+  /// would.
+  bool wgmma = true;
 
   /// The variables as they are now. Refuses a value that it cannot read.
   static Options from_environment();

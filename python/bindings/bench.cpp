@@ -32,6 +32,7 @@ Benchmark of_seed(const ExpertsSpec& spec, const Settings& settings) {
     LoadOptions options = synthetic->options(placement.device);
     options.allocate = placement.allocate;
     options.batch_invariant = placement.batch_invariant;
+    options.act_bits = placement.act_bits;
     return SwitchGLU::from_weights(synthetic->weights(), SyntheticGlu::kPrefix, options);
   };
   return {{import_glu(synthetic->weights(), SyntheticGlu::kPrefix, synthetic->options()), load},
@@ -113,11 +114,16 @@ void bind_bench(nb::module_& module) {
   });
 
   nb::class_<Settings>(module, "BenchSettings")
-      .def("__init__", [](Settings* self, std::string_view device, std::string_view dtype,
-                          std::int64_t top_k, bool skewed, bool batch_invariant) {
-        new (self) Settings{Device::parse(device), parse_dtype("dtype", dtype), top_k, skewed,
-                            batch_invariant};
-      });
+      .def("__init__",
+           [](Settings* self, std::string_view device, std::string_view dtype, std::int64_t top_k,
+              bool skewed, bool batch_invariant, std::optional<int> act_bits) {
+             new (self) Settings{Device::parse(device),
+                                 parse_dtype("dtype", dtype),
+                                 top_k,
+                                 skewed,
+                                 batch_invariant,
+                                 act_bits};
+           });
 
   nb::class_<Benchmark>(module, "Benchmark")
       .def_static("of_seed", of_seed)

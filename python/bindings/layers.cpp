@@ -46,7 +46,8 @@ void init_options(LoadOptions* self, std::string_view device, std::optional<std:
                   std::optional<int> group_size, std::optional<int> bits,
                   const std::optional<std::string>& activation, std::optional<float> swiglu_alpha,
                   std::optional<float> swiglu_limit, bool batch_invariant,
-                  std::optional<std::pair<std::int64_t, std::int64_t>> experts) {
+                  std::optional<std::pair<std::int64_t, std::int64_t>> experts,
+                  std::optional<int> act_bits) {
   new (self) LoadOptions{
       .device = Device::parse(device),
       .mode = std::move(mode),
@@ -57,7 +58,8 @@ void init_options(LoadOptions* self, std::string_view device, std::optional<std:
       .swiglu_limit = swiglu_limit,
       .batch_invariant = batch_invariant,
       .experts =
-          experts ? std::optional(ExpertRange{experts->first, experts->second}) : std::nullopt};
+          experts ? std::optional(ExpertRange{experts->first, experts->second}) : std::nullopt,
+      .act_bits = act_bits};
 }
 
 using NamedArrays = std::map<std::string, nb::handle>;
@@ -357,7 +359,7 @@ void bind_layers(nb::module_& module) {
   nb::class_<LoadOptions>(module, "LoadOptions")
       .def("__init__", init_options, "device"_a, "mode"_a.none(), "group_size"_a.none(),
            "bits"_a.none(), "activation"_a.none(), "swiglu_alpha"_a.none(), "swiglu_limit"_a.none(),
-           "batch_invariant"_a, "experts"_a.none())
+           "batch_invariant"_a, "experts"_a.none(), "act_bits"_a.none())
       .def_prop_ro("device", [](const LoadOptions& options) { return to_string(options.device); })
       .def("set_allocator", set_allocator);
   bind_layer(module);

@@ -26,21 +26,24 @@ using FormatFields = std::tuple<std::string, int, int>;
 
 /// `progress` must outlive the result.
 ModelOptions to_options(std::string_view device, const std::optional<std::string>& dtype,
-                        bool batch_invariant, const Progress& progress) {
+                        bool batch_invariant, std::optional<int> act_bits,
+                        const Progress& progress) {
   return {.device = Device::parse(device),
           .dtype = dtype ? std::optional(parse_dtype("dtype", *dtype)) : std::nullopt,
           .batch_invariant = batch_invariant,
-          .progress = [&progress](int loaded, int layers) {
-            if (!progress) return;
-            const CallbackScope locked;
-            call_python(*progress, loaded, layers);
-          }};
+          .progress =
+              [&progress](int loaded, int layers) {
+                if (!progress) return;
+                const CallbackScope locked;
+                call_python(*progress, loaded, layers);
+              },
+          .act_bits = act_bits};
 }
 
 Model load(const nb::bytes& path, std::string_view device, const std::optional<std::string>& dtype,
            const std::optional<QuantizationFields>& quantization, bool batch_invariant,
-           const Progress& progress) {
-  ModelOptions options = to_options(device, dtype, batch_invariant, progress);
+           std::optional<int> act_bits, const Progress& progress) {
+  ModelOptions options = to_options(device, dtype, batch_invariant, act_bits, progress);
   if (quantization) {
     const auto& [group_size, bits, mode, global_scale] = *quantization;
     options.quantization = Quantization{mode, group_size, bits, global_scale};
@@ -52,8 +55,9 @@ Model load(const nb::bytes& path, std::string_view device, const std::optional<s
 
 Model of_seed(std::string_view config, std::string_view device,
               const std::optional<std::string>& dtype, const FormatFields& experts,
-              const FormatFields& others, bool batch_invariant, const Progress& progress) {
-  const ModelOptions options = to_options(device, dtype, batch_invariant, progress);
+              const FormatFields& others, bool batch_invariant, std::optional<int> act_bits,
+              const Progress& progress) {
+  const ModelOptions options = to_options(device, dtype, batch_invariant, act_bits, progress);
   const DType stored = options.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
   const auto to_format = [&](const FormatFields& fields) {
     const auto& [mode, bits, group_size] = fields;
@@ -110,9 +114,9 @@ void bind_model(nb::module_& module) {
 
   nb::class_<Model>(module, "Model")
       .def_static("load", load, "path"_a, "device"_a, "dtype"_a.none(), "quantization"_a.none(),
-                  "batch_invariant"_a, "progress"_a.none())
+                  "batch_invariant"_a, "act_bits"_a.none(), "progress"_a.none())
       .def_static("of_seed", of_seed, "config"_a, "device"_a, "dtype"_a.none(), "experts"_a,
-                  "others"_a, "batch_invariant"_a, "progress"_a.none())
+                  "others"_a, "batch_invariant"_a, "act_bits"_a.none(), "progress"_a.none())
       .def("logits", logits)
       .def("paths",
            [](const Model& model, std::int64_t tokens) {

@@ -40,6 +40,7 @@ class Keywords(TypedDict, total=False):
     swiglu_limit: float | None
     device: object
     batch_invariant: bool
+    act_bits: int | None
     experts: range | None
 
 
@@ -125,6 +126,7 @@ def load_options(
     swiglu_limit: float | None = None,
     device: object = "cpu",
     batch_invariant: bool = False,
+    act_bits: int | None = None,
     experts: range | None = None,
     **others: object,
 ) -> _core.LoadOptions:
@@ -140,6 +142,7 @@ def load_options(
         swiglu_alpha=None if swiglu_alpha is None else float(swiglu_alpha),
         swiglu_limit=None if swiglu_limit is None else float(swiglu_limit),
         batch_invariant=bool(batch_invariant),
+        act_bits=None if act_bits is None else to_int("act_bits", act_bits),
         experts=None if experts is None else _bounds(experts),
     )
 
@@ -195,6 +198,7 @@ class SwitchGLU(Loaded[_core.Layer]):
             swiglu_limit: For clipped and clamped SwiGLU only; 7 and 10 if None.
             device: "cpu" (the default), "cuda", "cuda:N" or a `torch.device`.
             batch_invariant: Makes a token's bits independent of the other tokens and their number.
+            act_bits: With 8, the experts quantize their activations where that is quicker.
             experts: Loads only this range, and reads no others' bytes. They are numbered from 0.
         """
         ranks = {name: getattr(value, "ndim", 0) for name, value in weights.items()}

@@ -122,6 +122,7 @@ class Model:
         group_size: int | None = None,
         mode: str | None = None,
         batch_invariant: bool = False,
+        act_bits: int | None = None,
     ) -> Self:
         """Loads a checkpoint folder, or downloads a Hugging Face id of the form owner/name.
 
@@ -130,9 +131,11 @@ class Model:
             dtype: The activations' type; if None, float32 on the CPU and the checkpoint's on a GPU.
             bits, group_size, mode: Any of them quantizes unquantized weights, as `quantize` does.
             batch_invariant: Makes a token's bits independent of the others in its step.
+            act_bits: With 8, the experts quantize their activations where that is quicker.
         """
         path = find_model(path_or_hub_id)
-        return cls(load_decoder(path, device, dtype, bits, group_size, mode, batch_invariant))
+        settings = (bits, group_size, mode, batch_invariant, act_bits)
+        return cls(load_decoder(path, device, dtype, *settings))
 
     def generate(
         self,
@@ -211,6 +214,7 @@ def load_decoder(
     group_size: int | None,
     mode: str | None,
     batch_invariant: bool,
+    act_bits: int | None,
     progress: Callable[[int, int], None] | None = None,
 ) -> _core.Model:
     form = None
@@ -219,10 +223,11 @@ def load_decoder(
         if warning := quality_warning(form[1]):
             warnings.warn(warning, stacklevel=3)
     name = None if dtype is None else dtype_name(dtype)
+    act_bits = None if act_bits is None else to_int("act_bits", act_bits)
     # Python hears Ctrl-C only while it runs, so it is called after each layer even for nothing.
     progress = progress or (lambda done, layers: None)
     model = _core.Model.load(
-        os.fsencode(path), str(device), name, form, bool(batch_invariant), progress
+        os.fsencode(path), str(device), name, form, bool(batch_invariant), act_bits, progress
     )
     if ignored := ", ".join(model.ignored_settings):
         message = f"these of the model's generation settings are not followed: {ignored}"

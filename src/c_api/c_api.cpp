@@ -74,14 +74,14 @@ LoadOptions options_of(const switchglu_load_options* given) {
     refuse("options.size is {}: expected sizeof(switchglu_load_options), {}", given->size,
            sizeof *given);
   }
-  if (given->reserved != 0) refuse("options.reserved is {}: expected 0", given->reserved);
   LoadOptions options{.device = device_of(given->device),
                       .mode = unless_zero(given->mode),
                       .group_size = unless_zero(given->group_size),
                       .bits = unless_zero(given->bits),
                       .swiglu_alpha = unless_zero(given->swiglu_alpha),
                       .swiglu_limit = unless_zero(given->swiglu_limit),
-                      .batch_invariant = given->batch_invariant != 0};
+                      .batch_invariant = given->batch_invariant != 0,
+                      .act_bits = unless_zero(given->act_bits)};
   if (given->activation != nullptr) options.activation = Activation::parse(given->activation);
   if (const std::int64_t first = given->first_expert; first != 0 || given->expert_count != 0) {
     options.experts = {first, first + given->expert_count};

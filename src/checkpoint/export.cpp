@@ -41,7 +41,8 @@ class Exporter {
       if (codec.is_scaled())
         copy("scales", storage_of(format.scale_type), groups, matrix.scales, matrix.device);
       if (codec.has_offsets)
-        copy("biases", format.offset_type, groups, matrix.offsets, matrix.device);
+        copy(codec.has_zero_points ? "zero_points" : "biases", format.offset_type, groups,
+             matrix.offsets, matrix.device);
       if (spec.has_bias) copy("bias", matrix.bias_type, {spec.rows}, matrix.bias, matrix.device);
       if (codec.has_global_scale)
         copy("global_factor", DType::kFloat32, {}, &matrix.global_scale, {});

@@ -122,7 +122,8 @@ struct Slice {
     if (module.bias) matrix.bias_type = module.bias->dtype;
     take(matrix, &StoredMatrix::codes, module.weight, format.info().code_type);
     take(matrix, &StoredMatrix::scales, module.scales, format.scale_type);
-    take(matrix, &StoredMatrix::offsets, module.offsets, format.offset_type);
+    take(matrix, &StoredMatrix::offsets, module.offsets,
+         is_float(format.offset_type) ? std::optional(format.offset_type) : std::nullopt);
     take(matrix, &StoredMatrix::bias, module.bias, matrix.bias_type);
     check_no_overflow(module.scales.name, spec, matrix);
     return matrix;

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "core/context.h"
 #include "core/parse.h"
 #include "core/refuse.h"
 #include "switchglu/plan.h"
@@ -58,7 +59,14 @@ Options Options::from_environment() {
           .fused_max_dff = read_width("SWITCHGLU_FUSED_MAX_DFF"),
           .max_isa = read_isa("SWITCHGLU_ISA"),
           .trace = read_switch("SWITCHGLU_TRACE", false),
-          .profile = read_switch("SWITCHGLU_PROFILE", false)};
+          .profile = read_switch("SWITCHGLU_PROFILE", false),
+          .wgmma = read_switch("SWITCHGLU_WGMMA", true)};
+}
+
+bool asks_for_8_bits(std::optional<int> act_bits) {
+  if (act_bits.value_or(8) != 8)
+    refuse("act_bits is {}: expected 8, or none", act_bits.value_or(0));
+  return act_bits.has_value();
 }
 
 std::string_view to_string(Path path) { return path == Path::kFused ? "fused" : "gather_qmm"; }

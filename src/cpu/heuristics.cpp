@@ -16,6 +16,9 @@ namespace {
          std::max<std::int64_t>(least * spec.experts / call.routing.top_k, least);
 }
 
+[[maybe_unused]] constexpr std::string_view kInt8Reason =
+    "act_bits=8 quantizes the activations, since experts have several tokens";
+
 struct Candidate {
   std::string_view name;
   Isa isa;  ///< the least that it needs
@@ -25,6 +28,7 @@ struct Candidate {
   bool (*suits)(const MatrixSpec& spec, const ExpertCall& call) = nullptr;
   std::string_view reason = {};
   bool rounds_weights = false;
+  bool quantizes_activations = false;
 };
 
 /// The last candidate that can serve a call does. `CallPlan::kernel` is its index.
@@ -41,6 +45,11 @@ constexpr std::array kCandidates{
                 return call.dtype != DType::kFloat32 && !has_tokens_per_expert(spec, call, 1);
               },
               "with so few tokens, only integers keep up with memory"},
+    Candidate{"int8/avx2", Isa::kAvx2, &avx2_kernels, &avx2_int8_codecs,
+              [](const MatrixSpec& spec, const ExpertCall& call) {
+                return has_tokens_per_expert(spec, call, 1);
+              },
+              kInt8Reason, false, true},
     Candidate{"tiled/avx512", Isa::kAvx512, &avx512_kernels},
     Candidate{"fixed_point/avx512", Isa::kAvx512, &avx512_kernels, &vnni_fixed_point_codecs,
               [](const MatrixSpec& spec, const ExpertCall& call) {
@@ -49,6 +58,11 @@ constexpr std::array kCandidates{
                        (spec.format.group_size >= 32 || !has_tokens_per_expert(spec, call, 8));
               },
               "the codes fit the processor's integer products"},
+    Candidate{"int8/avx512", Isa::kAvx512, &avx512_kernels, &vnni_int8_codecs,
+              [](const MatrixSpec& spec, const ExpertCall& call) {
+                return has_vnni() && has_tokens_per_expert(spec, call, 2);
+              },
+              kInt8Reason, false, true},
     Candidate{"matrix/amx", Isa::kAmx, &avx512_kernels, &amx_codecs,
               [](const MatrixSpec& spec, const ExpertCall& call) {
                 return call.dtype == DType::kBFloat16 && has_tokens_per_expert(spec, call, 4);
@@ -65,6 +79,7 @@ CallPlan choose_kernel(const MatrixSpec& first, bool may_round, const ExpertCall
   const auto serves = [&](const Candidate& candidate) {
     return candidate.codecs == nullptr ||
            (!context.batch_invariant && (may_round || !candidate.rounds_weights) &&
+            (context.quantizes_activations || !candidate.quantizes_activations) &&
             (*candidate.codecs)[first.format.codec].multiply != nullptr &&
             candidate.suits(first, call));
   };

@@ -93,6 +93,8 @@ extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;
 extern const CodecTable avx2_fixed_point_codecs;
 extern const CodecTable vnni_fixed_point_codecs;
+extern const CodecTable avx2_int8_codecs;
+extern const CodecTable vnni_int8_codecs;
 extern const CodecTable amx_codecs;
 #endif
 

@@ -6,6 +6,8 @@
 //     tile    = 16 rows, a group of columns after another
 //     group   = 16 scales | 16 offsets | word 0 of the 16 rows | word 1 of the 16 rows | ...
 //
+// Zero points take the offsets' place with a nibble each, and a symmetric format has none.
+//
 // A word is 32 bits of a row's bit stream, or one code where that is a floating-point type. A lane
 // of a vector therefore follows one row, and a GEMM needs neither shuffles nor sums across
 // lanes. A matrix without scales has one group. Rows of zeros fill the last tile.
@@ -14,6 +16,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/common.h"
 #include "formats/matrix.h"
 
 namespace switchglu::cpu {
@@ -56,6 +59,10 @@ struct Layout {
   /// on Intel's.
   bool prefetch_stops_in_l2;
 
+  /// Returns whether the groups hold zero points.
+  [[nodiscard]] SWITCHGLU_INLINE bool has_nibbles() const {
+    return codes_at - offsets_at == kTileRows / 2;
+  }
   [[nodiscard]] int rows_in(int block) const {
     return std::min(kBlockRows, rows - block * kBlockRows);
   }

@@ -93,8 +93,25 @@ void pack_tile(const StoredMatrix& matrix, const Layout& layout, int first_row, 
     copy_strided(matrix.offsets + first_group * offset_bytes, offset_bytes,
                  tile + layout.offsets_at + lane * offset_bytes, layout.group_bytes, offset_bytes,
                  groups);
+    for (std::int64_t group = 0; layout.has_nibbles() && group < groups; ++group) {
+      std::byte& both = tile[group * layout.group_bytes + layout.offsets_at + lane / 2];
+      const std::byte point = matrix.offsets[first_group + group];
+      both = lane % 2 == 0 ? point : both | point << 4;
+    }
   }
   pack_codes(matrix.codes + first_row * row_bytes, lanes, layout, tile);
+}
+
+void unpack_zero_points(const Layout& layout, const std::byte* packed, std::byte* to) {
+  for (int row = 0; row < layout.rows; ++row) {
+    const std::byte* both =
+        packed + row / kTileRows * layout.tile_bytes + layout.offsets_at + row % kTileRows / 2;
+    for (int first = 0; first < layout.columns;
+         first += layout.group_columns, both += layout.group_bytes) {
+      *to++ = layout.has_nibbles() ? *both >> row % 2 * 4 & std::byte{15}
+                                   : std::byte{kSymmetricZeroPoint};
+    }
+  }
 }
 
 /// Writes what follows a matrix's tiles.
@@ -118,7 +135,7 @@ Layout::Layout(const MatrixSpec& spec)
       span_columns(std::min(group_columns, kMaxSpan)),
       word_bytes(spec.format.info().code_type ? spec.format.info().bits / 8 : 4),
       offsets_at(kTileRows * static_cast<int>(spec.format.scale_bytes())),
-      codes_at(offsets_at + kTileRows * static_cast<int>(spec.format.offset_bytes())),
+      codes_at(offsets_at + kTileRows * spec.format.packed_offset_bits() / 8),
       group_bytes(codes_at + std::int64_t{kTileRows} * group_columns * spec.format.info().bits / 8),
       tile_bytes(group_bytes * (columns / group_columns)),
       bias_at(round_up(tiles * tile_bytes, kCacheLine)),
@@ -157,6 +174,10 @@ OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* packed) {
     const std::int64_t start = starts[i++];
     std::byte* to = matrix.allocate(part, spec.rows * row_bytes);
     if (row_bytes == 0) continue;
+    if (part == &StoredMatrix::offsets && spec.format.info().has_zero_points) {
+      unpack_zero_points(layout, packed, to);
+      continue;
+    }
     // A group holds several words of each row's codes, but one scale and one offset.
     const std::int64_t group_bytes = row_bytes / groups;
     const std::int64_t size = part == &StoredMatrix::codes ? layout.word_bytes : group_bytes;

@@ -8,6 +8,9 @@
 //   K-tile    16 x 128: [scales: group, row][offsets: group, row][subtile][subtile]
 //   subtile   16 x 64 codes, already in the fragment order of an MMA's A operand
 //
+// Zero points take the offsets' place. A row's byte holds those of two groups, and a symmetric
+// format has none.
+//
 // An N-tile's last K-tile drops its second subtile if that is empty. Codes wider than 8 bits have
 // one subtile to a K-tile. Rows and columns are padded with zero bits.
 //
@@ -65,7 +68,7 @@ constexpr int scattered_bit(int pair, int bit) {
 /// Byte offsets within a K-tile.
 struct KTileLayout {
   KTileLayout() = default;
-  /// A codec without scales has a group size of 0, and one without offsets no offset type.
+  /// A codec without scales has a group size of 0, and one without packed offsets no offset type.
   constexpr KTileLayout(int code_bits, int group_size, DType scales, std::optional<DType> offsets)
       : bits(code_bits),
         group_shift(std::countr_zero(static_cast<unsigned>(group_size))),
@@ -73,7 +76,10 @@ struct KTileLayout {
         offset_type(offsets.value_or(scales)) {
     const int groups = group_size == 0 ? 0 : kTileN * tile_k(bits) / group_size;
     offsets_start = groups * static_cast<int>(size_of(scales));
-    codes_start = offsets_start + (offsets ? groups * static_cast<int>(size_of(*offsets)) : 0);
+    const int offset_bytes = offset_type == DType::kUInt8
+                                 ? round_up(groups / 2, kTileN)
+                                 : groups * static_cast<int>(size_of(offset_type));
+    codes_start = offsets_start + (offsets ? offset_bytes : 0);
     bytes = codes_start + subtiles_per_k_tile(bits) * subtile_bytes(bits);
   }
 
@@ -84,15 +90,17 @@ struct KTileLayout {
   int offsets_start = 0;
   int codes_start = 0;
   int bytes = 0;
+
+  [[nodiscard]] constexpr bool has_zero_points() const { return offset_type == DType::kUInt8; }
 };
 
 /// The geometry that a matrix's shape and format give.
 struct Layout {
   Layout() = default;
   explicit Layout(const MatrixSpec& spec)
-      : k_tile(
-            spec.format.info().bits, spec.format.group_size, spec.format.scale_type,
-            spec.format.info().has_offsets ? std::optional(spec.format.offset_type) : std::nullopt),
+      : k_tile(spec.format.info().bits, spec.format.group_size, spec.format.scale_type,
+               spec.format.packed_offset_bits() > 0 ? std::optional(spec.format.offset_type)
+                                                    : std::nullopt),
         n(static_cast<int>(spec.rows)),
         k(static_cast<int>(spec.columns)),
         n_tiles(ceil_div(n, kTileN)),

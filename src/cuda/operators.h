@@ -84,6 +84,16 @@ struct SumParams {
   void* y = nullptr;
 };
 
+/// Quantizes each row to E4M3 under a power of two, in the order of columns of dequant/fp8.cuh.
+struct Fp8RowsParams {
+  GemmInput x;  ///< whose stride is a multiple of 16
+  int rows = 0;
+  E4M3* y = nullptr;
+  int* exponents = nullptr;
+  bool interleaves = false;  ///< for `Fp8Passthrough`
+};
+
+void launch_fp8_rows(const Launcher& launch, const Fp8RowsParams& params, DType dtype);
 void launch_sort(const Launcher& launch, const SortParams& sort);
 void launch_activate(const Launcher& launch, const ActivateParams& activate, DType dtype);
 void launch_sum(const Launcher& launch, const SumParams& sum, DType dtype);

@@ -62,18 +62,33 @@ __device__ std::uint32_t scatter(std::uint32_t word) {
   return scattered;
 }
 
+/// Returns the index of a group of the block's K-tile in the unpacked arrays, or -1 for padding.
+__device__ int group_index(const Staged& staged, int row_in_tile, int group_in_tile) {
+  const Layout& layout = staged.layout;
+  const int row = blockIdx.y * kTileN + row_in_tile;
+  const int k_tile_groups = tile_k(layout.k_tile.bits) >> layout.k_tile.group_shift;
+  const int group = blockIdx.x * k_tile_groups + group_in_tile;
+  const bool exists = row < staged.rows && group_in_tile < k_tile_groups &&
+                      group < layout.k >> layout.k_tile.group_shift;
+  return exists ? first_group(staged, row) + group : -1;
+}
+
 __device__ void copy_groups(const Staged& staged, const std::byte* from, std::byte* to, int bytes,
                             int element_bytes) {
-  const Layout& layout = staged.layout;
   for (int at = threadIdx.x; at < bytes; at += kThreads) {
-    const int groups = layout.k >> layout.k_tile.group_shift;
     const int element = at / element_bytes;
-    const int row = blockIdx.y * kTileN + element % kTileN;
-    const int group =
-        (blockIdx.x * tile_k(layout.k_tile.bits) >> layout.k_tile.group_shift) + element / kTileN;
-    const bool exists = row < staged.rows && group < groups;
-    to[at] = exists ? from[(first_group(staged, row) + group) * element_bytes + at % element_bytes]
-                    : std::byte{};
+    const int group = group_index(staged, element % kTileN, element / kTileN);
+    to[at] = group < 0 ? std::byte{} : from[group * element_bytes + at % element_bytes];
+  }
+}
+
+__device__ void pack_zero_points(const Staged& staged, std::byte* to, int bytes) {
+  for (int at = threadIdx.x; at < bytes; at += kThreads) {
+    const auto nibble = [&](int side) {
+      const int group = group_index(staged, at % kTileN, at / kTileN * 2 + side);
+      return group < 0 ? std::byte{} : staged.offsets[group] << 4 * side;
+    };
+    to[at] = nibble(0) | nibble(1);
   }
 }
 
@@ -85,9 +100,13 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   std::byte* out = staged.out + layout.n_tile_start(n_tile) + k_tile * layout.k_tile.bytes;
   copy_groups(staged, staged.scales, out, layout.k_tile.offsets_start,
               size_of(layout.k_tile.scale_type));
-  copy_groups(staged, staged.offsets, out + layout.k_tile.offsets_start,
-              layout.k_tile.codes_start - layout.k_tile.offsets_start,
-              size_of(layout.k_tile.offset_type));
+  const int offset_bytes = layout.k_tile.codes_start - layout.k_tile.offsets_start;
+  if (layout.k_tile.has_zero_points()) {
+    pack_zero_points(staged, out + layout.k_tile.offsets_start, offset_bytes);
+  } else {
+    copy_groups(staged, staged.offsets, out + layout.k_tile.offsets_start, offset_bytes,
+                size_of(layout.k_tile.offset_type));
+  }
 
   auto* words = reinterpret_cast<std::uint32_t*>(out + layout.k_tile.codes_start);
   const int subtile_words = subtile_bytes(layout.k_tile.bits) / 4;
@@ -122,7 +141,7 @@ __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ S
       k_tile.codes_start == 0
           ? largest_of(staged.codes, staged.magnitude_type, std::int64_t{row} * layout.k, layout.k)
           : largest_of(staged.scales, staged.magnitude_type, first_group(staged, row), groups);
-  if (k_tile.codes_start > k_tile.offsets_start) {
+  if (k_tile.codes_start > k_tile.offsets_start && !k_tile.has_zero_points()) {
     const float offset =
         largest_of(staged.offsets, k_tile.offset_type, first_group(staged, row), groups);
     largest = fmaxf(largest, ldexpf(offset, -k_tile.bits));
@@ -190,6 +209,19 @@ struct GroupByte {
     const int group = column % tile_k(k_tile.bits) >> k_tile.group_shift;
     return packed.k_tile_of(
         row, column)[start + (group * kTileN + row % kTileN) * element_bytes + at % element_bytes];
+  }
+};
+
+struct ZeroPointByte {
+  Packed packed;
+
+  __device__ std::byte operator()(int row, int at) const {
+    const KTileLayout& k_tile = packed.layout.k_tile;
+    if (!k_tile.has_zero_points()) return std::byte{kSymmetricZeroPoint};
+    const int column = at << k_tile.group_shift;
+    const int group = column % tile_k(k_tile.bits) >> k_tile.group_shift;
+    const std::byte* points = packed.k_tile_of(row, column) + k_tile.offsets_start;
+    return points[group / 2 * kTileN + row % kTileN] >> group % 2 * 4 & std::byte{15};
   }
 };
 
@@ -288,8 +320,12 @@ OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* data) {
   const auto [codes, scales, offsets] = parts_of(spec);
   restore(codes, CodeByte{packed});
   restore(scales, GroupByte{packed, 0, static_cast<int>(spec.format.scale_bytes())});
-  restore(offsets, GroupByte{packed, packed.layout.k_tile.offsets_start,
-                             static_cast<int>(spec.format.offset_bytes())});
+  if (spec.format.info().has_zero_points) {
+    restore(offsets, ZeroPointByte{packed});
+  } else {
+    restore(offsets, GroupByte{packed, packed.layout.k_tile.offsets_start,
+                               static_cast<int>(spec.format.offset_bytes())});
+  }
   if (parts.global_scale != nullptr) copy(&matrix.global_scale, parts.global_scale, sizeof(float));
   matrix.bias = reinterpret_cast<const std::byte*>(parts.biases);
   return matrix;

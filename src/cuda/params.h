@@ -19,6 +19,12 @@ inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpNTiles = 2;
 inline constexpr int kMaxStages = 8;
 
+/// Returns whether FP8 MMAs take a format's codes as they are. Otherwise its weights are rounded to
+/// E4M3.
+constexpr bool has_exact_fp8(int bits, int group_size, bool has_zero_points) {
+  return group_size == tile_k(bits) && (bits == 8 || has_zero_points);
+}
+
 // Each kernel's shape. `kStaticBytes` bounds its static shared memory, which the kernel asserts.
 
 struct GemvShape {
@@ -31,7 +37,20 @@ struct GroupedMmaShape {
   static constexpr int kThreads = (kConsumerWarps + 1) * kWarpSize;
   static constexpr int kTileM = 32;
   static constexpr int kBlocksPerSm = 3;
+  static constexpr int kDescriptorStages = 4;
   static constexpr int kStaticBytes = 2688;
+};
+
+struct PrefillMmaShape {
+  static constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
+  static constexpr int kThreads = (kConsumerWarps + 2) * kWarpSize;
+  static constexpr int kTileM = 96;  ///< the most whose accumulators fit in 168 registers
+  static constexpr int kBlocksPerSm = 1;
+  static constexpr int kDescriptorStages =
+      2;  ///< More would cost 8-bit weights a third of their M-tile.
+  static constexpr int kStaticBytes = 4 << 10;
+  /// The padding spreads eight tokens over all banks.
+  static constexpr int token_stride(int bits) { return 2 * tile_k(bits) + 16; }
 };
 
 struct GroupedWgmmaShape {
@@ -39,6 +58,7 @@ struct GroupedWgmmaShape {
   static constexpr int kThreads = (kConsumerWarps + kWarpgroupWarps) * kWarpSize;
   static constexpr int kTileM = 144;  ///< the most whose accumulators fit in the registers
   static constexpr int kStepM = 16;   ///< an M-tile costs as much as the next multiple of this
+  static constexpr int kDescriptorStages = 4;
   static constexpr int kStaticBytes = 11 << 10;
 };
 
@@ -107,7 +127,7 @@ struct GemmInput {
   /// Set for `Intermediate` rows, which after a sort are in the order of `SortedRouting::pairs`.
   bool is_intermediate = false;
   const std::uint8_t* exponents = nullptr;
-  const int* largest = nullptr;
+  const int* largest = nullptr;  ///< as in `Intermediate`, or the exponent of each FP8 row's scale
 };
 
 enum class Epilogue : std::uint8_t {
@@ -115,7 +135,7 @@ enum class Epilogue : std::uint8_t {
   kStoreFloat32,  ///< stores gate or up in `floats`
   kStore,         ///< stores each pair's row in `y`
   kScaleFloat32,  ///< stores each pair's row times its routing weight in `floats`
-  kScaleRounded,  ///< the same in 16 bits, in `intermediate`; only in the WGMMA kernel
+  kScaleRounded,  ///< the same in 16 bits, in `intermediate`; only in the prefill kernels
   kScaleAndSum,   ///< sums those for each token, into `y`; only in the GEMV
 };
 

@@ -6,9 +6,9 @@
 //     weight = global scale * (scale[group] * Code::value(code) + offset[group])
 //
 // A back end has one converter for each family of codes and one loader for the scales, so no kernel
-// names a format. A codebook is a new family of codes. Super-blocks and integer zero points are new
-// schemes, which leave the formula alone. `load_group` reads a scheme from the unpacked layout, and
-// each back end's loader reads it from the packed one.
+// names a format. A codebook is a new family of codes. Super-blocks are a new scheme, which leaves
+// the formula alone. `load_group` reads a scheme from the unpacked layout, and each back end's
+// loader reads it from the packed one.
 
 #include <array>
 #include <string_view>
@@ -30,6 +30,8 @@ struct NoScales {
   /// How many consecutive weights of a row may share a scale, in ascending order.
   static constexpr std::array<int, 0> kGroupSizes{};
   static constexpr bool kHasOffsets = false;
+  /// Whether the offsets are stored as integer zero points.
+  static constexpr bool kHasZeroPoints = false;
   /// Whether each matrix has a float32 scale of its own.
   static constexpr bool kHasGlobalScale = false;
 
@@ -66,6 +68,21 @@ struct GroupScalesAndOffsets : GroupScales<Types, GroupSizes...> {
   }
 };
 
+/// One scale and one zero point for each group: weight = scale * (code - zero point). A zero point
+/// is a code. It takes a byte in the unpacked layout, and a nibble or nothing once it is packed.
+template <class Types, int... GroupSizes>
+struct GroupScalesAndZeroPoints : GroupScales<Types, GroupSizes...> {
+  static constexpr bool kHasOffsets = true;
+  static constexpr bool kHasZeroPoints = true;
+
+  SWITCHGLU_INLINE static ScaleAndOffset load_group(const Format& format,
+                                                    const StoredMatrix& matrix,
+                                                    std::int64_t group) {
+    const float scale = read_float(matrix.scales, format.scale_type, group);
+    return {scale, -scale * static_cast<float>(matrix.offsets[group])};
+  }
+};
+
 /// One scale for each group, under one global scale for the matrix.
 template <class Types, int... GroupSizes>
 struct TwoLevelScales : GroupScales<Types, GroupSizes...> {
@@ -78,12 +95,14 @@ struct BasicCodec : ScaleScheme {
   using Code = ElementCode;
   static constexpr bool kIsScaled = ScaleScheme::ScaleTypes::kSize > 0;
 
-  // These two switch on kernels that take long to compile and that most formats do not need.
+  // These switch on kernels that take long to compile and that most formats do not need.
 
   /// Whether the operators on unpacked weights, such as `gather_qmm`, take the format.
   static constexpr bool kHasUnpackedOps = false;
   /// Whether the GPU has kernels for float32 activations. The CPU always does.
   static constexpr bool kHasGpuFloat32 = false;
+  /// Whether Hopper has a kernel that multiplies the format by FP8 activations.
+  static constexpr bool kHasGpuFp8 = false;
 };
 
 /// Calls `visitor(T{})` with the one of a codec's `ScaleTypes` that `dtype` stands for.

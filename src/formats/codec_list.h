@@ -2,6 +2,7 @@
 
 #include "formats/codecs/affine.h"
 #include "formats/codecs/fp8.h"
+#include "formats/codecs/int4.h"
 #include "formats/codecs/mxfp4.h"
 #include "formats/codecs/mxfp8.h"
 #include "formats/codecs/nvfp4.h"
@@ -11,6 +12,7 @@ namespace switchglu {
 
 using Codecs = TypeList<                                               //
     Affine<2>, Affine<3>, Affine<4>, Affine<5>, Affine<6>, Affine<8>,  //
+    Int4,                                                              //
     Mxfp4,                                                             //
     Mxfp8,                                                             //
     Nvfp4,                                                             //

@@ -39,10 +39,12 @@ std::vector<CodecInfo> describe(TypeList<Codec...> /*codecs*/) {
                     .scale_types = dtypes_of(typename Codec::ScaleTypes{}),
                     .group_sizes = {Codec::kGroupSizes.begin(), Codec::kGroupSizes.end()},
                     .has_offsets = Codec::kHasOffsets,
+                    .has_zero_points = Codec::kHasZeroPoints,
                     .has_global_scale = Codec::kHasGlobalScale,
                     .global_scale_divisor = global_scale_divisor<Codec>(),
                     .has_unpacked_ops = Codec::kHasUnpackedOps,
-                    .has_gpu_float32 = Codec::kHasGpuFloat32}...};
+                    .has_gpu_float32 = Codec::kHasGpuFloat32,
+                    .has_gpu_fp8 = Codec::kHasGpuFp8}...};
 }
 
 template <class T>
@@ -69,12 +71,18 @@ std::span<const CodecInfo> codecs() {
 std::size_t Format::scale_bytes() const { return info().is_scaled() ? size_of(scale_type) : 0; }
 std::size_t Format::offset_bytes() const { return info().has_offsets ? size_of(offset_type) : 0; }
 
+int Format::packed_offset_bits() const {
+  if (is_symmetric) return 0;
+  return info().has_zero_points ? info().bits : 8 * static_cast<int>(offset_bytes());
+}
+
 std::string to_string(const Format& format) {
   const CodecInfo& codec = format.info();
   if (codec.code_type && !codec.is_scaled()) return std::string(to_string(*codec.code_type));
   if (codec.group_sizes.size() == 1) return std::string(codec.mode);
   std::string text = fmt::format("{} {}-bit, group {}, {} scales", codec.mode, codec.bits,
                                  format.group_size, to_string(format.scale_type));
+  if (codec.has_zero_points) return text + (format.is_symmetric ? ", symmetric" : ", zero points");
   if (codec.has_offsets && format.offset_type != format.scale_type) {
     text += fmt::format(", {} offsets", to_string(format.offset_type));
   }
@@ -110,6 +118,16 @@ Format make_format(std::string_view mode, int bits, int group_size, DType dtype)
     format.group_size = group_size;
   }
   return format;
+}
+
+std::optional<Format> with_zero_points(const Format& affine, bool is_symmetric) {
+  for (const CodecInfo& codec : codecs()) {
+    if (codec.has_zero_points && codec.bits == affine.info().bits &&
+        contains(codec.scale_types, affine.scale_type)) {
+      return Format{codec.index, affine.group_size, affine.scale_type, DType::kUInt8, is_symmetric};
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace switchglu

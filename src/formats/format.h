@@ -20,10 +20,12 @@ struct CodecInfo {
   std::vector<DType> scale_types;
   std::vector<int> group_sizes;
   bool has_offsets;
+  bool has_zero_points;
   bool has_global_scale;
   float global_scale_divisor;
   bool has_unpacked_ops;
   bool has_gpu_float32;
+  bool has_gpu_fp8;
 
   [[nodiscard]] bool is_scaled() const { return !scale_types.empty(); }
 };
@@ -31,17 +33,23 @@ struct CodecInfo {
 /// Returns every codec, in the order of `Codecs`.
 std::span<const CodecInfo> codecs();
 
+inline constexpr int kSymmetricZeroPoint = 8;
+
 /// A codec with the choices that it leaves to run time.
 struct Format {
   std::size_t codec = 0;                ///< in `Codecs`
   int group_size = 0;                   ///< 0 if unscaled
   DType scale_type = DType::kFloat32;   ///< float32 if unscaled
-  DType offset_type = DType::kFloat32;  ///< float32 if there are no offsets
+  DType offset_type = DType::kFloat32;  ///< float32 without offsets; uint8 for zero points
+  /// Whether every zero point is `kSymmetricZeroPoint`, so that the packed layouts hold none.
+  bool is_symmetric = false;
 
   [[nodiscard]] const CodecInfo& info() const { return codecs()[codec]; }
   /// These return the bytes of one group's scale and of its offset, or 0 where the codec has none.
   [[nodiscard]] std::size_t scale_bytes() const;
   [[nodiscard]] std::size_t offset_bytes() const;
+  /// Returns the bits that a group's offset takes once it is packed.
+  [[nodiscard]] int packed_offset_bits() const;
 
   friend bool operator==(const Format&, const Format&) = default;
 };
@@ -52,5 +60,9 @@ std::string to_string(const Format& format);
 /// Returns the format that `mode` names. A zero `bits` or `group_size` means the usual one (4 and
 /// 64 where there is a choice). Scales or unquantized weights are of `dtype` if the mode allows it.
 Format make_format(std::string_view mode, int bits, int group_size, DType dtype);
+
+/// Returns `affine` with integer zero points in the place of its offsets, if a codec has those for
+/// its bits and its scales' type.
+std::optional<Format> with_zero_points(const Format& affine, bool is_symmetric);
 
 }  // namespace switchglu

@@ -46,13 +46,12 @@ struct MatrixSpec {
   [[nodiscard]] std::int64_t groups() const {
     return format.group_size == 0 ? 0 : columns / format.group_size;
   }
-  /// Bytes of one row's codes.
+  /// Returns the bytes of one row's codes.
   [[nodiscard]] std::int64_t row_bytes() const { return columns * format.info().bits / 8; }
-  /// Bytes of one expert's codes, scales and offsets.
+  /// Returns the bytes of one expert's codes, scales and packed offsets.
   [[nodiscard]] std::int64_t expert_bytes() const {
-    const auto group_bytes =
-        static_cast<std::int64_t>(format.scale_bytes() + format.offset_bytes());
-    return rows * (row_bytes() + groups() * group_bytes);
+    const int group_bits = 8 * static_cast<int>(format.scale_bytes()) + format.packed_offset_bits();
+    return rows * row_bytes() + rows * groups() * group_bits / 8;
   }
 };
 

@@ -189,6 +189,7 @@ Decoder::Decoder(const Checkpoint& checkpoint, const Loader& loader, const Model
       device_(options.device),
       dtype_(options.dtype.value_or(device_ == Device::cpu() ? DType::kFloat32 : loader.dtype())),
       batch_invariant_(options.batch_invariant),
+      quantizes_activations_(asks_for_8_bits(options.act_bits)),
       embedding_memory_{{}, device_} {
   check_float("dtype", dtype_);
   check_room("the model's weights", loader.estimate_bytes(), device_);
@@ -246,7 +247,10 @@ std::size_t Decoder::page_bytes() const {
 }
 
 Forward Decoder::begin_pass(const Batch& batch, void* stream, const Options& options) const {
-  return {backend_for(device_), {stream, nullptr, options, batch_invariant_}, dtype_, batch};
+  return {backend_for(device_),
+          {stream, nullptr, options, batch_invariant_, quantizes_activations_},
+          dtype_,
+          batch};
 }
 
 std::vector<Plan> Decoder::plan(std::int64_t tokens, const Options& options) const {

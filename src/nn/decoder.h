@@ -139,6 +139,7 @@ class Decoder {
   Device device_;
   DType dtype_;
   bool batch_invariant_;
+  bool quantizes_activations_;
   /// It is unpacked, so that its rows can be looked up. A tied head is a second copy.
   Dequantize embedding_;
   OwnedMatrix embedding_memory_;

@@ -189,12 +189,12 @@ std::string Experts::describe() const {
 void append_to(Descriptor& descriptor, const MatrixSpec& spec) {
   const auto& [format, experts, rows, columns, has_bias, order, exceeds_float16, exceeds_bfloat16] =
       spec;
-  const auto& [codec, group_size, scale_type, offset_type] = format;
+  const auto& [codec, group_size, scale_type, offset_type, is_symmetric] = format;
   const auto append = [&](auto... fields) {
     (descriptor.push_back(static_cast<std::int64_t>(fields)), ...);
   };
-  append(codec, group_size, scale_type, offset_type, experts, rows, columns, has_bias, order,
-         exceeds_float16, exceeds_bfloat16);
+  append(codec, group_size, scale_type, offset_type, is_symmetric, experts, rows, columns, has_bias,
+         order, exceeds_float16, exceeds_bfloat16);
 }
 
 std::string describe(const MatrixSpec& spec) {

@@ -19,15 +19,22 @@ namespace {
 struct Settings {
   Device device;
   bool batch_invariant;
+  bool quantizes_activations;
 
   explicit Settings(const LoadOptions& options)
-      : device(options.device), batch_invariant(options.batch_invariant) {}
+      : device(options.device),
+        batch_invariant(options.batch_invariant),
+        quantizes_activations(asks_for_8_bits(options.act_bits)) {}
 
   [[nodiscard]] OpContext context(const Options& options, void* stream = nullptr) const {
-    return {stream, nullptr, options, batch_invariant};
+    return {stream, nullptr, options, batch_invariant, quantizes_activations};
   }
-  [[nodiscard]] std::string_view describe() const {
-    return batch_invariant ? ", batch invariant" : "";
+  [[nodiscard]] std::string describe() const {
+    return std::string(batch_invariant ? ", batch invariant" : "") +
+           (quantizes_activations ? ", 8-bit activations" : "");
+  }
+  [[nodiscard]] Descriptor descriptor() const {
+    return {batch_invariant ? 1 : 0, quantizes_activations ? 1 : 0};
   }
 };
 
@@ -158,7 +165,7 @@ Device SwitchGLU::device() const { return state_->experts.device(); }
 std::size_t SwitchGLU::weight_bytes() const { return state_->buffer.bytes; }
 
 Descriptor SwitchGLU::descriptor() const {
-  Descriptor descriptor{state_->batch_invariant ? 1 : 0};
+  Descriptor descriptor = state_->descriptor();
   state_->experts.append_to(descriptor);
   return descriptor;
 }
@@ -290,7 +297,7 @@ Device MoeBlock::device() const { return state_->device; }
 std::size_t MoeBlock::weight_bytes() const { return state_->moe.weight_bytes(); }
 
 Descriptor MoeBlock::descriptor() const {
-  Descriptor descriptor{state_->batch_invariant ? 1 : 0};
+  Descriptor descriptor = state_->descriptor();
   state_->moe.append_to(descriptor);
   return descriptor;
 }

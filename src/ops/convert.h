@@ -165,7 +165,8 @@ struct ConvertScales {
   std::int64_t row_stride = 1, column_stride = 0;  ///< in elements, from block to block
   std::int64_t first_row = 0, row_step = 1;        ///< which of the source's rows are wanted
   bool inverts = false;
-  /// With `bits`, each result is the offset -scale * zero_points(block, row).
+  /// With `bits`, each result is the offset -scale * zero_points(block, row), or as uint8 the zero
+  /// point itself.
   PackedIntegers zero_points = {};
   std::byte* to = nullptr;
   DType to_type = DType::kFloat32;
@@ -174,6 +175,10 @@ struct ConvertScales {
     const std::int64_t source_row = first_row + row * row_step;
     const std::int64_t block =
         block_columns == group_size ? group : group * group_size / block_columns;
+    if (to_type == DType::kUInt8) {
+      to[row * extent.columns + group] = static_cast<std::byte>(zero_points(block, row));
+      return;
+    }
     const std::int64_t block_row = block_rows == 1 ? source_row : source_row / block_rows;
     float value = from == nullptr
                       ? 0
@@ -223,7 +228,7 @@ struct MeasureScales {
   std::int64_t groups;
   Format format;
   StoredMatrix matrix;
-  float offset_factor;  ///< 2^-bits, or 0 without offsets
+  float offset_factor;  ///< 2^-bits, or 0 without floating-point offsets
   Row* to;
 
   SWITCHGLU_INLINE void operator()(std::int64_t row, std::int64_t /*column*/) const {

@@ -134,6 +134,7 @@ Quantization solve_format(const Quantized& parts, const Quantization& config) {
   Quantization solved = config;
   std::vector<std::string> fits;
   for (const CodecInfo& codec : codecs()) {
+    if (!codec.has_unpacked_ops) continue;
     if (codec.mode != config.mode || codec.bits != config.bits.value_or(codec.bits)) continue;
     for (const int group_size : codec.group_sizes) {
       if (group_size != config.group_size.value_or(group_size) ||

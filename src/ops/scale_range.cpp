@@ -2,6 +2,7 @@
 #include "ops/scale_range.h"
 
 #include "core/refuse.h"
+#include "formats/codec_list.h"
 #include "ops/backend.h"
 #include "ops/convert.h"
 
@@ -48,8 +49,9 @@ void check_no_overflow(std::string_view name, const MatrixSpec& spec, const Owne
   const Format& format = spec.format;
   const std::int64_t groups = spec.rows * spec.groups();
   const auto reaches_2_to_113 = [&](const std::byte* values, DType dtype) {
-    return dtype != DType::kFloat16 && has_bits({values, dtype, {groups}, matrix.device}, dtype,
-                                                dtype == DType::kFloat32 ? 0x78000000 : 0x7800);
+    return is_float(dtype) && dtype != DType::kFloat16 &&
+           has_bits({values, dtype, {groups}, matrix.device}, dtype,
+                    dtype == DType::kFloat32 ? 0x78000000 : 0x7800);
   };
   if (!format.info().has_offsets || !(reaches_2_to_113(matrix.scales, format.scale_type) ||
                                       reaches_2_to_113(matrix.offsets, format.offset_type))) {
@@ -58,8 +60,8 @@ void check_no_overflow(std::string_view name, const MatrixSpec& spec, const Owne
   const OwnedMatrix host = to_host(spec, matrix);
   const double largest_code = std::max(128, 1 << format.info().bits);
   for (std::int64_t i = 0; i < groups; ++i) {
-    const float scale = read_float(host.scales, format.scale_type, i);
-    const float offset = read_float(host.offsets, format.offset_type, i);
+    const auto [scale, offset] =
+        visit_codec(format, [&]<class Codec>(Codec) { return Codec::load_group(format, host, i); });
     if (largest_code * std::abs(scale) + std::abs(offset) <= FLT_MAX) continue;
     refuse("{} holds the scale {} with the offset {}, whose weights are at the end of float32",
            name, scale, offset);
@@ -86,12 +88,14 @@ ScaleRange ScaleRange::of(const MatrixSpec& spec, const OwnedMatrix& matrix) {
   if (!codec.is_scaled()) return range;
   const std::shared_ptr<void> rows = allocate(matrix.device, spec.rows * sizeof(Row));
   const StoredMatrix& view = matrix;
-  convert(matrix.device, MeasureScales{{spec.rows, 1},
-                                       spec.groups(),
-                                       spec.format,
-                                       view,
-                                       codec.has_offsets ? std::ldexp(1.0F, -codec.bits) : 0,
-                                       static_cast<Row*>(rows.get())});
+  convert(
+      matrix.device,
+      MeasureScales{{spec.rows, 1},
+                    spec.groups(),
+                    spec.format,
+                    view,
+                    codec.has_offsets && !codec.has_zero_points ? std::ldexp(1.0F, -codec.bits) : 0,
+                    static_cast<Row*>(rows.get())});
   for (const auto [largest, least] : download<Row>(matrix.device, rows.get(), spec.rows)) {
     range.include({largest, largest / least});
   }

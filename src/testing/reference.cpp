@@ -78,8 +78,12 @@ Values Matrix::map_row(std::int64_t index, const Weight& weight) const {
     for (std::int64_t first = 0, group = 0; first < spec_.columns; first += run, ++group) {
       const double scale =
           Codec::kIsScaled ? read_float(matrix.scales, format.scale_type, group) : 1;
-      const double offset =
-          Codec::kHasOffsets ? read_float(matrix.offsets, format.offset_type, group) : -0.0;
+      double offset = -0.0;
+      if constexpr (Codec::kHasZeroPoints) {
+        offset = -scale * static_cast<int>(matrix.offsets[group]);
+      } else if constexpr (Codec::kHasOffsets) {
+        offset = read_float(matrix.offsets, format.offset_type, group);
+      }
       for (std::int64_t column = first; column < first + run; ++column) {
         const double value = Code::value(read_code(matrix.codes, Code::kBits, column));
         weights[order_.empty() ? column : order_[column]] = weight(Code{}, value, scale, offset);

@@ -90,7 +90,12 @@ void fill_groups(std::byte* scales, std::byte* offsets, std::int64_t count, cons
     float scale = deviation / codes.deviation * palette_random.uniform(0.5F, 1.5F);
     if (format.info().has_offsets && palette_random.below(2) == 0) scale = -scale;
     const float offset = -scale * codes.mean * palette_random.uniform(0.9F, 1.1F);
-    group = {encode(scale, format.scale_type), encode(offset, format.offset_type)};
+    group.scale = encode(scale, format.scale_type);
+    if (!format.info().has_zero_points) {
+      group.offset = encode(offset, format.offset_type);
+    } else {
+      group.offset = format.is_symmetric ? kSymmetricZeroPoint : 6 + palette_random.below(4);
+    }
   }
   const std::size_t scale_bytes = format.scale_bytes();
   const std::size_t offset_bytes = format.offset_bytes();
@@ -164,8 +169,9 @@ void SyntheticWeights::add_projection(std::string_view name, const MatrixSpec& s
   fill_codes(add_tensor(path + "weight", DType::kUInt32, words), words.elements(), codec, seed);
   const Shape groups = rows_of(spec.groups());
   std::byte* scales = add_tensor(path + "scales", storage_of(format.scale_type), groups);
+  const std::string offsets_name = path + (codec.has_zero_points ? "zero_points" : "biases");
   std::byte* offsets =
-      codec.has_offsets ? add_tensor(path + "biases", format.offset_type, groups) : nullptr;
+      codec.has_offsets ? add_tensor(offsets_name, format.offset_type, groups) : nullptr;
   fill_groups(scales, offsets, groups.elements(), format, deviation, seed + 2);
 }
 

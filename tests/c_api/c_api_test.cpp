@@ -129,7 +129,7 @@ TEST_P(CApi, EachFaultIsNamed) {
     field = right;
   };
   expect_named(options.size, 0, "options.size is 0");
-  expect_named(options.reserved, 1, "options.reserved is 1");
+  expect_named(options.act_bits, 4, "act_bits is 4");
   expect_named(options.device, "tpu", "tpu");
   expect_named(options.mode, "int4", "int4");
   expect_named(options.bits, 33, "33 bits");

@@ -32,8 +32,8 @@ ExpertCall call_of(const GluSpec& spec, int tokens, int top_k, DType dtype) {
 }
 
 CallPlan plan_of(const GluSpec& spec, const ExpertCall& call, const Gpu& gpu,
-                 bool batch_invariant = false) {
-  return choose_kernel(std::array{spec.gate, spec.up, spec.down}, call, batch_invariant, gpu);
+                 const OpContext& context = {}) {
+  return choose_kernel(std::array{spec.gate, spec.up, spec.down}, call, context, gpu);
 }
 
 /// Calls `visit(spec, dtype)` for every format, at the sizes of small, usual and huge layers.
@@ -71,27 +71,50 @@ TEST_P(GpuHeuristics, TheKernelsFollowEachOtherAsTheTokensGrow) {
         plan_of(qwen(), call_of(qwen(), tokens, 8, DType::kBFloat16), gpu).kernel_name;
     if (kernels.empty() || kernels.back() != name) kernels.push_back(name);
   }
-  std::vector<std::string_view> expected{"latency", "stream"};
-  if (gpu.has_wgmma) expected.emplace_back("prefill");
-  EXPECT_EQ(kernels, expected);
+  EXPECT_THAT(kernels,
+              testing::ElementsAre("latency", "stream", gpu.has_wgmma ? "prefill" : "prefill/mma"));
+}
+
+TEST_P(GpuHeuristics, OnlyHopperQuantizesActivationsAndOnlyInPrefill) {
+  const auto kernel = [](int tokens) {
+    return plan_of(qwen(), call_of(qwen(), tokens, 8, DType::kBFloat16), GetParam().gpu,
+                   {.quantizes_activations = true})
+        .kernel_name;
+  };
+  EXPECT_EQ(kernel(64), "stream");
+  EXPECT_EQ(kernel(4096), GetParam().gpu.has_wgmma ? "prefill/fp8" : "prefill/mma");
+}
+
+TEST_P(GpuHeuristics, TheUsualFormatsAllHaveAPrefillKernel) {
+  for (const Format& format :
+       {make_format("affine", 4, 32, DType::kFloat16),
+        make_format("affine", 8, 64, DType::kFloat16), make_format("fp8", 8, 128, DType::kFloat32),
+        make_format("nvfp4", 0, 0, DType::kFloat16), make_format("none", 0, 0, DType::kBFloat16)}) {
+    const GluSpec spec = make_glu_spec(format, 128, 2048, 768);
+    EXPECT_TRUE(plan_of(spec, call_of(spec, 4096, 8, DType::kBFloat16), GetParam().gpu)
+                    .kernel_name.starts_with("prefill"))
+        << to_string(format);
+  }
 }
 
 TEST_P(GpuHeuristics, BatchInvarianceKeepsOneKernel) {
   for (const int tokens : {1, 16, 4096}) {
     const ExpertCall call = call_of(qwen(), tokens, 8, DType::kBFloat16);
-    EXPECT_EQ(plan_of(qwen(), call, GetParam().gpu, true).kernel_name, "stream");
+    EXPECT_EQ(plan_of(qwen(), call, GetParam().gpu, {.batch_invariant = true}).kernel_name,
+              "stream");
   }
 }
 
 TEST_P(GpuHeuristics, EveryLaunchOfTheExpertsFitsTheCard) {
   constexpr std::array kStaticBytes{GemvShape::kStaticBytes, GroupedMmaShape::kStaticBytes,
+                                    PrefillMmaShape::kStaticBytes, GroupedWgmmaShape::kStaticBytes,
                                     GroupedWgmmaShape::kStaticBytes};
   const Gpu& gpu = GetParam().gpu;
   for_each_layer([&](const GluSpec& spec, DType dtype) {
     for (const auto& [tokens, top_k] :
-         {std::pair{1, 1}, {1, 8}, {1, 16}, {1, 32}, {3, 8}, {40, 2}, {4096, 8}}) {
+         {std::pair{1, 1}, {1, 8}, {1, 16}, {1, 32}, {3, 8}, {40, 2}, {4096, 4}, {4096, 8}}) {
       const ExpertCall call = call_of(spec, tokens, top_k, dtype);
-      const CallPlan plan = plan_of(spec, call, gpu);
+      const CallPlan plan = plan_of(spec, call, gpu, {.quantizes_activations = top_k == 4});
       const auto kernel = static_cast<GemmKernel>(plan.kernel);
       const bool is_gemv = kernel == GemmKernel::kGemv;
       for (const auto& [matrix, epilogue] :

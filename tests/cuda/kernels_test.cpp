@@ -1,4 +1,4 @@
-// Which kernel the cost model chooses. The tests of the layer rely on reaching all three.
+// Which kernel the cost model chooses. The tests of the layer rely on reaching them all.
 
 #include <cuda_runtime_api.h>
 
@@ -21,14 +21,15 @@ class Kernels : public OnEveryTarget {
   static std::string_view kernel_for_many() {
     int major = 0;
     EXPECT_EQ(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), cudaSuccess);
-    return major == 9 && cuda::compiled_architecture() == 90 ? "prefill" : "stream";
+    const bool has_wgmma = major == 9 && cuda::compiled_architecture() == 90 && GetParam().wgmma;
+    return has_wgmma ? "prefill" : "prefill/mma";
   }
 };
 
 INSTANTIATE_TEST_SUITE_P(, Kernels,
                          testing::Values(Target{.device = Device::cuda(), .path = Path::kFused},
-                                         Target{.device = Device::cuda(),
-                                                .path = Path::kGatherQmm}),
+                                         Target{.device = Device::cuda(), .path = Path::kGatherQmm},
+                                         Target{.device = Device::cuda(), .wgmma = false}),
                          testing::PrintToStringParamName());
 
 TEST_P(Kernels, TheKernelFollowsTheTokensForEachExpert) {
@@ -39,7 +40,8 @@ TEST_P(Kernels, TheKernelFollowsTheTokensForEachExpert) {
   EXPECT_EQ(plan(spec, 2, 8).kernel, "latency");
   EXPECT_EQ(plan(spec, 3, 8).kernel, "stream");
   EXPECT_EQ(plan(spec, 32, 8).kernel, "stream");
-  EXPECT_EQ(plan(spec, 33, 8).kernel, kernel_for_many());
+  EXPECT_EQ(plan(spec, 33, 8).kernel, kernel_for_many() == "prefill" ? "prefill" : "stream");
+  EXPECT_EQ(plan(spec, 65, 8).kernel, kernel_for_many());
 }
 
 TEST_P(Kernels, TheStreamKernelTakesWhatTheOthersCannot) {
@@ -48,10 +50,10 @@ TEST_P(Kernels, TheStreamKernelTakesWhatTheOthersCannot) {
   EXPECT_EQ(plan(spec, 1, 17).kernel, "stream");
   EXPECT_EQ(plan(spec, 1, 2, DType::kBFloat16, true).kernel, "stream");
 
-  EXPECT_EQ(plan(spec, 30, 2).kernel, kernel_for_many());
-  EXPECT_EQ(plan(spec, 30, 2, DType::kBFloat16, true).kernel, "stream");
-  EXPECT_EQ(plan(spec, 30, 2, DType::kFloat32).kernel, "stream");
-  EXPECT_EQ(plan(spec, 30, 2, DType::kFloat16).kernel, kernel_for_many());
+  EXPECT_EQ(plan(spec, 40, 2).kernel, kernel_for_many());
+  EXPECT_EQ(plan(spec, 40, 2, DType::kBFloat16, true).kernel, "stream");
+  EXPECT_EQ(plan(spec, 40, 2, DType::kFloat32).kernel, "stream");
+  EXPECT_EQ(plan(spec, 40, 2, DType::kFloat16).kernel, kernel_for_many());
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ TEST_P(Formats, EveryFormatInEveryType) {
     const Layer layer = load(synthetic);
     ASSERT_EQ(layer.stored.spec(0).gate.format, format);
     for (const DType dtype : kFloatTypes) {
-      for (const int tokens : {1, 7, 30}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
+      for (const int tokens : {1, 7, 35}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
     }
   }
 }
@@ -33,7 +33,29 @@ TEST_P(Formats, AffineWithScalesOfTheActivationsType) {
         const GluSpec spec = make_glu_spec(format, 1, 384, 128);
         const SyntheticGlu synthetic(spec);
         const Layer layer = load(synthetic);
-        for (const int tokens : {1, 9, 17})
+        for (const int tokens : {1, 9, 33})
+          expect_right(layer, random_batch(spec, tokens, 1, dtype));
+      }
+    }
+  }
+}
+
+TEST_P(Formats, ZeroPointsWithEitherTypeOfScales) {
+  for (const int group_size : {32, 64, 128}) {
+    for (const auto& [scales, is_symmetric] : {std::pair{DType::kFloat16, false},
+                                               {DType::kFloat16, true},
+                                               {DType::kBFloat16, false},
+                                               {DType::kBFloat16, true}}) {
+      const Format format =
+          with_zero_points(make_format("affine", 4, group_size, scales), is_symmetric)
+              .value_or(Format{});
+      SCOPED_TRACE(to_string(format));
+      const GluSpec spec = make_glu_spec(format, 1, 384, 128);
+      const SyntheticGlu synthetic(spec);
+      const Layer layer = load(synthetic);
+      ASSERT_EQ(layer.stored.spec(0).down.format, format);
+      for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
+        for (const int tokens : {1, 9, 33})
           expect_right(layer, random_batch(spec, tokens, 1, dtype));
       }
     }

@@ -93,7 +93,7 @@ SWITCHGLU_ON_ALL_HARDWARE(Gather);
 
 TEST_P(Gather, EveryFormatInEveryType) {
   for (Format format : all_formats()) {
-    if (!format.info().is_scaled()) continue;
+    if (!format.info().has_unpacked_ops) continue;
     if (format.info().has_offsets) format.offset_type = format.scale_type;
     for (const DType dtype : kFloatTypes) {
       expect_right(format, 3, 43, std::int64_t{320 / format.group_size | 1} * format.group_size,

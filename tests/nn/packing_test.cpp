@@ -59,5 +59,19 @@ TEST_P(Packing, RealShapesGrowByLessThanOneTwentieth) {
   }
 }
 
+TEST_P(Packing, ZeroPointsKeepTheirStoredSize) {
+  for (const int group_size : {32, 64, 128}) {
+    for (const bool is_symmetric : {false, true}) {
+      const Format format =
+          with_zero_points(make_format("affine", 4, group_size, DType::kFloat16), is_symmetric)
+              .value_or(Format{});
+      const MatrixSpec gate = make_glu_spec(format, 1, 2048, 768).gate;
+      const double stored = 2048 * 768 * (4 + (is_symmetric ? 16.0 : 20.0) / group_size) / 8;
+      EXPECT_LT(backend_for(GetParam().device).packed_bytes(gate), 1.01 * stored)
+          << to_string(format);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace switchglu::test

@@ -77,7 +77,7 @@ def test_quantize(source, change, tmp_path, monkeypatch):
 @pytest.mark.parametrize("layers_done", [1, 2])
 def test_a_model(source, change, layers_done, device):
     def load(progress):
-        return load_decoder(source, device, None, None, None, None, False, progress)
+        return load_decoder(source, device, None, None, None, None, False, None, progress)
 
     assert load(None).family == "gpt_oss"
     with pytest.raises(ValueError, match=CHANGED):

@@ -186,7 +186,7 @@ def test_a_model_outlives_its_files(tmp_path):
 def random_model(name, device, **sizes):
     format = ("affine", 4, 64)
     config = json.dumps(MODELS[name] | {"vocab_size": 500, "num_hidden_layers": 2} | sizes)
-    return _core.Model.of_seed(config, device, None, format, format, False, None)
+    return _core.Model.of_seed(config, device, None, format, format, False, None, None)
 
 
 @pytest.mark.parametrize("name", MODELS)

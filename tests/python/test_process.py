@@ -90,7 +90,7 @@ def limit(allowance):
 
 config, name, key = sys.argv[1:]
 format = ("affine", 4, 64)
-model = _core.Model.of_seed(config, "cpu", None, format, format, False, None)
+model = _core.Model.of_seed(config, "cpu", None, format, format, False, None, None)
 report = {}
 
 limit(200 << 20)

@@ -35,6 +35,15 @@ def in_fp8():
     return weights
 
 
+def with_zero_points():
+    weights, random = samples.layer(), np.random.default_rng(0)
+    for module in MODULES:
+        shape = weights.pop(f"{module}.biases").shape
+        weights[f"{module}.scales"] = weights[f"{module}.scales"].astype(np.float16)
+        weights[f"{module}.zero_points"] = random.integers(16, size=shape, dtype=np.uint8)
+    return weights
+
+
 def in_act_order():
     weights, random = samples.layer(bias=True), np.random.default_rng(0)
     for module, columns in zip(MODULES, (HIDDEN, HIDDEN, WIDTH), strict=True):
@@ -62,6 +71,7 @@ LAYERS = {
     "nvfp4": partial(samples.layer, mode="nvfp4", group_size=16),
     "global scales": with_global_scales,
     "fp8": in_fp8,
+    "zero points": with_zero_points,
     "none": partial(samples.layer, mode="none", bias=True),
     "act-order": in_act_order,
     "mixed experts": with_one_unquantized_expert,

@@ -21,10 +21,12 @@ bool Target::is_available() const {
   return device.kind == Device::Kind::kCuda ? cuda_device_count() > 0 : cpu::has(isa);
 }
 
-Options Target::options() const { return {.fused = path == Path::kFused, .max_isa = isa}; }
+Options Target::options() const {
+  return {.fused = path == Path::kFused, .max_isa = isa, .wgmma = wgmma};
+}
 
 std::ostream& operator<<(std::ostream& out, const Target& target) {
-  return out << hardware_of(target) << '_' << to_string(target.path);
+  return out << hardware_of(target) << (target.wgmma ? "_" : "_mma_") << to_string(target.path);
 }
 
 std::vector<Target> targets_on(Path path) {
@@ -39,6 +41,7 @@ std::vector<Target> targets_on(Path path) {
 std::vector<Target> all_targets() {
   std::vector<Target> targets = targets_on(Path::kFused);
   for (const Target& target : targets_on(Path::kGatherQmm)) targets.push_back(target);
+  targets.push_back({.device = Device::cuda(), .wgmma = false});
   return targets;
 }
 
@@ -124,6 +127,11 @@ std::vector<Format> all_formats() {
       const std::size_t turn = formats.size();
       formats.push_back({codec.index, group_size, type(turn + turn / 3),
                          codec.has_offsets ? type(turn) : DType::kFloat32});
+      if (codec.has_zero_points) {
+        formats.back().offset_type = DType::kUInt8;
+        formats.back().scale_type = type(turn);
+        formats.back().is_symmetric = group_size == 32;
+      }
     }
   }
   return formats;

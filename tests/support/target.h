@@ -22,12 +22,13 @@ struct Target {
   Device device;
   Isa isa = Isa::kPortable;  ///< on the CPU
   Path path = Path::kFused;
+  bool wgmma = true;  ///< on a GPU
 
   [[nodiscard]] bool is_available() const;
   [[nodiscard]] Options options() const;
 };
 
-/// Such as "avx2_fused" or "cuda_gather_qmm".
+/// Prints a name such as "avx2_fused", "cuda_gather_qmm" or "cuda_mma_fused".
 std::ostream& operator<<(std::ostream& out, const Target& target);
 
 std::vector<Target> all_targets();

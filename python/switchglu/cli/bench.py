@@ -39,6 +39,7 @@ def bench(
     bits: Annotated[int | None, typer.Option(min=1, max=32, help="Of the weights.")] = None,
     group_size: Annotated[int | None, typer.Option(min=1, max=1024, help="Of the weights.")] = None,
     batch_invariant: models.BatchInvariantOption = False,
+    act_bits: models.ActBitsOption = None,
     as_json: options.JsonOption = False,
     shape: Annotated[
         str | None,
@@ -98,7 +99,9 @@ def bench(
         raise ValueError(f"{_first_flag(for_model)} is for a whole model, but {other}")
 
     if model is not None and not for_layer and (for_model or not Path(model).is_file()):
-        source = bench_model.Source(model, device, dtype, bits, group_size, mode, batch_invariant)
+        source = bench_model.Source(
+            model, device, dtype, bits, group_size, mode, batch_invariant, act_bits
+        )
         bench_model.bench_model(source, bench_model.Settings(**for_model), as_json)
         return
 
@@ -117,7 +120,9 @@ def bench(
             "--shape, --mode, --bits, --group-size and --width do not apply to --model's layers"
         )
     counts = "1,16,512" if tokens is None else tokens
-    bench_layer.bench_layer(subject, counts, device, dtype, skewed, batch_invariant, as_json)
+    bench_layer.bench_layer(
+        subject, counts, device, dtype, skewed, batch_invariant, act_bits, as_json
+    )
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def bench_layer(
     dtype: options.DType,
     skewed: bool,
     batch_invariant: bool,
+    act_bits: int | None,
     as_json: bool,
 ) -> None:
     counts = options.parse_counts("--tokens", tokens, _core.MAX_BENCH_TOKENS)
@@ -37,7 +38,9 @@ def bench_layer(
     subject.spec.plan(1, subject.top_k, dtype.value, device)
 
     with terminal.console(stderr=True).status("Loading") as status:
-        settings = _core.BenchSettings(device, dtype.value, subject.top_k, skewed, batch_invariant)
+        settings = _core.BenchSettings(
+            device, dtype.value, subject.top_k, skewed, batch_invariant, act_bits
+        )
         benchmark = subject.load(settings)
         results = []
         for count in counts:
@@ -50,6 +53,7 @@ def bench_layer(
         "top_k": subject.top_k,
         "routing": "skewed" if skewed else "uniform",
         "batch_invariant": batch_invariant,
+        "act_bits": act_bits,
         "dtype": dtype.value,
         "device": device,
         "machine": _core.machine_name(device),

@@ -33,10 +33,11 @@ class Source:
     group_size: int | None
     mode: str | None
     batch_invariant: bool
+    act_bits: int | None
 
     def load(self) -> _core.Model:
         if not is_random_model(self.name):
-            form = (self.bits, self.group_size, self.mode, self.batch_invariant)
+            form = (self.bits, self.group_size, self.mode, self.batch_invariant, self.act_bits)
             return models.load(find_model(self.name), self.device, self.dtype, *form)
         name = self.name.lower()
         dtype = None if self.dtype is None else self.dtype.value
@@ -46,7 +47,14 @@ class Source:
         others = ("none", 0, 0) if name == "gpt-oss-20b" else experts
         with models.loading() as progress:
             return _core.Model.of_seed(
-                config, self.device, dtype, experts, others, self.batch_invariant, progress
+                config,
+                self.device,
+                dtype,
+                experts,
+                others,
+                self.batch_invariant,
+                self.act_bits,
+                progress,
             )
 
 
@@ -167,6 +175,7 @@ def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
         "device": model.device,
         "machine": _core.machine_name(source.device),
         "batch_invariant": source.batch_invariant,
+        "act_bits": source.act_bits,
         "max_tokens": settings.max_tokens,
         "runs": settings.runs,
         "weight_bytes": model.weight_bytes,

@@ -74,6 +74,7 @@ def generate(
     group_size: models.GroupSizeOption = None,
     mode: models.ModeOption = None,
     batch_invariant: models.BatchInvariantOption = False,
+    act_bits: models.ActBitsOption = None,
 ) -> None:
     """Stream a model's answer. Its reasoning and the rates go to standard error."""
     # The other commands start without this module's libraries.
@@ -94,7 +95,7 @@ def generate(
         asked = prompter.raw(prompt, context) if raw else prompter.chat(messages, None, context)
     reply = Reply(prompter.tokenizer, asked, stop or [], ignore_eos)
 
-    decoder = models.load(path, device, dtype, bits, group_size, mode, batch_invariant)
+    decoder = models.load(path, device, dtype, bits, group_size, mode, batch_invariant, act_bits)
     sampling = Sampling(
         max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos, repetition_penalty
     )

@@ -38,6 +38,10 @@ GroupSizeOption = Annotated[
 ModeOption = Annotated[
     str | None, typer.Option("--mode", help="Quantize to affine, mxfp4, mxfp8, nvfp4 or fp8.")
 ]
+ActBitsOption = Annotated[
+    int | None,
+    typer.Option("--act-bits", min=8, max=8, help="Quantize activations where that is quicker."),
+]
 BatchInvariantOption = Annotated[
     bool, typer.Option("--batch-invariant", help="Keep each token's bits independent of the batch.")
 ]
@@ -51,12 +55,15 @@ def load(
     group_size: int | None,
     mode: str | None,
     batch_invariant: bool,
+    act_bits: int | None,
 ) -> _core.Model:
     """Loads what `find_model` found."""
     name = None if dtype is None else dtype.value
     device = options.choose_device(device)
     with loading() as progress:
-        return load_decoder(path, device, name, bits, group_size, mode, batch_invariant, progress)
+        return load_decoder(
+            path, device, name, bits, group_size, mode, batch_invariant, act_bits, progress
+        )
 
 
 @contextmanager

@@ -62,6 +62,7 @@ def serve(
     group_size: models.GroupSizeOption = None,
     mode: models.ModeOption = None,
     batch_invariant: models.BatchInvariantOption = False,
+    act_bits: models.ActBitsOption = None,
 ) -> None:
     """Serve a model through OpenAI's API, until Ctrl-C or SIGTERM."""
     # The other commands start without these modules' libraries.
@@ -83,7 +84,9 @@ def serve(
     with _bind(host, port) as listener:
         path = find_model(model)
         with closing(Prompter(path)) as prompter:
-            decoder = models.load(path, device, dtype, bits, group_size, mode, batch_invariant)
+            decoder = models.load(
+                path, device, dtype, bits, group_size, mode, batch_invariant, act_bits
+            )
             batcher = _core.Batcher(decoder, cache_tokens, max_sequences)
             out.print(
                 f"{models.describe(decoder)}; {terminal.format_bytes(batcher.cache_bytes)} of KV "

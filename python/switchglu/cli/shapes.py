@@ -19,6 +19,7 @@ class Shape:
 DEFAULT_SHAPE = "qwen3-30b-a3b"
 SHAPES = {
     DEFAULT_SHAPE: Shape(2048, 768, 128, 8),
+    "qwen3.5-35b-a3b": Shape(2048, 512, 256, 8),
     "gpt-oss-20b": Shape(2880, 2880, 32, 4, mode="mxfp4", bias=True, activation="clipped_swiglu"),
     "mixtral-8x7b": Shape(4096, 14336, 8, 2),
     "qwen1.5-moe": Shape(2048, 1408, 60, 4),

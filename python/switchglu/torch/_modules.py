@@ -49,6 +49,7 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
     _metadata: dict[str, Any]
     _share: range | None = None  # The `experts` that it was loaded with.
     _batch_invariant = False
+    _act_bits: int | None = None
 
     def __init__(self, inner: _core.Layer | _core.Block, packed: torch.Tensor = None) -> None:
         torch.nn.Module.__init__(self)
@@ -75,6 +76,7 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
         module = cls(inner, *buffers)
         module._share = keywords.get("experts")
         module._batch_invariant = bool(keywords.get("batch_invariant"))
+        module._act_bits = keywords.get("act_bits")
         return module
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
@@ -103,6 +105,7 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
             swiglu_alpha=self.swiglu_alpha,
             swiglu_limit=self.swiglu_limit,
             batch_invariant=self._batch_invariant,
+            act_bits=self._act_bits,
             device=self.packed.device,
         )
 

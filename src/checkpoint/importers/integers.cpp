@@ -1,5 +1,6 @@
 // Integer codes whose weights are scale * (code - zero point), with N rows, K columns, b bits and G
-// groups. All become the affine format, with the offset -scale * zero point.
+// groups. All become the affine format. At 4 bits with 16-bit scales it keeps the zero points, and
+// otherwise it has the offset -scale * zero point.
 //
 // GPTQ                                        AWQ's gemm layout, of 4 bits
 //     qweight  [K * b / 32, N]   a column         qweight  [K, N / 8]   eight rows to a word
@@ -65,18 +66,29 @@ struct IntegerMatrix {
                      .row_stride = is_shared ? 0 : row_stride,
                      .column_stride = is_transposed ? rows : 1,
                      .to_type = scales->dtype};
+    Format format = format_for(codes, Affine<4>::kMode, bits, op.group_size, scales->dtype);
     const Shape bytes{rows, columns * bits / 8};
     Module module{
         .weight = Part{codes.name, TensorView{codes->data, DType::kUInt8, bytes, codes->device}},
         .scales = convert_scales(scales, {rows}, columns, op),
         .bias = source.find("bias"),
-        .format = format_for(codes, Affine<4>::kMode, bits, op.group_size, scales->dtype),
         .columns = columns};
     op.zero_points = zero_points;
-    op.to_type = is_symmetric ? scales->dtype : DType::kFloat32;
+    format.offset_type = is_symmetric ? scales->dtype : DType::kFloat32;
+    if (has_codes_as_zero_points())
+      format = with_zero_points(format, is_symmetric).value_or(format);
+    op.to_type = format.offset_type;
     module.offsets = convert_scales(scales, {rows}, columns, op);
-    module.format->offset_type = op.to_type;
+    module.format = format;
     return module;
+  }
+
+  /// Only an int8 tensor can hold a zero point that is no code.
+  [[nodiscard]] bool has_codes_as_zero_points() const {
+    if (!zeros || zero_points.packing != Packing::kInt8) return true;
+    return std::ranges::all_of(host_bytes(zeros), [&](std::byte point) {
+      return (static_cast<std::int8_t>(point) + (1 << (bits - 1))) >> bits == 0;
+    });
   }
 
   /// Returns the columns in the order of the groups that act-order's `g_idx` gives them, or nothing

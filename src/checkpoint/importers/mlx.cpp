@@ -11,6 +11,7 @@
 
 #include "checkpoint/importers/importers.h"
 #include "core/refuse.h"
+#include "formats/codecs/affine.h"
 #include "formats/codecs/fp8.h"
 #include "ops/backend.h"
 
@@ -33,16 +34,39 @@ std::vector<std::int32_t> read_column_order(const Part& order, int rank) {
   return columns;
 }
 
+void add_zero_points(Module& module, const Part& points) {
+  if (module.offsets) refuse("{} is there beside {}", points.name, module.offsets.name);
+  const int rank = std::max(module.weight->shape.rank(), 1);
+  require(module.weight, {DType::kUInt32, DType::kInt32}, rank);
+  require(module.scales, {DType::kFloat16, DType::kBFloat16}, rank);
+  const std::vector<std::byte> values = host_bytes(require(points, {DType::kUInt8}, rank));
+  const auto [least, largest] = std::ranges::minmax(values);
+  if (static_cast<int>(largest) > 15) {
+    refuse("{} holds {}: expected 0 to 15", points.name, static_cast<int>(largest));
+  }
+  module.offsets = points;
+  const std::int64_t columns = module.weight->shape[-1] * kWordBits / 4;
+  if (module.columns && *module.columns != columns) {
+    refuse("{} has {} columns, but its order has {}", module.weight.name, columns, *module.columns);
+  }
+  module.columns = columns;
+  const std::int64_t group_size = ceil_div(columns, module.scales->shape[-1]);
+  module.format = with_zero_points(
+      format_for(module.weight, Affine<4>::kMode, 4, group_size, module.scales->dtype),
+      least == largest && static_cast<int>(least) == kSymmetricZeroPoint);
+}
+
 using Formats = std::vector<Format>;
 
 int bits_of(const Format& format) { return format.info().bits; }
 int group_size_of(const Format& format) { return format.group_size; }
 std::string_view mode_of(const Format& format) { return format.info().mode; }
 
-/// Returns every choice that the codecs allow, but for the offsets' type.
+/// Returns every choice that the codecs allow, but for the offsets' type or zero points.
 Formats all_formats() {
   Formats formats;
   for (const CodecInfo& codec : codecs()) {
+    if (codec.has_zero_points) continue;
     if (!codec.is_scaled()) formats.push_back({.codec = codec.index});
     for (const int group_size : codec.group_sizes) {
       for (const DType scale_type : codec.scale_types) {
@@ -171,8 +195,8 @@ Format solve_scaled(const Module& module, const DeclaredFormat& declared, const 
 
 /// It takes unquantized modules too, and what `unpack` adds to MLX's layout.
 Module from_mlx(const Source& source) {
-  source.allow_only(
-      "an MLX", {"weight", "scales", "biases", "global_scale", "global_factor", "column_order"});
+  source.allow_only("an MLX", {"weight", "scales", "biases", "global_scale", "global_factor",
+                               "column_order", "zero_points"});
   Module module{source.find("weight"), source.find("scales"), source.find("biases"),
                 source.find("bias"), source.find("global_scale")};
   if (!module.weight) refuse("{} is missing", module.weight.name);
@@ -186,6 +210,7 @@ Module from_mlx(const Source& source) {
     module.column_order = read_column_order(order, rank - 1);
     module.columns = order->shape[-1];
   }
+  if (const Part points = source.find("zero_points")) add_zero_points(module, points);
   if (module.scales && module.weight->dtype == DType::kE4M3 && rank > 0 &&
       is_float(module.scales->dtype)) {
     // fp8 is not one of MLX's modes, and the type of its codes tells it from affine.
@@ -234,6 +259,7 @@ Format solve_format(const Module& module, const DeclaredFormat& declared, const 
   }
 
   if (!module.offsets) refuse("{} is missing: mode {} needs it", module.offsets.name, codec.mode);
+  if (codec.has_zero_points) return format;
   format.offset_type = module.offsets->dtype;
   const Formats same_codec =
       those(all_formats(), [&](const Format& other) { return other.codec == format.codec; });

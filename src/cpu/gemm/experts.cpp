@@ -235,7 +235,7 @@ CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpCo
 }
 
 CallPlan plan(const MatrixSpec& spec, const ExpertCall& call, const OpContext& context) {
-  CallPlan chosen = choose_kernel(spec, !spec.exceeds(call.dtype), call, context);
+  CallPlan chosen = choose_kernel(spec, !spec.exceeds(call.dtype), call, context.exact());
   chosen.workspace_bytes = bytes_of<ProjectionWorkspace>(spec, call.routing);
   return chosen;
 }
@@ -262,7 +262,8 @@ void run(const Gemm& op, const OpContext& context) {
     pool->prefetch({op.next->data, static_cast<std::size_t>(Layout(op.next->spec).bias_at)});
   }
   ExpertCall call = op.call();
-  const Kernels& kernels = kernels_of(choose_kernel(spec, !spec.exceeds(op.dtype), call, context));
+  const Kernels& kernels =
+      kernels_of(choose_kernel(spec, !spec.exceeds(op.dtype), call, context.exact()));
   for (int first = 0; first < op.tokens; first += kDenseTokens) {
     call.routing.tokens = std::min(op.tokens - first, kDenseTokens);
     call.x = static_cast<const std::byte*>(op.x) + first * spec.columns * size_of(op.dtype);

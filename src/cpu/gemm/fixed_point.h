@@ -50,12 +50,27 @@ struct Bytes {
   }
 };
 
+inline constexpr int kRun = 16;
+
+/// Stores a run of an input's columns as bytes, in the order of the parts of `Codes`.
+template <class Codes>
+SWITCHGLU_INLINE void store_bytes(const Vector<std::int32_t, kRun>& values, std::byte* to) {
+  constexpr int kParts = Codes::kParts;
+  using Run = Vector<std::int8_t, kRun>;
+  // GCC narrows by more than a half one lane at a time.
+  const auto halves = __builtin_convertvector(values, Vector<std::int16_t, kRun>);
+  const Run bytes = __builtin_convertvector(halves, Run);
+  const Run dealt = [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
+    return __builtin_shufflevector(
+        bytes, bytes, (kAt - kAt % (4 * kParts) + kAt % 4 * kParts + kAt / 4 % kParts)...);
+  }(std::make_integer_sequence<int, kRun>());
+  std::memcpy(to, &dealt, kRun);
+}
+
 /// A staged span lies in the room of its floats: each digit's bytes in the order of the parts, and
 /// at the end the power of two. Returns the sum of what the digits stand for.
 template <class Simd, class Code>
 float stage_span(const float* values, int columns, float* span) {
-  constexpr int kRun = 16;
-  constexpr int kParts = Bytes<Simd, Code>::kParts;
   // Compared as integers, so that NaN is the largest.
   std::uint32_t largest = 0;
   for (int i = 0; i < columns; ++i) largest = std::max(largest, bits_of(values[i]) & 0x7FFFFFFF);
@@ -67,7 +82,6 @@ float stage_span(const float* values, int columns, float* span) {
   const float unit = float_from_bits(finite ? (exponent + carries) << 23 : kNanBits);
   const float inverse = float_from_bits((254 - exponent - carries) << 23);
 
-  using Run = Vector<std::int8_t, kRun>;
   std::array<std::int32_t, kMaxSpan> rests;
   std::int32_t sum = 0;
   for (int i = 0; i < columns; ++i) {
@@ -80,16 +94,9 @@ float stage_span(const float* values, int columns, float* span) {
     std::memcpy(&rest, &rests[first], sizeof rest);
     for (int digit = 0; digit < kDigits; ++digit) {
       const auto carry = (rest + (1 << (Simd::kDigitBits - 1))) >> Simd::kDigitBits;
-      // GCC narrows by more than a half one lane at a time.
-      const auto halves = __builtin_convertvector(rest - carry * (1 << Simd::kDigitBits),
-                                                  Vector<std::int16_t, kRun>);
-      const Run bytes = __builtin_convertvector(halves, Run);
-      const Run dealt = [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
-        return __builtin_shufflevector(
-            bytes, bytes, (kAt - kAt % (4 * kParts) + kAt % 4 * kParts + kAt / 4 % kParts)...);
-      }(std::make_integer_sequence<int, kRun>());
-      std::memcpy(reinterpret_cast<std::byte*>(span) + std::ptrdiff_t{digit} * columns + first,
-                  &dealt, kRun);
+      store_bytes<Bytes<Simd, Code>>(
+          rest - carry * (1 << Simd::kDigitBits),
+          reinterpret_cast<std::byte*>(span) + std::ptrdiff_t{digit} * columns + first);
       rest = carry;
     }
   }

@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "core/common.h"
 #include "cpu/gemm/dequant.h"
@@ -121,7 +122,7 @@ inline constexpr int kRegisterTokens = [] {
 }();
 
 template <class Simd>
-consteval int strip_rows(int tokens, int held) {
+consteval int microtile_rows(int tokens, int held) {
   int rows = kBlockRows;
   while (rows > kTileRows && !fits<Simd>(rows, tokens, held)) rows /= 2;
   return rows;
@@ -224,7 +225,7 @@ template <class Simd, class Code, int kTokens, Mode kMode>
 SWITCHGLU_INLINE void add_span(const Span& span, const BlockCursor& start,
                                const float* const* inputs, BlockRow* totals, Panel* panel) {
   using Decode = Decoder<Simd, Code>;
-  constexpr int kRows = strip_rows<Simd>(kTokens, Decode::kHeld);
+  constexpr int kRows = microtile_rows<Simd>(kTokens, Decode::kHeld);
   constexpr int kStepBytes = Decode::kStep * kColumnBytes<Code>;
   // A microtile of many tokens has no registers left for its words.
   constexpr bool kRereadsWords = Decode::kStep > 1 && Decode::kHeld == 0 && kRows > kTileRows;
@@ -298,6 +299,28 @@ SWITCHGLU_INLINE void load_factors(const BlockCursor& cursor, int skip, DType dt
   });
 }
 
+/// Sets a group's offsets from its scales and its zero points.
+template <class Simd>
+SWITCHGLU_INLINE void load_zero_points(const BlockCursor& cursor, const Layout& layout,
+                                       Span& span) {
+  constexpr int kWordRows = 8;
+  const auto lanes = []<std::uint32_t... kLane>(std::integer_sequence<std::uint32_t, kLane...>) {
+    return Words<Simd>{kLane...};
+  }(std::make_integer_sequence<std::uint32_t, Simd::kLanes>());
+#pragma GCC unroll 16
+  for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
+    Words<Simd> points = Words<Simd>{} + kSymmetricZeroPoint;
+    if (layout.has_nibbles()) {
+      const std::byte* words = cursor.row(row, 0) + layout.offsets_at;
+      const Words<Simd> rows = lanes + static_cast<std::uint32_t>(row % kTileRows);
+      const Words<Simd> low = Words<Simd>{} + load_unaligned<std::uint32_t>(words);
+      const Words<Simd> high = Words<Simd>{} + load_unaligned<std::uint32_t>(words + 4);
+      points = (rows < kWordRows ? low : high) >> rows % kWordRows * 4 & 15;
+    }
+    store<Simd>(&span.offsets[row], -load<Simd>(&span.scales[row]) * from_integers<Simd>(points));
+  }
+}
+
 /// Calls `visitor(span, cursor)` for a block's spans in turn, with the cursor at their codes.
 template <class Simd, class Codec, class Visitor>
 SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) {
@@ -328,7 +351,9 @@ SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) 
       if (layout.codes_at > kCacheLine) cursor.prefetch(2 * kCacheLine);
       load_factors<Simd, Codec>(cursor, 0, format.scale_type, span.scales);
     }
-    if constexpr (Codec::kHasOffsets) {
+    if constexpr (Codec::kHasZeroPoints) {
+      load_zero_points<Simd>(cursor, layout, span);
+    } else if constexpr (Codec::kHasOffsets) {
       load_factors<Simd, Codec>(cursor, layout.offsets_at, format.offset_type, span.offsets);
     }
     cursor.at += layout.codes_at;

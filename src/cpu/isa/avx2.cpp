@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-#include "cpu/gemm/fixed_point.h"
+#include "cpu/gemm/int8.h"
 #include "cpu/isa/table.h"
 
 namespace switchglu::cpu {
@@ -59,6 +59,7 @@ struct Avx2Integers : Avx2 {
   static constexpr int kMaxCodeBits = 4;
   static constexpr int kMicroRows = kTileRows;
   static constexpr int kMicroTokens = 1;
+  static constexpr int kInt8Tokens = 5;
 
   using Sums = Vector<std::int16_t, 2 * kLanes>;
 
@@ -81,6 +82,11 @@ struct Avx2Integers : Avx2 {
     return from_integers<Avx2>(sum);
   }
 
+  static Words widen_sums(Sums sums) {
+    return reinterpret_cast<Words>(
+        _mm256_madd_epi16(reinterpret_cast<__m256i>(sums), _mm256_set1_epi16(1)));
+  }
+
   static Words look_up(Vector<std::uint8_t, 16> table, Words bytes) {
     return reinterpret_cast<Words>(
         _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(reinterpret_cast<__m128i>(table)),
@@ -93,5 +99,6 @@ struct Avx2Integers : Avx2 {
 constinit const Kernels avx2_kernels = make_kernels<Avx2>(Codecs{});
 constinit const CodecTable avx2_fixed_point_codecs =
     fixed_point::make_table<Avx2Integers>(Codecs{});
+constinit const CodecTable avx2_int8_codecs = int8::make_table<Avx2Integers>(Codecs{});
 
 }  // namespace switchglu::cpu

@@ -1,6 +1,6 @@
 // AVX-512 with byte instructions and integer dot products.
 
-#include "cpu/gemm/fixed_point.h"
+#include "cpu/gemm/int8.h"
 #include "cpu/isa/avx512.h"
 
 namespace switchglu::cpu {
@@ -11,6 +11,7 @@ struct Vnni : Avx512 {
   static constexpr int kMaxCodeBits = 8;
   static constexpr int kMicroRows = kBlockRows;
   static constexpr int kMicroTokens = 2;
+  static constexpr int kInt8Tokens = 6;
 
   using Sums = Words;
 
@@ -25,6 +26,8 @@ struct Vnni : Avx512 {
     return fma(from_integers<Vnni>(sums[2]), broadcast<Vnni>(1 << 2 * kDigitBits), low);
   }
 
+  static Words widen_sums(Sums sums) { return sums; }
+
   static Words look_up(Vector<std::uint8_t, 16> table, Words bytes) {
     return reinterpret_cast<Words>(
         _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, reinterpret_cast<__m128i>(table)),
@@ -35,5 +38,6 @@ struct Vnni : Avx512 {
 }  // namespace
 
 constinit const CodecTable vnni_fixed_point_codecs = fixed_point::make_table<Vnni>(Codecs{});
+constinit const CodecTable vnni_int8_codecs = int8::make_table<Vnni>(Codecs{});
 
 }  // namespace switchglu::cpu

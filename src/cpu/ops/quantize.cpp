@@ -16,7 +16,7 @@ void run(const Quantize& op, const OpContext& /*context*/) {
 void run(const Dequantize& op, const OpContext& /*context*/) {
   constexpr std::int64_t kWorthThreads = 4096;
   visit_codec(op.format, [&]<class Codec>(Codec) {
-    if constexpr (Codec::kHasUnpackedOps) {
+    if constexpr (Codec::kIsScaled) {
       parallel_for(op.vectors > kWorthThreads, op.vectors, [&](std::int64_t index) {
         std::int64_t at = index * Dequantize::kVector;
         for (const float value : op.values<Codec>(index)) {

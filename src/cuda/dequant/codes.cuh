@@ -174,7 +174,7 @@ struct CodeConverter<Code, X, false, CodeFamily::kFloat> {
 
 /// Loads this lane's words of a subtile in shared memory.
 template <int kBits>
-__device__ void load_words(std::uint32_t (&words)[kBits], std::uint32_t subtile) {
+__device__ void load_words(std::uint32_t* words, std::uint32_t subtile) {
   const unsigned lane = lane_index();
   constexpr int kWords = words_per_vector(kBits);
   struct alignas(4 * kWords) Vector {

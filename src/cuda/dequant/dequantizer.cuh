@@ -1,8 +1,8 @@
 #pragma once
 
-// From codes to whole weights, rounded once to the activations' 16-bit type. Only the WGMMA kernel
-// does this: with many tokens it is cheaper to scale each weight once than to scale each group's
-// sum for every token.
+// From codes to whole weights, rounded once to the activations' 16-bit type. Only the prefill
+// kernels do this: with many tokens it is cheaper to scale each weight once than to scale each
+// group's sum for every token.
 //
 // A masked code is already a 16-bit float, though a subnormal one: an integer q reads as q / 2^133
 // in bfloat16, and as q / 2^24 in float16. So one FMA makes a weight of it, if the scale is as much
@@ -45,11 +45,6 @@ class Dequantizer {
  public:
   using Scales = std::conditional_t<kWorksInX, Packed2<X>, float2>;
 
-  /// What a code is multiplied by and added to, within one group.
-  struct Group {
-    Scales scales, offsets;
-  };
-
   /// `row_exponents` are the rows' entries of `WeightParts::row_exponents`.
   __device__ explicit Dequantizer(char2 row_exponents) {
     const int even = row_scale_exponent(row_exponents.x);
@@ -66,7 +61,24 @@ class Dequantizer {
 
   __device__ float2 row_scales() const { return row_scales_; }
 
-  __device__ Group group(Scales scales, Scales offsets) const {
+  /// Returns the A fragment of MMA number `mma` of `words`. `all` is their
+  /// `ScaleFragment`.
+  template <class AllScales>
+  __device__ uint4 fragment(const AllScales& all, int n_tile, const std::uint32_t* words,
+                            int mma) const {
+    const int step = mma * 16 / Config::kScaleK;
+    const Group group = group_of(all.scales[n_tile][step], all.offsets[n_tile][step]);
+    return {pair(group, words, 4 * mma), pair(group, words, 4 * mma + 1),
+            pair(group, words, 4 * mma + 2), pair(group, words, 4 * mma + 3)};
+  }
+
+ private:
+  /// What a code is multiplied by and added to, within one group.
+  struct Group {
+    Scales scales, offsets;
+  };
+
+  __device__ Group group_of(Scales scales, Scales offsets) const {
     if constexpr (kUsesSubnormals) {
       scales = Bits::multiply(scales.bits, scale_factors_.bits);
       if (kSecondPower != 0) scales = Bits::multiply(scales.bits, Bits::power_of_two(kSecondPower));
@@ -82,13 +94,6 @@ class Dequantizer {
     return {scales, offsets};
   }
 
-  /// Returns the A fragment of a subtile's MMA number `mma`.
-  __device__ static uint4 fragment(const Group& group, const std::uint32_t* words, int mma) {
-    return {pair(group, words, 4 * mma), pair(group, words, 4 * mma + 1),
-            pair(group, words, 4 * mma + 2), pair(group, words, 4 * mma + 3)};
-  }
-
- private:
   __device__ static int row_scale_exponent(int exponent) {
     if constexpr (kUsesSubnormals) {
       // This is the least that keeps both the row's largest scale and its factor finite.
@@ -126,6 +131,53 @@ class Dequantizer {
   float2 row_scales_;
   Scales scale_factors_{};
   Scales offset_factors_{};
+};
+
+/// Dequantizes 4-bit codes with zero points, as (code - zero point) * scale. Scale * zero point
+/// would not fit 16 bits, but the difference is exact. One FMA takes it from the subnormal code,
+/// and leaves it too small by a power of two. A scale of the other 16-bit type is rounded to X.
+template <class Config>
+class ZeroPointDequantizer {
+  using X = typename Config::X;
+  using Bits = HalfOps<X>;
+  static constexpr int kLargestPower = Bits::kExponentBias;
+  static constexpr int kTooSmall = Bits::kMantissa - 1;
+
+ public:
+  using Scales = float2;
+
+  __device__ explicit ZeroPointDequantizer(char2 row_exponents) {
+    // In float16 a row's largest scale goes to the top of the range.
+    const int even = Bits::kIsBFloat ? 0 : row_exponents.x - kFloat16Exponent;
+    const int odd = Bits::kIsBFloat ? 0 : row_exponents.y - kFloat16Exponent;
+    factors_ = {exp2_of(-even), exp2_of(-odd)};
+    row_scales_ = {exp2_of(even + kTooSmall), exp2_of(odd + kTooSmall)};
+  }
+
+  __device__ float2 row_scales() const { return row_scales_; }
+
+  template <class AllScales>
+  __device__ uint4 fragment(const AllScales& all, int n_tile, const std::uint32_t* words,
+                            int mma) const {
+    const int step = mma * 16 / Config::kScaleK;
+    const float2 floats = times(all.scales[n_tile][step], factors_);
+    const Packed2<X> scales = pack2<X>(floats.x, floats.y);
+    const Packed2<X> minus_zeros = Bits::multiply(
+        all.zero_points[n_tile][step], Bits::power_of_two(kLargestPower) | in_both_halves(0x8000));
+    const auto pair = [&](int index) {
+      // An odd row's code stays four bits above the even row's, so that they share a shift.
+      const int place = index % 2 * 4;
+      const std::uint32_t code = extract(words, index * 4, 4, place) & in_both_halves(15 << place);
+      const Packed2<X> difference = Bits::multiply_add(
+          code, Bits::power_of_two(kLargestPower - place), Bits::broadcast(minus_zeros, index % 2));
+      return Bits::multiply(difference.bits, Bits::broadcast(scales, index % 2)).bits;
+    };
+    return {pair(4 * mma), pair(4 * mma + 1), pair(4 * mma + 2), pair(4 * mma + 3)};
+  }
+
+ private:
+  float2 factors_;
+  float2 row_scales_;
 };
 
 }  // namespace switchglu::cuda

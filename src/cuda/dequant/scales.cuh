@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "cuda/dequant/codes.cuh"
+#include "cuda/params.h"
 #include "formats/codec.h"
 
 namespace switchglu::cuda {
@@ -18,19 +19,31 @@ constexpr DType usual_scale_type(TypeList<Types...> /*types*/) {
   return sizeof...(Types) == 1 ? kTypes[0] : kDTypeOf<X>;
 }
 
-/// All that a GEMM kernel is compiled for: a codec, and X, the activations' type.
+/// All that a GEMM kernel is compiled for: a codec, and X, the type of the activations that it
+/// writes. Those that it reads are of X's type too, or else E4M3.
 ///
-/// A `GroupSize` other than 0 also fixes the scales' type, to the activations' where the codec
-/// leaves a choice. That makes a K-tile's layout constant, and the main loop a third shorter. With
-/// 0, the kernel serves every format of the codec.
-template <class CodecType, class XType, int GroupSize>
+/// A `GroupSize` other than 0 also fixes the scales' size, and mostly their type. That makes a
+/// K-tile's layout constant, and the main loop a third shorter. With 0, the kernel serves every
+/// format of the codec.
+template <class CodecType, class XType, int GroupSize, class InputType = XType>
 struct GemmConfig {
   using Codec = CodecType;
   using X = XType;
+  using Input = InputType;
   static constexpr int kBits = Codec::Code::kBits;
   static constexpr int kTileK = tile_k(kBits);
+  static constexpr bool kIsFp8 = std::is_same_v<Input, E4M3>;
+
+  static constexpr bool kHasExactFp8 =
+      kIsFp8 && has_exact_fp8(kBits, GroupSize, Codec::kHasZeroPoints);
 
   static constexpr bool kIsSpecialized = GroupSize != 0 || !Codec::kIsScaled;
+  static constexpr bool kNarrowsScales = kIsSpecialized && Codec::ScaleTypes::kSize > 1;
+  /// A kernel that converts its scales anyway takes either 16-bit type.
+  static constexpr bool kTakesEitherHalf = kNarrowsScales && (Codec::kHasZeroPoints || kIsFp8);
+  using ScaleTypes = std::conditional_t<
+      kTakesEitherHalf, TypeList<BFloat16, Float16>,
+      std::conditional_t<kNarrowsScales, TypeList<X>, typename Codec::ScaleTypes>>;
 
   /// The type of the usual scales, or of unscaled weights themselves.
   static constexpr DType kMagnitudeType = [] {
@@ -44,10 +57,20 @@ struct GemmConfig {
   /// A *scale step* is this many columns, after which the scales are applied.
   static constexpr int kScaleK = scale_step(Codec::kGroupSizes, GroupSize);
 
+  /// Returns the layout of a K-tile, with as many constants in it as the kernel has.
   SWITCHGLU_INLINE static KTileLayout k_tile(const Layout& layout) {
     constexpr KTileLayout kFixed(kBits, GroupSize, kMagnitudeType,
                                  Codec::kHasOffsets ? std::optional(kMagnitudeType) : std::nullopt);
-    return kIsSpecialized ? kFixed : layout.k_tile;
+    KTileLayout k_tile = kIsSpecialized ? kFixed : layout.k_tile;
+    if constexpr (kTakesEitherHalf) {
+      k_tile.scale_type = layout.k_tile.scale_type;
+      k_tile.offset_type = layout.k_tile.offset_type;
+    }
+    if constexpr (Codec::kHasZeroPoints) {
+      k_tile.codes_start = layout.k_tile.codes_start;
+      k_tile.bytes = layout.k_tile.bytes;
+    }
+    return k_tile;
   }
 };
 
@@ -79,29 +102,68 @@ struct ScaleFragment {
 
   Values scales;
   Values offsets;
+  std::uint32_t zero_points[kNTiles][kSteps];  ///< the even row's in the low half
 
   __device__ ScaleFragment(const KTileLayout& k_tile, std::uint32_t k_tiles, int n_tile_stride,
                            int first_step) {
-    const auto load = [&](auto types, Values& values, int at, DType dtype) {
-      const int shift = k_tile.group_shift - std::countr_zero(unsigned{Config::kScaleK});
-      const int first_row = lane_index() / 4 * 2;
-      visit_scale_type(types, dtype, [&]<class T>(T) {
+    const int shift = k_tile.group_shift - std::countr_zero(unsigned{Config::kScaleK});
+    const int first_row = lane_index() / 4 * 2;
+    const auto load = [&](Values& values, int at, DType dtype) {
+      if constexpr (Codec::kIsScaled) {
+        visit_scale_type(typename Config::ScaleTypes{}, dtype, [&]<class T>(T) {
 #pragma unroll
-        for (int i = 0; i < kNTiles * kSteps; ++i) {
-          const int group = (first_step + i % kSteps) >> shift;
-          const int in_k_tile = at + (group * kTileN + first_row) * sizeof(T);
-          values[i / kSteps][i % kSteps] =
-              convert(load_scales<T, X>(k_tiles + i / kSteps * n_tile_stride + in_k_tile));
-        }
-      });
+          for (int i = 0; i < kNTiles * kSteps; ++i) {
+            const int group = (first_step + i % kSteps) >> shift;
+            const int in_k_tile = at + (group * kTileN + first_row) * sizeof(T);
+            values[i / kSteps][i % kSteps] =
+                convert(load_scales<T, X>(k_tiles + i / kSteps * n_tile_stride + in_k_tile));
+          }
+        });
+      }
     };
-    // Where a specialized kernel had a choice, its scales are of X's type.
-    using Types = typename Codec::ScaleTypes;
-    constexpr std::conditional_t<Config::kIsSpecialized && (Types::kSize > 1), TypeList<X>, Types>
-        kTypes;
-    if constexpr (Codec::kIsScaled) load(kTypes, scales, 0, k_tile.scale_type);
-    if constexpr (Codec::kHasOffsets)
-      load(kTypes, offsets, k_tile.offsets_start, k_tile.offset_type);
+    load(scales, 0, k_tile.scale_type);
+    if constexpr (Codec::kHasZeroPoints) {
+#pragma unroll
+      for (int i = 0; i < kNTiles * kSteps; ++i) {
+        const int group = (first_step + i % kSteps) >> shift;
+        const int in_k_tile = k_tile.offsets_start + group / 2 * kTileN + first_row;
+        const std::uint32_t both =
+            k_tile.has_zero_points()
+                ? *ptx::shared<std::uint16_t>(k_tiles + i / kSteps * n_tile_stride + in_k_tile)
+                : kSymmetricZeroPoint * 0x1111;
+        zero_points[i / kSteps][i % kSteps] =
+            __byte_perm(both, 0, 0x4140) >> group % 2 * 4 & in_both_halves(15);
+      }
+    } else if constexpr (Codec::kHasOffsets) {
+      load(offsets, k_tile.offsets_start, k_tile.offset_type);
+    }
+  }
+
+  __device__ float scale(int n_tile, int step, bool odd) const {
+    if constexpr (!Codec::kIsScaled) return 1;
+    return odd ? scales[n_tile][step].y : scales[n_tile][step].x;
+  }
+
+  /// Returns the offset of a row's codes as `Converter` leaves them, with its magic bias.
+  template <class Converter>
+  __device__ float offset(int n_tile, int step, bool odd) const {
+    static_assert(Codec::kHasOffsets || Converter::magic_bias(false) == 0,
+                  "an offset cancels the magic bias");
+    const float magic = Converter::magic_bias(odd);
+    if constexpr (Codec::kHasZeroPoints) {
+      // The zero point goes into the mantissa of a power of two too, which is mostly the same one.
+      constexpr unsigned kBase = std::max(Converter::magic_bias(false), 16.0F);
+      constexpr int kPlace = 23 - std::countr_zero(kBase);
+      const std::uint32_t both = zero_points[n_tile][step];
+      const float biased =
+          float_from_bits((odd ? both >> 16 : both) << kPlace | bits_of(float{kBase}));
+      return -(biased - (kBase - magic)) * scale(n_tile, step, odd);
+    } else if constexpr (Codec::kHasOffsets) {
+      return fmaf(-magic, scale(n_tile, step, odd),
+                  odd ? offsets[n_tile][step].y : offsets[n_tile][step].x);
+    } else {
+      return 0;
+    }
   }
 
   /// Adds one scale step of one row to `sum`, given the sums of its converted codes times x, and of
@@ -109,15 +171,8 @@ struct ScaleFragment {
   __device__ void scale_into(float& sum, int n_tile, int step, bool odd, float dot,
                              float x_sum) const {
     using Converter = CodeConverter<typename Codec::Code, X>;
-    static_assert(Codec::kHasOffsets || Converter::magic_bias(false) == 0,
-                  "an offset cancels the magic bias");
-    const auto of_row = [&](const Values& values) {
-      return odd ? values[n_tile][step].y : values[n_tile][step].x;
-    };
-    const float scale = Codec::kIsScaled ? of_row(scales) : 1;
-    if constexpr (Codec::kHasOffsets)
-      sum = fmaf(fmaf(-Converter::magic_bias(odd), scale, of_row(offsets)), x_sum, sum);
-    sum = fmaf(scale, dot, sum);
+    if constexpr (Codec::kHasOffsets) sum = fmaf(offset<Converter>(n_tile, step, odd), x_sum, sum);
+    sum = fmaf(scale(n_tile, step, odd), dot, sum);
   }
 
  private:

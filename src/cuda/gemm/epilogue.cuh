@@ -51,6 +51,7 @@ __device__ void store(void* y, int columns, int row, int column, float2 values) 
 /// `Consumer` holds the accumulators, and has these members:
 ///   kBatchMmas                     how many times 8 tokens are in a batch
 ///   kRounds                        whether the kernel serves `Epilogue::kScaleRounded`
+///   kScalesInputs                  whether every token was scaled by its exponent, to fit FP8
 ///   row_scales(n_tile)             the factors by which a lane's two rows are too small
 ///   for_each_batch<kHot>(finish)   calls `finish(first token, sum)`, unrolled only if `kHot`
 /// `sum(n_tile, i)` gives four accumulators for each 8 tokens, as `mma` lays them out.
@@ -130,9 +131,13 @@ class WarpEpilogue {
             batch.scores[i] = tile_.tokens[token].score;
 #pragma unroll
             for (int which = 0; which < kWarpNTiles; ++which) {
+              float2 values{sum(which, at), sum(which, at + 2)};
+              if constexpr (Consumer::kScalesInputs) {
+                const float fp8_scale = exp2_of(tile_.exponents[token]);
+                values = times(values, {fp8_scale, fp8_scale});
+              }
               batch.values[which][i] = scale_and_bias_[which].apply(
-                  {sum(which, at), sum(which, at + 2)},
-                  times(sums.row_scales(which), {input_scale, input_scale}));
+                  values, times(sums.row_scales(which), {input_scale, input_scale}));
             }
           }
           finish(batch);

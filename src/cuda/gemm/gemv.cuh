@@ -63,8 +63,9 @@ class GemvMainLoop {
     for (int subtile = 0; subtile < kMmaTokens / kSubtileSteps; ++subtile) {
       if (subtile % kSubtiles == 0 && subtile > 0 && subtile / kSubtiles >= count) break;
       std::uint32_t words[Config::kBits];
-      load_words(words, k_tiles + subtile / kSubtiles * k_tile.bytes + k_tile.codes_start +
-                            subtile % kSubtiles * subtile_bytes(Config::kBits));
+      load_words<Config::kBits>(words, k_tiles + subtile / kSubtiles * k_tile.bytes +
+                                           k_tile.codes_start +
+                                           subtile % kSubtiles * subtile_bytes(Config::kBits));
 #pragma unroll
       for (int step = subtile * kSubtileSteps; step < (subtile + 1) * kSubtileSteps; ++step) {
         float all[4] = {};

@@ -1,8 +1,8 @@
 #pragma once
 
-// The persistent, warp-specialized grouped GEMM on `mma.sync`, for tens of tokens and for cards
-// without WGMMA. `plan` calls it "stream". It is bound by bandwidth: an expert's weights stream
-// past all of its tokens once.
+// The persistent, warp-specialized grouped GEMM on `mma.sync`, for tens of tokens and for whatever
+// the prefill kernels cannot take. `plan` calls it "stream". It is bound by bandwidth: an expert's
+// weights stream past all of its tokens once.
 //
 // A few blocks stay on each SM and take work tiles from the scheduler. A work tile is up to 32
 // pairs of one expert by eight N-tiles.
@@ -19,9 +19,11 @@
 namespace switchglu::cuda {
 
 /// Tokens lie in a stage row by row.
+template <class Shape>
 struct PaddedStageLayout {
-  static constexpr int kConsumerWarps = GroupedMmaShape::kConsumerWarps;
-  static constexpr int kBatch = kMmaTokens;
+  static constexpr int kConsumerWarps = Shape::kConsumerWarps;
+  /// A producer loads so many tokens' addresses at once.
+  static constexpr int kBatch = Shape::kTileM / 4;
   static constexpr int kSegmentStride = kSegmentBytes;
 
   __device__ static int k_tiles(const Tiling& tiling) { return tiling.stage_k_tiles; }
@@ -33,9 +35,10 @@ struct PaddedStageLayout {
 /// A consumer warp's part of one work tile.
 template <class Config>
 class MmaConsumer {
-  using Shape = GroupedMmaShape;
-
  public:
+  using Shape = GroupedMmaShape;
+  using Descriptor = TileDescriptor<Shape::kTileM>;
+
   __device__ MmaConsumer(const GroupedParams& params, const WorkTile& tile, int warp)
       : params_(params), tile_(tile), warp_(warp) {}
 
@@ -52,6 +55,7 @@ class MmaConsumer {
 
   static constexpr int kBatchMmas = 1;
   static constexpr bool kRounds = false;
+  static constexpr bool kScalesInputs = false;
 
   __device__ static float2 row_scales(int /*n_tile*/) { return {1, 1}; }
 
@@ -89,21 +93,23 @@ class MmaConsumer {
   WarpMma<Config, kWarpNTiles, Shape::kTileM / kMmaTokens> mma_;
 };
 
-template <class Config>
-__global__ void __launch_bounds__(GroupedMmaShape::kThreads, GroupedMmaShape::kBlocksPerSm)
+/// It also runs the consumers of prefill_mma.cuh. Each four consumer warps have one producer warp,
+/// and the first of those is the scheduler too.
+template <class Config, class Consumer, class Shape = typename Consumer::Shape>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     grouped_mma_kernel(const __grid_constant__ GroupedParams params) {
-  using Shape = GroupedMmaShape;
-  using Descriptor = TileDescriptor<Shape::kTileM>;
+  using Descriptor = typename Consumer::Descriptor;
+  constexpr int kProducerWarps = Shape::kConsumerWarps / kWarpgroupWarps;
   extern __shared__ __align__(128) std::byte padded_stages[];
-  __shared__ Descriptor descriptor_stages[kDescriptorStages];
+  __shared__ Descriptor descriptor_stages[Shape::kDescriptorStages];
   __shared__ Pipeline::Barriers stage_barriers, descriptor_barriers;
   static_assert(sizeof(descriptor_stages) + 2 * sizeof(Pipeline::Barriers) <= Shape::kStaticBytes);
 
   const Tiling& tiling = params.gemms[0].tiling;
   Pipeline pipeline(padded_stages, stage_barriers, tiling.stages, tiling.stage_bytes);
-  Pipeline descriptors(descriptor_stages, descriptor_barriers, kDescriptorStages,
+  Pipeline descriptors(descriptor_stages, descriptor_barriers, Shape::kDescriptorStages,
                        sizeof(Descriptor));
-  pipeline.init(threadIdx.x, kProducerArrivals, Shape::kConsumerWarps * kWarpSize);
+  pipeline.init(threadIdx.x, kProducerWarps * kProducerArrivals, Shape::kConsumerWarps * kWarpSize);
   descriptors.init(threadIdx.x, kWarpSize, Shape::kThreads);
   __syncthreads();
   if (warp_index() == 0) prefetch_first_weights(params.gemms[0]);
@@ -112,21 +118,24 @@ __global__ void __launch_bounds__(GroupedMmaShape::kThreads, GroupedMmaShape::kB
   const int warp = warp_index();
   if (warp < Shape::kConsumerWarps) {
     const auto consume = [&](const WorkTile& tile) SWITCHGLU_INLINE_LAMBDA {
-      MmaConsumer<Config>(params, tile, warp).run(pipeline);
+      Consumer(params, tile, warp).run(pipeline);
     };
     while (visit_next_tile<Descriptor>(descriptors, consume)) continue;
     return;
   }
+
+  const int rank = kProducerWarps == 1 ? 0 : warp - Shape::kConsumerWarps;
+  const auto produce = [&](const WorkTile& tile) SWITCHGLU_INLINE_LAMBDA {
+    const Producer<Config, PaddedStageLayout<Shape>> producer(params, tile, rank);
+    for (int k_tile = 0; k_tile < producer.k_tiles(); k_tile += tiling.stage_k_tiles) {
+      producer.fill(pipeline.producer_acquire(), k_tile);
+    }
+  };
   TileScheduler<typename Config::X, Shape::kConsumerWarps, Descriptor> scheduler(params,
                                                                                  descriptors);
-  while (scheduler.schedule_next()) {
-    visit_next_tile<Descriptor>(descriptors, [&](const WorkTile& tile) {
-      const Producer<Config, PaddedStageLayout> producer(params, tile, 0);
-      for (int k_tile = 0; k_tile < producer.k_tiles(); k_tile += tiling.stage_k_tiles) {
-        producer.fill(pipeline.producer_acquire(), k_tile);
-      }
-    });
-  }
+  do {
+    if (rank == 0) scheduler.schedule_next();
+  } while (visit_next_tile<Descriptor>(descriptors, produce));
   ptx::cp_async_wait_all();
 }
 

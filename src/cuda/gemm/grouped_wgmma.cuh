@@ -7,8 +7,9 @@
 // width varies in steps of 16 (48 for the rarer formats), so an expert with few tokens wastes
 // little.
 //
-// `Config` is a `GemmConfig`: the codec, the activations' type X, and the columns that share a
-// scale.
+// `Config` is a `GemmConfig`: the codec, the activations' types, and the columns that share a
+// scale. With `act_bits=8` the tokens come as E4M3, and the weights are turned into E4M3 too.
+// `plan` calls that "prefill/fp8".
 //
 // One block stays on each SM, and takes *work tiles* from an atomic counter. A work tile is an
 // M-tile, which is up to 144 (token, expert) pairs of one expert, by 16 N-tiles of 16 weight rows
@@ -42,8 +43,7 @@
 //
 // Everything here is inlined by force: a WGMMA cannot stay in flight in a kernel that makes calls.
 
-#include "cuda/dequant/dequantizer.cuh"
-#include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/warp_tile.cuh"
 #include "cuda/pipeline/producer.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
@@ -56,7 +56,13 @@ struct SwizzledStageLayout {
   /// A producer loads so many tokens' addresses at once.
   static constexpr int kBatch = GroupedWgmmaShape::kTileM / 3;
   static constexpr int kSegmentStride = kMmaTokens * kSegmentBytes;
-  static constexpr int kEightTokenStride = subtiles_per_k_tile(Config::kBits) * kSegmentStride;
+  static constexpr int kEightTokenStride =
+      Config::kTileK * sizeof(typename Config::Input) / kSegmentBytes * kSegmentStride;
+
+  static constexpr int subtile_offset(int subtile) {
+    const int bytes = subtile * kSubtileK * sizeof(typename Config::Input);
+    return bytes / kSegmentBytes * kSegmentStride + bytes % kSegmentBytes;
+  }
 
   /// Returns the K-tiles in a stage.
   __device__ static int k_tiles(const Tiling& /*tiling*/) { return 1; }
@@ -69,16 +75,22 @@ struct SwizzledStageLayout {
 /// A consumer warp's part of one work tile.
 template <class Config>
 class WgmmaConsumer {
-  using X = typename Config::X;
+  using Input = typename Config::Input;
   using Shape = GroupedWgmmaShape;
   using StageLayout = SwizzledStageLayout<Config>;
+  /// Shared memory answers slowly while WGMMAs read it. So where registers allow, a whole K-tile is
+  /// loaded at once, which also converts a group of 128's scales only once.
+  static constexpr int kLoadSubtiles =
+      Config::kIsFp8 || (Config::Codec::kHasZeroPoints && Config::kScaleK == kSubtileK) ? 2 : 1;
+  using Registers = WarpTile<Config, Shape::kTileM, kLoadSubtiles>;
   static constexpr int kConsumerThreads = Shape::kConsumerWarps * kWarpSize;
-  static constexpr int kSubtileSteps = kSubtileK / Config::kScaleK;
-  /// So many k16 steps of each N-tile are dequantized, and then issued as one commit group.
-  static constexpr int kGroupMmas = 2;
-  /// Each WGMMA width is a main loop of its own, so only the common formats have them all.
-  static constexpr bool kIsCommon = Config::kBits == 4 && Config::kIsSpecialized;
-  static constexpr int kWidthStep = (kIsCommon ? 1 : 3) * Shape::kStepM;
+  /// A WGMMA takes 32 bytes of each token.
+  static constexpr int kSubtileMmas = kSubtileK * sizeof(Input) / 32;
+  /// So many WGMMAs of each N-tile are dequantized, and then issued as one commit group.
+  static constexpr int kGroupMmas = kSubtileMmas / 2;
+  static constexpr int kWidthStep = (kIsCommon<Config> ? 1 : 3) * Shape::kStepM;
+  /// The planner gives the FP8 kernel no call with few tokens for the average expert.
+  static constexpr int kLeastWidth = Config::kIsFp8 ? 4 * Shape::kStepM : kWidthStep;
   /// With more tokens than this, the second warpgroup starts a tile one stage behind the first, so
   /// that one's epilogue hides behind the other's WGMMAs.
   static constexpr int kPingPongTokens = 64;
@@ -87,13 +99,10 @@ class WgmmaConsumer {
   __device__ WgmmaConsumer(const GroupedParams& params, const WorkTile& tile, int warp,
                            int ping_pong_barrier)
       : gemm_(params.gemms[tile.gemm]),
-        k_tile_(Config::k_tile(params.gemms[0].layout)),
-        weights_start_(params.gemms[0].tiling.weights_start + warp * kWarpNTiles * k_tile_.bytes),
         tile_(tile),
         warp_(warp),
         ping_pong_barrier_(ping_pong_barrier),
-        dequantizers_{Dequantizer<Config>(row_exponents(0)),
-                      Dequantizer<Config>(row_exponents(1))} {}
+        registers_(params.gemms[0], tile, warp) {}
 
   __device__ __forceinline__ void run(Pipeline& pipeline) {
     const int first_warp_tile = tile_.n_block * Shape::kConsumerWarps;
@@ -101,9 +110,9 @@ class WgmmaConsumer {
       return n_tile_of(gemm_, first_warp_tile + warpgroup * kWarpgroupWarps, 0) <
              gemm_.layout.n_tiles;
     };
-    WarpEpilogue<X, WgmmaConsumer> epilogue(gemm_, tile_, first_warp_tile + warp_);
+    WarpEpilogue<typename Config::X, Registers> epilogue(gemm_, tile_, first_warp_tile + warp_);
     if (tile_.expert == kNoId) {
-      clear<Shape::kTileM>();  // Pairs without an expert get rows of zeros.
+      registers_.template clear<Shape::kTileM>();  // Pairs without an expert get rows of zeros.
     } else if (has_rows(warp_ / kWarpgroupWarps)) {
       const bool ping_pongs = tile_.count > kPingPongTokens && has_rows(1);
       if (ping_pongs && warp_ >= kWarpgroupWarps)
@@ -114,23 +123,24 @@ class WgmmaConsumer {
       for (int i = 0; i < gemm_.layout.k_tiles; ++i)
         pipeline.consumer_release(pipeline.consumer_wait());
     }
-    epilogue.run(*this);
+    epilogue.run(registers_);
   }
 
  private:
   /// Runs the loop of the narrowest WGMMA that holds the tile's tokens.
-  template <int kTokens = kWidthStep>
+  template <int kTokens = kLeastWidth>
   __device__ __forceinline__ void main_loop(Pipeline& pipeline, bool leads) {
     if constexpr (kTokens < Shape::kTileM) {
       if (tile_.count > kTokens) return main_loop<kTokens + kWidthStep>(pipeline, leads);
     }
-    clear<kTokens>();
+    registers_.template clear<kTokens>();
 #pragma unroll 1
     for (int left = gemm_.layout.k_tiles; left > 0; --left, leads = false) {
       const Stage stage = pipeline.consumer_wait();
 #pragma unroll
-      for (int subtile = 0; subtile < subtiles_per_k_tile(Config::kBits); ++subtile) {
-        multiply_subtile<kTokens>(stage.data, subtile);
+      for (int subtile = 0; subtile < subtiles_per_k_tile(Config::kBits);
+           subtile += kLoadSubtiles) {
+        multiply<kTokens>(stage.data, subtile);
       }
       if (kTokens > kPingPongTokens && leads) ptx::bar_arrive(ping_pong_barrier_, kConsumerThreads);
       // A WGMMA in flight across the loop's back edge would tie up its operands' registers for the
@@ -138,116 +148,52 @@ class WgmmaConsumer {
       ptx::wgmma_wait<0>();
       pipeline.consumer_release(stage);
     }
-#pragma unroll
-    for (int i = 0; i < kWarpNTiles * kTokens / 2; ++i)
-      ptx::fence_operand(accumulators_[i % 2][i / 2]);
+    registers_.template fence<kTokens>();
   }
 
-  /// Multiplies 64 columns. It dequantizes each commit group's A fragments while the group before
-  /// runs, and leaves the last group running.
+  /// Multiplies the subtiles that are loaded together. It dequantizes each commit group's A
+  /// fragments while the group before runs, and leaves the last group running.
   template <int kTokens>
-  __device__ __forceinline__ void multiply_subtile(std::uint32_t stage, int subtile) {
-    const std::uint32_t weights = stage + weights_start_;
-    const ScaleFragment<Config, typename Dequantizer<Config>::Scales, kWarpNTiles, kSubtileSteps>
-        scales(k_tile_, weights, k_tile_.bytes, subtile * kSubtileSteps);
-    std::uint32_t codes[kWarpNTiles][Config::kBits];
-#pragma unroll
-    for (int n_tile = 0; n_tile < kWarpNTiles; ++n_tile) {
-      load_words(codes[n_tile], weights + n_tile * k_tile_.bytes + k_tile_.codes_start +
-                                    subtile * subtile_bytes(Config::kBits));
+  __device__ __forceinline__ void multiply(std::uint32_t stage, int first_subtile) {
+    const auto weights = registers_.load(stage, first_subtile);
+    if constexpr (Config::kHasExactFp8) {
+      registers_.template fence<kTokens>();
+      registers_.template change_scales<kTokens>(weights);
+      registers_.template fence<kTokens>();
     }
-    const std::uint64_t tokens = ptx::swizzle_128b_descriptor(
-        stage + subtile * StageLayout::kSegmentStride, StageLayout::kEightTokenStride);
 #pragma unroll
-    for (int first = 0; first < kSubtileK / 16; first += kGroupMmas) {
+    for (int first = 0; first < kLoadSubtiles * kSubtileMmas; first += kGroupMmas) {
       uint4 fragments[kGroupMmas][kWarpNTiles];
 #pragma unroll
       for (int i = 0; i < kGroupMmas * kWarpNTiles; ++i) {
-        const int mma = first + i / kWarpNTiles;
-        const int n_tile = i % kWarpNTiles;
-        const int step = mma * 16 / Config::kScaleK;
-        const auto group =
-            dequantizers_[n_tile].group(scales.scales[n_tile][step], scales.offsets[n_tile][step]);
-        uint4& a = fragments[mma - first][n_tile];
-        a = Dequantizer<Config>::fragment(group, codes[n_tile], mma);
+        uint4& a = fragments[i / kWarpNTiles][i % kWarpNTiles];
+        a = registers_.fragment(weights, i % kWarpNTiles, first + i / kWarpNTiles);
         ptx::fence_operand(a.x), ptx::fence_operand(a.y), ptx::fence_operand(a.z),
             ptx::fence_operand(a.w);
       }
+      // A descriptor counts in 16 bytes, so 2 is one WGMMA further.
+      const std::uint64_t tokens =
+          2 * (first % kSubtileMmas) +
+          ptx::swizzle_128b_descriptor(
+              stage + StageLayout::subtile_offset(first_subtile + first / kSubtileMmas),
+              StageLayout::kEightTokenStride);
       ptx::wgmma_fence();
-      // A descriptor counts in 16 bytes, so 2 is one k16 step.
 #pragma unroll
       for (int i = 0; i < kGroupMmas * kWarpNTiles; ++i) {
-        ptx::wgmma<X, kTokens>(accumulators_[i % kWarpNTiles],
-                               fragments[i / kWarpNTiles][i % kWarpNTiles],
-                               tokens + 2 * (first + i / kWarpNTiles));
+        ptx::wgmma<Input, kTokens>(registers_.accumulators[i % kWarpNTiles],
+                                   fragments[i / kWarpNTiles][i % kWarpNTiles],
+                                   tokens + 2 * (i / kWarpNTiles));
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
     }
   }
 
-  template <int kTokens>
-  __device__ __forceinline__ void clear() {
-#pragma unroll
-    for (int i = 0; i < kWarpNTiles * kTokens / 2; ++i) accumulators_[i % 2][i / 2] = 0;
-  }
-
-  /// Returns the bounds on the scales of this lane's two rows, which loading has measured.
-  __device__ char2 row_exponents(int n_tile) const {
-    const auto* rows =
-        reinterpret_cast<const char2*>(tile_.row_exponents + warp_ * kWarpNTiles + n_tile);
-    return rows[lane_index() / 4];
-  }
-
-  // The epilogue reads the accumulators 16 tokens at a time, through the rest of this class.
-  friend WarpEpilogue<X, WgmmaConsumer>;
-  using Batch = float[kWarpNTiles][Shape::kStepM / 2];
-  static constexpr int kBatchMmas = Shape::kStepM / kMmaTokens;
-  static constexpr bool kRounds = true;  ///< down's rows go to the sum in 16 bits
-
-  /// Returns the powers of two that dequantizing left out of this lane's rows, to stay in X's
-  /// range.
-  __device__ float2 row_scales(int n_tile) const { return dequantizers_[n_tile].row_scales(); }
-
-  /// Only the `kHot` path, which nearly every tile takes, is unrolled.
-  template <bool kHot, class Finish>
-  __device__ __forceinline__ void for_each_batch(const Finish& finish) const {
-    if constexpr (kHot && kIsCommon) {
-#pragma unroll
-      for (int first = 0; first < Shape::kTileM; first += Shape::kStepM) {
-        if (first >= tile_.count) break;
-        finish(first, [&](int n_tile, int i) { return accumulators_[n_tile][first / 2 + i]; });
-      }
-    } else {
-#pragma unroll 1
-      for (int first = 0; first < tile_.count; first += Shape::kStepM) {
-        Batch batch;
-        select_batch(first, batch);
-        finish(first, [&](int n_tile, int i) { return batch[n_tile][i]; });
-      }
-    }
-  }
-
-  /// Registers cannot be indexed, so a loop that is not unrolled selects its batch by branching.
-  template <int kFirst = 0>
-  __device__ __forceinline__ void select_batch(int first, Batch& batch) const {
-    if constexpr (kFirst + Shape::kStepM < Shape::kTileM) {
-      if (first != kFirst) return select_batch<kFirst + Shape::kStepM>(first, batch);
-    }
-#pragma unroll
-    for (int i = 0; i < Shape::kStepM; ++i) {
-      ptx::fence_operand(batch[i % 2][i / 2] = accumulators_[i % 2][(kFirst + i) / 2]);
-    }
-  }
-
   const GemmParams& gemm_;
-  const KTileLayout k_tile_;
-  const int weights_start_;  ///< of this warp's two K-tiles in a stage
   const WorkTile& tile_;
   const int warp_;
   const int ping_pong_barrier_;
-  const Dequantizer<Config> dequantizers_[kWarpNTiles];
-  float accumulators_[kWarpNTiles][Shape::kTileM / 2];  ///< set only as far as the WGMMA is wide
+  Registers registers_;
 };
 
 template <class Config>
@@ -255,6 +201,7 @@ __global__ void __launch_bounds__(GroupedWgmmaShape::kThreads, 1)
     grouped_wgmma_kernel(const __grid_constant__ GroupedParams params) {
   using Shape = GroupedWgmmaShape;
   using Descriptor = TileDescriptor<Shape::kTileM, Shape::kConsumerWarps * kWarpNTiles>;
+  constexpr int kDescriptorStages = Shape::kDescriptorStages;
   constexpr int kProducerWarps = Shape::kConsumerWarps / kWarpgroupWarps;
   constexpr int kSchedulerWarp = Shape::kConsumerWarps + kProducerWarps;
   constexpr int kEpilogueBarrierThreads = (Shape::kConsumerWarps + 1) * kWarpSize;
@@ -323,8 +270,8 @@ __global__ void __launch_bounds__(GroupedWgmmaShape::kThreads, 1)
     ptx::cp_async_wait_all();
   } else if (warp == kSchedulerWarp) {
     // The scheduler waits for the throttle after each tile.
-    TileScheduler<typename Config::X, Shape::kConsumerWarps, Descriptor> scheduler(params,
-                                                                                   descriptors);
+    TileScheduler<typename Config::Input, Shape::kConsumerWarps, Descriptor> scheduler(params,
+                                                                                       descriptors);
     for (int phase = 0; scheduler.schedule_next(); phase ^= 1) ptx::mbarrier_wait(throttle, phase);
   } else {
     // The signaller waits for all eight consumers' epilogues of a gate and up tile.

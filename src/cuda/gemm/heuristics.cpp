@@ -21,6 +21,11 @@ constexpr double kSortSeconds = 5e-6;
 constexpr double kGemvPairsPerExpert = 1.25;
 /// Past this many tokens for the average expert, `mma.sync`'s arithmetic outlasts the reads.
 constexpr int kMmaTokensPerExpert = 8;
+/// Past these many, FP8 saves more than the launches that quantize cost: with exact codes, and with
+/// weights that the kernel has to round to E4M3.
+constexpr int kExactFp8TokensPerExpert = 64;
+constexpr int kRoundedFp8TokensPerExpert = 192;
+constexpr int kLineBytes = 128;
 /// The driver keeps this much shared memory for each block.
 constexpr int kReservedBytes = 1 << 10;
 
@@ -48,6 +53,13 @@ bool sorting_pays(std::span<const MatrixSpec> matrices, const Routing& routing, 
   const double experts = touched_experts(matrices.front().experts, routing.tokens, routing.top_k);
   return pairs > kGemvPairsPerExpert * experts ||
          pairs * dequantizing > experts * std::max(reading, dequantizing) + kSortSeconds;
+}
+
+bool fp8_pays(const MatrixSpec& spec, const Routing& routing) {
+  const int least =
+      has_exact_fp8(spec.format) ? kExactFp8TokensPerExpert : kRoundedFp8TokensPerExpert;
+  return fp8_group_size(spec.format) != 0 && !spec.exceeds_bfloat16 &&
+         routing.pairs() > least * spec.experts;
 }
 
 /// Returns whether a block of the GEMV can sum `top_k` N-tiles.
@@ -96,11 +108,14 @@ TiledLaunch tile_gemv(const GemmParams& gemm, const Format& format, DType dtype,
   const int stage_k_tiles = is_whole ? ceil_div(warp_k_tiles, ceil_div(warp_k_tiles, limit))
                                      : std::min({std::max(in_flight / 2, 2), in_flight, limit});
   const int stages = is_whole ? ceil_div(warp_k_tiles, stage_k_tiles) : in_flight / stage_k_tiles;
-  const Tiling tiling{.stages = std::min(stages, kMaxStages),
-                      .stage_k_tiles = stage_k_tiles,
-                      .stage_bytes = stage_k_tiles * k_tile_bytes,
-                      .n_tile_stride = stage_k_tiles * layout.k_tile.bytes,
-                      .warp_k_tiles = warp_k_tiles};
+  // A stage whose parts start on no multiple of 128 bytes makes a call a fifth slower.
+  const int weight_bytes = round_up(stage_k_tiles * layout.k_tile.bytes, kLineBytes);
+  const Tiling tiling{
+      .stages = std::min(stages, kMaxStages),
+      .stage_k_tiles = stage_k_tiles,
+      .stage_bytes = weight_bytes + stage_k_tiles * token_bytes(layout.k_tile, dtype),
+      .n_tile_stride = weight_bytes,
+      .warp_k_tiles = warp_k_tiles};
   return {tiling,
           {.blocks = {sums ? 1 : routing.top_k, routing.tokens, layout.n_tiles},
            .threads = {kWarpSize, splits, slots},
@@ -137,6 +152,12 @@ Tiling grouped_tiling(const GemmParams& gemm, int consumer_warps, int blocks, co
       .prefetch_blocks = static_cast<int>(std::min<double>(matrix_bytes / prefetch_bytes, blocks))};
 }
 
+/// Room for an expert well above the average, and no more, leaves the most for weights.
+int stream_tile_m(const Routing& routing) {
+  const int busy = std::min(routing.pairs() / routing.experts + 3 * kMmaTokens / 2, routing.tokens);
+  return std::min(round_up(busy, kMmaTokens), GroupedMmaShape::kTileM);
+}
+
 TiledLaunch tile_grouped_mma(const GemmParams& gemm, DType dtype, const Gpu& gpu) {
   using Shape = GroupedMmaShape;
   const Layout& layout = gemm.layout;
@@ -157,13 +178,36 @@ TiledLaunch tile_grouped_mma(const GemmParams& gemm, DType dtype, const Gpu& gpu
     // The padding spreads eight rows over all banks.
     tiling.token_stride =
         k_tiles * token_bytes(layout.k_tile, dtype) + 8 * static_cast<int>(size_of(dtype));
-    tiling.weights_start = tile_m(GemmKernel::kGroupedMma, routing) * tiling.token_stride;
+    tiling.weights_start = stream_tile_m(routing) * tiling.token_stride;
     tiling.stage_bytes =
         tiling.weights_start + Shape::kConsumerWarps * kWarpNTiles * tiling.n_tile_stride;
     if (2 * tiling.stage_bytes <= budget) break;
   }
   // NOLINTNEXTLINE(*DivideZero): the loop above always runs
   tiling.stages = std::clamp(budget / tiling.stage_bytes, 2, kMaxStages);
+  return {tiling, {{blocks}, {Shape::kThreads}, tiling.stages * tiling.stage_bytes}};
+}
+
+/// Returns the most tokens with which two stages fit, or 0 if those are too few to be of use.
+int prefill_mma_tile_m(const KTileLayout& k_tile, const Gpu& gpu) {
+  using Shape = PrefillMmaShape;
+  const int room = (gpu.shared_bytes - Shape::kStaticBytes) / 2 -
+                   Shape::kConsumerWarps * kWarpNTiles * k_tile.bytes;
+  const int tokens = room / Shape::token_stride(k_tile.bits);
+  return tokens < Shape::kTileM / 2 ? 0 : (tokens < Shape::kTileM ? 1 : 2) * Shape::kTileM / 2;
+}
+
+TiledLaunch tile_prefill_mma(const GemmParams& gemm, const Gpu& gpu) {
+  using Shape = PrefillMmaShape;
+  const KTileLayout& k_tile = gemm.layout.k_tile;
+  const int blocks = persistent_blocks(gemm, Shape::kBlocksPerSm, gpu);
+  Tiling tiling = grouped_tiling(gemm, Shape::kConsumerWarps, blocks, gpu);
+  tiling.n_tile_stride = k_tile.bytes;
+  tiling.token_stride = Shape::token_stride(k_tile.bits);
+  tiling.weights_start = prefill_mma_tile_m(k_tile, gpu) * tiling.token_stride;
+  tiling.stage_bytes = tiling.weights_start + Shape::kConsumerWarps * kWarpNTiles * k_tile.bytes;
+  tiling.stages =
+      std::min((gpu.shared_bytes - Shape::kStaticBytes) / tiling.stage_bytes, kMaxStages);
   return {tiling, {{blocks}, {Shape::kThreads}, tiling.stages * tiling.stage_bytes}};
 }
 
@@ -220,27 +264,45 @@ std::pair<UnpackedStage, int> unpacked_stage(const MatrixSpec& spec, DType dtype
 
 }  // namespace
 
+Gpu restricted(Gpu gpu, const Options& options) {
+  if (options.wgmma) return gpu;
+  gpu.has_wgmma = false;
+  gpu.shared_bytes = std::min(gpu.shared_bytes, 99 << 10);
+  return gpu;
+}
+
 CallPlan choose_kernel(std::span<const MatrixSpec> matrices, const ExpertCall& call,
-                       bool batch_invariant, const Gpu& gpu) {
+                       const OpContext& context, const Gpu& gpu) {
   using enum GemmKernel;
   const auto take = [](GemmKernel kernel, std::string_view reason) -> CallPlan {
-    constexpr std::array<std::string_view, 3> kNames{"latency", "stream", "prefill"};
+    constexpr std::array<std::string_view, 5> kNames{"latency", "stream", "prefill/mma", "prefill",
+                                                     "prefill/fp8"};
     return {.kernel = static_cast<int>(kernel),
             .kernel_name = kNames[static_cast<int>(kernel)],
             .reason = reason};
   };
   const Routing& routing = call.routing;
-  if (batch_invariant)
+  const std::int64_t experts = matrices.front().experts;
+  if (context.batch_invariant)
     return take(kGroupedMma, "batch invariance keeps one kernel for every batch size");
-  if (routing.tokens > max_mma_tokens(matrices.front().experts, routing.top_k)) {
-    if (!gpu.has_wgmma) return take(kGroupedMma, "the prefill kernel needs Hopper");
+  if (routing.tokens > max_stream_tokens(experts, routing.top_k, gpu)) {
     if (call.dtype == DType::kFloat32)
       return take(kGroupedMma, "the prefill kernel takes only 16-bit activations");
+    if (context.quantizes_activations && gpu.has_wgmma &&
+        std::ranges::all_of(matrices,
+                            [&](const MatrixSpec& spec) { return fp8_pays(spec, routing); })) {
+      return take(kGroupedFp8,
+                  "act_bits=8 quantizes the activations, since experts have many tokens");
+    }
     if (std::ranges::any_of(matrices,
                             [&](const MatrixSpec& spec) { return spec.exceeds(call.dtype); })) {
       return take(kGroupedMma, "the prefill kernel would lose digits of such scales");
     }
-    return take(kGroupedWgmma, "experts have tokens enough for warpgroup MMAs");
+    if (gpu.has_wgmma) return take(kGroupedWgmma, "experts have tokens enough for warpgroup MMAs");
+    if (tile_m(kPrefillMma, matrices, routing, gpu) == 0) {
+      return take(kGroupedMma, "the prefill kernel's stages of such weights do not fit this card");
+    }
+    return take(kPrefillMma, "experts have tokens enough to repay dequantizing whole weights");
   }
   if (routing.tokens > 1 && sorting_pays(matrices, routing, gpu)) {
     return take(kGroupedMma, "each expert's weights stream past its tokens");
@@ -262,22 +324,28 @@ bool prefers_skinny(const Gemm& gemm, bool batch_invariant) {
   return widens || gemm.tokens <= kMaxTokens;
 }
 
-int max_mma_tokens(std::int64_t experts, int top_k) {
-  return std::max(static_cast<int>(kMmaTokensPerExpert * experts / top_k),
-                  GroupedWgmmaShape::kStepM);
+int max_stream_tokens(std::int64_t experts, int top_k, const Gpu& gpu) {
+  // The narrowest loop of the prefill kernel on `mma.sync` is twice as wide as the narrowest WGMMA.
+  const int factor = gpu.has_wgmma ? 1 : 2;
+  return factor * std::max(static_cast<int>(kMmaTokensPerExpert * experts / top_k),
+                           GroupedWgmmaShape::kStepM);
 }
 
-int tile_m(GemmKernel kernel, const Routing& routing) {
-  if (kernel == GemmKernel::kGroupedWgmma) return GroupedWgmmaShape::kTileM;
-  // Room for an expert well above the average, and no more, leaves the most for weights.
-  const int busy = std::min(routing.pairs() / routing.experts + 3 * kMmaTokens / 2, routing.tokens);
-  return std::min(round_up(busy, kMmaTokens), GroupedMmaShape::kTileM);
+int tile_m(GemmKernel kernel, std::span<const MatrixSpec> matrices, const Routing& routing,
+           const Gpu& gpu) {
+  if (!is_prefill(kernel)) return stream_tile_m(routing);
+  if (kernel != GemmKernel::kPrefillMma) return GroupedWgmmaShape::kTileM;
+  int tokens = PrefillMmaShape::kTileM;
+  for (const MatrixSpec& matrix : matrices)
+    tokens = std::min(tokens, prefill_mma_tile_m(Layout(matrix).k_tile, gpu));
+  return tokens;
 }
 
 int specialized_group_size(const Format& format, DType dtype) {
   const CodecInfo& codec = format.info();
   const bool has_one_type = codec.scale_types.size() == 1;
   if (codec.group_sizes.size() <= 1) return has_one_type ? format.group_size : 0;
+  if (codec.has_zero_points) return dtype == DType::kFloat32 ? 0 : format.group_size;
   // Only the common cases have kernels of their own, and float32 need not be quick.
   const DType usual = has_one_type ? codec.scale_types.front() : dtype;
   const bool is_common = dtype != DType::kFloat32 && format.scale_type == usual &&
@@ -286,11 +354,24 @@ int specialized_group_size(const Format& format, DType dtype) {
   return is_common ? format.group_size : 0;
 }
 
+bool has_exact_fp8(const Format& format) {
+  return has_exact_fp8(format.info().bits, format.group_size, format.info().has_zero_points);
+}
+
+int fp8_group_size(const Format& format) {
+  const CodecInfo& codec = format.info();
+  // E4M3 codes are never rounded a second time.
+  if (!codec.has_gpu_fp8 || (codec.bits == 8 && !has_exact_fp8(format))) return 0;
+  return specialized_group_size(
+      format, format.scale_type == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16);
+}
+
 TiledLaunch tile(GemmKernel kernel, const GemmParams& gemm, const Format& format, DType dtype,
                  const Gpu& gpu) {
   if (kernel == GemmKernel::kGemv) return tile_gemv(gemm, format, dtype, gpu);
-  return (kernel == GemmKernel::kGroupedMma ? tile_grouped_mma : tile_grouped_wgmma)(gemm, dtype,
-                                                                                     gpu);
+  if (kernel == GemmKernel::kGroupedMma) return tile_grouped_mma(gemm, dtype, gpu);
+  if (kernel == GemmKernel::kPrefillMma) return tile_prefill_mma(gemm, gpu);
+  return tile_grouped_wgmma(gemm, kernel == GemmKernel::kGroupedFp8 ? DType::kE4M3 : dtype, gpu);
 }
 
 SkinnyLaunch tile_skinny(const Layout& layout, int tokens, DType dtype, const Gpu& gpu) {
@@ -338,8 +419,7 @@ UnpackedLaunch tile_unpacked(const MatrixSpec& spec, int rows, DType dtype, cons
       kSortAndStageSeconds * gpu.bandwidth) {
     return {0, {}, unpacked_gemv_grid(spec, rows, gpu)};
   }
-  const int tokens =
-      tile_m(GemmKernel::kGroupedMma, {.tokens = rows, .top_k = 1, .experts = experts});
+  const int tokens = stream_tile_m({.tokens = rows, .top_k = 1, .experts = experts});
   // More N-tiles share each token that a block loads, as long as there are blocks enough.
   const double all_tiles =
       std::max(touched, 1.0 * rows / tokens) * static_cast<double>(ceil_div(spec.rows, kTileN));

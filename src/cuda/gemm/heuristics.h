@@ -11,26 +11,42 @@
 
 namespace switchglu::cuda {
 
-enum class GemmKernel : std::uint8_t { kGemv, kGroupedMma, kGroupedWgmma };
+enum class GemmKernel : std::uint8_t {
+  kGemv,
+  kGroupedMma,
+  kPrefillMma,
+  kGroupedWgmma,
+  kGroupedFp8
+};
+
+/// Returns whether a kernel dequantizes whole weights, and hands down's rows to the sum in 16 bits.
+constexpr bool is_prefill(GemmKernel kernel) { return kernel >= GemmKernel::kPrefillMma; }
+
+/// Returns the card as the experts' kernels are to see it under `options`.
+Gpu restricted(Gpu gpu, const Options& options);
 
 /// `matrices` are the call's, in order. The path and the size of the workspace are left to the
 /// caller.
 CallPlan choose_kernel(std::span<const MatrixSpec> matrices, const ExpertCall& call,
-                       bool batch_invariant, const Gpu& gpu);
+                       const OpContext& context, const Gpu& gpu);
 
 /// Returns whether a dense GEMM goes to the skinny kernel, and not to one of the experts' kernels.
 bool prefers_skinny(const Gemm& gemm, bool batch_invariant);
 
-/// Returns the most tokens that the `mma.sync` kernel takes where the WGMMA kernel can take the
-/// rest.
-int max_mma_tokens(std::int64_t experts, int top_k);
+/// Returns the most tokens that the `stream` kernel takes where a prefill kernel can take the rest.
+int max_stream_tokens(std::int64_t experts, int top_k, const Gpu& gpu);
 
 /// Returns the most pairs in one M-tile.
-int tile_m(GemmKernel kernel, const Routing& routing);
+int tile_m(GemmKernel kernel, std::span<const MatrixSpec> matrices, const Routing& routing,
+           const Gpu& gpu);
 
 /// Returns the group size that the format's kernels are compiled for, or 0 for the codec's generic
 /// kernels. See `GemmConfig`.
 int specialized_group_size(const Format& format, DType dtype);
+
+/// Returns the group size that the format's FP8 kernel is compiled for, or 0 if it has none.
+int fp8_group_size(const Format& format);
+bool has_exact_fp8(const Format& format);
 
 struct TiledLaunch {
   Tiling tiling;

@@ -11,11 +11,12 @@ namespace switchglu::cuda {
 struct GemmKernels {
   KernelFn<GemmParams> gemv = nullptr;
   KernelFn<SkinnyParams> skinny_narrow = nullptr, skinny_wide = nullptr;
-  KernelFn<GroupedParams> grouped_mma = nullptr, grouped_wgmma = nullptr;
+  KernelFn<GroupedParams> grouped_mma = nullptr, prefill_mma = nullptr;
+  KernelFn<GroupedParams> grouped_wgmma = nullptr, grouped_fp8 = nullptr;
   KernelFn<UnpackedParams> unpacked_gemv = nullptr, unpacked_grouped = nullptr;
 };
 
-/// Sets the kernels of one translation unit: the WGMMA kernel, which needs sm_90a, or all the
+/// Sets the kernels of one translation unit: the WGMMA kernels, which need sm_90a, or all the
 /// others. `group_size` is `specialized_group_size`'s.
 template <class Codec, bool kWgmma>
 void find_kernels(GemmKernels& kernels, DType dtype, int group_size);

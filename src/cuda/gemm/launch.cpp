@@ -15,14 +15,25 @@ namespace switchglu::cuda {
 
 namespace {
 
-GemmKernels kernels_for(const Format& format, DType dtype) {
+GemmKernels kernels_for(const Format& format, DType dtype, int group_size) {
   GemmKernels kernels;
-  const int group_size = specialized_group_size(format, dtype);
   visit_codec(format, [&]<class Codec>(Codec) {
     find_kernels<Codec, false>(kernels, dtype, group_size);
     if constexpr (kBuiltWithWgmma) find_kernels<Codec, true>(kernels, dtype, group_size);
   });
   return kernels;
+}
+
+GemmKernels kernels_for(const Format& format, DType dtype) {
+  return kernels_for(format, dtype, specialized_group_size(format, dtype));
+}
+
+KernelFn<GroupedParams> grouped_kernel(GemmKernel kernel, const Format& format, DType dtype) {
+  if (kernel == GemmKernel::kGroupedFp8)
+    return kernels_for(format, DType::kBFloat16, fp8_group_size(format)).grouped_fp8;
+  const GemmKernels kernels = kernels_for(format, dtype);
+  if (kernel == GemmKernel::kGroupedMma) return kernels.grouped_mma;
+  return kernel == GemmKernel::kPrefillMma ? kernels.prefill_mma : kernels.grouped_wgmma;
 }
 
 /// What the sort writes: the sorted routing, and the scheduler's counters, which it clears.
@@ -50,13 +61,20 @@ struct SortWorkspace {
   int* finished_warps;
 };
 
+/// A GEMM's input, quantized.
+struct Fp8Rows {
+  E4M3* data = nullptr;
+  int* exponents = nullptr;
+};
+
 struct GluWorkspace {
   /// With a null buffer it only finds the size.
   GluWorkspace(void* buffer, const GluSpec& spec, const ExpertCall& call, Path path,
                GemmKernel kernel)
       : arena(buffer),
         sort(arena, call.routing.pairs()),
-        result_type(kernel == GemmKernel::kGroupedWgmma ? call.dtype : DType::kFloat32) {
+        activation_type(kernel == GemmKernel::kGroupedFp8 ? DType::kBFloat16 : call.dtype),
+        result_type(is_prefill(kernel) ? activation_type : DType::kFloat32) {
     const std::int64_t pairs = call.routing.pairs();
     const std::int64_t values = pairs * Layout(spec.gate).padded_n();
     const std::int64_t result_values = pairs * Layout(spec.down).padded_n();
@@ -69,23 +87,30 @@ struct GluWorkspace {
       if (kernel != GemmKernel::kGemv) rows.largest = largest;
       if (dtype == DType::kFloat16) sort.zero_bytes += arena.used() - before;
     };
-    take_exponents(activations, values, call.dtype);
+    take_exponents(activations, values, activation_type);
     take_exponents(results, result_values, result_type);
-    activations.data = arena.take<std::byte>(values * static_cast<int>(size_of(call.dtype)));
+    activations.data = arena.take<std::byte>(values * static_cast<int>(size_of(activation_type)));
     results.data = arena.take<std::byte>(result_values * static_cast<int>(size_of(result_type)));
     if (path == Path::kGatherQmm) {
       gate = arena.take<float>(values);
       up = arena.take<float>(values);
     }
+    if (kernel == GemmKernel::kGroupedFp8) {
+      const std::int64_t x_rows = spec.gate.is_permuted() ? pairs : call.routing.tokens;
+      fp8_x = {arena.take<E4M3>(x_rows * spec.hidden_size()), arena.take<int>(x_rows)};
+      fp8_activations = {arena.take<E4M3>(values), arena.take<int>(pairs)};
+    }
   }
 
   Arena arena;
   SortWorkspace sort;
+  DType activation_type;
   Intermediate activations;
   DType result_type;
   Intermediate results;  ///< each pair's row, before the sum
   float* gate = nullptr;
   float* up = nullptr;
+  Fp8Rows fp8_x, fp8_activations;
 };
 
 struct UnpackedWorkspace {
@@ -104,10 +129,11 @@ struct UnpackedWorkspace {
 /// Launches a call's GEMMs in turn, after the sort if they need one.
 class GemmSequence {
  public:
-  GemmSequence(const ExpertCall& call, const CallPlan& plan, const SortWorkspace& workspace,
-               const Launcher& launch)
+  GemmSequence(std::span<const MatrixSpec> matrices, const ExpertCall& call, const CallPlan& plan,
+               const SortWorkspace& workspace, const Launcher& launch)
       : call_(call),
         kernel_(static_cast<GemmKernel>(plan.kernel)),
+        tile_m_(tile_m(kernel_, matrices, call.routing, launch.gpu)),
         workspace_(workspace),
         launch_(launch) {}
 
@@ -153,20 +179,19 @@ class GemmSequence {
     if (launches_ == 0) {
       launch_sort(launch_, {.routing = call_.routing,
                             .sorted = workspace_.sorted,
-                            .tile_m = tile_m(kernel_, call_.routing),
+                            .tile_m = tile_m_,
                             .zeros = workspace_.next_tiles,
                             .zero_bytes = static_cast<int>(workspace_.zero_bytes)});
     }
     params.sorted = workspace_.sorted;
     params.next_tile = workspace_.next_tiles + launches_++;
     params.finished_warps = workspace_.finished_warps;
-    const GemmKernels kernels = kernels_for(first.format, call_.dtype);
-    launch_(kernel_ == GemmKernel::kGroupedMma ? kernels.grouped_mma : kernels.grouped_wgmma,
-            first.grid, params);
+    launch_(grouped_kernel(kernel_, first.format, call_.dtype), first.grid, params);
   }
 
   const ExpertCall& call_;
   GemmKernel kernel_;
+  int tile_m_;
   const SortWorkspace& workspace_;
   Launcher launch_;
   /// A call without ids has no routing to wait for.
@@ -183,10 +208,21 @@ GemmInput input_of(const ExpertCall& call, const MatrixSpec& spec) {
 
 Epilogue down_epilogue(const ExpertCall& call, const CallPlan& plan) {
   const auto kernel = static_cast<GemmKernel>(plan.kernel);
-  if (call.routing.scores == nullptr) return Epilogue::kStore;
-  if (kernel == GemmKernel::kGroupedWgmma) return Epilogue::kScaleRounded;
+  // The FP8 kernel does not know y's type, so without scores a sum of one row converts to that.
+  if (call.routing.scores == nullptr && kernel != GemmKernel::kGroupedFp8) return Epilogue::kStore;
+  if (is_prefill(kernel)) return Epilogue::kScaleRounded;
   const bool sums = kernel == GemmKernel::kGemv && plan.path == Path::kFused;
   return sums ? Epilogue::kScaleAndSum : Epilogue::kScaleFloat32;
+}
+
+/// Quantizes the `rows` of the input of `weights`, and returns the input that they then are.
+GemmInput quantized(const Launcher& launcher, const PackedMatrix& weights, GemmInput x, DType dtype,
+                    int rows, const Fp8Rows& to) {
+  launch_fp8_rows(launcher, {x, rows, to.data, to.exponents, has_exact_fp8(weights.spec.format)},
+                  dtype);
+  x.data = to.data;
+  x.largest = to.exponents;
+  return x;
 }
 
 /// Launches one projection, into the call's y.
@@ -194,7 +230,8 @@ void launch_projection(const PackedMatrix& weights, const ExpertCall& call, cons
                        Epilogue epilogue, const OpContext& context, const Gpu& gpu) {
   Arena arena(context.workspace);
   const SortWorkspace workspace(arena, call.routing.pairs());
-  GemmSequence gemms(call, plan, workspace, {gpu, context.stream});
+  const Gpu card = restricted(gpu, context.options);
+  GemmSequence gemms({&weights.spec, 1}, call, plan, workspace, {card, context.stream});
   gemms.launch(gemms.tile({.x = input_of(call, weights.spec),
                            .epilogue = epilogue,
                            .floats = static_cast<float*>(call.y),
@@ -220,48 +257,73 @@ CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpCo
               const Gpu& gpu) {
   const std::array matrices{spec.gate, spec.up, spec.down};
   for (const MatrixSpec& matrix : matrices) check_has_kernels(matrix, call.dtype);
-  CallPlan chosen = choose_kernel(matrices, call, context.batch_invariant, gpu);
-  // The `mma.sync` kernel keeps wider rows, so a shorter call may need more.
+  const Gpu card = restricted(gpu, context.options);
+  const OpContext allowed = path == Path::kFused ? context : context.exact();
+  const auto bytes_of = [&](const ExpertCall& other, int kernel) {
+    return GluWorkspace(nullptr, spec, other, path, static_cast<GemmKernel>(kernel)).arena.used();
+  };
+  CallPlan chosen = choose_kernel(matrices, call, allowed, card);
+  // The `stream` kernel keeps wider rows, so a shorter call may need more.
   ExpertCall shorter = call;
   shorter.routing.tokens =
-      std::min(call.routing.tokens, max_mma_tokens(spec.experts(), call.routing.top_k));
-  chosen.workspace_bytes = std::max(
-      GluWorkspace(nullptr, spec, call, path, static_cast<GemmKernel>(chosen.kernel)).arena.used(),
-      GluWorkspace(nullptr, spec, shorter, path, GemmKernel::kGroupedMma).arena.used());
+      std::min(call.routing.tokens, max_stream_tokens(spec.experts(), call.routing.top_k, card));
+  chosen.workspace_bytes = std::max(bytes_of(call, chosen.kernel),
+                                    bytes_of(shorter, static_cast<int>(GemmKernel::kGroupedMma)));
+  if (allowed.quantizes_activations) {
+    // So may a shorter call that is not quantized, or a narrower one that is.
+    ExpertCall narrower = call;
+    narrower.dtype = DType::kBFloat16;
+    chosen.workspace_bytes =
+        std::max({chosen.workspace_bytes,
+                  bytes_of(call, choose_kernel(matrices, call, context.exact(), card).kernel),
+                  bytes_of(narrower, choose_kernel(matrices, narrower, allowed, card).kernel)});
+  }
   return chosen;
 }
 
 CallPlan plan(const MatrixSpec& spec, const ExpertCall& call, const OpContext& context,
               const Gpu& gpu) {
   check_has_kernels(spec, call.dtype);
-  CallPlan chosen = choose_kernel({&spec, 1}, call, context.batch_invariant, gpu);
+  CallPlan chosen =
+      choose_kernel({&spec, 1}, call, context.exact(), restricted(gpu, context.options));
   chosen.workspace_bytes = sort_bytes(call.routing.pairs());
   return chosen;
 }
 
 void launch(const ExpertBank& weights, const ExpertCall& call, const CallPlan& plan,
             const OpContext& context, const Gpu& gpu) {
-  const Launcher launcher{gpu, context.stream};
+  const Gpu card = restricted(gpu, context.options);
+  const Launcher launcher{card, context.stream};
   const GluWorkspace workspace(context.workspace, weights.spec(), call, plan.path,
                                static_cast<GemmKernel>(plan.kernel));
-  GemmSequence gemms(call, plan, workspace.sort, launcher);
+  GemmSequence gemms(std::array{weights.gate.spec, weights.up.spec, weights.down.spec}, call, plan,
+                     workspace.sort, launcher);
   const GemmInput x = input_of(call, weights.gate.spec);
-  const GemmParams down{.x = {.data = workspace.activations.data,
-                              .stride = Layout(weights.gate.spec).padded_n(),
-                              .is_intermediate = true,
-                              .exponents = workspace.activations.exponents,
-                              .largest = workspace.activations.largest},
-                        .epilogue = down_epilogue(call, plan),
-                        .intermediate = workspace.results,
-                        .floats = static_cast<float*>(workspace.results.data),
-                        .y = call.y};
-  if (plan.path == Path::kFused) {
-    const auto gate_up = gemms.tile({.x = x,
-                                     .epilogue = Epilogue::kActivate,
-                                     .activation = weights.activation,
-                                     .intermediate = workspace.activations},
-                                    weights.gate, &weights.up);
-    gemms.launch(gate_up, gemms.tile(down, weights.down));
+  GemmParams down{.x = {.data = workspace.activations.data,
+                        .stride = Layout(weights.gate.spec).padded_n(),
+                        .is_intermediate = true,
+                        .exponents = workspace.activations.exponents,
+                        .largest = workspace.activations.largest},
+                  .epilogue = down_epilogue(call, plan),
+                  .intermediate = workspace.results,
+                  .floats = static_cast<float*>(workspace.results.data),
+                  .y = call.y};
+  GemmParams gate_up{.x = x,
+                     .epilogue = Epilogue::kActivate,
+                     .activation = weights.activation,
+                     .intermediate = workspace.activations};
+  const Routing& routing = call.routing;
+  if (static_cast<GemmKernel>(plan.kernel) == GemmKernel::kGroupedFp8) {
+    // A row's scale needs the whole row, so the two GEMMs cannot run back to back.
+    gate_up.x = quantized(launcher, weights.gate, x, call.dtype,
+                          call.x_per_pair ? routing.pairs() : routing.tokens, workspace.fp8_x);
+    gemms.launch(gemms.tile(gate_up, weights.gate, &weights.up));
+    down.x = quantized(launcher, weights.down, down.x, workspace.activation_type, routing.pairs(),
+                       workspace.fp8_activations);
+    gemms.launch(gemms.tile(down, weights.down));
+  } else if (plan.path == Path::kFused) {
+    const auto first = gemms.tile(gate_up, weights.gate, &weights.up);
+    gemms.launch(first, gemms.tile(down, weights.down));
   } else {
     GemmInput up_x = x;
     if (call.up_x != nullptr) up_x.data = call.up_x;
@@ -280,8 +342,8 @@ void launch(const ExpertBank& weights, const ExpertCall& call, const CallPlan& p
   launch_sum(launcher,
              {.rows = workspace.results,
               .row_type = workspace.result_type,
-              .tokens = call.routing.tokens,
-              .top_k = call.routing.top_k,
+              .tokens = routing.scores == nullptr ? routing.pairs() : routing.tokens,
+              .top_k = routing.scores == nullptr ? 1 : routing.top_k,
               .columns = layout.n,
               .stride = layout.padded_n(),
               .y = call.y},
@@ -360,8 +422,11 @@ void prepare_experts(const Format& format, const Gpu& gpu) {
     prepare(kernels.skinny_narrow, gpu);
     prepare(kernels.skinny_wide, gpu);
     prepare(kernels.grouped_mma, gpu);
+    if (kernels.prefill_mma != nullptr) prepare(kernels.prefill_mma, gpu);
     if (gpu.has_wgmma && kernels.grouped_wgmma != nullptr) prepare(kernels.grouped_wgmma, gpu);
   }
+  if (gpu.has_wgmma && fp8_group_size(format) != 0)
+    prepare(grouped_kernel(GemmKernel::kGroupedFp8, format, DType::kBFloat16), gpu);
   prepare_moe(gpu);
   prepare_top_k(gpu);
   prepare_rows(gpu);

@@ -67,8 +67,9 @@ class WarpMma {
     std::uint32_t words[kNTiles][Config::kBits];
 #pragma unroll
     for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
-      load_words(words[n_tile], operands.k_tiles + n_tile * operands.n_tile_stride +
-                                    k_tile.codes_start + index * subtile_bytes(Config::kBits));
+      load_words<Config::kBits>(words[n_tile], operands.k_tiles + n_tile * operands.n_tile_stride +
+                                                   k_tile.codes_start +
+                                                   index * subtile_bytes(Config::kBits));
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {

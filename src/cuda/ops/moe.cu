@@ -1,4 +1,5 @@
-// The kernels around the experts' GEMMs: the sort, the unfused path's activation, and the sum.
+// The kernels around the experts' GEMMs: the sort, the quantizing of activations, the unfused
+// path's activation, and the sum.
 
 #include <algorithm>
 #include <cub/block/block_scan.cuh>
@@ -130,6 +131,65 @@ __global__ void __launch_bounds__(kRowThreads)
                            at % params.stride, values);
 }
 
+constexpr int kFp8Threads = 512;
+constexpr int kRunColumns = 16;
+
+/// `blockDim.x` threads own a row. Each reads its few runs of 16 columns twice, from the L1 cache
+/// the second time.
+template <class X>
+__global__ void __launch_bounds__(kFp8Threads)
+    fp8_rows_kernel(const __grid_constant__ Fp8RowsParams params) {
+  struct alignas(16) Run {
+    Packed2<X> pairs[kRunColumns / 2];
+  };
+  __shared__ unsigned warp_maxima[kFp8Threads / kWarpSize];
+  const int row = min(blockIdx.x * blockDim.y + threadIdx.y, params.rows - 1);
+  const int runs = params.x.stride / kRunColumns;
+  const auto load = [&, x = row_of<X>(params.x, row)](int run) {
+    if (params.x.vectorized) return reinterpret_cast<const Run*>(x)[run];
+    return load_unaligned<Run>(x + run * kRunColumns);
+  };
+  ptx::pdl_wait_and_trigger();
+
+  // Compared as integers, NaN is the largest.
+  unsigned both = 0;
+#pragma unroll 2
+  for (int run = threadIdx.x; run < runs; run += blockDim.x) {
+    for (const Packed2<X> pair : load(run).pairs)
+      both = __vmaxu2(both, pair.bits & in_both_halves(0x7FFF));
+  }
+  const int row_warps = blockDim.x / kWarpSize;
+  unsigned* maxima = warp_maxima + threadIdx.y * row_warps;
+  unsigned largest = __reduce_max_sync(ptx::kFullMask, max(both & 0xFFFF, both >> 16));
+  if (row_warps > 1) {
+    if (lane_index() == 0) maxima[threadIdx.x / kWarpSize] = largest;
+    __syncthreads();
+    largest = __reduce_max_sync(ptx::kFullMask, maxima[min(lane_index(), row_warps - 1)]);
+  }
+  if (blockIdx.x * blockDim.y + threadIdx.y != row) return;
+
+  // This is the least exponent that brings the row within E4M3's 1.75 * 2^8.
+  const std::uint32_t bits = bits_of(to_float(X{static_cast<std::uint16_t>(largest)}));
+  const int exponent =
+      max(static_cast<int>((min(bits, kInfinityBits) + 0x1FFFFF) >> 23) - 127 - 8, -100);
+  const float factor = bits < kInfinityBits ? exp2_of(-exponent) : float_from_bits(kNanBits);
+  if (threadIdx.x == 0) params.exponents[row] = exponent;
+  auto* y = reinterpret_cast<uint4*>(params.y) + std::int64_t{row} * runs;
+#pragma unroll 2
+  for (int run = threadIdx.x; run < runs; run += blockDim.x) {
+    const Run values = load(run);
+    const auto scaled = [&](int i) {
+      const float2 pair = values.pairs[i].floats();
+      return pack2<Float16>(pair.x * factor, pair.y * factor).bits;
+    };
+    const auto word = [&](int i) {
+      return __byte_perm(ptx::e4m3x4(scaled(i), scaled(i + 4)), 0,
+                         params.interleaves ? 0x3120 : 0x3210);
+    };
+    y[run] = {word(0), word(1), word(2), word(3)};
+  }
+}
+
 /// A thread owns 16 bytes of each of a token's rows.
 template <class Row, class X>
 __global__ void __launch_bounds__(kRowThreads)
@@ -196,6 +256,7 @@ KernelFn<ActivateParams> activate_kernel_for(DType dtype) {
 
 KernelFn<SumParams> sum_kernel_for(DType row_type, DType dtype) {
   return visit_float(dtype, [&]<class X>(X) {
+    if (row_type == DType::kBFloat16) return sum_kernel<BFloat16, X>;
     return row_type == dtype ? sum_kernel<X, X> : sum_kernel<float, X>;
   });
 }
@@ -210,6 +271,15 @@ void launch_sort(const Launcher& launch, const SortParams& sort) {
   const int clearers = std::min(sort.zero_bytes / kZeroBytes, launch.gpu.sm_count);
   launch(few ? sort_kernel<kFewThreads> : sort_kernel<kManyThreads>,
          {{std::max(ceil_div(pairs, threads), clearers)}, {threads}}, sort);
+}
+
+void launch_fp8_rows(const Launcher& launch, const Fp8RowsParams& params, DType dtype) {
+  constexpr int kThreadRuns = 2;
+  const int row_threads = std::min(
+      round_up(ceil_div(params.x.stride, kThreadRuns * kRunColumns), kWarpSize), kFp8Threads);
+  const int block_rows = std::max(kFp8Threads / 2 / row_threads, 1);
+  launch(dtype == DType::kBFloat16 ? fp8_rows_kernel<BFloat16> : fp8_rows_kernel<Float16>,
+         {{ceil_div(params.rows, block_rows)}, {row_threads, block_rows}}, params);
 }
 
 void launch_activate(const Launcher& launch, const ActivateParams& activate, DType dtype) {
@@ -234,8 +304,11 @@ void prepare_moe(const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
     prepare(activate_kernel_for(dtype), gpu);
     prepare(sum_kernel_for(DType::kFloat32, dtype), gpu);
+    prepare(sum_kernel_for(DType::kBFloat16, dtype), gpu);
     prepare(sum_kernel_for(dtype, dtype), gpu);
   }
+  prepare(fp8_rows_kernel<BFloat16>, gpu);
+  prepare(fp8_rows_kernel<Float16>, gpu);
 }
 
 }  // namespace switchglu::cuda

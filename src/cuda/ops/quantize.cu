@@ -49,7 +49,7 @@ void launch(const Quantize& op, const OpContext& context, const Gpu& gpu) {
 
 void launch(const Dequantize& op, const OpContext& context, const Gpu& gpu) {
   visit_codec(op.format, [&]<class Codec>(Codec) {
-    if constexpr (Codec::kHasUnpackedOps) {
+    if constexpr (Codec::kIsScaled) {
       launch_for_each({gpu, context.stream}, op.vectors, DequantizeVector<Codec>{op});
     }
   });

@@ -22,7 +22,7 @@ inline constexpr int kSegmentLanes = kSegmentBytes / 16;
 ///   chunk_offset(tiling, token, chunk)  where a 16-byte chunk of a token's first segment goes
 template <class Config, class StageLayout>
 class Producer {
-  using X = typename Config::X;
+  using X = typename Config::Input;
   static constexpr int kNTiles = kWarpgroupWarps * kWarpNTiles;
   static constexpr int kTokensAtOnce =
       StageLayout::kConsumerWarps / kWarpgroupWarps * kWarpSize / kSegmentLanes;
@@ -56,7 +56,7 @@ class Producer {
                  tiling_.n_tile_stride, n_tiles_, from,
                  min(StageLayout::k_tiles(tiling_) * k_tile_bytes_, n_tile_bytes_ - from),
                  is_reused_);
-    if (uses_cp_async_) {
+    if (Config::kIsFp8 || uses_cp_async_) {
       for_each_chunk<StageLayout::kBatch>(
           stage, first,
           [&](std::uint32_t to, int /*token*/, const X* row, unsigned column, int segment) {
@@ -69,8 +69,9 @@ class Producer {
     }
     for_each_chunk<kTokensAtOnce>(
         stage, first, [&](std::uint32_t to, int token, const X* row, int column, int segment) {
-          load_chunk_slowly(to, gemm_.x, row, column + segment * kSegmentColumns,
-                            kHasExponents<X> ? tile_.exponents[token] : 0);
+          if constexpr (!Config::kIsFp8)
+            load_chunk_slowly(to, gemm_.x, row, column + segment * kSegmentColumns,
+                              kHasExponents<X> ? tile_.exponents[token] : 0);
         });
     ptx::fence_proxy_async();
     ptx::mbarrier_arrive(stage.barrier);

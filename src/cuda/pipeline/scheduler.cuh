@@ -40,10 +40,7 @@ struct alignas(16) TileToken {
 /// One N-tile's `WeightParts::row_exponents`.
 using RowExponents = uint4;
 
-/// A block's pipeline of descriptors has this many stages.
-inline constexpr int kDescriptorStages = 4;
-
-/// A work tile in shared memory. Only the WGMMA kernel needs the row exponents of its N-tiles.
+/// A work tile in shared memory. Only the prefill kernels need the row exponents of its N-tiles.
 template <int TileM, int NTiles = 0>
 struct TileDescriptor {
   static constexpr int kTileM = TileM;
@@ -51,7 +48,7 @@ struct TileDescriptor {
 
   TileInfo info;
   TileToken tokens[kTileM];
-  std::uint8_t exponents[kTileM];  ///< the largest of each float16 input
+  std::int8_t exponents[kTileM];  ///< each input's entry of `GemmInput::largest`
   RowExponents row_exponents[std::max(kNTiles, 1)];
 };
 
@@ -59,7 +56,7 @@ struct TileDescriptor {
 struct WorkTile : TileInfo {
   int stage;  ///< in the pipeline of descriptors
   const TileToken* tokens;
-  const std::uint8_t* exponents;
+  const std::int8_t* exponents;
   const RowExponents* row_exponents;
   const TileInfo* shared_info;
 
@@ -109,7 +106,7 @@ __device__ inline void prefetch_first_weights(const GemmParams& gemm) {
 }
 
 /// The scheduler warp of a block that has `kConsumerWarps`.
-template <class X, int kConsumerWarps, class Descriptor>
+template <class Input, int kConsumerWarps, class Descriptor>
 class TileScheduler {
  public:
   __device__ TileScheduler(const GroupedParams& params, const Pipeline& descriptors)
@@ -131,6 +128,7 @@ class TileScheduler {
   }
 
  private:
+  static constexpr bool kIsFp8 = std::is_same_v<Input, E4M3>;
   static constexpr int kLaneTokens = ceil_div(Descriptor::kTileM, kWarpSize);
 
   __device__ void schedule(int gemm_index, unsigned index) {
@@ -164,11 +162,15 @@ class TileScheduler {
     while (gemm_index > 0 && ptx::load_acquire(params_.finished_warps + tile.m_tile) < writers)
       continue;
     int exponents[kLaneTokens] = {};
-    if (kHasExponents<X> && gemm.x.is_intermediate) {
+    const auto input_row = [&](int i) -> int {
+      return gemm.x.is_intermediate ? sorted_row(i)
+                                    : static_cast<unsigned>(pairs[i].pair) / gemm.x.pairs_per_row;
+    };
+    if (kIsFp8 || (kHasExponents<Input> && gemm.x.is_intermediate)) {
       int any = 0;
 #pragma unroll
-      for (int i = 0; i < kLaneTokens; ++i) any |= exponents[i] = gemm.x.largest[sorted_row(i)];
-      tile.has_exponents = __any_sync(ptx::kFullMask, any != 0);
+      for (int i = 0; i < kLaneTokens; ++i) any |= exponents[i] = gemm.x.largest[input_row(i)];
+      tile.has_exponents = !kIsFp8 && __any_sync(ptx::kFullMask, any != 0);
     }
 
     publish(tile, [&](Descriptor& descriptor) {
@@ -177,14 +179,12 @@ class TileScheduler {
       for (int i = 0; i < kLaneTokens; ++i) {
         const int token = i * kWarpSize + lane_;
         const auto [pair, score] = pairs[i];
-        const int callers_row = static_cast<unsigned>(pair) / gemm.x.pairs_per_row;
         const int output = is_last(gemm.epilogue) ? pair : sorted_row(i);
         if (token >= Descriptor::kTileM) break;
-        if (kHasExponents<X>) descriptor.exponents[token] = exponents[i];
-        descriptor.tokens[token] = {
-            row_of<X>(gemm.x, gemm.x.is_intermediate ? sorted_row(i) : callers_row),
-            applies_scores(gemm.epilogue) ? score : 1,
-            token < tile.count ? output : TileToken::kAbsent};
+        if (kIsFp8 || kHasExponents<Input>) descriptor.exponents[token] = exponents[i];
+        descriptor.tokens[token] = {row_of<Input>(gemm.x, input_row(i)),
+                                    applies_scores(gemm.epilogue) ? score : 1,
+                                    token < tile.count ? output : TileToken::kAbsent};
       }
     });
   }

@@ -42,6 +42,12 @@ __device__ inline std::uint32_t uniform(std::uint32_t value) {
 __device__ inline void keep_in_register(unsigned& value) { asm volatile("" : "+r"(value)); }
 __device__ inline void keep_in_register(std::byte*& value) { asm volatile("" : "+l"(value)); }
 
+/// Keeps the compiler from moving the work on a register across a fence or a wait.
+__device__ inline void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void fence_operand(std::uint32_t& value) {
+  asm volatile("" : "+r"(value)::"memory");
+}
+
 /// Stores 4 or 8 bytes in global memory, without a branch.
 template <class T>
 __device__ void store_if(bool wanted, T* to, T value) {
@@ -61,6 +67,19 @@ __device__ inline std::uint32_t lop3_and_or(std::uint32_t value, std::uint32_t m
                                             std::uint32_t ones) {
   std::uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(ones));
+  return result;
+}
+
+/// Rounds two packed pairs of float16 to four E4M3 values, and saturates. It needs Hopper.
+__device__ inline std::uint32_t e4m3x4([[maybe_unused]] std::uint32_t low,
+                                       [[maybe_unused]] std::uint32_t high) {
+  std::uint32_t result = 0;
+#if SWITCHGLU_HOPPER
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f16x2 high, %2; mov.b32 %0, {low, high}; }"
+      : "=r"(result)
+      : "r"(low), "r"(high));
+#endif
   return result;
 }
 

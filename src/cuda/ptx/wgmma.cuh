@@ -1,7 +1,8 @@
 #pragma once
 
 // Hopper's warpgroup MMA (WGMMA): 64 rows of weights in registers, times up to 144 tokens in shared
-// memory, over 16 columns. It runs asynchronously, between `wgmma_fence` and `wgmma_wait`.
+// memory, over 32 bytes of their columns. It runs asynchronously, between `wgmma_fence` and
+// `wgmma_wait`.
 
 #include <cstdint>
 #include <type_traits>
@@ -11,8 +12,8 @@
 namespace switchglu::cuda::ptx {
 
 /// Returns the matrix descriptor of rows of 128 bytes, eight at every `stride` bytes and
-/// 1024-aligned, whose 16-byte chunks are swizzled by `row % 8`. Adding 2 to the result moves 16
-/// columns on.
+/// 1024-aligned, whose 16-byte chunks are swizzled by `row % 8`. Adding 2 to the result moves one
+/// WGMMA on.
 __device__ inline std::uint64_t swizzle_128b_descriptor(std::uint32_t address,
                                                         std::uint64_t stride) {
   constexpr std::uint64_t kSwizzle128 = 1ULL << 62;
@@ -28,12 +29,6 @@ __device__ inline void wgmma_commit() {
 template <int kPending>
 __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-/// Keeps the compiler from moving the work on a register across a fence or a wait.
-__device__ inline void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ inline void fence_operand(std::uint32_t& value) {
-  asm volatile("" : "+r"(value)::"memory");
 }
 
 /// Each warpgroup of a block may trade registers with the others.
@@ -69,13 +64,14 @@ __device__ void setmaxnreg_dec() {
 #define SWITCHGLU_NAMES_112 SWITCHGLU_NAMES_96 ", %53, %54, %55, %56, %57, %58, %59, %60"
 #define SWITCHGLU_NAMES_128 SWITCHGLU_NAMES_112 ", %61, %62, %63, %64, %65, %66, %67, %68"
 #define SWITCHGLU_NAMES_144 SWITCHGLU_NAMES_128 ", %69, %70, %71, %72, %73, %74, %75, %76"
-#define SWITCHGLU_WGMMA(n, type)                                                       \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type         \
-               " {" SWITCHGLU_NAMES_##n "}, {%0, %1, %2, %3}, %4, 1, 1, 1, 0;"         \
+#define SWITCHGLU_WGMMA(n, k, type, transposes)                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." type "." type     \
+               " {" SWITCHGLU_NAMES_##n "}, {%0, %1, %2, %3}, %4, 1, 1, 1" transposes ";" \
                : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w), "+l"(rows), SWITCHGLU_SUMS_##n)
 #define SWITCHGLU_WIDTH(n)                                                             \
-  if constexpr (kTokens == n && std::is_same_v<X, BFloat16>) SWITCHGLU_WGMMA(n, "bf16"); \
-  if constexpr (kTokens == n && std::is_same_v<X, Float16>) SWITCHGLU_WGMMA(n, "f16");
+  if constexpr (kTokens == n && std::is_same_v<X, BFloat16>) SWITCHGLU_WGMMA(n, 16, "bf16", ", 0"); \
+  if constexpr (kTokens == n && std::is_same_v<X, Float16>) SWITCHGLU_WGMMA(n, 16, "f16", ", 0"); \
+  if constexpr (kTokens == n && std::is_same_v<X, E4M3>) SWITCHGLU_WGMMA(n, 32, "e4m3", "");
 
 /// Adds to `kTokens / 2` accumulators at `d`: four for each 8 tokens, laid out as `mma`'s.
 template <class X, int kTokens>

@@ -11,6 +11,7 @@ struct Affine : BasicCodec<UnsignedCode<Bits>,
   static constexpr std::string_view kMode = "affine";
   static constexpr bool kHasUnpackedOps = true;
   static constexpr bool kHasGpuFloat32 = true;
+  static constexpr bool kHasGpuFp8 = Bits == 4;
 };
 
 }  // namespace switchglu
