@@ -10,7 +10,7 @@ from switchglu.cli.shapes import DEFAULT_SHAPE, SHAPES
 from . import rehearsal, render, report
 from .arms import PEERS
 from .compare import compare
-from .workload import Workload
+from .workload import SCHEMES, Workload
 
 _USUAL_TOKENS = {"cuda": "1,4,16,64,256,1024,4096", "cpu": "1,16,512"}
 
@@ -25,6 +25,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--tokens", help="counts, separated by commas")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of x")
     add("--bits", type=int, choices=[4, 8], default=4, help="of affine weights")
+    add("--scheme", choices=SCHEMES, default="mlx", help="of the checkpoint that switchglu loads")
+    add("--group-size", type=int, choices=[32, 64, 128], help="64 for mlx, and otherwise 128")
+    add("--act-bits", type=int, choices=[8], help="let switchglu and the peers quantize x")
     add("--skewed", action="store_true", help="send every token to the same experts")
     add("--peers", help=f"some of {','.join(PEERS)}, or none; all that suit the run by default")
     add("--device", choices=["cpu", "cuda"], help="the GPU if there is one")
@@ -39,6 +42,11 @@ def parse_arguments() -> argparse.Namespace:
     arguments.device = choose_device(arguments.device)
     if arguments.bits != 4 and SHAPES[arguments.shape].mode != "affine":
         parser.error(f"--bits is {arguments.bits}, but {arguments.shape} has no affine weights")
+    if arguments.scheme != "mlx" and (arguments.bits, SHAPES[arguments.shape].mode) != (
+        4,
+        "affine",
+    ):
+        parser.error(f"--scheme is {arguments.scheme}, which takes neither --bits nor mxfp4 shapes")
     try:
         tokens = arguments.tokens or _USUAL_TOKENS[arguments.device]
         arguments.tokens = sorted(set(parse_counts("--tokens", tokens, _core.MAX_BENCH_TOKENS)))
@@ -63,6 +71,9 @@ def main() -> None:
         device=arguments.device,
         dtype=arguments.dtype,
         bits=arguments.bits,
+        scheme=arguments.scheme,
+        group_size=arguments.group_size or (64 if arguments.scheme == "mlx" else 128),
+        act_bits=arguments.act_bits,
     )
     if arguments.peers is None:
         arguments.peers = [name for name, peer in PEERS.items() if peer.suits(workload)]

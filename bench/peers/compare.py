@@ -28,9 +28,9 @@ def compare(
 ) -> Iterator[Report]:
     """Yields the report so far after each token count. `skipped` has reasons, by peer."""
     torch.set_num_threads(_core.cpu_threads())  # The peers follow PyTorch.
-    floor = Floor(workload)
     log.progress("Loading switchglu")
     arms = ours.load(workload)
+    floor = Floor(workload, arms[FUSED].weights)
     infos = {name: _info(_OUR_LABELS[name], ["switchglu"], arms[name], None) for name in arms}
     for name in peers:
         peer, reason = PEERS[name], skipped.get(name)
@@ -46,6 +46,7 @@ def compare(
     report = Report(
         name=workload.name,
         shape=dataclasses.asdict(workload.shape),
+        weights=workload.describe_weights(),
         routing="skewed" if workload.skewed else "uniform",
         dtype=workload.dtype,
         machine=torch.cuda.get_device_name() if on_gpu else _core.machine_name("cpu"),

@@ -7,25 +7,15 @@ from switchglu import _core
 from . import report
 from .pages import ask_for_huge_pages
 from .timing import Timer
+from .weights import Projection, Weights
 from .workload import Inputs, Workload
 
 
 class Floor:
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, weights: Weights[Projection]) -> None:
         shape = self._shape = workload.shape
         self._device = workload.device
-        spec = _core.make_spec(
-            experts=shape.experts,
-            hidden_size=shape.hidden_size,
-            intermediate_size=shape.intermediate_size,
-            bias=shape.bias,
-            activation=shape.activation,
-            mode=shape.mode,
-            bits=workload.bits,
-            group_size=0,
-            dtype="bfloat16",
-        )
-        self.weight_bytes: int = spec.describe()["weight_bytes"]
+        self.weight_bytes = weights.gate_up.stored_bytes + weights.down.stored_bytes
         self.expert_bytes = self.weight_bytes // shape.experts
         self.flop_rate = _core.flop_rate(self._device, workload.dtype)
         self.copies = [

@@ -44,6 +44,7 @@ class Row(TypedDict):
 class Report(TypedDict):
     name: str
     shape: dict[str, Any]
+    weights: str
     routing: Literal["uniform", "skewed"]
     dtype: str
     machine: str
@@ -88,7 +89,8 @@ def speedup(row: Row) -> float | None:
 
 
 def describe(report: Report) -> str:
-    return f"{report['name']}, {report['dtype']}, {report['routing']} routing, {report['machine']}"
+    layer = f"{report['name']}, {report['weights']}, {report['dtype']}"
+    return f"{layer}, {report['routing']} routing, {report['machine']}"
 
 
 def microseconds(seconds: float) -> str:

@@ -7,6 +7,13 @@ import torch
 from switchglu.cli.shapes import Shape
 
 DTYPE = torch.bfloat16
+SCHEMES = {
+    "mlx": "MLX",
+    "awq": "AWQ",
+    "gptq": "symmetric GPTQ",
+    "compressed-tensors": "symmetric compressed-tensors",
+    "fp8": "block FP8",
+}
 MAX_COPIES = 64
 # A sample is a run of calls, each with another copy and routing, that reads about this much.
 SAMPLE_BYTES = 1.5e9
@@ -24,8 +31,18 @@ class Workload:
     """Of x. Only the arms for a CPU take another."""
     bits: int = 4
     """Of affine weights. Likewise."""
+    scheme: str = "mlx"
+    """The quantizer whose checkpoint switchglu loads: one of `SCHEMES`."""
+    group_size: int = 64
+    """Of integer weights."""
+    act_bits: int | None = None
     cold_bytes: int = 1 << 30
     """An arm's calls rotate over copies of its weights that together hold this much."""
+
+    def describe_weights(self) -> str:
+        is_integer = self.shape.mode == "affine" and self.scheme != "fp8"
+        groups = f", {self.bits} bits in groups of {self.group_size}" * is_integer
+        return SCHEMES[self.scheme] + groups + ", act_bits=8" * bool(self.act_bits)
 
     def copies(self, weight_bytes: int) -> int:
         return min(-(-self.cold_bytes // weight_bytes), MAX_COPIES)

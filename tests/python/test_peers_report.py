@@ -42,6 +42,7 @@ def results():
     many += [result("marlin", None, error=None)]
     return {
         "name": "tiny",
+        "weights": "AWQ, 4 bits in groups of 128",
         "routing": "uniform",
         "dtype": "bfloat16",
         "machine": "A card",

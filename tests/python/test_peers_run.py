@@ -17,13 +17,13 @@ from switchglu.cli.shapes import Shape
 
 torch = pytest.importorskip("torch")
 
-from bench.peers import arms, reference, rehearsal, report  # noqa: E402
+from bench.peers import arms, checkpoints, reference, rehearsal, report  # noqa: E402
 from bench.peers.arms import ours  # noqa: E402
 from bench.peers.arms.arm import Arm  # noqa: E402
 from bench.peers.compare import compare  # noqa: E402
 from bench.peers.trial import Trial  # noqa: E402
 from bench.peers.weights import Format, random_weights  # noqa: E402
-from bench.peers.workload import Workload, draw_calls  # noqa: E402
+from bench.peers.workload import SCHEMES, Workload, draw_calls  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 PLAIN = Shape(128, 64, 8, 2)
@@ -47,10 +47,17 @@ def to_numpy(tensor):
 @pytest.mark.parametrize(("shape", "format"), [(PLAIN, Format.AFFINE), (CLIPPED, Format.MXFP4)])
 def test_reference_agrees_with_the_oracle(shape, format):
     weights, inputs = random_weights(shape, format, "cpu"), few_calls(shape, 9)[0]
-    stored = {name: to_numpy(tensor) for name, tensor in ours.as_checkpoint(weights).items()}
+    stored = {name: to_numpy(tensor) for name, tensor in checkpoints.as_mlx(weights).items()}
     arrays = map(to_numpy, (inputs.x, inputs.ids, inputs.scores))
-    expected = oracle.switch_glu(stored, ours.PREFIX, *arrays, activation=shape.activation)
+    expected = oracle.switch_glu(stored, checkpoints.PREFIX, *arrays, activation=shape.activation)
     np.testing.assert_allclose(reference.expected_output(weights, inputs), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_scheme_loads_through_its_importer_and_is_right(scheme):
+    run = dataclasses.replace(workload(Shape(128, 128, 4, 2)), scheme=scheme, group_size=32)
+    (result,) = Trial({"ours": ours.load(run)[report.FUSED]}, few_calls(run.shape, 3)).results
+    assert result["status"] == "ok", result
 
 
 def test_each_format_holds_its_own_values():

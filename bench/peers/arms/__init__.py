@@ -22,6 +22,7 @@ class Peer:
     def suits(self, workload: Workload) -> bool:
         mode = workload.shape.mode
         format = f"{mode}{workload.bits}" if mode == "affine" else mode
+        format = "fp8" if workload.scheme == "fp8" else format
         takes_x = self.devices == ("cpu",) or workload.dtype == "bfloat16"
         return workload.device in self.devices and format in self.formats and takes_x
 
@@ -41,7 +42,9 @@ def _ggml(type_name: str, format: str, repacks: bool) -> Peer:
 
 
 PEERS = {
-    "humming": Peer("humming", "Humming", ["humming-kernels", "sglang"]),
+    "humming": Peer(
+        "humming", "Humming", ["humming-kernels", "sglang"], formats=("affine4", "mxfp4", "fp8")
+    ),
     "marlin": Peer("marlin", "Marlin MoE", ["sglang"]),
     "triton_kernels": Peer("triton_kernels", "triton_kernels", ["vllm", "triton"]),
     "grouped_mm": Peer("grouped_mm", "transformers grouped_mm", ["transformers"], ("cpu", "cuda")),

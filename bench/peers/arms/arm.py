@@ -18,6 +18,9 @@ inputs into the form in which the arm's own router would have delivered them."""
 
 Tensors = dict[str, torch.Tensor]
 
+MAX_8_BIT_ERRORS = {"cpu": 4e-2, "cuda": 8e-2}
+"""Relative L2 against float64 with 8-bit activations: int8 on a CPU, and E4M3 on a GPU."""
+
 
 @dataclass(frozen=True)
 class Arm:

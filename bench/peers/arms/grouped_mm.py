@@ -1,4 +1,4 @@
-"""transformers' default experts: PyTorch's grouped product on bfloat16 weights, with its glue."""
+"""transformers' default experts: PyTorch's grouped GEMM on bfloat16 weights, with its glue."""
 
 import functools
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""Humming's indexed products, as vLLM and SGLang run them, under its H100 and H20 heuristics."""
+"""Humming's indexed GEMMs, as vLLM and SGLang run them, under its H100 and H20 heuristics."""
 
 import functools
 import json
@@ -9,13 +9,13 @@ from humming import ops, tune
 from humming.config import GemmType
 from humming.config.mma import get_default_mma_type
 from humming.forward import humming_forward
-from humming.schema import HummingWeightSchema
+from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.transform import prepare_and_transform_humming_tensors
 
-from ..weights import Format, Projection, random_weights
+from ..weights import Format, Projection, Weights, random_weights, served_format
 from ..workload import DTYPE, Inputs, Workload
 from . import sglang_glue
-from .arm import Arm, Call, Stage, Tensors, cold_copies
+from .arm import MAX_8_BIT_ERRORS, Arm, Call, Stage, Tensors, cold_copies
 
 _weighted_sum = sglang_glue.kernels("moe.moe_fused_mul_sum").moe_fused_mul_sum
 
@@ -23,10 +23,28 @@ _COMPUTE = json.dumps({"gemm_type": GemmType.INDEXED.value})
 
 
 def load(workload: Workload) -> Arm:
+    format = served_format(workload)
+    weights = random_weights(workload.shape, format, workload.device, workload.group_size)
+    inputs = {"": None}
+    # Engines quantize the activations of FP8 weights unasked.
+    if workload.act_bits or format is Format.FP8:
+        inputs[", FP8 inputs"] = HummingInputSchema(a_dtype="float8e4m3")
+    arms = {suffix: _load(workload, weights, schema) for suffix, schema in inputs.items()}
+
+    def variants(tokens: int) -> dict[str, Stage]:
+        return {
+            name + suffix: stage
+            for suffix, arm in arms.items()
+            for name, stage in arm.variants(tokens).items()
+        }
+
+    bound = MAX_8_BIT_ERRORS["cuda"] if len(arms) > 1 else arms[""].max_error
+    return Arm(weights, min(arm.copies for arm in arms.values()), variants, bound)
+
+
+def _load(workload: Workload, weights: Weights[Projection], input_schema: Any) -> Arm:
     shape = workload.shape
-    format = Format.MXFP4 if shape.mode == "mxfp4" else Format.ZERO_POINT
-    weights = random_weights(shape, format, workload.device)
-    packed = [_pack(weights.gate_up), _pack(weights.down)]
+    packed = [_pack(weights.gate_up, input_schema), _pack(weights.down, input_schema)]
     layers = [layer for layer, _ in packed]
     copies = cold_copies(workload, *(tensors for _, tensors in packed))
     locks = torch.zeros(ops.get_stream_k_locks_numel(), dtype=torch.int32, device=workload.device)
@@ -52,7 +70,7 @@ def load(workload: Workload) -> Arm:
             )
 
         def call() -> torch.Tensor:
-            # The two products share a sort when they share a block size.
+            # The two GEMMs share a sort when they share a block size.
             orders = {
                 size: sglang_glue.align(inputs.ids, size, shape.experts) for size in {*blocks}
             }
@@ -84,13 +102,17 @@ def _tuning(heuristics: Any, layer: Any, pairs: int) -> dict[str, Any]:
     return tuning
 
 
-def _pack(projection: Projection) -> tuple[Any, Tensors]:
+def _pack(projection: Projection, input_schema: Any) -> tuple[Any, Tensors]:
     """Humming's description of the matrix, and its repacked tensors."""
-    experts, rows, pairs = projection.codes.shape
+    experts, rows, row_bytes = projection.codes.shape
     tensors = {"weight": projection.codes.view(torch.int32), "weight_scale": projection.scales}
     if projection.format is Format.MXFP4:
         types: dict[str, Any] = {"b_dtype": "float4e2m1", "bs_dtype": "float8e8m0"}
         tensors["weight_scale"] = projection.scales.view(torch.float8_e8m0fnu)
+    elif projection.format is Format.FP8:
+        types = {"b_dtype": "float8e4m3"}
+    elif projection.format is Format.SYMMETRIC:
+        types = {"b_dtype": "uint4"}
     else:
         types = {"b_dtype": "uint4", "has_zero_point": True}
         zeros = projection.zeros.mT.contiguous()  # They are packed along the rows.
@@ -101,10 +123,9 @@ def _pack(projection: Projection) -> tuple[Any, Tensors]:
     layer, repacked = prepare_and_transform_humming_tensors(
         tensors,
         shape_n=rows,
-        shape_k=2 * pairs,
-        weight_schema=HummingWeightSchema(
-            weight_scale_group_size=projection.format.group_size, **types
-        ),
+        shape_k=row_bytes * 8 // projection.format.bits,
+        input_schema=input_schema,
+        weight_schema=HummingWeightSchema(weight_scale_group_size=projection.group_size, **types),
         num_experts=experts,
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,

@@ -6,7 +6,7 @@ from types import ModuleType, SimpleNamespace
 
 import torch
 
-from ..weights import Format, Projection, random_weights
+from ..weights import Format, Projection, random_weights, served_format
 from ..workload import Inputs, Workload
 from . import sglang_glue
 from .arm import Arm, Call, Stage, Tensors, cold_copies
@@ -17,8 +17,12 @@ _repack = sglang_glue.kernels("quantization.gptq_marlin_repack").gptq_marlin_rep
 
 _BLOCKS = (8, 16, 32, 48, 64)
 _SUM_THREADS = 64  # the quickest in SGLang's own measurements
-# The ids of uint4 and float4_e2m1f, as scalar_type.hpp packs them.
-_TYPE_IDS = {Format.ZERO_POINT: 4 << 8 | 1 << 50, Format.MXFP4: 2 | 1 << 8 | 1 << 16 | 1 << 49}
+# The ids of uint4, uint4b8 and float4_e2m1f, as scalar_type.hpp packs them.
+_TYPE_IDS = {
+    Format.ZERO_POINT: 4 << 8 | 1 << 50,
+    Format.SYMMETRIC: 4 << 8 | 8 << 17 | 1 << 50,
+    Format.MXFP4: 2 | 1 << 8 | 1 << 16 | 1 << 49,
+}
 
 # The wrapper imports sgl_kernel, a large binary tied to one PyTorch, only to recognise FP8.
 _scalar_type = ModuleType("sgl_kernel.scalar_type")
@@ -28,8 +32,8 @@ sys.modules.setdefault(_scalar_type.__name__, _scalar_type)
 
 def load(workload: Workload) -> Arm:
     shape = workload.shape
-    format = Format.MXFP4 if shape.mode == "mxfp4" else Format.ZERO_POINT
-    weights = random_weights(shape, format, workload.device)
+    format = served_format(workload)
+    weights = random_weights(shape, format, workload.device, workload.group_size)
     # The engines pad to Marlin's tiles, which changes only gpt-oss.
     hidden, width = (
         shape.hidden_size + -shape.hidden_size % 256,
@@ -105,7 +109,7 @@ def load(workload: Workload) -> Arm:
 def _pack(projection: Projection, parts: int, rows: int, columns: int) -> Tensors:
     """Pads each of `parts` stacked matrices to [rows, columns], in Marlin's layouts."""
     experts, outputs = len(projection.codes), parts * rows
-    groups = columns // projection.format.group_size
+    groups = columns // projection.group_size
 
     def transposed(tensor: torch.Tensor, length: int) -> torch.Tensor:
         stack = tensor.unflatten(-2, (parts, -1))
@@ -124,7 +128,7 @@ def _pack(projection: Projection, parts: int, rows: int, columns: int) -> Tensor
     tensors = {"codes": codes, "scales": by_fragment(projection.scales)}
     if projection.format is Format.MXFP4:
         tensors["scales"] = _swap(tensors["scales"], 2, 2).view(torch.float8_e8m0fnu)
-    else:
+    elif projection.format is Format.ZERO_POINT:
         zeros = _swap(by_fragment(projection.zeros), 4, 2)
         tensors["zeros"] = (zeros[..., ::2] | zeros[..., 1::2] << 4).view(torch.int32)
     if projection.bias is not None:

@@ -40,8 +40,8 @@ def load(workload: Workload) -> Arm:
     activation = _activation(shape.activation)
 
     def stage(inputs: Inputs, copy: int) -> Call:
-        gate_up = _product(copies[copy][0], 2 * shape.intermediate_size, shape.hidden_size)
-        down = _product(copies[copy][1], shape.hidden_size, shape.intermediate_size)
+        gate_up = _gemm(copies[copy][0], 2 * shape.intermediate_size, shape.hidden_size)
+        down = _gemm(copies[copy][1], shape.hidden_size, shape.intermediate_size)
         # The package's top-k kernel delivers all three.
         bits = _bit_matrix(inputs.ids, shape.experts)
         ids, scores = inputs.ids.short(), inputs.scores.to(DTYPE)
@@ -102,7 +102,7 @@ def _pack(projection: Projection, parts: int) -> Tensors:
     return tensors
 
 
-def _product(tensors: Tensors, rows: int, columns: int) -> Any:
+def _gemm(tensors: Tensors, rows: int, columns: int) -> Any:
     """`matmul_ogs` with these weights."""
     experts, groups = len(tensors["codes"]), 4 * -(-columns // 128)
     code_layout, scale_layout = _layouts((experts, columns // 2, rows), (experts, groups, rows))
