@@ -40,12 +40,10 @@ def parse_arguments() -> argparse.Namespace:
 
     arguments = parser.parse_args()
     arguments.device = choose_device(arguments.device)
-    if arguments.bits != 4 and SHAPES[arguments.shape].mode != "affine":
+    is_affine = SHAPES[arguments.shape].mode == "affine"
+    if arguments.bits != 4 and not is_affine:
         parser.error(f"--bits is {arguments.bits}, but {arguments.shape} has no affine weights")
-    if arguments.scheme != "mlx" and (arguments.bits, SHAPES[arguments.shape].mode) != (
-        4,
-        "affine",
-    ):
+    if arguments.scheme != "mlx" and (arguments.bits != 4 or not is_affine):
         parser.error(f"--scheme is {arguments.scheme}, which takes neither --bits nor mxfp4 shapes")
     try:
         tokens = arguments.tokens or _USUAL_TOKENS[arguments.device]

@@ -64,8 +64,7 @@ Options Options::from_environment() {
 }
 
 bool asks_for_8_bits(std::optional<int> act_bits) {
-  if (act_bits.value_or(8) != 8)
-    refuse("act_bits is {}: expected 8, or none", act_bits.value_or(0));
+  if (act_bits && *act_bits != 8) refuse("act_bits is {}: expected 8, or none", *act_bits);
   return act_bits.has_value();
 }
 

@@ -59,8 +59,8 @@ struct Layout {
   /// on Intel's.
   bool prefetch_stops_in_l2;
 
-  /// Returns whether the groups hold zero points.
-  [[nodiscard]] SWITCHGLU_INLINE bool has_nibbles() const {
+  /// Returns whether the groups hold zero points, which those of a symmetric format do not.
+  [[nodiscard]] SWITCHGLU_INLINE bool has_zero_points() const {
     return codes_at - offsets_at == kTileRows / 2;
   }
   [[nodiscard]] int rows_in(int block) const {

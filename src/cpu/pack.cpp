@@ -93,7 +93,7 @@ void pack_tile(const StoredMatrix& matrix, const Layout& layout, int first_row, 
     copy_strided(matrix.offsets + first_group * offset_bytes, offset_bytes,
                  tile + layout.offsets_at + lane * offset_bytes, layout.group_bytes, offset_bytes,
                  groups);
-    for (std::int64_t group = 0; layout.has_nibbles() && group < groups; ++group) {
+    for (std::int64_t group = 0; layout.has_zero_points() && group < groups; ++group) {
       std::byte& both = tile[group * layout.group_bytes + layout.offsets_at + lane / 2];
       const std::byte point = matrix.offsets[first_group + group];
       both = lane % 2 == 0 ? point : both | point << 4;
@@ -108,8 +108,8 @@ void unpack_zero_points(const Layout& layout, const std::byte* packed, std::byte
         packed + row / kTileRows * layout.tile_bytes + layout.offsets_at + row % kTileRows / 2;
     for (int first = 0; first < layout.columns;
          first += layout.group_columns, both += layout.group_bytes) {
-      *to++ = layout.has_nibbles() ? *both >> row % 2 * 4 & std::byte{15}
-                                   : std::byte{kSymmetricZeroPoint};
+      *to++ = layout.has_zero_points() ? *both >> row % 2 * 4 & std::byte{15}
+                                       : std::byte{kSymmetricZeroPoint};
     }
   }
 }

@@ -46,8 +46,8 @@ struct PrefillMmaShape {
   static constexpr int kThreads = (kConsumerWarps + 2) * kWarpSize;
   static constexpr int kTileM = 96;  ///< the most whose accumulators fit in 168 registers
   static constexpr int kBlocksPerSm = 1;
-  static constexpr int kDescriptorStages =
-      2;  ///< More would cost 8-bit weights a third of their M-tile.
+  /// More stages would cost 8-bit weights a third of their M-tile.
+  static constexpr int kDescriptorStages = 2;
   static constexpr int kStaticBytes = 4 << 10;
   /// The padding spreads eight tokens over all banks.
   static constexpr int token_stride(int bits) { return 2 * tile_k(bits) + 16; }

@@ -50,6 +50,13 @@ struct Bytes {
   }
 };
 
+/// Returns the bits of the largest magnitude. They compare as integers, so NaN is the largest.
+SWITCHGLU_INLINE std::uint32_t abs_max_bits(const float* values, int count) {
+  std::uint32_t largest = 0;
+  for (int i = 0; i < count; ++i) largest = std::max(largest, bits_of(values[i]) & 0x7FFFFFFF);
+  return largest;
+}
+
 inline constexpr int kRun = 16;
 
 /// Stores a run of an input's columns as bytes, in the order of the parts of `Codes`.
@@ -71,9 +78,7 @@ SWITCHGLU_INLINE void store_bytes(const Vector<std::int32_t, kRun>& values, std:
 /// at the end the power of two. Returns the sum of what the digits stand for.
 template <class Simd, class Code>
 float stage_span(const float* values, int columns, float* span) {
-  // Compared as integers, so that NaN is the largest.
-  std::uint32_t largest = 0;
-  for (int i = 0; i < columns; ++i) largest = std::max(largest, bits_of(values[i]) & 0x7FFFFFFF);
+  const std::uint32_t largest = abs_max_bits(values, columns);
   constexpr std::uint32_t kPlaces = kDigits * Simd::kDigitBits - 2;  // after its leading bit
   const std::uint32_t exponent = std::max(largest >> 23, kPlaces + 2) - kPlaces;
   // Leaves room for the carries into the top digit.
@@ -245,16 +250,24 @@ void multiply(const Block& block, const float* const* inputs, int count, BlockRo
   finish<Simd>(block, count, outputs, outputs);
 }
 
-template <class Simd, class... Codec>
-consteval CodecTable make_table(TypeList<Codec...> /*codecs*/) {
-  const auto entry = []<class One>(One) -> CodecKernels {
+/// Returns `kernels_for(codec)` for each codec whose codes fit `Simd`'s byte products.
+template <class Simd, class... Codec, class KernelsFor>
+consteval CodecTable table_of(TypeList<Codec...> /*codecs*/, KernelsFor kernels_for) {
+  const auto entry = [&]<class One>(One codec) -> CodecKernels {
     if constexpr (Bytes<Simd, typename One::Code>::kFits) {
-      return {stage<Simd, One>, multiply<Simd, One>};
+      return kernels_for(codec);
     } else {
       return {};
     }
   };
   return {entry(Codec{})...};
+}
+
+template <class Simd>
+consteval CodecTable make_table(Codecs codecs) {
+  return table_of<Simd>(codecs, []<class Codec>(Codec) {
+    return CodecKernels{stage<Simd, Codec>, multiply<Simd, Codec>};
+  });
 }
 
 }  // namespace switchglu::cpu::fixed_point

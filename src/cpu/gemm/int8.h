@@ -1,7 +1,7 @@
 #pragma once
 
-// The W4A8 GEMM behind `act_bits=8`. It is fixed_point.h's with one digit in the place of three:
-// each span of the input is quantized to int8 under one scale, as ggml's Q8 blocks are. The codes
+// The int8 GEMM behind `act_bits=8` (W2A8, W4A8 and W8A8), built on the helpers of fixed_point.h.
+// Each span of the input is quantized to int8 under one scale, as ggml's Q8 blocks are. The codes
 // are unpacked to a panel of bytes once, and the tokens pass over that in a register-blocked GEMM.
 //
 // Byte multiplications take unsigned codes, so a sum starts at -center * (the sum of the int8
@@ -42,8 +42,7 @@ template <class Simd, class Code>
 void stage_span(const float* values, int columns, std::byte* span) {
   using Codes = Bytes<Simd, Code>;
   constexpr std::uint32_t kLeastBits = 27 << 23;  // 2^-100, whose inverse is finite
-  std::uint32_t largest = kLeastBits;             // As integers compare, NaN is the largest.
-  for (int i = 0; i < columns; ++i) largest = std::max(largest, bits_of(values[i]) & 0x7FFFFFFF);
+  const std::uint32_t largest = std::max(fixed_point::abs_max_bits(values, columns), kLeastBits);
   const bool finite = largest < kInfinityBits;
   const float inverse = 127 / float_from_bits(largest);
 
@@ -182,16 +181,11 @@ void multiply(const Block& block, const float* const* inputs, int count, BlockRo
   finish<Simd>(block, count, outputs, outputs);
 }
 
-template <class Simd, class... Codec>
-consteval CodecTable make_table(TypeList<Codec...> /*codecs*/) {
-  const auto entry = []<class One>(One) -> CodecKernels {
-    if constexpr (Bytes<Simd, typename One::Code>::kFits) {
-      return {stage<Simd, One>, multiply<Simd, One>};
-    } else {
-      return {};
-    }
-  };
-  return {entry(Codec{})...};
+template <class Simd>
+consteval CodecTable make_table(Codecs codecs) {
+  return fixed_point::table_of<Simd>(codecs, []<class Codec>(Codec) {
+    return CodecKernels{stage<Simd, Codec>, multiply<Simd, Codec>};
+  });
 }
 
 }  // namespace switchglu::cpu::int8

@@ -310,7 +310,7 @@ SWITCHGLU_INLINE void load_zero_points(const BlockCursor& cursor, const Layout& 
 #pragma GCC unroll 16
   for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
     Words<Simd> points = Words<Simd>{} + kSymmetricZeroPoint;
-    if (layout.has_nibbles()) {
+    if (layout.has_zero_points()) {
       const std::byte* words = cursor.row(row, 0) + layout.offsets_at;
       const Words<Simd> rows = lanes + static_cast<std::uint32_t>(row % kTileRows);
       const Words<Simd> low = Words<Simd>{} + load_unaligned<std::uint32_t>(words);

@@ -46,6 +46,8 @@ int specialized_group_size(const Format& format, DType dtype);
 
 /// Returns the group size that the format's FP8 kernel is compiled for, or 0 if it has none.
 int fp8_group_size(const Format& format);
+
+/// Returns whether that kernel takes the format's codes as they are, without rounding weights.
 bool has_exact_fp8(const Format& format);
 
 struct TiledLaunch {

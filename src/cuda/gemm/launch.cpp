@@ -270,7 +270,8 @@ CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpCo
   chosen.workspace_bytes = std::max(bytes_of(call, chosen.kernel),
                                     bytes_of(shorter, static_cast<int>(GemmKernel::kGroupedMma)));
   if (allowed.quantizes_activations) {
-    // So may a shorter call that is not quantized, or a narrower one that is.
+    // The workspace also has to serve a call with too few tokens for FP8, and a 16-bit call that
+    // takes FP8 where this one is in float32.
     ExpertCall narrower = call;
     narrower.dtype = DType::kBFloat16;
     chosen.workspace_bytes =
