@@ -1,5 +1,6 @@
 #include "cuda/backend.h"
 
+#include <algorithm>
 #include <exception>
 #include <map>
 #include <mutex>
@@ -191,11 +192,11 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call,
                               const OpContext& context) const override {
-    return cuda::plan(spec, path, call, context, gpu_);
+    return cuda::plan(spec, path, call, context, gpu_for(context));
   }
   [[nodiscard]] CallPlan plan(const MatrixSpec& spec, const ExpertCall& call,
                               const OpContext& context) const override {
-    return cuda::plan(spec, call, context, gpu_);
+    return cuda::plan(spec, call, context, gpu_for(context));
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Operator& any) const override {
@@ -211,18 +212,28 @@ class CudaBackend final : public Backend {
   void run(const ExpertBank& weights, const ExpertCall& call, const CallPlan& plan,
            const OpContext& context) const override {
     const DeviceScope scope(device_);
-    launch(weights, call, plan, context, gpu_);
+    launch(weights, call, plan, context, gpu_for(context));
   }
   void run(const PackedMatrix& weights, const ExpertCall& call, const CallPlan& plan,
            const OpContext& context) const override {
     const DeviceScope scope(device_);
-    launch(weights, call, plan, context, gpu_);
+    launch(weights, call, plan, context, gpu_for(context));
   }
 
  private:
+  /// `SWITCHGLU_WGMMA=0` makes Hopper stand in for the cards that have neither WGMMA nor its shared
+  /// memory.
+  [[nodiscard]] Gpu gpu_for(const OpContext& context) const {
+    Gpu gpu = gpu_;
+    if (context.options.wgmma) return gpu;
+    gpu.has_wgmma = false;
+    gpu.shared_bytes = std::min(gpu.shared_bytes, 99 << 10);
+    return gpu;
+  }
+
   void dispatch(const Operator& any, const OpContext& context) const override {
     const DeviceScope scope(device_);
-    std::visit([&](const auto* op) { launch(*op, context, gpu_); }, any);
+    std::visit([&](const auto* op) { launch(*op, context, gpu_for(context)); }, any);
   }
 
   int device_;

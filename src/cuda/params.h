@@ -29,7 +29,7 @@ constexpr bool has_exact_fp8(int bits, int group_size, bool has_zero_points) {
 
 struct GemvShape {
   static constexpr int kMaxWarps = 16;
-  static constexpr int kStaticBytes = 6 << 10;
+  static constexpr int kStaticBytes = 2 << 10;
 };
 
 struct GroupedMmaShape {

@@ -116,6 +116,8 @@ bool ScaleRange::exceeds(DType dtype, const Format& format) const {
   // while no row has to be divided. A row that is divided keeps 10 binades for its smaller groups.
   if (format.scale_type == DType::kE4M3) return false;
   if (format.scale_type == DType::kFloat16) return largest >= 0x1p-5F && spread > 0x1p10F;
+  // Symmetric weights are dequantized in float16 too, whatever the type of their scales.
+  if (format.is_symmetric) return spread > 0x1p10F;
   // Other scales are applied in float32, which puts a row's largest at the top of float16's range.
   return spread > 0x1p18F;
 }

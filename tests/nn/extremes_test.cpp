@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "checkpoint/import.h"
@@ -70,7 +71,8 @@ class RescaledGlu {
     const std::string module = "switch_mlp." + projection;
     for (const char* part : {".scales", ".biases", ".weight"}) {
       const auto found = weights_.find(module + part);
-      if (found == weights_.end() || found->second.dtype == DType::kUInt32) continue;
+      if (found == weights_.end()) continue;
+      if (found->first.ends_with(".weight") && weights_.contains(module + ".scales")) continue;
       TensorView& tensor = found->second;
       std::byte* scaled = storage_.emplace_back(tensor.bytes()).data();
       for (std::int64_t i = 0; i < tensor.shape.elements(); ++i) {
@@ -94,6 +96,10 @@ class RescaledGlu {
   Weights weights_;
   std::vector<std::vector<std::byte>> storage_;
 };
+
+Format int4_format(DType scales, bool is_symmetric) {
+  return with_zero_points(make_format("affine", 4, 64, scales), is_symmetric).value_or(Format{});
+}
 
 /// Holds each element of `y` to the bound of docs/numerics.md that has no exception.
 void expect_bounded(const StoredGlu& layer, const Batch& batch, const std::vector<double>& y) {
@@ -133,10 +139,14 @@ TEST_P(Extremes, WeightsOfAnyMagnitudeInRowsThatDiffer) {
       return least + static_cast<int>(row * 7 % 11 / 2);
     };
   };
-  for (const auto* mode : {"affine", "mxfp4", "mxfp8", "none"}) {
-    for (const auto& [weights, x, up, down] : cases) {
-      SCOPED_TRACE(testing::Message() << mode << ", " << up << ", " << down);
-      const GluSpec spec = make_glu_spec(make_format(mode, 0, 0, weights), 2, 320, 192);
+  for (const auto& [weights, x, up, down] : cases) {
+    std::vector formats{int4_format(weights, false), int4_format(weights, true),
+                        make_format("fp8", 0, 64, weights)};
+    for (const auto* mode : {"affine", "mxfp4", "mxfp8", "none"})
+      formats.push_back(make_format(mode, 0, 0, weights));
+    for (const Format& format : formats) {
+      SCOPED_TRACE(testing::Message() << to_string(format) << ", " << up << ", " << down);
+      const GluSpec spec = make_glu_spec(format, 2, 320, 192);
       RescaledGlu glu(spec);
       glu.rescale("up_proj", by_row(up));
       glu.rescale("down_proj", by_row(down));
@@ -153,40 +163,51 @@ TEST_P(Extremes, WeightsOfAnyMagnitudeInRowsThatDiffer) {
 // The result is all the small groups', so it shows any digits that the large one costs them.
 TEST_P(Extremes, ALargeScaleThatMeetsZerosLeavesItsRowAlone) {
   struct Case {
+    Format format;
     DType dtype;
     int power;  ///< of two, by which the large scale is larger
     bool may_round_weights;
   };
-  const Case cases[] = {{DType::kFloat16, 7, true},
-                        {DType::kFloat16, 14, false},
-                        {DType::kBFloat16, 60, true},
-                        {DType::kBFloat16, 124, false}};
-  for (const int bits : {2, 3, 4, 8}) {
-    for (const auto& [dtype, power, may_round_weights] : cases) {
-      SCOPED_TRACE(testing::Message() << bits << " bits, 2^" << power);
-      const GluSpec spec = make_glu_spec(make_format("affine", bits, 64, dtype), 2, 512, 64);
-      RescaledGlu glu(spec);
-      for (const char* projection : {"gate_proj", "up_proj"}) {
-        glu.rescale(projection, [large = power](std::int64_t /*row*/, std::int64_t group) {
-          return group == 0 ? large : 0;
-        });
-      }
-      const Layer layer = load(glu.weights(), {});
-      const SyntheticGlu ordinary(spec);
-      const auto kernel_of = [&, type = dtype](const Layer& loaded) {
-        return loaded.packed.plan(80, 2, type, GetParam().options()).kernel;
-      };
-      const std::string usual = kernel_of(load(ordinary));
-      const bool rounds_weights = usual.starts_with("prefill") || usual.starts_with("matrix");
-      EXPECT_EQ(kernel_of(layer) == usual, may_round_weights || !rounds_weights) << usual;
+  constexpr DType kHalf = DType::kFloat16;
+  constexpr DType kBrain = DType::kBFloat16;
+  std::vector<Case> cases{{int4_format(kBrain, false), kHalf, 14, true},
+                          {int4_format(kBrain, true), kHalf, 7, true},
+                          {int4_format(kBrain, true), kHalf, 14, false},
+                          {make_format("fp8", 0, 64, kHalf), kHalf, 14, true},
+                          {make_format("fp8", 0, 64, kHalf), kHalf, 22, false},
+                          {make_format("fp8", 0, 64, kBrain), kBrain, 60, true}};
+  for (const auto& [dtype, harmless, harmful] : {std::tuple{kHalf, 7, 14}, {kBrain, 60, 124}}) {
+    std::vector formats{int4_format(dtype, false), int4_format(dtype, true)};
+    for (const int bits : {2, 3, 4, 8}) formats.push_back(make_format("affine", bits, 64, dtype));
+    for (const Format& format : formats) {
+      cases.push_back({format, dtype, harmless, true});
+      cases.push_back({format, dtype, harmful, false});
+    }
+  }
+  for (const auto& [format, dtype, power, may_round_weights] : cases) {
+    SCOPED_TRACE(testing::Message() << to_string(format) << ", 2^" << power);
+    const GluSpec spec = make_glu_spec(format, 2, 512, 64);
+    RescaledGlu glu(spec);
+    for (const char* projection : {"gate_proj", "up_proj"}) {
+      glu.rescale(projection, [large = power](std::int64_t /*row*/, std::int64_t group) {
+        return group == 0 ? large : 0;
+      });
+    }
+    const Layer layer = load(glu.weights(), {});
+    const SyntheticGlu ordinary(spec);
+    const auto kernel_of = [&, type = dtype](const Layer& loaded) {
+      return loaded.packed.plan(80, 2, type, GetParam().options()).kernel;
+    };
+    const std::string usual = kernel_of(load(ordinary));
+    const bool rounds_weights = usual.starts_with("prefill") || usual.starts_with("matrix");
+    EXPECT_EQ(kernel_of(layer) == usual, may_round_weights || !rounds_weights) << usual;
 
-      for (const int tokens : {1, 7, 80}) {
-        Batch batch = bench::random_batch(spec, tokens, 2, dtype);
-        for (std::size_t i = 0; i < batch.x.size(); ++i) {
-          if (i % spec.hidden_size() < 64) batch.x[i] = 0;
-        }
-        expect_right(layer, batch);
+    for (const int tokens : {1, 7, 80}) {
+      Batch batch = bench::random_batch(spec, tokens, 2, dtype);
+      for (std::size_t i = 0; i < batch.x.size(); ++i) {
+        if (i % spec.hidden_size() < 64) batch.x[i] = 0;
       }
+      expect_right(layer, batch);
     }
   }
 }

@@ -29,7 +29,7 @@ TEST_P(Routings, EveryCountForOneExpert) {
     const GluSpec spec = small_spec(1, 192, 64, dtype);
     const SyntheticGlu synthetic(spec);
     const Layer layer = load(synthetic);
-    for (int tokens = 1; tokens < 170; tokens += 13)
+    for (int tokens = 1; tokens < 170; tokens += 7)
       expect_right(layer, random_batch(spec, tokens, 1, dtype));
   }
 }

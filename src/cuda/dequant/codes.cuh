@@ -172,6 +172,33 @@ struct CodeConverter<Code, X, false, CodeFamily::kFloat> {
   }
 };
 
+/// Subtracts the zero points from 4-bit codes, exactly. A masked code is a subnormal 16-bit float,
+/// so one FMA does that, and leaves the difference too small by 2^`kTooSmall`.
+template <class X>
+class ZeroPointSubtracter {
+  using Bits = HalfOps<X>;
+  static constexpr int kLargestPower = Bits::kExponentBias;
+
+ public:
+  static constexpr int kTooSmall = Bits::kMantissa - 1;
+
+  /// The even row's zero point is the low half of `zero_points`.
+  __device__ explicit ZeroPointSubtracter(std::uint32_t zero_points)
+      : minus_zeros_(Bits::multiply(zero_points,
+                                    Bits::power_of_two(kLargestPower) | in_both_halves(0x8000))) {}
+
+  __device__ Packed2<X> pair(const std::uint32_t* words, int index) const {
+    // An odd row's code stays four bits above the even row's, so that they share a shift.
+    const int place = index % 2 * 4;
+    const std::uint32_t code = extract(words, index * 4, 4, place) & in_both_halves(15 << place);
+    return Bits::multiply_add(code, Bits::power_of_two(kLargestPower - place),
+                              Bits::broadcast(minus_zeros_, index % 2));
+  }
+
+ private:
+  Packed2<X> minus_zeros_;
+};
+
 /// Loads this lane's words of a subtile in shared memory.
 template <int kBits>
 __device__ void load_words(std::uint32_t* words, std::uint32_t subtile) {

@@ -29,10 +29,17 @@ class Dequantizer {
   static constexpr bool kIsUnsigned = Code::kFamily == CodeFamily::kUnsigned;
   /// Whether the scales, or unscaled weights, are exact in X, so that float32 is not needed.
   static constexpr bool kWorksInX =
-      Config::kIsSpecialized &&
+      Config::kIsSpecialized && !Config::kIsSymmetric &&
       (Config::kMagnitudeType == kDTypeOf<X> || Config::kMagnitudeType == DType::kE4M3 ||
        (Config::kMagnitudeType == DType::kE8M0 && Bits::kIsBFloat));
-  static constexpr bool kUsesSubnormals = kWorksInX && Codec::kIsScaled;
+  /// Whether a float32 scale is split into a head and a rest of type X. That takes two operations
+  /// for each packed pair, where float32 takes six.
+  static constexpr bool kSplitsScales =
+      !kIsUnsigned && Config::kMagnitudeType == DType::kFloat32 && Codec::kIsScaled;
+  /// Whether the scales come as float32, and become X after the row scale. A symmetric format's
+  /// offset is -8 times its scale, which X holds exactly.
+  static constexpr bool kNarrowsScales = kSplitsScales || Config::kIsSymmetric;
+  static constexpr bool kUsesSubnormals = (kWorksInX && Codec::kIsScaled) || kNarrowsScales;
   /// An odd row's narrow integer stays this far above the even row's, so that they share a shift.
   static constexpr int kOddShift = kIsUnsigned && Code::kBits <= 4 ? Code::kBits : 0;
   /// float16 has few exponents to lose to the row scale, so there both go as high as a subnormal
@@ -50,7 +57,12 @@ class Dequantizer {
     const int even = row_scale_exponent(row_exponents.x);
     const int odd = row_scale_exponent(row_exponents.y);
     row_scales_ = {exp2_of(even), exp2_of(odd)};
-    if constexpr (kUsesSubnormals) {
+    if constexpr (kNarrowsScales) {
+      constexpr int kUp = Converter::kExponentBiasGap - kEvenShift;
+      scale_factors_ = {exp2_of(kUp - even), exp2_of(kUp - odd - kOddShift)};
+      offset_factors_ = {-kSymmetricZeroPoint * exp2_of(-even),
+                         -kSymmetricZeroPoint * exp2_of(-odd)};
+    } else if constexpr (kUsesSubnormals) {
       constexpr int kUp = Converter::kExponentBiasGap - kEvenShift - kSecondPower;
       scale_factors_ = pack2<X>(exp2_of(kUp - even), exp2_of(kUp - odd - kOddShift));
       offset_factors_ = pack2<X>(exp2_of(-even), exp2_of(-odd));
@@ -75,14 +87,23 @@ class Dequantizer {
  private:
   /// What a code is multiplied by and added to, within one group.
   struct Group {
-    Scales scales, offsets;
+    std::conditional_t<kUsesSubnormals, Packed2<X>, Scales> scales;
+    decltype(scales) offsets;  ///< or the rest of a split scale
   };
 
   __device__ Group group_of(Scales scales, Scales offsets) const {
-    if constexpr (kUsesSubnormals) {
+    if constexpr (kNarrowsScales) {
+      const float2 whole = times(scales, scale_factors_);
+      const Packed2<X> head = pack2<X>(whole.x, whole.y);
+      const float2 rest = kSplitsScales
+                              ? float2{whole.x - head.floats().x, whole.y - head.floats().y}
+                              : times(scales, offset_factors_);
+      return {head, pack2<X>(rest.x, rest.y)};
+    } else if constexpr (kUsesSubnormals) {
       scales = Bits::multiply(scales.bits, scale_factors_.bits);
       if (kSecondPower != 0) scales = Bits::multiply(scales.bits, Bits::power_of_two(kSecondPower));
       if (Codec::kHasOffsets) offsets = Bits::multiply(offsets.bits, offset_factors_.bits);
+      return {scales, offsets};
     } else if constexpr (!kWorksInX) {
       scales = Codec::kIsScaled ? times(scales, scale_factors_) : scale_factors_;
       offsets = Codec::kHasOffsets ? times(offsets, offset_factors_) : float2{};
@@ -90,14 +111,19 @@ class Dequantizer {
         offsets = {fmaf(-Converter::magic_bias(false), scales.x, offsets.x),
                    fmaf(-Converter::magic_bias(true), scales.y, offsets.y)};
       }
+      return {scales, offsets};
+    } else {
+      return {};  // The weights have no scales.
     }
-    return {scales, offsets};
   }
 
   __device__ static int row_scale_exponent(int exponent) {
     if constexpr (kUsesSubnormals) {
       // This is the least that keeps both the row's largest scale and its factor finite.
       constexpr int kFits = Converter::kExponentBiasGap - kEvenShift - Bits::kExponentBias;
+      if (kNarrowsScales && Bits::kIsBFloat) return max(exponent, 0) + kFits;
+      // A factor in float32 is always finite, but a split scale may be rounded up.
+      if (kNarrowsScales) return exponent + kFits - (kSplitsScales ? 0 : 1);
       return max(exponent + kFits - 1, std::max(kFits - kSecondPower, 0));
     } else {
       // No weight is more than 2^9 times the largest scale.
@@ -107,7 +133,7 @@ class Dequantizer {
 
   __device__ static std::uint32_t pair(const Group& group, const std::uint32_t* words, int index) {
     const bool odd = index % 2 != 0;
-    if constexpr (!kWorksInX) {
+    if constexpr (!kWorksInX && !kUsesSubnormals) {
       const float2 codes = Converter::pair(words, index).floats();
       const float scale = odd ? group.scales.y : group.scales.x;
       const float offset = odd ? group.offsets.y : group.offsets.x;
@@ -120,6 +146,11 @@ class Dequantizer {
                                  in_both_halves(low_bits(Code::kBits) << shift);
       return Bits::multiply_add(code, Bits::broadcast(group.scales, odd),
                                 Bits::broadcast(group.offsets, odd))
+          .bits;
+    } else if constexpr (kSplitsScales) {
+      const std::uint32_t code = Converter::subnormal_pair(words, index);
+      return Bits::multiply_add(code, Bits::broadcast(group.scales, odd),
+                                Bits::multiply(code, Bits::broadcast(group.offsets, odd)).bits)
           .bits;
     } else {
       return Bits::multiply(Converter::subnormal_pair(words, index),
@@ -134,14 +165,13 @@ class Dequantizer {
 };
 
 /// Dequantizes 4-bit codes with zero points, as (code - zero point) * scale. Scale * zero point
-/// would not fit 16 bits, but the difference is exact. One FMA takes it from the subnormal code,
-/// and leaves it too small by a power of two. A scale of the other 16-bit type is rounded to X.
+/// would not fit 16 bits, but the difference is exact. A scale of the other 16-bit type is rounded
+/// to X.
 template <class Config>
 class ZeroPointDequantizer {
   using X = typename Config::X;
   using Bits = HalfOps<X>;
-  static constexpr int kLargestPower = Bits::kExponentBias;
-  static constexpr int kTooSmall = Bits::kMantissa - 1;
+  static constexpr int kTooSmall = ZeroPointSubtracter<X>::kTooSmall;
 
  public:
   using Scales = float2;
@@ -162,15 +192,10 @@ class ZeroPointDequantizer {
     const int step = mma * 16 / Config::kScaleK;
     const float2 floats = times(all.scales[n_tile][step], factors_);
     const Packed2<X> scales = pack2<X>(floats.x, floats.y);
-    const Packed2<X> minus_zeros = Bits::multiply(
-        all.zero_points[n_tile][step], Bits::power_of_two(kLargestPower) | in_both_halves(0x8000));
+    const ZeroPointSubtracter<X> differences(all.zero_points[n_tile][step]);
     const auto pair = [&](int index) {
-      // An odd row's code stays four bits above the even row's, so that they share a shift.
-      const int place = index % 2 * 4;
-      const std::uint32_t code = extract(words, index * 4, 4, place) & in_both_halves(15 << place);
-      const Packed2<X> difference = Bits::multiply_add(
-          code, Bits::power_of_two(kLargestPower - place), Bits::broadcast(minus_zeros, index % 2));
-      return Bits::multiply(difference.bits, Bits::broadcast(scales, index % 2)).bits;
+      return Bits::multiply(differences.pair(words, index).bits, Bits::broadcast(scales, index % 2))
+          .bits;
     };
     return {pair(4 * mma), pair(4 * mma + 1), pair(4 * mma + 2), pair(4 * mma + 3)};
   }

@@ -19,13 +19,18 @@ constexpr DType usual_scale_type(TypeList<Types...> /*types*/) {
   return sizeof...(Types) == 1 ? kTypes[0] : kDTypeOf<X>;
 }
 
+/// Which formats of a codec with zero points a kernel serves: those that store them, the symmetric
+/// ones, or both.
+enum class ZeroPoints : std::uint8_t { kStored, kSymmetric, kEither };
+
 /// All that a GEMM kernel is compiled for: a codec, and X, the type of the activations that it
 /// writes. Those that it reads are of X's type too, or else E4M3.
 ///
 /// A `GroupSize` other than 0 also fixes the scales' size, and mostly their type. That makes a
 /// K-tile's layout constant, and the main loop a third shorter. With 0, the kernel serves every
 /// format of the codec.
-template <class CodecType, class XType, int GroupSize, class InputType = XType>
+template <class CodecType, class XType, int GroupSize, class InputType = XType,
+          ZeroPoints Served = ZeroPoints::kEither>
 struct GemmConfig {
   using Codec = CodecType;
   using X = XType;
@@ -33,6 +38,9 @@ struct GemmConfig {
   static constexpr int kBits = Codec::Code::kBits;
   static constexpr int kTileK = tile_k(kBits);
   static constexpr bool kIsFp8 = std::is_same_v<Input, E4M3>;
+  static constexpr bool kIsSymmetric = Served == ZeroPoints::kSymmetric;
+  /// Whether the kernel may meet stored zero points.
+  static constexpr bool kHasZeroPoints = Codec::kHasZeroPoints && !kIsSymmetric;
 
   static constexpr bool kHasExactFp8 =
       kIsFp8 && has_exact_fp8(kBits, GroupSize, Codec::kHasZeroPoints);
@@ -59,14 +67,15 @@ struct GemmConfig {
 
   /// Returns the layout of a K-tile, with as many constants in it as the kernel has.
   SWITCHGLU_INLINE static KTileLayout k_tile(const Layout& layout) {
-    constexpr KTileLayout kFixed(kBits, GroupSize, kMagnitudeType,
-                                 Codec::kHasOffsets ? std::optional(kMagnitudeType) : std::nullopt);
+    constexpr DType kOffsetType = kHasZeroPoints ? DType::kUInt8 : kMagnitudeType;
+    constexpr KTileLayout kFixed(
+        kBits, GroupSize, kMagnitudeType,
+        Codec::kHasOffsets && !kIsSymmetric ? std::optional(kOffsetType) : std::nullopt);
     KTileLayout k_tile = kIsSpecialized ? kFixed : layout.k_tile;
-    if constexpr (kTakesEitherHalf) {
-      k_tile.scale_type = layout.k_tile.scale_type;
+    if constexpr (kTakesEitherHalf) k_tile.scale_type = layout.k_tile.scale_type;
+    if constexpr (kTakesEitherHalf && Served == ZeroPoints::kEither)
       k_tile.offset_type = layout.k_tile.offset_type;
-    }
-    if constexpr (Codec::kHasZeroPoints) {
+    if constexpr (kHasZeroPoints && Served == ZeroPoints::kEither) {
       k_tile.codes_start = layout.k_tile.codes_start;
       k_tile.bytes = layout.k_tile.bytes;
     }
@@ -122,7 +131,7 @@ struct ScaleFragment {
       }
     };
     load(scales, 0, k_tile.scale_type);
-    if constexpr (Codec::kHasZeroPoints) {
+    if constexpr (Config::kHasZeroPoints) {
 #pragma unroll
       for (int i = 0; i < kNTiles * kSteps; ++i) {
         const int group = (first_step + i % kSteps) >> shift;
@@ -134,7 +143,7 @@ struct ScaleFragment {
         zero_points[i / kSteps][i % kSteps] =
             __byte_perm(both, 0, 0x4140) >> group % 2 * 4 & in_both_halves(15);
       }
-    } else if constexpr (Codec::kHasOffsets) {
+    } else if constexpr (Codec::kHasOffsets && !Config::kIsSymmetric) {
       load(offsets, k_tile.offsets_start, k_tile.offset_type);
     }
   }

@@ -50,7 +50,7 @@ __device__ void store(void* y, int columns, int row, int column, float2 values) 
 ///
 /// `Consumer` holds the accumulators, and has these members:
 ///   kBatchMmas                     how many times 8 tokens are in a batch
-///   kRounds                        whether the kernel serves `Epilogue::kScaleRounded`
+///   kIsPrefill                     whether the kernel serves `Epilogue::kScaleRounded`
 ///   kScalesInputs                  whether every token was scaled by its exponent, to fit FP8
 ///   row_scales(n_tile)             the factors by which a lane's two rows are too small
 ///   for_each_batch<kHot>(finish)   calls `finish(first token, sum)`, unrolled only if `kHot`
@@ -163,13 +163,21 @@ class WarpEpilogue {
 
   template <bool kChecked>
   __device__ __forceinline__ void write_intermediate(const Consumer& sums) {
-    if constexpr (Consumer::kRounds) {
+    if constexpr (Consumer::kIsPrefill) {
       if (gemm_.epilogue == Epilogue::kScaleRounded) {
         return write_scaled<X, kChecked>(sums, gemm_.intermediate.data);
       }
     }
+    // As a constant, plain SwiGLU takes half the instructions of the general form.
+    if (!kChecked && Consumer::kIsPrefill && gemm_.activation.kind == Activation::Kind::kSwiGLU) {
+      return write_activated<kChecked>(sums, {});
+    }
+    write_activated<kChecked>(sums, gemm_.activation);
+  }
+
+  template <bool kChecked>
+  __device__ __forceinline__ void write_activated(const Consumer& sums, Activation activation) {
     const Column<X> to = column_in<X>(gemm_.intermediate.data);
-    const Activation activation = gemm_.activation;
     for_each_batch<kChecked>(sums, [&](Batch& batch) SWITCHGLU_INLINE_LAMBDA {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {

@@ -57,6 +57,12 @@ class GemvMainLoop {
                       int count) {
     const Steps x = load_steps(token, count * kKTileSteps);
     const int owner = threadIdx.x % 4;  // of steps 2 * owner and the next
+    // A lane's two steps lie in one K-tile, unless K-tiles have one step and with it no scales.
+    const int my_k_tile = 2 * owner / kKTileSteps;
+    const ScaleFragment<Config, float2, 1, 2> scales(
+        k_tile, k_tiles + min(my_k_tile, count - 1) * k_tile.bytes, 0, 2 * owner % kKTileSteps);
+    float x_sums[4] = {};
+    if constexpr (Codec::kHasOffsets) sum_tokens<W, kMmas>(x_sums, x.pairs);
 
     float2 dots[2] = {};
 #pragma unroll
@@ -74,13 +80,7 @@ class GemvMainLoop {
       }
     }
 
-    float x_sums[4] = {};
-    if constexpr (Codec::kHasOffsets) sum_tokens<W, kMmas>(x_sums, x.pairs);
-    // A lane's two steps lie in one K-tile, unless K-tiles have one step and with it no scales.
-    const int my_k_tile = 2 * owner / kKTileSteps;
     if (my_k_tile >= count) return;
-    const ScaleFragment<Config, float2, 1, 2> scales(k_tile, k_tiles + my_k_tile * k_tile.bytes, 0,
-                                                     2 * owner % kKTileSteps);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       scales.scale_into(sums_.x, 0, i, false, dots[i].x, x_sums[i]);
@@ -283,12 +283,14 @@ class GemvWarp {
 };
 
 /// Reduces in a fixed order: over up to `kMax` warps, and then over a packed pair's four lanes.
+/// The warps' parts lie `stride` bytes apart from `first` on.
 template <int kMax>
-__device__ float2 reduce_splits(const float2 (*parts)[kWarpSize], int warps) {
+__device__ float2 reduce_splits(const std::byte* first, int stride, int warps) {
   float2 sum{};
 #pragma unroll
   for (int warp = 0; warp < kMax; ++warp) {
-    const float2 term = warp < warps ? parts[warp][lane_index()] : float2{};
+    const auto* part = reinterpret_cast<const float2*>(first + warp * stride);
+    const float2 term = warp < warps ? part[lane_index()] : float2{};
     sum = {sum.x + term.x, sum.y + term.y};
   }
 #pragma unroll
@@ -306,8 +308,7 @@ __global__ void __launch_bounds__(GemvShape::kMaxWarps* kWarpSize,
   using X = typename Config::X;
   extern __shared__ __align__(128) std::byte gemv_stages[];
   __shared__ Pipeline::Barriers barriers[GemvShape::kMaxWarps];
-  __shared__ float2 parts[GemvShape::kMaxWarps][kWarpSize];
-  static_assert(sizeof(barriers) + sizeof(parts) <= GemvShape::kStaticBytes);
+  static_assert(sizeof(barriers) <= GemvShape::kStaticBytes);
 
   const Layout& layout = gemm.layout;
   const Tiling& tiling = gemm.tiling;
@@ -317,8 +318,9 @@ __global__ void __launch_bounds__(GemvShape::kMaxWarps* kWarpSize,
   const int slot_warps = blockDim.y;
   const int warp = slot * slot_warps + part;
   const int warps = blockDim.z * slot_warps;
-  const Pipeline pipeline(gemv_stages + warp * tiling.stages * tiling.stage_bytes, barriers[warp],
-                          tiling.stages, tiling.stage_bytes);
+  const int warp_bytes = tiling.stages * tiling.stage_bytes;
+  const Pipeline pipeline(gemv_stages + warp * warp_bytes, barriers[warp], tiling.stages,
+                          tiling.stage_bytes);
   pipeline.init(lane, kProducerArrivals);
   __syncwarp();
 
@@ -332,7 +334,11 @@ __global__ void __launch_bounds__(GemvShape::kMaxWarps* kWarpSize,
                      .n_tile = static_cast<int>(blockIdx.z),
                      .first_k_tile = part * tiling.warp_k_tiles,
                      .end_k_tile = min((part + 1) * tiling.warp_k_tiles, layout.k_tiles)};
-  parts[warp][lane] = GemvWarp<Config>(gemm, split, pipeline).multiply();
+  const float2 sums = GemvWarp<Config>(gemm, split, pipeline).multiply();
+  // The parts take the stages' place, since a few more kilobytes would keep down's blocks from
+  // fitting beside those of gate and up.
+  __syncwarp();
+  ptx::shared<float2>(pipeline.stage(0).data)[lane] = sums;
   __syncthreads();
   if (warp != 0) return;
 
@@ -340,13 +346,15 @@ __global__ void __launch_bounds__(GemvShape::kMaxWarps* kWarpSize,
   const bool writes = lane % 4 == 0;
   if (gemm.epilogue == Epilogue::kActivate) {
     const float2 values =
-        activate(gemm.activation, reduce_splits<GemvShape::kMaxWarps / 2>(parts, slot_warps),
-                 reduce_splits<GemvShape::kMaxWarps / 2>(parts + slot_warps, slot_warps));
+        activate(gemm.activation,
+                 reduce_splits<GemvShape::kMaxWarps / 2>(gemv_stages, warp_bytes, slot_warps),
+                 reduce_splits<GemvShape::kMaxWarps / 2>(gemv_stages + slot_warps * warp_bytes,
+                                                         warp_bytes, slot_warps));
     store_intermediate<X, 4>(gemm.intermediate, layout.padded_n(), writes ? y_row : -1, row,
                              values);
     return;
   }
-  const float2 values = reduce_splits<GemvShape::kMaxWarps>(parts, warps);
+  const float2 values = reduce_splits<GemvShape::kMaxWarps>(gemv_stages, warp_bytes, warps);
   if (!writes) return;
   if (gemm.epilogue == Epilogue::kStoreFloat32 || gemm.epilogue == Epilogue::kScaleFloat32) {
     *reinterpret_cast<float2*>(gemm.floats + y_row * layout.padded_n() + row) = values;

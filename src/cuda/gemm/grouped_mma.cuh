@@ -54,7 +54,7 @@ class MmaConsumer {
   // `WarpEpilogue` reads the accumulators through these.
 
   static constexpr int kBatchMmas = 1;
-  static constexpr bool kRounds = false;
+  static constexpr bool kIsPrefill = false;
   static constexpr bool kScalesInputs = false;
 
   __device__ static float2 row_scales(int /*n_tile*/) { return {1, 1}; }

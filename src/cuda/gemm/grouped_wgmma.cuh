@@ -4,7 +4,7 @@
 //
 // It computes y^T = W x^T. The weights are WGMMA's A operand, which may come from registers, so
 // they are dequantized there and never stored. The tokens are its B operand in shared memory, whose
-// width varies in steps of 16 (48 for the rarer formats), so an expert with few tokens wastes
+// width varies in steps of 8 or 16 (48 for the rarer formats), so an expert with few tokens wastes
 // little.
 //
 // `Config` is a `GemmConfig`: the codec, the activations' types, and the columns that share a
@@ -88,9 +88,12 @@ class WgmmaConsumer {
   static constexpr int kSubtileMmas = kSubtileK * sizeof(Input) / 32;
   /// So many WGMMAs of each N-tile are dequantized, and then issued as one commit group.
   static constexpr int kGroupMmas = kSubtileMmas / 2;
-  static constexpr int kWidthStep = (kIsCommon<Config> ? 1 : 3) * Shape::kStepM;
   /// The planner gives the FP8 kernel no call with few tokens for the average expert.
-  static constexpr int kLeastWidth = Config::kIsFp8 ? 4 * Shape::kStepM : kWidthStep;
+  static constexpr int kLeastWidth = Config::kIsFp8 ? 64 : (kIsCommon<Config> ? 16 : 48);
+  /// Each width is a main loop of its own, so finer steps trade compile time for idle columns.
+  static constexpr int next_width(int width) {
+    return width + (!kIsCommon<Config> ? 48 : (width < 80 && !Config::kIsFp8 ? 8 : 16));
+  }
   /// With more tokens than this, the second warpgroup starts a tile one stage behind the first, so
   /// that one's epilogue hides behind the other's WGMMAs.
   static constexpr int kPingPongTokens = 64;
@@ -131,15 +134,17 @@ class WgmmaConsumer {
   template <int kTokens = kLeastWidth>
   __device__ __forceinline__ void main_loop(Pipeline& pipeline, bool leads) {
     if constexpr (kTokens < Shape::kTileM) {
-      if (tile_.count > kTokens) return main_loop<kTokens + kWidthStep>(pipeline, leads);
+      if (tile_.count > kTokens) return main_loop<next_width(kTokens)>(pipeline, leads);
     }
-    registers_.template clear<kTokens>();
+    registers_.template clear<round_up(kTokens, Shape::kStepM)>();
+    const bool ends_halfway = (gemm_.layout.k - 1) % Config::kTileK < kSubtileK;
 #pragma unroll 1
     for (int left = gemm_.layout.k_tiles; left > 0; --left, leads = false) {
       const Stage stage = pipeline.consumer_wait();
 #pragma unroll
       for (int subtile = 0; subtile < subtiles_per_k_tile(Config::kBits);
            subtile += kLoadSubtiles) {
+        if (subtile > 0 && left == 1 && ends_halfway) break;
         multiply<kTokens>(stage.data, subtile);
       }
       if (kTokens > kPingPongTokens && leads) ptx::bar_arrive(ping_pong_barrier_, kConsumerThreads);
@@ -173,10 +178,9 @@ class WgmmaConsumer {
       }
       // A descriptor counts in 16 bytes, so 2 is one WGMMA further.
       const std::uint64_t tokens =
-          2 * (first % kSubtileMmas) +
-          ptx::swizzle_128b_descriptor(
-              stage + StageLayout::subtile_offset(first_subtile + first / kSubtileMmas),
-              StageLayout::kEightTokenStride);
+          ptx::swizzle_128b_descriptor(stage, StageLayout::kEightTokenStride) +
+          StageLayout::subtile_offset(first_subtile + first / kSubtileMmas) / 16 +
+          2 * (first % kSubtileMmas);
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kGroupMmas * kWarpNTiles; ++i) {

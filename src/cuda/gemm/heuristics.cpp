@@ -264,11 +264,11 @@ std::pair<UnpackedStage, int> unpacked_stage(const MatrixSpec& spec, DType dtype
 
 }  // namespace
 
-Gpu restricted(Gpu gpu, const Options& options) {
-  if (options.wgmma) return gpu;
-  gpu.has_wgmma = false;
-  gpu.shared_bytes = std::min(gpu.shared_bytes, 99 << 10);
-  return gpu;
+bool takes_fp8(std::span<const MatrixSpec> matrices, const Routing& routing,
+               const OpContext& context, const Gpu& gpu) {
+  return context.quantizes_activations && !context.batch_invariant && gpu.has_wgmma &&
+         std::ranges::all_of(matrices,
+                             [&](const MatrixSpec& spec) { return fp8_pays(spec, routing); });
 }
 
 CallPlan choose_kernel(std::span<const MatrixSpec> matrices, const ExpertCall& call,
@@ -288,9 +288,7 @@ CallPlan choose_kernel(std::span<const MatrixSpec> matrices, const ExpertCall& c
   if (routing.tokens > max_stream_tokens(experts, routing.top_k, gpu)) {
     if (call.dtype == DType::kFloat32)
       return take(kGroupedMma, "the prefill kernel takes only 16-bit activations");
-    if (context.quantizes_activations && gpu.has_wgmma &&
-        std::ranges::all_of(matrices,
-                            [&](const MatrixSpec& spec) { return fp8_pays(spec, routing); })) {
+    if (takes_fp8(matrices, routing, context, gpu)) {
       return take(kGroupedFp8,
                   "act_bits=8 quantizes the activations, since experts have many tokens");
     }

@@ -22,8 +22,9 @@ enum class GemmKernel : std::uint8_t {
 /// Returns whether a kernel dequantizes whole weights, and hands down's rows to the sum in 16 bits.
 constexpr bool is_prefill(GemmKernel kernel) { return kernel >= GemmKernel::kPrefillMma; }
 
-/// Returns the card as the experts' kernels are to see it under `options`.
-Gpu restricted(Gpu gpu, const Options& options);
+/// Returns whether a 16-bit call with too many tokens for `stream` quantizes its activations.
+bool takes_fp8(std::span<const MatrixSpec> matrices, const Routing& routing,
+               const OpContext& context, const Gpu& gpu);
 
 /// `matrices` are the call's, in order. The path and the size of the workspace are left to the
 /// caller.

@@ -12,7 +12,7 @@ struct GemmKernels {
   KernelFn<GemmParams> gemv = nullptr;
   KernelFn<SkinnyParams> skinny_narrow = nullptr, skinny_wide = nullptr;
   KernelFn<GroupedParams> grouped_mma = nullptr, prefill_mma = nullptr;
-  KernelFn<GroupedParams> grouped_wgmma = nullptr, grouped_fp8 = nullptr;
+  KernelFn<GroupedParams> grouped_wgmma = nullptr, symmetric_wgmma = nullptr, grouped_fp8 = nullptr;
   KernelFn<UnpackedParams> unpacked_gemv = nullptr, unpacked_grouped = nullptr;
 };
 

@@ -33,7 +33,8 @@ KernelFn<GroupedParams> grouped_kernel(GemmKernel kernel, const Format& format, 
     return kernels_for(format, DType::kBFloat16, fp8_group_size(format)).grouped_fp8;
   const GemmKernels kernels = kernels_for(format, dtype);
   if (kernel == GemmKernel::kGroupedMma) return kernels.grouped_mma;
-  return kernel == GemmKernel::kPrefillMma ? kernels.prefill_mma : kernels.grouped_wgmma;
+  if (kernel == GemmKernel::kPrefillMma) return kernels.prefill_mma;
+  return format.is_symmetric ? kernels.symmetric_wgmma : kernels.grouped_wgmma;
 }
 
 /// What the sort writes: the sorted routing, and the scheduler's counters, which it clears.
@@ -230,8 +231,7 @@ void launch_projection(const PackedMatrix& weights, const ExpertCall& call, cons
                        Epilogue epilogue, const OpContext& context, const Gpu& gpu) {
   Arena arena(context.workspace);
   const SortWorkspace workspace(arena, call.routing.pairs());
-  const Gpu card = restricted(gpu, context.options);
-  GemmSequence gemms({&weights.spec, 1}, call, plan, workspace, {card, context.stream});
+  GemmSequence gemms({&weights.spec, 1}, call, plan, workspace, {gpu, context.stream});
   gemms.launch(gemms.tile({.x = input_of(call, weights.spec),
                            .epilogue = epilogue,
                            .floats = static_cast<float*>(call.y),
@@ -257,44 +257,39 @@ CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpCo
               const Gpu& gpu) {
   const std::array matrices{spec.gate, spec.up, spec.down};
   for (const MatrixSpec& matrix : matrices) check_has_kernels(matrix, call.dtype);
-  const Gpu card = restricted(gpu, context.options);
   const OpContext allowed = path == Path::kFused ? context : context.exact();
-  const auto bytes_of = [&](const ExpertCall& other, int kernel) {
-    return GluWorkspace(nullptr, spec, other, path, static_cast<GemmKernel>(kernel)).arena.used();
+  const auto bytes_of = [&](GemmKernel kernel, int tokens) {
+    ExpertCall other = call;
+    other.routing.tokens = tokens;
+    return GluWorkspace(nullptr, spec, other, path, kernel).arena.used();
   };
-  CallPlan chosen = choose_kernel(matrices, call, allowed, card);
-  // The `stream` kernel keeps wider rows, so a shorter call may need more.
-  ExpertCall shorter = call;
-  shorter.routing.tokens =
-      std::min(call.routing.tokens, max_stream_tokens(spec.experts(), call.routing.top_k, card));
-  chosen.workspace_bytes = std::max(bytes_of(call, chosen.kernel),
-                                    bytes_of(shorter, static_cast<int>(GemmKernel::kGroupedMma)));
-  if (allowed.quantizes_activations) {
-    // The workspace also has to serve a call with too few tokens for FP8, and a 16-bit call that
-    // takes FP8 where this one is in float32.
-    ExpertCall narrower = call;
-    narrower.dtype = DType::kBFloat16;
-    chosen.workspace_bytes =
-        std::max({chosen.workspace_bytes,
-                  bytes_of(call, choose_kernel(matrices, call, context.exact(), card).kernel),
-                  bytes_of(narrower, choose_kernel(matrices, narrower, allowed, card).kernel)});
-  }
+  CallPlan chosen = choose_kernel(matrices, call, allowed, gpu);
+  // The workspace also serves calls with fewer tokens or a narrower type, which may take other
+  // kernels. `stream` keeps wider rows than the prefill kernels, and FP8 keeps more of them.
+  const int tokens = call.routing.tokens;
+  const bool has_prefill =
+      is_prefill(static_cast<GemmKernel>(chosen.kernel)) && !spec.exceeds(call.dtype);
+  const int stream_tokens =
+      std::min(tokens, max_stream_tokens(spec.experts(), call.routing.top_k, gpu));
+  chosen.workspace_bytes = std::max(
+      {bytes_of(GemmKernel::kGroupedMma, has_prefill ? stream_tokens : tokens),
+       bytes_of(GemmKernel::kGroupedWgmma, tokens),
+       takes_fp8(matrices, call.routing, allowed, gpu) ? bytes_of(GemmKernel::kGroupedFp8, tokens)
+                                                       : 0});
   return chosen;
 }
 
 CallPlan plan(const MatrixSpec& spec, const ExpertCall& call, const OpContext& context,
               const Gpu& gpu) {
   check_has_kernels(spec, call.dtype);
-  CallPlan chosen =
-      choose_kernel({&spec, 1}, call, context.exact(), restricted(gpu, context.options));
+  CallPlan chosen = choose_kernel({&spec, 1}, call, context.exact(), gpu);
   chosen.workspace_bytes = sort_bytes(call.routing.pairs());
   return chosen;
 }
 
 void launch(const ExpertBank& weights, const ExpertCall& call, const CallPlan& plan,
             const OpContext& context, const Gpu& gpu) {
-  const Gpu card = restricted(gpu, context.options);
-  const Launcher launcher{card, context.stream};
+  const Launcher launcher{gpu, context.stream};
   const GluWorkspace workspace(context.workspace, weights.spec(), call, plan.path,
                                static_cast<GemmKernel>(plan.kernel));
   GemmSequence gemms(std::array{weights.gate.spec, weights.up.spec, weights.down.spec}, call, plan,
@@ -424,7 +419,8 @@ void prepare_experts(const Format& format, const Gpu& gpu) {
     prepare(kernels.skinny_wide, gpu);
     prepare(kernels.grouped_mma, gpu);
     if (kernels.prefill_mma != nullptr) prepare(kernels.prefill_mma, gpu);
-    if (gpu.has_wgmma && kernels.grouped_wgmma != nullptr) prepare(kernels.grouped_wgmma, gpu);
+    if (gpu.has_wgmma && kernels.grouped_wgmma != nullptr)
+      prepare(grouped_kernel(GemmKernel::kGroupedWgmma, format, dtype), gpu);
   }
   if (gpu.has_wgmma && fp8_group_size(format) != 0)
     prepare(grouped_kernel(GemmKernel::kGroupedFp8, format, DType::kBFloat16), gpu);

@@ -6,6 +6,8 @@
 // float32, so no weight is ever rounded:
 //
 //   sum of (scale * code + offset) * x  =  scale * (sum of code * x)  +  offset * (sum of x)
+//
+// Integer zero points are subtracted from the codes instead, which is exact and needs no sum of x.
 
 #include <cstdint>
 
@@ -34,7 +36,10 @@ class WarpMma {
   using W = typename Converter::Operand;
   static constexpr int kSteps = kSubtileK / Config::kScaleK;  // scale steps in a subtile
   static constexpr int kMmas = Config::kScaleK / 16;          // in a scale step
-  using Scales = ScaleFragment<Config, float2, kNTiles, kSteps>;
+  static constexpr bool kSubtracts = Codec::kHasZeroPoints && sizeof(X) == 2;
+  /// A group of 128's scale and zero point serve both subtiles.
+  static constexpr int kScaleSubtiles = kSubtracts && kSteps == 1 ? 2 : 1;
+  using Scales = ScaleFragment<Config, float2, kNTiles, kScaleSubtiles * kSteps>;
 
  public:
   float sums[kNTiles][kTokenMmas][4] = {};
@@ -50,8 +55,11 @@ class WarpMma {
 #pragma unroll 1
     do {
 #pragma unroll
-      for (int i = 0; i < subtiles_per_k_tile(Config::kBits); ++i)
-        add_subtile<kUsedMmas>(k_tile, operands, i);
+      for (int i = 0; i < subtiles_per_k_tile(Config::kBits); i += kScaleSubtiles) {
+        const Scales scales(k_tile, operands.k_tiles, operands.n_tile_stride, i * kSteps);
+        add_subtile<kUsedMmas>(k_tile, operands, scales, i);
+        if (kScaleSubtiles > 1) add_subtile<kUsedMmas>(k_tile, operands, scales, i + 1);
+      }
       operands.k_tiles += k_tile.bytes;
       operands.tokens += Config::kTileK * sizeof(X);
     } while (--count > 0);
@@ -62,8 +70,8 @@ class WarpMma {
 
   /// Adds the K-tile's subtile number `index`.
   template <int kUsedMmas>
-  __device__ void add_subtile(const KTileLayout& k_tile, const Operands& operands, int index) {
-    const Scales scales(k_tile, operands.k_tiles, operands.n_tile_stride, index * kSteps);
+  __device__ void add_subtile(const KTileLayout& k_tile, const Operands& operands,
+                              const Scales& scales, int index) {
     std::uint32_t words[kNTiles][Config::kBits];
 #pragma unroll
     for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
@@ -73,11 +81,19 @@ class WarpMma {
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
+      const int scale_index = index % kScaleSubtiles * kSteps + step;
       Packed2<W> weights[kNTiles][4 * kMmas];
 #pragma unroll
       for (int i = 0; i < kNTiles * 4 * kMmas; ++i) {
-        weights[i % kNTiles][i / kNTiles] =
-            Converter::pair(words[i % kNTiles], step * 4 * kMmas + i / kNTiles);
+        const int n_tile = i % kNTiles;
+        const int pair = step * 4 * kMmas + i / kNTiles;
+        if constexpr (kSubtracts) {
+          weights[n_tile][i / kNTiles] =
+              ZeroPointSubtracter<X>(scales.zero_points[n_tile][scale_index])
+                  .pair(words[n_tile], pair);
+        } else {
+          weights[n_tile][i / kNTiles] = Converter::pair(words[n_tile], pair);
+        }
       }
 #pragma unroll
       for (int m = 0; m < kUsedMmas; ++m) {
@@ -85,7 +101,7 @@ class WarpMma {
         Packed2<X> x[2 * kMmas];
         load_tokens(x, operands.tokens + m * kMmaTokens * operands.token_stride +
                            (index * kSubtileK + step * Config::kScaleK) * sizeof(X));
-        add_step(weights, x, scales, step, m);
+        add_step(weights, x, scales, scale_index, m);
       }
     }
   }
@@ -105,7 +121,7 @@ class WarpMma {
                            const Packed2<X> (&x)[2 * kMmas], const Scales& scales, int step,
                            int m) {
     float x_sums[4] = {};
-    if constexpr (Codec::kHasOffsets) sum_tokens<W, kMmas>(x_sums, x);
+    if constexpr (Codec::kHasOffsets && !kSubtracts) sum_tokens<W, kMmas>(x_sums, x);
 #pragma unroll
     for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
       float dots[4] = {};
@@ -113,7 +129,13 @@ class WarpMma {
       for (int i = 0; i < kMmas; ++i) mma(dots, weights[n_tile] + 4 * i, x + 2 * i);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        scales.scale_into(sums[n_tile][m][i], n_tile, step, i >= 2, dots[i], x_sums[i]);
+        float& sum = sums[n_tile][m][i];
+        if constexpr (kSubtracts) {
+          constexpr float kUnit = 1 << ZeroPointSubtracter<X>::kTooSmall;
+          sum = fmaf(kUnit * scales.scale(n_tile, step, i >= 2), dots[i], sum);
+        } else {
+          scales.scale_into(sum, n_tile, step, i >= 2, dots[i], x_sums[i]);
+        }
       }
     }
   }

@@ -16,8 +16,7 @@ template <class Config>
 using DequantizerFor = std::conditional_t<
     Config::kIsFp8,
     std::conditional_t<Config::kHasExactFp8, Fp8Passthrough<Config>, Fp8Requantizer<Config>>,
-    std::conditional_t<Config::Codec::kHasZeroPoints, ZeroPointDequantizer<Config>,
-                       Dequantizer<Config>>>;
+    std::conditional_t<Config::kHasZeroPoints, ZeroPointDequantizer<Config>, Dequantizer<Config>>>;
 
 /// Each width of a prefill kernel is a main loop of its own, so only these formats have them all.
 template <class Config>
@@ -97,7 +96,7 @@ class WarpTile {
   // `WarpEpilogue` reads the accumulators 16 tokens at a time, through these.
 
   static constexpr int kBatchMmas = kBatchTokens / kMmaTokens;
-  static constexpr bool kRounds = true;
+  static constexpr bool kIsPrefill = true;
   static constexpr bool kScalesInputs = Config::kIsFp8;
 
   /// Returns the factors that dequantizing left out of this lane's rows, to stay in range.
