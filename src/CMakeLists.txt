@@ -19,6 +19,7 @@ target_sources(switchglu PRIVATE
   families/rope.cpp
   checkpoint/checkpoint.cpp
   checkpoint/config.cpp
+  checkpoint/declared_layer.cpp
   checkpoint/export.cpp
   checkpoint/fault_guard.cpp
   checkpoint/import.cpp
@@ -28,6 +29,7 @@ target_sources(switchglu PRIVATE
   checkpoint/importers/importers.cpp
   checkpoint/importers/integers.cpp
   checkpoint/importers/mlx.cpp
+  checkpoint/importers/stacks.cpp
   checkpoint/mapped_file.cpp
   checkpoint/names.cpp
   checkpoint/plain.cpp

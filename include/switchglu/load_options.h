@@ -57,6 +57,12 @@ struct LoadOptions {
   /// With 8, the experts quantize their activations in calls where that is quicker. `plan` says
   /// when.
   std::optional<int> act_bits = {};
+
+  /// The JSON text of a Hugging Face `quantization_config`, which takes the place of config.json's.
+  std::optional<std::string> quantization_config = {};
+
+  /// Whether the rows of a fused `gate_up` alternate, rather than gate filling the first half.
+  std::optional<bool> interleaved = {};
 };
 
 }  // namespace switchglu

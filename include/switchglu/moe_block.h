@@ -17,7 +17,7 @@ namespace switchglu {
 ///
 ///     y = experts(x, route(router x)) + sigmoid(shared_gate x) * shared(x)
 ///
-/// It is immutable and shares its weights, and its calls work like those of a `SwitchGLU`.
+/// Copies share its weights, and its calls work like those of a `SwitchGLU`.
 class MoeBlock {
  public:
   /// `prefix` holds both router and experts, such as "model.layers.0.mlp". Without a `rule`, the
@@ -27,6 +27,9 @@ class MoeBlock {
                        const std::optional<RoutingRule>& rule = {});
   static MoeBlock from_weights(const Weights& weights, std::string_view prefix,
                                const RoutingRule& rule, const LoadOptions& options = {});
+
+  /// See `SwitchGLU::update`. The block keeps its rule.
+  void update(const Weights& weights, std::string_view prefix, const LoadOptions& options = {});
 
   /// Returns the experts' plan, with a workspace for the whole of `forward` or `route`.
   [[nodiscard]] Plan plan(std::int64_t tokens, DType dtype = DType::kFloat32,

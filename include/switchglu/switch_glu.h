@@ -20,13 +20,28 @@ namespace switchglu {
 /// Comparable and hashable numbers, whose meaning is private to a release.
 using Descriptor = std::vector<std::int64_t>;
 
+/// The sizes of a layer, and the number of experts that its calls give to a token.
+struct LayerShape {
+  std::int64_t num_experts = 0;
+  std::int64_t hidden_size = 0;
+  std::int64_t intermediate_size = 0;
+  int top_k = 1;
+};
+
+struct Verdict {
+  bool ok = false;
+  std::string reason;
+
+  explicit operator bool() const { return ok; }
+};
+
 /// The routed experts of one Mixture-of-Experts layer:
 ///
 ///     y[t] = sum over j of scores[t, j] * down_e(activation(gate_e(x[t]), up_e(x[t]))),
 ///     where e = indices[t, j]
 ///
-/// A layer is immutable. Copies share its weights, and any number of threads and streams may call
-/// it at once.
+/// Only `update` changes a layer. Copies share its weights, and any number of threads and streams
+/// may call it at once.
 class SwitchGLU {
  public:
   /// Loads the layer named `prefix` from a checkpoint folder or one .safetensors file.
@@ -34,6 +49,18 @@ class SwitchGLU {
                         const LoadOptions& options = {});
   static SwitchGLU from_weights(const Weights& weights, std::string_view prefix,
                                 const LoadOptions& options = {});
+
+  /// Says whether a layer that `options` describes would load and take an `x` of `dtype`, and
+  /// otherwise why not. It needs no weights. Without a format in `options`, they are of `dtype`.
+  static Verdict supports(const LayerShape& shape, DType dtype, const LoadOptions& options = {});
+
+  /// Overwrites the weights at their address, so that captured CUDA graphs and copies of the layer
+  /// compute with the new ones. It waits for the device, and no call may start before it returns.
+  ///
+  /// The arguments are those of `from_weights`, but the device is the layer's, and so is any
+  /// setting that `options` leaves out. `options.allocate` supplies a second buffer, which is soon
+  /// dropped. Weights that would need other kernels are refused, and a refusal changes nothing.
+  void update(const Weights& weights, std::string_view prefix, const LoadOptions& options = {});
 
   [[nodiscard]] Plan plan(std::int64_t tokens, int top_k, DType dtype = DType::kFloat32,
                           const Options& options = Options::from_environment()) const;
@@ -51,7 +78,7 @@ class SwitchGLU {
   /// Returns the same layer over a copy of its repacked weights: the buffer from
   /// `LoadOptions::allocate`. The copy is on the same device and aligned to 16 bytes, and the
   /// caller keeps it alive. A call may read weights while the kernel before it still runs, so that
-  /// one must not write them.
+  /// one must not write them. `update` writes to the copy.
   [[nodiscard]] SwitchGLU relocated(const void* weights) const;
 
   /// Copies the weights to `device`, in a layout that depends on neither the device nor the

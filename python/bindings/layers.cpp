@@ -47,7 +47,8 @@ void init_options(LoadOptions* self, std::string_view device, std::optional<std:
                   const std::optional<std::string>& activation, std::optional<float> swiglu_alpha,
                   std::optional<float> swiglu_limit, bool batch_invariant,
                   std::optional<std::pair<std::int64_t, std::int64_t>> experts,
-                  std::optional<int> act_bits) {
+                  std::optional<int> act_bits, std::optional<std::string> quantization_config,
+                  std::optional<bool> interleaved) {
   new (self) LoadOptions{
       .device = Device::parse(device),
       .mode = std::move(mode),
@@ -59,7 +60,9 @@ void init_options(LoadOptions* self, std::string_view device, std::optional<std:
       .batch_invariant = batch_invariant,
       .experts =
           experts ? std::optional(ExpertRange{experts->first, experts->second}) : std::nullopt,
-      .act_bits = act_bits};
+      .act_bits = act_bits,
+      .quantization_config = std::move(quantization_config),
+      .interleaved = interleaved};
 }
 
 using NamedArrays = std::map<std::string, nb::handle>;
@@ -150,6 +153,21 @@ class Layouts {
   }
 };
 
+/// Returns the object over a module's `packed` weights, or itself for None.
+template <class Loaded>
+Loaded over_packed(const Loaded& loaded, Arrays& arrays, nb::handle packed) {
+  return packed.is_none() ? loaded : Layouts<Loaded>::relocate(loaded, arrays, packed);
+}
+
+template <class Loaded>
+void update(const Loaded& loaded, nb::handle packed, const NamedArrays& named,
+            std::string_view prefix, const LoadOptions& options) {
+  Arrays arrays;
+  Loaded target = over_packed(loaded, arrays, packed);
+  const Weights weights = view_all(arrays, named);
+  unlocked([&] { target.update(weights, prefix, options); });
+}
+
 template <class Loaded>
 nb::class_<Loaded> bind_loaded(nb::module_& module, const char* name) {
   nb::class_<Loaded> type(module, name);
@@ -158,13 +176,13 @@ nb::class_<Loaded> bind_loaded(nb::module_& module, const char* name) {
           "unpack",
           [](const Loaded& loaded, nb::handle packed) {
             Arrays arrays;
-            const Loaded source =
-                packed.is_none() ? loaded : Layouts<Loaded>::relocate(loaded, arrays, packed);
+            const Loaded source = over_packed(loaded, arrays, packed);
             OwnedWeights weights;
             unlocked([&] { weights = source.unpack(); });
             return to_arrays(weights);
           },
           nb::arg().none())
+      .def("update", update<Loaded>, nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("__reduce__",
            [](const Loaded&) -> nb::str {
              throw nb::type_error("cannot pickle repacked weights: keep the checkpoint instead");
@@ -185,6 +203,11 @@ std::vector<std::string> layer_tensors(const std::map<std::string, int>& ranks,
                                        std::string_view prefix) {
   const Catalog catalog(ranks.begin(), ranks.end());
   std::vector<std::string> names;
+  if (const auto fused = find_fused(catalog, prefix)) {
+    std::ranges::copy_if(fused->all(), std::back_inserter(names),
+                         [&](const std::string& name) { return catalog.contains(name); });
+    return names;
+  }
   for (const ProjectionNames& projection : find_layer(catalog, prefix)) {
     for (const std::string& module : projection.modules) {
       for (const auto& [name, rank] : entries_under(catalog, module)) names.emplace_back(name);
@@ -205,6 +228,14 @@ SwitchGLU layer_from_weights(const NamedArrays& named, std::string_view prefix,
   const Weights weights = view_all(arrays, named);
   const nb::gil_scoped_release released;
   return SwitchGLU::from_weights(weights, prefix, options);
+}
+
+std::pair<bool, std::string> supports(std::int64_t num_experts, std::int64_t hidden_size,
+                                      std::int64_t intermediate_size, int top_k,
+                                      std::string_view dtype, const LoadOptions& options) {
+  const auto [ok, reason] = SwitchGLU::supports(
+      {num_experts, hidden_size, intermediate_size, top_k}, parse_dtype("dtype", dtype), options);
+  return {ok, reason};
 }
 
 nb::any run_layer(const SwitchGLU& layer, Arrays& arrays, const TensorView& x, nb::handle indices,
@@ -246,6 +277,7 @@ void bind_layer(nb::module_& module) {
   define(type, "forward", forward);
   type.def_static("load", load_layer)
       .def_static("from_weights", layer_from_weights)
+      .def_static("supports", supports)
       .def("plan",
            [](const SwitchGLU& layer, std::int64_t tokens, int top_k, std::string_view dtype) {
              return to_dict(layer.plan(tokens, top_k, parse_dtype("dtype", dtype)));
@@ -359,7 +391,8 @@ void bind_layers(nb::module_& module) {
   nb::class_<LoadOptions>(module, "LoadOptions")
       .def("__init__", init_options, "device"_a, "mode"_a.none(), "group_size"_a.none(),
            "bits"_a.none(), "activation"_a.none(), "swiglu_alpha"_a.none(), "swiglu_limit"_a.none(),
-           "batch_invariant"_a, "experts"_a.none(), "act_bits"_a.none())
+           "batch_invariant"_a, "experts"_a.none(), "act_bits"_a.none(),
+           "quantization_config"_a.none(), "interleaved"_a.none())
       .def_prop_ro("device", [](const LoadOptions& options) { return to_string(options.device); })
       .def("set_allocator", set_allocator);
   bind_layer(module);

@@ -1,5 +1,8 @@
 """Readers of the arguments that are not arrays."""
 
+import json
+from collections.abc import Mapping
+
 import numpy as np
 
 
@@ -21,6 +24,20 @@ def text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{name} is {value!r}: expected a string")
     return value
+
+
+def json_object(name: str, value: object) -> str:
+    """Of a mapping, or of a configuration of transformers, which has `to_dict`."""
+
+    def plain(item: object) -> object:
+        if isinstance(item, Mapping):
+            return dict(item)
+        return item.item() if isinstance(item, np.generic) else str(item)
+
+    settings = value.to_dict() if hasattr(value, "to_dict") else value
+    if not isinstance(settings, Mapping):
+        raise ValueError(f"{name} is a {type(value).__name__}: expected a dict")
+    return json.dumps(settings, default=plain)
 
 
 def quantization(

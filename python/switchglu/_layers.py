@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypedDict, TypeVar
 
 from . import _core
-from ._arguments import dtype_name, text, to_int
+from ._arguments import dtype_name, json_object, text, to_int
 from ._arrays import is_on, to_host
 from .ops import RoutingRule, fields_of
 
@@ -29,6 +29,17 @@ class Plan:
     workspace_bytes: int
 
 
+@dataclass(frozen=True)
+class Verdict:
+    """True or false as `ok` is."""
+
+    ok: bool
+    reason: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
 class Keywords(TypedDict, total=False):
     """Those of `SwitchGLU.from_weights`."""
 
@@ -42,6 +53,8 @@ class Keywords(TypedDict, total=False):
     batch_invariant: bool
     act_bits: int | None
     experts: range | None
+    quantization_config: Any
+    interleaved: bool | None
 
 
 class Loaded(Generic[Inner]):
@@ -59,9 +72,38 @@ class Loaded(Generic[Inner]):
             if isinstance(member, property)
         }
 
+    @staticmethod
+    def _options(keywords: Keywords) -> _core.LoadOptions:
+        return load_options(**keywords)
+
     @classmethod
     def _make(cls, build: Callable[[_core.LoadOptions], Inner], keywords: Keywords) -> Self:
-        return cls(build(load_options(**keywords)))
+        return cls(build(cls._options(keywords)))
+
+    @staticmethod
+    def _names_in(weights: Mapping[str, Any], prefix: str) -> list[str]:
+        """Returns the names of the tensors that `from_weights` reads."""
+        raise NotImplementedError
+
+    def update(self, weights: Mapping[str, Any], prefix: str, **keywords: Unpack[Keywords]) -> None:
+        """Overwrites the weights at their address, so a captured CUDA graph computes with the new.
+
+        The arguments are those of `from_weights`. The device, the activation and the other settings
+        stay as they are, and so need not be given. It waits for the device, and no call may start
+        before it returns.
+
+        Raises:
+            ValueError: The weights are refused, or would need other kernels. Nothing has changed.
+        """
+        names = self._names_in(weights, text("prefix", prefix))
+        keywords.setdefault("device", self.device)
+        options = self._options(keywords)
+        if options.device != self.device:
+            raise ValueError(f"device is {options.device}, but the weights are on {self.device}")
+        self._update(_readable(weights, names, options), prefix, options)
+
+    def _update(self, tensors: dict[str, Any], prefix: str, options: _core.LoadOptions) -> None:
+        self._inner.update(None, tensors, prefix, options)
 
     @property
     def num_experts(self) -> int:
@@ -128,6 +170,8 @@ def load_options(
     batch_invariant: bool = False,
     act_bits: int | None = None,
     experts: range | None = None,
+    quantization_config: object = None,
+    interleaved: bool | None = None,
     **others: object,
 ) -> _core.LoadOptions:
     if others:
@@ -144,7 +188,17 @@ def load_options(
         batch_invariant=bool(batch_invariant),
         act_bits=None if act_bits is None else to_int("act_bits", act_bits),
         experts=None if experts is None else _bounds(experts),
+        quantization_config=None
+        if quantization_config is None
+        else json_object("quantization_config", quantization_config),
+        interleaved=None if interleaved is None else bool(interleaved),
     )
+
+
+def check_act_bits(act_bits: int | None) -> None:
+    """Refuses what loading would, for a caller that has much to do before it loads."""
+    if not (verdict := SwitchGLU.supports(1, 1, 1, act_bits=act_bits)):
+        raise ValueError(verdict.reason)
 
 
 def _bounds(experts: object) -> tuple[int, int]:
@@ -162,7 +216,7 @@ class SwitchGLU(Loaded[_core.Layer]):
         y[t] = sum over j of scores[t, j] * down_e(activation(gate_e(x[t]), up_e(x[t]))),
         where e = indices[t, j]
 
-    A layer is immutable, and any number of threads and streams may call it at once.
+    Only `update` changes a layer, and any number of threads and streams may call it at once.
     """
 
     _SHOWN = ("intermediate_size", "activation")
@@ -185,7 +239,7 @@ class SwitchGLU(Loaded[_core.Layer]):
 
         Args:
             weights: Tensors under their checkpoint names. The layer keeps its own repacked copy.
-            prefix: What comes before ".gate_proj.weight" or ".0.gate_proj.weight".
+            prefix: What comes before ".gate_proj", ".gate_up_proj" or ".0.gate_proj".
 
         The first three keywords describe the weights, and do not quantize them.
 
@@ -200,14 +254,51 @@ class SwitchGLU(Loaded[_core.Layer]):
             batch_invariant: Makes a token's bits independent of the other tokens and their number.
             act_bits: With 8, the experts quantize their activations where that is quicker.
             experts: Loads only this range, and reads no others' bytes. They are numbered from 0.
+            quantization_config: The dict of that name in a config.json, or transformers' object.
+            interleaved: Whether the rows of a fused gate_up alternate, rather than gate filling
+                the first half. It must be given for a gate_up with a bias.
         """
-        ranks = {name: getattr(value, "ndim", 0) for name, value in weights.items()}
-        names = _core.layer_tensors(ranks, text("prefix", prefix))
+        names = cls._names_in(weights, text("prefix", prefix))
 
         def build(options: _core.LoadOptions) -> _core.Layer:
             return _core.Layer.from_weights(_readable(weights, names, options), prefix, options)
 
         return cls._make(build, keywords)
+
+    @classmethod
+    def supports(
+        cls,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        top_k: int = 1,
+        dtype: Any = "bfloat16",
+        **keywords: Unpack[Keywords],
+    ) -> Verdict:
+        """Says whether such a layer would load and run, before any of its weights exist.
+
+        The keywords are those of `from_weights`. `dtype` is that of `x`, and of the weights unless
+        the keywords give a format. The result is true or false, and has `.ok` and `.reason`.
+        """
+        try:
+            return Verdict(
+                *_core.Layer.supports(
+                    to_int("num_experts", num_experts, width=64),
+                    to_int("hidden_size", hidden_size, width=64),
+                    to_int("intermediate_size", intermediate_size, width=64),
+                    to_int("top_k", top_k),
+                    dtype_name(dtype),
+                    cls._options(keywords),
+                )
+            )
+        except ValueError as error:
+            return Verdict(False, str(error))
+
+    @staticmethod
+    def _names_in(weights: Mapping[str, Any], prefix: str) -> list[str]:
+        ranks = {name: getattr(value, "ndim", 0) for name, value in weights.items()}
+        return _core.layer_tensors(ranks, prefix)
 
     def __call__(self, x: Array, indices: Any, scores: Any = None) -> Array:
         """Runs the layer. CUDA tensors are computed on the current stream, without waiting.
@@ -240,7 +331,7 @@ class MoeBlock(Loaded[_core.Block]):
         y = experts(x, *route(router(x))) + sigmoid(shared_gate(x)) * shared(x)
 
     It is made by `load` or `from_weights`. Their keywords describe the experts, as a `SwitchGLU`'s
-    do. A block is immutable, and any number of threads and streams may call it at once.
+    do. Only `update` changes a block, and any number of threads and streams may call it at once.
     """
 
     _SHOWN = ("rule",)
@@ -270,16 +361,21 @@ class MoeBlock(Loaded[_core.Block]):
         **keywords: Unpack[Keywords],
     ) -> Self:
         """Builds the block `prefix` from NumPy arrays or PyTorch tensors on any device."""
-        start = f"{prefix}." if text("prefix", prefix) else ""
-        names = [name for name in weights if name.startswith(start)]
-        if not names:
-            raise ValueError(f"no tensor's name starts with {start!r}")
+        names = cls._names_in(weights, text("prefix", prefix))
 
         def build(options: _core.LoadOptions) -> _core.Block:
             tensors = _readable(weights, names, options)
             return _core.Block.from_weights(tensors, prefix, fields_of(rule), options)
 
         return cls._make(build, keywords)
+
+    @staticmethod
+    def _names_in(weights: Mapping[str, Any], prefix: str) -> list[str]:
+        start = f"{prefix}." if prefix else ""
+        names = [name for name in weights if name.startswith(start)]
+        if not names:
+            raise ValueError(f"no tensor's name starts with {start!r}")
+        return names
 
     def __call__(self, x: Array) -> Array:
         """Runs the block on `x`, [..., H], and returns an array like it."""

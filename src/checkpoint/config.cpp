@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/refuse.h"
+
 namespace switchglu {
 namespace {
 
@@ -20,16 +22,49 @@ DeclaredFormat read_format(const Json& entry) {
 Config Config::of_model(Json root, Json quantizer) {
   Config config(std::move(root));
   config.quantizer_ = std::move(quantizer);
+  config.is_of_files_ = true;
   return config;
 }
 
 Config Config::of_layer(Json metadata) {
   Config config;
   config.metadata_ = std::move(metadata);
+  config.is_of_files_ = true;
   return config;
 }
 
+Config Config::with(const LoadOptions& options) const {
+  Config config = *this;
+  config.given_interleaved_ = options.interleaved;
+  if (!options.quantization_config) return config;
+  const Json given = Json::parse(*options.quantization_config, "quantization_config");
+  // ModelOpt's own file has its settings one level down.
+  const Json settings = given["quantization"] ? given["quantization"] : given;
+  config.given_quantization_ = settings.is_empty() ? Json() : settings;
+  config.quantizer_ = {};
+  return config;
+}
+
+Scheme Config::scheme() const {
+  Scheme scheme = Scheme::read(quantization(), quantizer_);
+  if (given_quantization_) scheme.allow_repeated_scales();
+  return scheme;
+}
+
+bool Config::is_interleaved(std::string_view gate_up, bool has_bias) const {
+  if (given_interleaved_) return *given_interleaved_;
+  using enum ExpertTraits::GateUpOrder;
+  const ExpertTraits::GateUpOrder order = family().experts.gate_up_order;
+  if (order == kUnknown && (has_bias || (is_of_files_ && model_type().empty()))) {
+    refuse(
+        "{} holds both gate and up, in an order that is not known{}: say whether it is interleaved",
+        gate_up, is_of_files_ ? fmt::format(" for the model_type '{}'", model_type()) : "");
+  }
+  return order == kInterleaved;
+}
+
 Json Config::quantization() const {
+  if (given_quantization_) return *given_quantization_;
   return find({"quantization", "quantization_config", "compression_config"});
 }
 

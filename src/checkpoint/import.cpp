@@ -132,11 +132,19 @@ std::array<DeclaredFormat, 3> declared_formats(const LayerNames& names, std::siz
   return declared;
 }
 
-std::array<Module, 3> import_modules(const Weights& weights, const Scheme& scheme,
-                                     const LayerNames& names, std::size_t index) {
-  return {import_module(weights, scheme, names[0].modules[index]),
-          import_module(weights, scheme, names[1].modules[index]),
-          import_module(weights, scheme, names[2].modules[index])};
+std::array<Module, 3> import_modules(const Weights& weights, const Config& config,
+                                     const Scheme& scheme, const LayerNames& names,
+                                     std::size_t index) {
+  const auto source = [&](int projection) {
+    return importers::Source{weights, scheme, names[projection].modules[index]};
+  };
+  const auto gate_or_up = [&](int half) {
+    const importers::Source own = source(half);
+    if (own.name != source(1 - half).name) return import_module(own);
+    const bool has_bias = static_cast<bool>(own.find("bias"));
+    return import_half(own, {half, config.is_interleaved(own.name, has_bias)});
+  };
+  return {gate_or_up(0), gate_or_up(1), import_module(source(2))};
 }
 
 /// Sorts experts that have a module each into banks, in the order of their first experts.
@@ -152,7 +160,7 @@ std::vector<Bank> unstacked_banks(const Weights& weights, const LayerNames& name
                                            "the layer of " + names[0].modules.front());
   std::vector<Members> all;
   for (std::int64_t expert = first; expert < end; ++expert) {
-    std::array<Module, 3> modules = import_modules(weights, scheme, names, expert);
+    std::array<Module, 3> modules = import_modules(weights, config, scheme, names, expert);
     const std::string key =
         format_key(modules[0]) + format_key(modules[1]) + format_key(modules[2]);
     auto members = std::ranges::find(all, key, &Members::key);
@@ -173,6 +181,29 @@ std::vector<Bank> unstacked_banks(const Weights& weights, const LayerNames& name
   return banks;
 }
 
+/// Imports stacks whole where they are in MLX's layout, and otherwise an expert at a time.
+std::vector<Bank> stacked_banks(const Weights& weights, const LayerNames& names,
+                                const Config& config, const LoadOptions& options) {
+  const Scheme scheme = config.scheme();
+  const auto stack = [&](const ProjectionNames& projection) {
+    return importers::Source{weights, scheme, projection.modules.front()};
+  };
+  if (names[0].modules != names[1].modules &&
+      std::ranges::all_of(names, importers::has_mlx_layout, stack)) {
+    return {stacked_bank(import_modules(weights, config, scheme, names, 0),
+                         declared_formats(names, 0, config, options), options.experts)};
+  }
+  const std::int64_t count = count_stacked(stack(names[0]));
+  choose_experts(options.experts, count, names[0].modules.front());
+  Weights views;
+  LayerNames experts;
+  std::ranges::transform(names, experts.begin(), [&](const ProjectionNames& projection) {
+    return ProjectionNames{unstack(stack(projection), count, views), false,
+                           projection.modules.front()};
+  });
+  return unstacked_banks(views, experts, config, options);
+}
+
 /// Without this a layer that lost its last experts would load, and give zeros for their ids.
 void check_none_lost(const Config& config, const ProjectionNames& names) {
   if (names.is_stacked) return;
@@ -191,22 +222,18 @@ std::vector<std::string> list_layers(const Checkpoint& checkpoint) {
 }
 
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options) {
-  return import_glu(weights, find_layer(catalog_of(weights), prefix), Config(), options);
+  return import_glu(Checkpoint(weights, Config()), prefix, options);
 }
 
 StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Config& config,
                      const LoadOptions& options) {
-  if (!names[0].is_stacked) {
-    return layer_of(unstacked_banks(weights, names, config, options), config, options);
-  }
-  return layer_of({stacked_bank(import_modules(weights, config.scheme(), names, 0),
-                                declared_formats(names, 0, config, options), options.experts)},
-                  config, options);
+  const auto banks = names[0].is_stacked ? stacked_banks : unstacked_banks;
+  return layer_of(banks(weights, names, config, options), config, options);
 }
 
 StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options) {
-  const Config& config = checkpoint.config();
+  const Config config = checkpoint.config().with(options);
   config.check_scheme();
   if (const auto fused = find_fused(checkpoint.catalog(), prefix)) {
     checkpoint.check_readable(fused->owner);

@@ -158,26 +158,17 @@ void check_none_missing(const StoredBlock& block, const BlockNames& names, std::
         kSharedGates[0]);
 }
 
-void check_whole(const LoadOptions& options) {
-  if (options.experts) refuse("a block's router needs all its experts: only a layer takes a range");
-}
-
 }  // namespace
 
 StoredBlock import_block(const Weights& weights, std::string_view prefix, const RoutingRule& rule,
                          const LoadOptions& options) {
-  check_whole(options);
-  const Catalog catalog = catalog_of(weights);
-  const BlockNames names = find_block(catalog, prefix, {});
-  const StoredGlu experts = import_glu(weights, names.experts, options);
-  const Config silent;
-  return read_block({weights, catalog, silent, options, experts}, names, experts, rule);
+  return import_block(Checkpoint(weights, Config()), prefix, rule, options);
 }
 
 StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
                          const std::optional<RoutingRule>& rule, const LoadOptions& options) {
-  check_whole(options);
-  const Config& config = checkpoint.config();
+  if (options.experts) refuse("a block's router needs all its experts: only a layer takes a range");
+  const Config config = checkpoint.config().with(options);
   config.check_scheme();
   const BlockNames names = find_block(checkpoint.catalog(), prefix, config.family().tensors);
   checkpoint.check_readable(prefix);

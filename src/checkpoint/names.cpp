@@ -19,6 +19,7 @@ namespace {
 using Spelling = std::array<std::string_view, 3>;
 constexpr Spelling kLongNames{"gate_proj", "up_proj", "down_proj"};
 constexpr Spelling kShortNames{"w1", "w3", "w2"};
+constexpr Spelling kGateUpNames{"gate_up_proj", "gate_up_proj", "down_proj"};
 
 constexpr std::string_view kUnstacked = "experts";
 constexpr std::string_view kStacked = "switch_mlp";
@@ -77,6 +78,7 @@ std::optional<std::string_view> projection_owner(std::string_view tensor) {
 
 /// Returns how the projections directly under `owner` are spelled, if there are any.
 std::optional<Spelling> spelling_under(const Catalog& catalog, std::string_view owner) {
+  if (!entries_under(catalog, join_name(owner, kGateUpNames[0])).empty()) return kGateUpNames;
   for (const Spelling& spelling : {kLongNames, kShortNames}) {
     for (const std::string_view projection : spelling) {
       if (!entries_under(catalog, join_name(owner, projection)).empty()) return spelling;
@@ -163,12 +165,6 @@ std::vector<std::string> meanings_of(std::string_view prefix) {
 }
 
 [[noreturn]] void refuse_prefix(const Catalog& catalog, std::string_view prefix) {
-  if (const auto fused = find_fused(catalog, prefix)) {
-    refuse(
-        "{} holds both gate and up, in an order that only config.json tells: load the checkpoint's "
-        "folder",
-        fused->gate_up.weight);
-  }
   const std::vector<std::string> known = layer_prefixes(catalog);
   constexpr std::size_t kMaxListed = 8;
   if (known.size() <= kMaxListed) {

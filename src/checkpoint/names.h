@@ -34,7 +34,7 @@ inline constexpr std::string_view kSelectionBias = "e_score_correction_bias";
 /// needs. Most are scales for quantizing activations, keys or values, which here stay as they are.
 bool is_leftover(std::string_view tensor);
 
-/// Gate, up and down.
+/// Gate, up and down. A module that holds both gate and up is named for each.
 using LayerNames = std::array<ProjectionNames, 3>;
 
 /// Refuses an unknown prefix, listing those that there are, a gap in the experts' numbers, and a
@@ -44,7 +44,7 @@ LayerNames find_layer(const Catalog& catalog, std::string_view prefix);
 /// The module that holds a layer's experts.
 std::string_view owner_of(const LayerNames& layer);
 
-/// The tensors of a layer that has gate and up in one. It need have only the weights.
+/// The tensors of a layer that has gate and up in one tensor. It need have only the weights.
 struct FusedNames {
   struct Stack {
     std::string weight, scales, global_scale, bias;

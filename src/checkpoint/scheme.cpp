@@ -15,6 +15,7 @@ namespace {
 
 using Names = std::initializer_list<std::string_view>;
 using Packing = Scheme::Packing;
+using Kind = Scheme::Encoding::Kind;
 
 /// The one of `names` that `value` is in any case of letters, or the first if it is absent.
 std::string_view one_of(const Json& value, std::span<const std::string_view> names) {
@@ -79,15 +80,35 @@ void check_no_transform(const Settings& settings) {
   }
 }
 
+/// Only AutoRound names a `data_type`, and it has floats too.
+Kind kind_of(const Json& data_type) {
+  const std::string name = data_type ? data_type.string() : "int";
+  if (contains(name, "nv_fp")) return Kind::kNvfp4;
+  if (contains(name, "mx_fp")) return contains(name, "8") ? Kind::kFp8 : Kind::kMxfp4;
+  return contains(name, "fp") ? Kind::kFp8 : Kind::kGptqOrAwq;
+}
+
 /// `overrides` maps names or patterns of modules to their own settings.
 void add_groups(Scheme& scheme, const Settings& settings, const Json& overrides) {
+  const auto add = [&](const Json& entry) {
+    const Settings own{entry, {}};
+    const auto find = [&](Names keys) {
+      return own.find(keys) ? own.find(keys) : settings.find(keys);
+    };
+    add_group_size(scheme, find({"group_size"}));
+    // AutoRound gives 16 bits to a module that it leaves unquantized.
+    const Json bits = find({"bits", "w_bit"});
+    if (bits.is_number() && bits.number() >= 16) return;
+    scheme.encodings.push_back(
+        {kind_of(find({"data_type"})), bits, find({"group_size", "q_group_size"})});
+  };
   scheme.is_symmetric = settings.find({"sym"}).flag(false);
-  add_group_size(scheme, settings.find({"group_size"}));
+  add({});
   if (!overrides) return;
   for (const auto& [pattern, entry] : overrides.members()) {
     if (!entry || entry.boolean()) continue;
     scheme.is_symmetric &= entry["sym"].flag(true);
-    add_group_size(scheme, entry["group_size"]);
+    add(entry);
   }
 }
 
@@ -108,6 +129,9 @@ void read_awq(Scheme& scheme, const Settings& settings) {
   }
   if (const Json backend = settings.find({"backend"}); backend && backend.string() == "llm-awq") {
     backend.reject("one that stores the gemm layout");
+  }
+  if (const Json bits = settings.find({"bits", "w_bit"}); bits.is_number() && bits.number() != 4) {
+    bits.reject("4");
   }
   scheme.packing = Packing::kAwq;
   add_groups(scheme, settings, settings.find({"dynamic"}));
@@ -151,16 +175,29 @@ void read_fp8(Scheme& scheme, const Settings& settings) {
   const Json semantics = settings.find({"weight_scale_semantics"});
   one_of(semantics, {"inverse"});
   scheme.scales_divide = semantics || settings.find({"weight_scale_method"});
+  scheme.encodings = {{.kind = Kind::kFp8, .block = settings.find({"weight_block_size"})}};
+}
+
+void read_mxfp4(Scheme& scheme, const Settings& settings) {
+  read_fp8(scheme, settings);
+  scheme.encodings = {{Kind::kMxfp4}};
 }
 
 void read_modelopt(Scheme& scheme, const Settings& settings) {
-  const auto algorithm = [](const Json& name) {
-    return one_of(
-        name, {"NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "NVFP4_AWQ", "MXFP4", "W4A16_MXFP4",
-               "W4A8_MXFP4_FP8", "MXFP8", "FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "W8A16",
-               "W8A8_SQ_PER_CHANNEL", "MIXED_PRECISION"});
-  };
-  scheme.has_float_codes = contains(algorithm(settings.find({"quant_algo"})), "FP");
+  const std::string_view algorithm =
+      one_of(settings.find({"quant_algo"}),
+             {"NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "NVFP4_AWQ", "MXFP4", "W4A16_MXFP4",
+              "W4A8_MXFP4_FP8", "MXFP8", "FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "W8A16",
+              "W8A8_SQ_PER_CHANNEL", "MIXED_PRECISION"});
+  scheme.has_float_codes = contains(algorithm, "FP");
+  if (contains(algorithm, "FP4")) {
+    scheme.encodings = {{contains(algorithm, "NV") ? Kind::kNvfp4 : Kind::kMxfp4}};
+  } else if (algorithm.starts_with("W8")) {
+    scheme.encodings = {{.kind = Kind::kIntegers, .usual_bits = 8}};
+  } else {
+    // FP8 takes fewer shapes than the NVFP4 beside it in mixed precision.
+    scheme.encodings = {{Kind::kFp8}};
+  }
 }
 
 /// A transform at these places has been folded into the weights. At any other it runs in the model.
@@ -173,6 +210,26 @@ void check_transforms_folded(const Json& groups) {
       location.reject("weight_input or weight_output, since transformed inputs are not supported");
     }
   }
+}
+
+void add_compressed_weights(Scheme& scheme, const Json& weights) {
+  if (!weights) return;
+  const Json bits = weights["num_bits"];
+  const Json group_size = weights["group_size"];
+  const Json block = weights["block_structure"];
+  add_group_size(scheme, group_size);
+  add_block(scheme, block);
+  constexpr int kUsualBits = 8;
+  const int width = bits.count(32, kUsualBits);
+  Kind kind = Kind::kIntegers;
+  if (one_of(weights["type"], {"int", "float"}) == "int") {
+    scheme.integer_bits.insert(width);
+  } else if (width == 4) {
+    kind = group_size.is_number() && group_size.number() == 16 ? Kind::kNvfp4 : Kind::kMxfp4;
+  } else {
+    kind = width == 8 ? Kind::kFp8 : Kind::kUnknown;
+  }
+  scheme.encodings.push_back({kind, bits, block ? block : group_size, kUsualBits});
 }
 
 void read_compressed(Scheme& scheme, const Settings& settings) {
@@ -191,10 +248,12 @@ void read_compressed(Scheme& scheme, const Settings& settings) {
     const bool is_preset = group.is_list();  // of targets alone
     has_symmetric |= is_preset || group["weights"]["symmetric"].flag(true);
     scheme.needs_zero_points = !has_symmetric;
-    if (is_preset) continue;
+    if (is_preset) {
+      scheme.encodings.push_back({Kind::kUnknown, group});
+      continue;
+    }
     check_format(group["format"]);
-    add_group_size(scheme, group["weights"]["group_size"]);
-    add_block(scheme, group["weights"]["block_structure"]);
+    add_compressed_weights(scheme, group["weights"]);
   }
 }
 
@@ -220,7 +279,7 @@ constexpr std::array kMethods{
     Method{"modelopt_fp8", read_modelopt},
     Method{"modelopt_mixed", read_modelopt},
     Method{"modelopt_mxfp8", read_modelopt},
-    Method{"mxfp4", read_fp8},
+    Method{"mxfp4", read_mxfp4},
     Method{"mxfp8", read_fp8},
 };
 
@@ -249,6 +308,22 @@ Scheme Scheme::read(const Json& config, const Json& sidecar) {
     read_method(scheme, settings);
   }
   return scheme;
+}
+
+void Scheme::allow_repeated_scales() {
+  constexpr int kLeast = 16;
+  for (std::vector<int>* sizes : {&block_rows, &block_columns}) {
+    for (int size : std::set(sizes->begin(), sizes->end())) {
+      while (size % 2 == 0 && size > kLeast) sizes->push_back(size /= 2);
+    }
+  }
+}
+
+std::array<int, 2> Scheme::Encoding::block_shape() const {
+  Scheme own;
+  add_group_size(own, block);
+  return {own.block_rows.empty() ? 1 : own.block_rows[0],
+          own.block_columns.empty() ? 0 : own.block_columns[0]};
 }
 
 }  // namespace switchglu

@@ -144,8 +144,10 @@ std::string Json::string() const {
   return value_->get<std::string>();
 }
 
+bool Json::is_number() const { return value_ != nullptr && value_->is_number(); }
+
 double Json::number() const {
-  if (value_ == nullptr || !value_->is_number()) reject("a finite number");
+  if (!is_number()) reject("a finite number");
   return value_->get<double>();
 }
 

@@ -43,6 +43,7 @@ class Json {
   [[nodiscard]] std::vector<Json> elements() const;
   [[nodiscard]] std::vector<std::int64_t> integers() const;
   [[nodiscard]] std::string string() const;
+  [[nodiscard]] bool is_number() const;
   [[nodiscard]] double number() const;
   /// Takes 64.0 for 64.
   [[nodiscard]] int integer() const;

@@ -194,7 +194,7 @@ void append_to(Descriptor& descriptor, const MatrixSpec& spec) {
     (descriptor.push_back(static_cast<std::int64_t>(fields)), ...);
   };
   append(codec, group_size, scale_type, offset_type, is_symmetric, experts, rows, columns, has_bias,
-         order, exceeds_float16, exceeds_bfloat16);
+         order);
 }
 
 std::string describe(const MatrixSpec& spec) {

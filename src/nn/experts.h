@@ -55,6 +55,7 @@ class Experts {
   Device device_;
 };
 
+/// Leaves out the range of the scales, which `PackedBuffer` appends and compares.
 void append_to(Descriptor& descriptor, const MatrixSpec& spec);
 /// Returns such as "128 x 768 x 2048 in mxfp4 with a bias".
 std::string describe(const MatrixSpec& spec);

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "checkpoint/declared_layer.h"
 #include "checkpoint/export.h"
 #include "checkpoint/import.h"
 #include "core/refuse.h"
 #include "nn/moe.h"
+#include "ops/activation.h"
 #include "ops/operands.h"
 #include "switchglu/moe_block.h"
 #include "switchglu/switch_linear.h"
@@ -33,10 +35,37 @@ struct Settings {
     return std::string(batch_invariant ? ", batch invariant" : "") +
            (quantizes_activations ? ", 8-bit activations" : "");
   }
-  [[nodiscard]] Descriptor descriptor() const {
-    return {batch_invariant ? 1 : 0, quantizes_activations ? 1 : 0};
+  /// Returns the descriptor of a module with these settings, but for the range of its scales.
+  template <class Module>
+  [[nodiscard]] Descriptor layout_of(const Module& module) const {
+    Descriptor descriptor{batch_invariant ? 1 : 0, quantizes_activations ? 1 : 0};
+    module.append_to(descriptor);
+    return descriptor;
+  }
+
+  /// Returns an update's options, with these settings and `activation` where it has none.
+  [[nodiscard]] LoadOptions complete(LoadOptions options, const Activation& activation) const {
+    options.device = device;
+    options.batch_invariant |= batch_invariant;
+    if (!options.act_bits && quantizes_activations) options.act_bits = 8;
+    if (options.activation.value_or(activation.kind) != activation.kind) return options;
+    options.activation = activation.kind;
+    if (!options.swiglu_alpha && has_alpha(activation.kind))
+      options.swiglu_alpha = activation.alpha;
+    if (!options.swiglu_limit && has_limit(activation.kind))
+      options.swiglu_limit = activation.limit;
+    return options;
   }
 };
+
+/// The new weights are packed apart first, so that all their checks precede the first write.
+template <class State>
+void overwrite(const State& old, const State& fresh) {
+  if (fresh.layout() != old.layout()) {
+    refuse("the update has {}: expected {}", fresh.describe_all(), old.describe_all());
+  }
+  old.packed().overwrite_with(fresh.packed(), old.device);
+}
 
 /// Refuses tensors whose shapes, types, devices or addresses do not fit a layer of `inputs` and
 /// `outputs`, and returns them as a call.
@@ -111,6 +140,10 @@ struct SwitchGLU::State : Settings {
         buffer(other.buffer.relocated(weights)),
         experts(buffer.matrices, buffer.integers, other.experts.activation(), device) {}
 
+  [[nodiscard]] const nn::PackedBuffer& packed() const { return buffer; }
+  [[nodiscard]] Descriptor layout() const { return layout_of(experts); }
+  [[nodiscard]] std::string describe_all() const { return experts.describe() + describe(); }
+
   nn::PackedBuffer buffer;
   nn::Experts experts;
 };
@@ -127,6 +160,24 @@ SwitchGLU SwitchGLU::load(const std::filesystem::path& path, std::string_view pr
 SwitchGLU SwitchGLU::from_weights(const Weights& weights, std::string_view prefix,
                                   const LoadOptions& options) {
   return SwitchGLU(std::make_shared<State>(import_glu(weights, prefix, options), options));
+}
+
+Verdict SwitchGLU::supports(const LayerShape& shape, DType dtype, const LoadOptions& options) {
+  try {
+    check_float("x", dtype);
+    const OpContext context = Settings(options).context({});
+    for (const GluSpec& spec : declared_specs(shape, dtype, options))
+      nn::plan_call(spec, {1, shape.top_k, dtype}, options.device, context);
+  } catch (const InvalidInput& refusal) {
+    return {false, refusal.what()};
+  }
+  return {true, "it is supported"};
+}
+
+void SwitchGLU::update(const Weights& weights, std::string_view prefix,
+                       const LoadOptions& options) {
+  overwrite(*state_,
+            *from_weights(weights, prefix, state_->complete(options, activation())).state_);
 }
 
 Plan SwitchGLU::plan(std::int64_t tokens, int top_k, DType dtype, const Options& options) const {
@@ -165,14 +216,12 @@ Device SwitchGLU::device() const { return state_->experts.device(); }
 std::size_t SwitchGLU::weight_bytes() const { return state_->buffer.bytes; }
 
 Descriptor SwitchGLU::descriptor() const {
-  Descriptor descriptor = state_->descriptor();
-  state_->experts.append_to(descriptor);
+  Descriptor descriptor = state_->layout();
+  state_->packed().append_ranges_to(descriptor);
   return descriptor;
 }
 
-std::string to_string(const SwitchGLU& layer) {
-  return layer.state_->experts.describe().append(layer.state_->describe());
-}
+std::string to_string(const SwitchGLU& layer) { return layer.state_->describe_all(); }
 
 struct SwitchLinear::State : Settings {
   State(const StoredProjection& stored, const LoadOptions& options)
@@ -225,6 +274,10 @@ struct MoeBlock::State : Settings {
       : Settings(options), moe(stored, options) {}
   State(const State& other, const void* weights) : Settings(other), moe(other.moe, weights) {}
 
+  [[nodiscard]] const nn::PackedBuffer& packed() const { return moe.buffer(); }
+  [[nodiscard]] Descriptor layout() const { return layout_of(moe); }
+  [[nodiscard]] std::string describe_all() const { return moe.describe() + describe(); }
+
   nn::Moe moe;
 };
 
@@ -241,6 +294,11 @@ MoeBlock MoeBlock::load(const std::filesystem::path& path, std::string_view pref
 MoeBlock MoeBlock::from_weights(const Weights& weights, std::string_view prefix,
                                 const RoutingRule& rule, const LoadOptions& options) {
   return MoeBlock(std::make_shared<State>(import_block(weights, prefix, rule, options), options));
+}
+
+void MoeBlock::update(const Weights& weights, std::string_view prefix, const LoadOptions& options) {
+  overwrite(*state_,
+            *from_weights(weights, prefix, rule(), state_->complete(options, activation())).state_);
 }
 
 Plan MoeBlock::plan(std::int64_t tokens, DType dtype, const Options& options) const {
@@ -297,13 +355,11 @@ Device MoeBlock::device() const { return state_->device; }
 std::size_t MoeBlock::weight_bytes() const { return state_->moe.weight_bytes(); }
 
 Descriptor MoeBlock::descriptor() const {
-  Descriptor descriptor = state_->descriptor();
-  state_->moe.append_to(descriptor);
+  Descriptor descriptor = state_->layout();
+  state_->packed().append_ranges_to(descriptor);
   return descriptor;
 }
 
-std::string to_string(const MoeBlock& block) {
-  return block.state_->moe.describe().append(block.state_->describe());
-}
+std::string to_string(const MoeBlock& block) { return block.state_->describe_all(); }
 
 }  // namespace switchglu

@@ -63,6 +63,7 @@ class Moe {
 
   [[nodiscard]] const Router& router() const { return router_; }
   [[nodiscard]] const Experts& experts() const { return experts_; }
+  [[nodiscard]] const PackedBuffer& buffer() const { return buffer_; }
   [[nodiscard]] std::size_t weight_bytes() const { return buffer_.bytes; }
   /// Returns the part of them that one token reads.
   [[nodiscard]] std::size_t token_bytes() const;

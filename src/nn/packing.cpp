@@ -1,6 +1,7 @@
 #include "nn/packing.h"
 
 #include <algorithm>
+#include <array>
 #include <exception>
 
 #include "core/arena.h"
@@ -11,6 +12,8 @@
 namespace switchglu::nn {
 
 namespace {
+
+constexpr std::array kNarrowTypes{DType::kFloat16, DType::kBFloat16};
 
 /// Packs a projection's matrices at `out`, and returns the range of their scales.
 ScaleRange pack_experts(const StoredProjection& projection, std::byte* out, std::int64_t slot_bytes,
@@ -138,6 +141,29 @@ PackedBuffer PackedBuffer::relocated(const void* copy) const {
   move(moved.floats);
   move(moved.integers);
   return moved;
+}
+
+void PackedBuffer::append_ranges_to(Descriptor& descriptor) const {
+  for (const PackedMatrix& matrix : matrices) {
+    for (const DType dtype : kNarrowTypes) descriptor.push_back(matrix.spec.exceeds(dtype) ? 1 : 0);
+  }
+}
+
+void PackedBuffer::overwrite_with(const PackedBuffer& other, Device device) const {
+  for (std::size_t i = 0; i < matrices.size(); ++i) {
+    const MatrixSpec& spec = other.matrices[i].spec;
+    for (const DType dtype : kNarrowTypes) {
+      if (!spec.exceeds(dtype) || matrices[i].spec.exceeds(dtype)) continue;
+      refuse(
+          "the new {} x {} matrices have scales past {}'s range, unlike the old ones, and so need "
+          "other kernels: load them anew, and capture any CUDA graph again",
+          spec.rows, spec.columns, to_string(dtype));
+    }
+  }
+  // NOLINTNEXTLINE(*-const-cast): only the kernels' view of the memory is read-only
+  auto* start = const_cast<std::byte*>(matrices.front().data);
+  download<std::byte>(device, start, 1);  // It waits for the calls on every stream.
+  backend_for(device).upload(start, other.matrices.front().data, bytes);
 }
 
 }  // namespace switchglu::nn

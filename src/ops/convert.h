@@ -18,6 +18,11 @@ struct Extent {
   std::int64_t rows, columns;
 };
 
+/// `count` rows of a matrix: `first`, `first + step` and so on.
+struct Rows {
+  std::int64_t count, first = 0, step = 1;
+};
+
 /// Copies a matrix of elements, and so transposes, slices or permutes it. Strides are in bytes.
 struct CopyStrided {
   Extent extent;
@@ -132,8 +137,12 @@ struct TransposeAwq {
   Extent extent;  ///< N / 8 by K / 8
   const std::byte* from;
   std::byte* to;
+  Rows wanted;  ///< of the N, with a step of 1 or 2
 
   SWITCHGLU_INLINE void operator()(std::int64_t row, std::int64_t column) const {
+    const std::int64_t end = wanted.count * wanted.step;
+    const std::int64_t start = 8 * row - wanted.first;
+    if (start <= -8 || start >= end) return;
     std::array<std::uint32_t, 8> words{};
     for (int i = 0; i < 8; ++i) {
       words[i] = load_unaligned<std::uint32_t>(from + 4 * ((column * 8 + i) * extent.rows + row));
@@ -149,7 +158,9 @@ struct TransposeAwq {
       }
     }
     for (int i = 0; i < 8; ++i) {
-      memcpy(to + 4 * ((row * 8 + i) * extent.columns + column),
+      const std::int64_t at = start + i;
+      if (at < 0 || at >= end || (at & (wanted.step - 1)) != 0) continue;
+      memcpy(to + 4 * ((at >> (wanted.step - 1)) * extent.columns + column),
              &words[PackedIntegers::awq_position(i)], 4);
     }
   }
@@ -176,7 +187,7 @@ struct ConvertScales {
     const std::int64_t block =
         block_columns == group_size ? group : group * group_size / block_columns;
     if (to_type == DType::kUInt8) {
-      to[row * extent.columns + group] = static_cast<std::byte>(zero_points(block, row));
+      to[row * extent.columns + group] = static_cast<std::byte>(zero_points(block, source_row));
       return;
     }
     const std::int64_t block_row = block_rows == 1 ? source_row : source_row / block_rows;
@@ -184,7 +195,7 @@ struct ConvertScales {
                       ? 0
                       : read_float(from, from_type, block_row * row_stride + block * column_stride);
     if (inverts && std::isfinite(value)) value = 1 / value;  // An infinity must not pass as 0.
-    if (zero_points.bits != 0) value *= -static_cast<float>(zero_points(block, row));
+    if (zero_points.bits != 0) value *= -static_cast<float>(zero_points(block, source_row));
     write_float(to, to_type, row * extent.columns + group, value);
   }
 };

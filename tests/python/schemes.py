@@ -280,6 +280,52 @@ SCHEMES = {
 }
 MXFP4 = declared(mxfp4, {"quant_method": "mxfp4"}, STACK)
 
+# Calibration never reached expert 2, so the quantizer left it as it was.
+BUT_ONE_EXPERT = r"(?!.*experts\.2\.)" + PROJECTION.pattern
+GPTQ_V1 = partial(gptq, checkpoint_format="gptq")
+GPTQ_V2 = partial(gptq, checkpoint_format="gptq_v2")
+# These take a path of their own through the layer and the decoder.
+IRREGULAR = {
+    "gptq-act-order": with_gptq(4, 32, False, "gptq", desc_act=True),
+    "gptq-act-order-3-bits": with_gptq(3, 64, True, "gptq", desc_act=True),
+    "gptq-but-one-expert": with_gptq(4, 64, True, "gptq", BUT_ONE_EXPERT),
+    "gptq-act-order-but-one-expert": with_gptq(4, 64, True, "gptq", BUT_ONE_EXPERT, desc_act=True),
+}
+VARIANTS = (
+    SCHEMES
+    | IRREGULAR
+    | {
+        "auto-round": with_auto_round(
+            "auto_round:auto_gptq", GPTQ_V1, bits=4, group_size=64, sym=True
+        ),
+        "auto-round-own": with_auto_round("auto_round", GPTQ_V2, bits=5, group_size=32, sym=False),
+        "auto-round-awq": with_auto_round("auto_round:auto_awq", awq, group_size=64),
+        **{f"gptq-{bits}-bit-planes": with_gptq(bits, 32, False, "gptq_p") for bits in (3, 5, 6)},
+        "fp8-inverse": declared(
+            inverse_fp8, {"quant_method": "fp8", "weight_scale_semantics": "inverse"}
+        ),
+        "fp8-modelopt": with_modelopt("FP8", each_matrix(tensor_fp8)),
+        "mxfp4-deepseek": declared(deepseek_mxfp4, {"quant_method": "fp8"}),
+        "mxfp4-compressed": with_preset("MXFP4A16"),
+        "mxfp8-compressed": with_preset("MXFP8A16"),
+        "int-quantized": with_preset("W8A8"),
+        "naive-quantized": with_preset("W8A16", type="float", strategy="channel", group_size=None),
+        "gptq-2-bits": with_gptq(2, 64, False, "gptq"),
+        "gptq-8-bits": with_gptq(8, 32, False, "gptq"),
+        "gptq-v2-symmetric": with_gptq(4, 64, True, "gptq_v2"),
+        **{
+            f"pack-quantized-{bits}-bits": with_preset("W4A16_ASYM", num_bits=bits, group_size=32)
+            for bits in (2, 3, 5, 6, 8)
+        },
+        "pack-quantized-rows": with_preset("W8A16", strategy="channel", group_size=None),
+        "fp8-powers-of-two": with_fp8([128, 128], "ue8m0"),
+        "fp8-oblong-blocks": with_fp8([16, 32]),
+        "float-quantized-blocks": with_preset("FP8_BLOCK", block_structure=[64, 64]),
+        "float-quantized-tensors": with_preset("FP8"),
+        "nvfp4-weights-only": with_preset("NVFP4A16"),
+    }
+)
+
 
 def read_tensors(folder):
     shards = sorted(folder.glob("*.safetensors"))

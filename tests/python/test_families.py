@@ -320,8 +320,12 @@ def test_a_joint_layer_loads_alone_only_where_its_order_is_known(tmp_path):
         expected = theirs.get_submodule(prefix)(x, indices, scores)
     assert error(SwitchGLU.load(tmp_path, prefix)(x, indices, scores), expected) < 2e-5
 
-    with pytest.raises(ValueError, match="in an order that only config"):
+    with pytest.raises(ValueError, match="say whether it is interleaved"):
         SwitchGLU.from_weights(theirs.state_dict(), prefix)
+    told = {"interleaved": True, "activation": "clipped_swiglu"}
+    layer = SwitchGLU.from_weights(theirs.state_dict(), prefix, **told)
+    assert error(layer(x, indices, scores), expected) < 2e-5
     (tmp_path / "config.json").write_text('{"model_type": "other"}')
     with pytest.raises(ValueError, match="not known for the model_type 'other'"):
         SwitchGLU.load(tmp_path, prefix)
+    assert error(SwitchGLU.load(tmp_path, prefix, **told)(x, indices, scores), expected) < 2e-5

@@ -79,6 +79,22 @@ def test_importing_gptq_takes_under_a_fifth_more_than_its_file(tmp_path, desc_ac
     assert float(result.stdout) == pytest.approx(1 / (1 + np.exp(-1)), rel=1e-5)
 
 
+def test_fused_stacks_of_awq_take_a_tenth_more_than_their_file(tmp_path):
+    """The layer is 200 MB. Gate and up are converted together, and each keeps only its half."""
+    weights = {}
+    for module, rows in {"gate_up_proj": 2 * WIDTH, "down_proj": WIDTH}.items():
+        parts = {
+            "qweight": np.full((128, WIDTH, rows // 8), 0x99999999, np.uint32),
+            "qzeros": np.full((128, WIDTH // 128, rows // 8), 0x88888888, np.uint32),
+            "scales": np.full((128, WIDTH // 128, rows), 1 / WIDTH, np.float16),
+        }
+        weights |= {f"{PREFIX}.{module}.{name}": part for name, part in parts.items()}
+    config = {"model_type": "qwen3_moe", "quantization_config": {"quant_method": "awq"}}
+    result = run_with(write_model(tmp_path, weights, **config) / "model.safetensors", 1.1)
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout) == pytest.approx(1 / (1 + np.exp(-1)), rel=1e-5)
+
+
 FORKING_PROGRAM = """
 import os, signal, sys
 import numpy as np

@@ -14,12 +14,12 @@ import samples
 import schemes
 import tiny_models
 from schemes import (
+    IRREGULAR,
     SCHEMES,
+    VARIANTS,
     read_tensors,
     set_quantization,
-    with_auto_round,
     with_fp8,
-    with_gptq,
     with_modelopt,
     with_preset,
 )
@@ -30,52 +30,6 @@ PREFIX = "model.layers.1.mlp.experts"
 DOWN = f"{PREFIX}.2.down_proj"
 NAMES = ("gate_proj", "up_proj", "down_proj")
 PROMPT = tiny_models.PROMPT[0].tolist()
-
-# Calibration never reached expert 2, so the quantizer left it as it was.
-BUT_ONE_EXPERT = r"(?!.*experts\.2\.)" + schemes.PROJECTION.pattern
-GPTQ_V1 = functools.partial(schemes.gptq, checkpoint_format="gptq")
-GPTQ_V2 = functools.partial(schemes.gptq, checkpoint_format="gptq_v2")
-# These take a path of their own through the layer and the decoder.
-IRREGULAR = {
-    "gptq-act-order": with_gptq(4, 32, False, "gptq", desc_act=True),
-    "gptq-act-order-3-bits": with_gptq(3, 64, True, "gptq", desc_act=True),
-    "gptq-but-one-expert": with_gptq(4, 64, True, "gptq", BUT_ONE_EXPERT),
-    "gptq-act-order-but-one-expert": with_gptq(4, 64, True, "gptq", BUT_ONE_EXPERT, desc_act=True),
-}
-VARIANTS = (
-    SCHEMES
-    | IRREGULAR
-    | {
-        "auto-round": with_auto_round(
-            "auto_round:auto_gptq", GPTQ_V1, bits=4, group_size=64, sym=True
-        ),
-        "auto-round-own": with_auto_round("auto_round", GPTQ_V2, bits=5, group_size=32, sym=False),
-        "auto-round-awq": with_auto_round("auto_round:auto_awq", schemes.awq, group_size=64),
-        **{f"gptq-{bits}-bit-planes": with_gptq(bits, 32, False, "gptq_p") for bits in (3, 5, 6)},
-        "fp8-inverse": schemes.declared(
-            schemes.inverse_fp8, {"quant_method": "fp8", "weight_scale_semantics": "inverse"}
-        ),
-        "fp8-modelopt": with_modelopt("FP8", schemes.each_matrix(schemes.tensor_fp8)),
-        "mxfp4-deepseek": schemes.declared(schemes.deepseek_mxfp4, {"quant_method": "fp8"}),
-        "mxfp4-compressed": with_preset("MXFP4A16"),
-        "mxfp8-compressed": with_preset("MXFP8A16"),
-        "int-quantized": with_preset("W8A8"),
-        "naive-quantized": with_preset("W8A16", type="float", strategy="channel", group_size=None),
-        "gptq-2-bits": with_gptq(2, 64, False, "gptq"),
-        "gptq-8-bits": with_gptq(8, 32, False, "gptq"),
-        "gptq-v2-symmetric": with_gptq(4, 64, True, "gptq_v2"),
-        **{
-            f"pack-quantized-{bits}-bits": with_preset("W4A16_ASYM", num_bits=bits, group_size=32)
-            for bits in (2, 3, 5, 6, 8)
-        },
-        "pack-quantized-rows": with_preset("W8A16", strategy="channel", group_size=None),
-        "fp8-powers-of-two": with_fp8([128, 128], "ue8m0"),
-        "fp8-oblong-blocks": with_fp8([16, 32]),
-        "float-quantized-blocks": with_preset("FP8_BLOCK", block_structure=[64, 64]),
-        "float-quantized-tensors": with_preset("FP8"),
-        "nvfp4-weights-only": with_preset("NVFP4A16"),
-    }
-)
 
 
 @pytest.fixture(scope="module")
@@ -304,6 +258,7 @@ def test_a_tensor_that_may_change_the_function_is_refused(write, tmp_path, stray
         ("gptq", {"checkpoint_format": "gptq_v2"}, "holds the zero point 7, but sym means 8"),
         ("gptq", {"group_size": 128}, "has 4 scales for 256"),
         ("gptq", {"quant_method": "awq", "checkpoint_format": None}, "g_idx is not part of an AWQ"),
+        ("awq", {"bits": 8}, "bits is 8: expected 4"),
         ("awq", {"version": "gemv"}, 'version is "gemv"'),
         ("awq", {"backend": "llm-awq"}, 'backend is "llm-awq"'),
         ("awq", {"quant_method": "gptq"}, "qzeros has shape"),
@@ -416,7 +371,7 @@ def test_every_tensor_of_a_module_is_checked(write, tmp_path, scheme):
                 {name: torch.cat([tensor.flatten()] * 2)},
                 {name: tensor.to(torch.uint8 if "shape" in name else torch.int64)},
             ]
-            damage += [] if name.endswith("g_idx") else [{name: None}]
+            damage += [] if name.endswith(("g_idx", "weight_shape")) else [{name: None}]
             damage += [{name: with_nan}] if tensor.is_floating_point() else []
     for changes in damage:
         schemes.write_tensors(tmp_path, tensors)

@@ -37,6 +37,21 @@ def resolve_device(device: object) -> str:
     return f"cuda:{device}" if isinstance(device, int) else str(device)
 
 
+def _allocate_in_torch(options: _core.LoadOptions) -> list[torch.Tensor]:
+    """Makes loading take its buffer from PyTorch, and returns the list that it will be put in."""
+    device, buffers = options.device, []
+
+    def allocate(size: int) -> int:
+        buffers.append(torch.empty(size, dtype=torch.uint8, device=device))
+        if buffers[0].is_cuda:
+            # Work on this stream may still use the memory, and packing has a stream of its own.
+            torch.cuda.current_stream(device).synchronize()
+        return int(buffers[0].data_ptr())
+
+    options.set_allocator(allocate)
+    return buffers
+
+
 class Packed(torch.nn.Module):  # type: ignore[misc]
     """Keeps the repacked weights in a buffer from PyTorch's allocator.
 
@@ -57,27 +72,24 @@ class Packed(torch.nn.Module):  # type: ignore[misc]
         self.register_buffer("packed", packed, persistent=False)
         self.layout = inner.add_layout()
 
+    @staticmethod
+    def _options(keywords: Keywords) -> _core.LoadOptions:
+        return load_options(**keywords | {"device": resolve_device(keywords.get("device", "cpu"))})
+
     @classmethod
     def _make(cls, build: Callable[[_core.LoadOptions], Any], keywords: Keywords) -> Self:
-        options = load_options(
-            **keywords | {"device": resolve_device(keywords.get("device", "cpu"))}
-        )
-        device, buffers = options.device, []
-
-        def allocate(size: int) -> int:
-            buffers.append(torch.empty(size, dtype=torch.uint8, device=device))
-            if buffers[0].is_cuda:
-                # Work on this stream may still use the memory, and packing has a stream of its own.
-                torch.cuda.current_stream(device).synchronize()
-            return int(buffers[0].data_ptr())
-
-        options.set_allocator(allocate)
+        options = cls._options(keywords)
+        buffers = _allocate_in_torch(options)
         inner = build(options)
         module = cls(inner, *buffers)
         module._share = keywords.get("experts")
         module._batch_invariant = bool(keywords.get("batch_invariant"))
         module._act_bits = keywords.get("act_bits")
         return module
+
+    def _update(self, tensors: Tensors, prefix: str, options: _core.LoadOptions) -> None:
+        _allocate_in_torch(options)
+        self._inner.update(self.packed, tensors, prefix, options)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Casts and `to_empty` leave the weights as they are."""

@@ -87,8 +87,8 @@ Module from_fp8(const Source& source) {
   check_symmetric(source.find("weight_zero_point"));
   const Part codes = require(source.find("weight"), {DType::kE4M3}, 2);
   Module module{.weight = codes, .bias = source.find("bias")};
-  set_fp8_scales(module, source.find(source.scales_suffix()), codes, {codes->shape[0]}, false,
-                 source.scheme);
+  set_fp8_scales(module, source.find(source.scales_suffix()), codes,
+                 source.wanted_rows(codes, codes->shape[0]), false, source.scheme);
   return module;
 }
 

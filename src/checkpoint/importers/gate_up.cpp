@@ -119,14 +119,7 @@ std::array<Module, 3> from_fused_gate_up(const Weights& weights, const FusedName
                                          const Config& config) {
   const Stack gate_up(weights, names.gate_up);
   const Stack down(weights, names.down);
-  using enum ExpertTraits::GateUpOrder;
-  const std::string family = config.model_type();
-  const ExpertTraits::GateUpOrder order = config.family().experts.gate_up_order;
-  const bool is_interleaved = order == kInterleaved;
-  if (family.empty() || (order == kUnknown && gate_up.has_bias())) {
-    refuse("{} holds both gate and up, in an order that is not known for the model_type '{}'",
-           gate_up.weight().name, family);
-  }
+  const bool is_interleaved = config.is_interleaved(gate_up.weight().name, gate_up.has_bias());
 
   const bool is_transposed = gate_up.shape()[1] == down.shape()[2];
   const std::int64_t experts = down.shape()[0];
@@ -138,11 +131,11 @@ std::array<Module, 3> from_fused_gate_up(const Weights& weights, const FusedName
               down.weight());
 
   const Scheme scheme = config.scheme();
-  const int step = is_interleaved ? 2 : 1;
-  return {gate_up.module({intermediate_size, 0, step}, is_transposed, scheme),
-          gate_up.module({intermediate_size, is_interleaved ? 1 : intermediate_size, step},
-                         is_transposed, scheme),
-          down.module({hidden_size, 0, 1}, is_transposed, scheme)};
+  const auto half = [&](int index) {
+    return gate_up.module(Half{index, is_interleaved}.rows(intermediate_size), is_transposed,
+                          scheme);
+  };
+  return {half(0), half(1), down.module({hidden_size}, is_transposed, scheme)};
 }
 
 }  // namespace switchglu::importers

@@ -21,7 +21,7 @@ Module from_gptq_or_awq(const Source& source) {
   if (source.scheme.packing == Scheme::Packing::kUnknown) {
     refuse(
         "{} is GPTQ's or AWQ's, and only a quant_method in config.json tells which: load the "
-        "checkpoint's folder",
+        "checkpoint's folder, or give its quantization_config",
         source.find("qweight").name);
   }
   return source.scheme.packing == Scheme::Packing::kAwq ? from_awq(source) : from_gptq(source);
@@ -62,6 +62,13 @@ bool has_scaled_bytes(const Weights& weights, std::string_view module) {
   return weight && size_of(weight->dtype) == 1 && weights.contains(join_name(module, "scale"));
 }
 
+decltype(Importer::import) importer_of(const Source& source) {
+  for (const auto& [marker, import] : kImporters) {
+    if (source.find(marker)) return import;
+  }
+  return has_scaled_bytes(source.weights, source.name) ? from_scaled_weight : from_mlx;
+}
+
 }  // namespace
 
 bool marks_quantized(const Weights& weights, std::string_view tensor) {
@@ -72,13 +79,9 @@ bool marks_quantized(const Weights& weights, std::string_view tensor) {
          (tensor.ends_with(".scale") && has_scaled_bytes(weights, tensor.substr(0, dot)));
 }
 
-Module import_module(const Source& source) {
-  for (const auto& [marker, import] : kImporters) {
-    if (source.find(marker)) return import(source);
-  }
-  return has_scaled_bytes(source.weights, source.name) ? from_scaled_weight(source)
-                                                       : from_mlx(source);
-}
+Module import_module(const Source& source) { return importer_of(source)(source); }
+
+bool has_mlx_layout(const Source& source) { return importer_of(source) == from_mlx; }
 
 Part find_part(const Weights& weights, std::string name) {
   const auto found = weights.find(name);
@@ -87,6 +90,13 @@ Part find_part(const Weights& weights, std::string name) {
   if (tensor.bytes() == 0) refuse("{} has shape {}, which is empty", name, to_string(tensor.shape));
   if (tensor.data == nullptr) refuse("{} has elements, but its data is null", name);
   return {std::move(name), tensor};
+}
+
+Rows Source::wanted_rows(const Part& weight, std::int64_t count) const {
+  if (!half) return {count};
+  if (count % 2 != 0)
+    refuse("{} has {} rows: expected as many rows of gate as of up", weight.name, count);
+  return half->rows(count / 2);
 }
 
 Part Source::find(std::string_view suffix) const {

@@ -18,12 +18,26 @@ namespace switchglu::importers {
 /// Returns the tensor `name`, or an absent part. Refuses one that is empty.
 Part find_part(const Weights& weights, std::string name);
 
+/// Gate or up, in a matrix that holds both.
+struct Half {
+  int index;  ///< 0 for gate
+  bool is_interleaved;
+
+  [[nodiscard]] Rows rows(std::int64_t count) const {
+    return is_interleaved ? Rows{count, index, 2} : Rows{count, index * count, 1};
+  }
+};
+
 /// A module as its checkpoint has it.
 struct Source {
   const Weights& weights;
   const Scheme& scheme;
   std::string_view name;
+  /// If set, an importer converts only these rows. `import_half` cuts what needs no converting.
+  std::optional<Half> half = {};
 
+  /// Returns the rows to convert, of `weight`'s `count`.
+  [[nodiscard]] Rows wanted_rows(const Part& weight, std::int64_t count) const;
   [[nodiscard]] Part find(std::string_view suffix) const;
   /// Returns the first of `suffixes` that the module has, or else the last.
   [[nodiscard]] std::string_view first_of(std::initializer_list<std::string_view> suffixes) const;
@@ -75,11 +89,6 @@ int group_size_for(std::int64_t columns, std::int64_t block, const Part& scales)
 Part convert_scales(const Part& scales, Shape rows, std::int64_t columns, ConvertScales op,
                     std::int64_t matrix_stride = 0);
 
-/// `count` output rows of a matrix: `first`, `first + step` and so on.
-struct Rows {
-  std::int64_t count, first = 0, step = 1;
-};
-
 /// Sets the scales and the format of a module of E4M3 codes. `weight` is [..., rows, columns], or
 /// [..., columns, rows] if it `is_transposed`, and `scales` has one for each block, row or matrix.
 void set_fp8_scales(Module& module, Part scales, const Part& weight, const Rows& rows,
@@ -90,8 +99,19 @@ bool marks_quantized(const Weights& weights, std::string_view tensor);
 
 /// Calls the importer that the module's tensors call for.
 Module import_module(const Source& source);
+/// Returns whether that is `from_mlx`, the only one that takes a whole stack.
+bool has_mlx_layout(const Source& source);
 
-/// Returns gate, up and down, each a stack, from a layer with a fused `gate_up`.
+/// Returns how many experts a module stacks.
+std::int64_t count_stacked(const Source& stack);
+/// Adds views of each expert's tensors to `to`, and returns their modules' names: `stack[0]` and
+/// so on.
+std::vector<std::string> unstack(const Source& stack, std::int64_t experts, Weights& to);
+/// Imports gate or up from the module of one expert that holds both.
+Module import_half(const Source& gate_up, const Half& half);
+
+/// Returns gate, up and down, each a stack, from a layer whose fused `gate_up` is a tensor
+/// rather than a module.
 std::array<Module, 3> from_fused_gate_up(const Weights& weights, const FusedNames& names,
                                          const Config& config);
 

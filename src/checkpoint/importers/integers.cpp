@@ -15,7 +15,7 @@
 //     weight_zero_point  [N * b / 32, G]   a column of words is a bit stream, or else
 //                        like the scales   int8; absent if symmetric
 //     weight_g_idx       [K]               each column's group
-//     weight_shape       N and K
+//     weight_shape       N and K, unless the configuration gives b
 
 #include <algorithm>
 #include <numeric>
@@ -61,16 +61,19 @@ struct IntegerMatrix {
              to_string(scales->device));
     }
     const std::int64_t row_stride = is_transposed ? 1 : blocks;
+    const Rows wanted = source.wanted_rows(codes, rows);
     ConvertScales op{.group_size = group_size_for(columns, block(source), scales),
                      .block_columns = block(source),
                      .row_stride = is_shared ? 0 : row_stride,
                      .column_stride = is_transposed ? rows : 1,
+                     .first_row = wanted.first,
+                     .row_step = wanted.step,
                      .to_type = scales->dtype};
     Format format = format_for(codes, Affine<4>::kMode, bits, op.group_size, scales->dtype);
     const Shape bytes{rows, columns * bits / 8};
     Module module{
         .weight = Part{codes.name, TensorView{codes->data, DType::kUInt8, bytes, codes->device}},
-        .scales = convert_scales(scales, {rows}, columns, op),
+        .scales = convert_scales(scales, {wanted.count}, columns, op),
         .bias = source.find("bias"),
         .columns = columns};
     op.zero_points = zero_points;
@@ -78,9 +81,17 @@ struct IntegerMatrix {
     if (has_codes_as_zero_points())
       format = with_zero_points(format, is_symmetric).value_or(format);
     op.to_type = format.offset_type;
-    module.offsets = convert_scales(scales, {rows}, columns, op);
+    module.offsets = convert_scales(scales, {wanted.count}, columns, op);
     module.format = format;
     return module;
+  }
+
+  /// Returns the wanted rows of the codes, which `write(to)` converts.
+  template <class Write>
+  [[nodiscard]] Part converted(const Rows& wanted, const Write& write) const {
+    const Shape bytes{wanted.count, columns * bits / 8};
+    return {codes.name, TensorView{nullptr, DType::kUInt8, bytes, codes->device},
+            [write](std::int64_t /*index*/, std::byte* to) { write(to); }};
   }
 
   /// Only an int8 tensor can hold a zero point that is no code.
@@ -113,16 +124,19 @@ struct IntegerMatrix {
   }
 
   /// Imports codes that have a stream for each row.
-  [[nodiscard]] Module import(const Source& source, const PackedIntegers& streams,
+  [[nodiscard]] Module import(const Source& source, PackedIntegers streams,
                               const Part& g_idx) const {
     Module module = import(source);
     module.column_order = column_order(source, g_idx);
     const bool is_whole_words =
         module.column_order.empty() && streams.packing == Packing::kBitStream;
     if (is_whole_words && streams.word_stride == 4) return module;
-    module.weight.convert = [streams, is_whole_words, order = module.column_order,
-                             device = codes->device, extent = Extent{rows, columns}](
-                                std::int64_t /*index*/, std::byte* to) {
+    const Rows wanted = source.wanted_rows(codes, rows);
+    streams.data += wanted.first * streams.stream_stride;
+    streams.stream_stride *= wanted.step;
+    module.weight = converted(wanted, [streams, is_whole_words, order = module.column_order,
+                                       device = codes->device,
+                                       extent = Extent{wanted.count, columns}](std::byte* to) {
       if (is_whole_words) {
         convert(device, CopyStrided{{extent.rows, extent.columns * streams.bits / kWordBits},
                                     4,
@@ -134,7 +148,7 @@ struct IntegerMatrix {
       }
       const auto on_device = order.empty() ? nullptr : upload<std::int32_t>(device, order);
       convert(device, GatherCodes{{extent.rows, extent.columns / 8}, streams, on_device.get(), to});
-    };
+    });
     return module;
   }
 };
@@ -164,13 +178,15 @@ void check_all_middle(const Part& zeros, PackedIntegers points, std::int64_t row
   }
 }
 
-std::int64_t read_columns(const Part& shape, const Part& words) {
-  check_shape(shape, {2}, words);
+std::int64_t read_columns(const Part& shape, const Part& words, const Scheme& scheme) {
+  const std::int64_t row_bits = words->shape[1] * kWordBits;
+  if (!shape && scheme.integer_bits.size() == 1 && row_bits % *scheme.integer_bits.begin() == 0)
+    return row_bits / *scheme.integer_bits.begin();
+  check_shape(require(shape, {DType::kInt64, DType::kInt32}, 1), {2}, words);
   const std::vector<std::byte> bytes = host_bytes(shape);
   const std::int64_t columns = shape->dtype == DType::kInt64
                                    ? load_unaligned<std::int64_t>(bytes.data() + 8)
                                    : load_unaligned<std::int32_t>(bytes.data() + 4);
-  const std::int64_t row_bits = words->shape[1] * kWordBits;
   if (columns < 1 || row_bits % columns != 0 || row_bits / columns > 8) {
     refuse(
         "{} gives {} columns, but {} has rows of {} bits: expected up to 8 for each, and no gaps",
@@ -238,7 +254,8 @@ Module from_gptq(const Source& source) {
       .is_symmetric = source.scheme.is_symmetric};
   Module module =
       matrix.import(source, {bytes_of(words), bits, packing, 4, 4 * rows}, source.find("g_idx"));
-  if (matrix.is_symmetric) {
+  // Up's zero points are checked with gate's, where one tensor holds both.
+  if (matrix.is_symmetric && (!source.half || source.half->index == 0)) {
     module.offsets.convert = [zeros, rows, points = matrix.zero_points,
                               write = module.offsets.convert](std::int64_t index, std::byte* to) {
       check_all_middle(zeros, points, rows);
@@ -255,19 +272,20 @@ Module from_awq(const Source& source) {
   const Part scales = require(source.find("scales"), kFloats, 2);
   const Extent tiles{words->shape[1], words->shape[0] / 8};
   check_shape(zeros, {scales->shape[0], tiles.rows}, words);
-  Module module = IntegerMatrix{.codes = words,
-                                .rows = 8 * tiles.rows,
-                                .columns = words->shape[0],
-                                .bits = 4,
-                                .scales = scales,
-                                .is_transposed = true,
-                                .zeros = zeros,
-                                .zero_points = {bytes_of(zeros), 4, Packing::kAwq, 4 * tiles.rows},
-                                .is_symmetric = false}
-                      .import(source);
-  module.weight.convert = [words, tiles](std::int64_t /*index*/, std::byte* to) {
-    convert(words->device, TransposeAwq{tiles, bytes_of(words), to});
-  };
+  const IntegerMatrix matrix{.codes = words,
+                             .rows = 8 * tiles.rows,
+                             .columns = words->shape[0],
+                             .bits = 4,
+                             .scales = scales,
+                             .is_transposed = true,
+                             .zeros = zeros,
+                             .zero_points = {bytes_of(zeros), 4, Packing::kAwq, 4 * tiles.rows},
+                             .is_symmetric = false};
+  Module module = matrix.import(source);
+  const Rows wanted = source.wanted_rows(words, matrix.rows);
+  module.weight = matrix.converted(wanted, [words, tiles, wanted](std::byte* to) {
+    convert(words->device, TransposeAwq{tiles, bytes_of(words), to, wanted});
+  });
   return module;
 }
 
@@ -275,8 +293,7 @@ Module from_pack_quantized(const Source& source) {
   source.allow_only("a pack-quantized", {"weight_packed", "weight_scale", "weight_zero_point",
                                          "weight_g_idx", "weight_shape"});
   const Part words = require(source.find("weight_packed"), kWords, 2);
-  const Part shape = require(source.find("weight_shape"), {DType::kInt64, DType::kInt32}, 1);
-  const std::int64_t columns = read_columns(shape, words);
+  const std::int64_t columns = read_columns(source.find("weight_shape"), words, source.scheme);
   const auto bits = static_cast<int>(words->shape[1] * kWordBits / columns);
   return from_compressed_tensors(source, words, columns,
                                  {bytes_of(words), bits, Packing::kBitStream, 4 * words->shape[1]});
