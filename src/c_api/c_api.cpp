@@ -1,18 +1,18 @@
 #include "switchglu/c_api.h"
 
 #include <algorithm>
-#include <array>
 #include <new>
-#include <span>
 
+#include "c_api/arguments.h"
 #include "checkpoint/config.h"
 #include "core/refuse.h"
 #include "switchglu/gated.h"
-#include "switchglu/switch_glu.h"
+#include "switchglu/moe_block.h"
 
 struct switchglu_layer : switchglu::SwitchGLU {};
+struct switchglu_block : switchglu::MoeBlock {};
 
-namespace switchglu {
+namespace switchglu::c {
 namespace {
 
 static_assert(SWITCHGLU_ALIGNMENT == kAlignment);
@@ -45,81 +45,39 @@ switchglu_status attempt(switchglu_error* error, const Work& work) {
   }
 }
 
-template <class T>
-T* required(std::string_view name, T* pointer) {
-  if (pointer == nullptr) refuse("{} is null", name);
-  return pointer;
-}
-
-template <class T>
-std::optional<T> unless_zero(T value) {
-  return value == T{} ? std::nullopt : std::optional(value);
-}
-
-DType dtype_of(switchglu_dtype number) {
-  constexpr std::array kTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16,
-                              DType::kE4M3,    DType::kE8M0,    DType::kUInt8,
-                              DType::kInt32,   DType::kUInt32,  DType::kInt8};
-  if (number < 0 || number >= std::ssize(kTypes)) {
-    refuse("dtype is {}: expected a constant such as SWITCHGLU_FLOAT32", number);
-  }
-  return kTypes[number];
-}
-
-Device device_of(const char* name) { return name == nullptr ? Device::cpu() : Device::parse(name); }
-
-LoadOptions options_of(const switchglu_load_options* given) {
-  if (given == nullptr) return {};
-  if (given->size != sizeof *given) {
-    refuse("options.size is {}: expected sizeof(switchglu_load_options), {}", given->size,
-           sizeof *given);
-  }
-  LoadOptions options{.device = device_of(given->device),
-                      .mode = unless_zero(given->mode),
-                      .group_size = unless_zero(given->group_size),
-                      .bits = unless_zero(given->bits),
-                      .swiglu_alpha = unless_zero(given->swiglu_alpha),
-                      .swiglu_limit = unless_zero(given->swiglu_limit),
-                      .batch_invariant = given->batch_invariant != 0,
-                      .act_bits = unless_zero(given->act_bits)};
-  if (given->activation != nullptr) options.activation = Activation::parse(given->activation);
-  if (const std::int64_t first = given->first_expert; first != 0 || given->expert_count != 0) {
-    options.experts = {first, first + given->expert_count};
-  }
-  return options;
-}
-
-Weights weights_of(const switchglu_tensor* tensors, std::size_t count) {
-  Weights weights;
-  for (const switchglu_tensor& tensor : std::span(required("tensors", tensors), count)) {
-    const std::string_view name = required("a tensor's name", tensor.name);
-    if (tensor.rank < 0 || tensor.rank > std::ssize(tensor.shape)) {
-      refuse("{} has rank {}: expected 0 to {}", name, tensor.rank, std::size(tensor.shape));
-    }
-    TensorView view{required(name, tensor.data), dtype_of(tensor.dtype)};
-    for (int axis = 0; axis < tensor.rank; ++axis) view.shape.push_back(tensor.shape[axis]);
-    if (!weights.emplace(name, view).second) refuse("{} is given twice", name);
-  }
-  return weights;
-}
-
-template <class Load>
-switchglu_status make(switchglu_layer** layer, switchglu_error* error, const Load& load) {
+template <class Handle, class Load>
+switchglu_status make(std::string_view name, Handle** handle, switchglu_error* error,
+                      const Load& load) {
   return attempt(error, [&] {
-    *required("layer", layer) = nullptr;
-    *layer = new switchglu_layer{load()};
+    *required(name, handle) = nullptr;
+    *handle = new Handle{load()};
   });
 }
 
-}  // namespace
-}  // namespace switchglu
+template <class Handle>
+void update(Handle& handle, const switchglu_tensor* tensors, std::size_t count, const char* prefix,
+            const switchglu_load_options* options) {
+  handle.update(weights_of(tensors, count, options, handle.device()), required("prefix", prefix),
+                options_of(options));
+}
 
-using namespace switchglu;  // NOLINT(google-build-using-namespace): C's names are global
+void report(const Plan& plan, std::size_t* workspace_bytes, bool* is_fused) {
+  if (workspace_bytes != nullptr) *workspace_bytes = plan.workspace_bytes;
+  if (is_fused != nullptr) *is_fused = plan.path == Path::kFused;
+}
+
+}  // namespace
+}  // namespace switchglu::c
+
+// NOLINTBEGIN(google-build-using-namespace): C's names are global
+using namespace switchglu;
+using namespace switchglu::c;
+// NOLINTEND(google-build-using-namespace)
 
 switchglu_status switchglu_layer_load(const char* path, const char* prefix,
                                       const switchglu_load_options* options,
                                       switchglu_layer** layer, switchglu_error* error) {
-  return make(layer, error, [&] {
+  return make("layer", layer, error, [&] {
     return SwitchGLU::load(required("path", path), required("prefix", prefix), options_of(options));
   });
 }
@@ -128,10 +86,31 @@ switchglu_status switchglu_layer_from_weights(const switchglu_tensor* tensors, s
                                               const char* prefix,
                                               const switchglu_load_options* options,
                                               switchglu_layer** layer, switchglu_error* error) {
-  return make(layer, error, [&] {
-    return SwitchGLU::from_weights(weights_of(tensors, count), required("prefix", prefix),
-                                   options_of(options));
+  return make("layer", layer, error, [&] {
+    const LoadOptions own = options_of(options);
+    return SwitchGLU::from_weights(weights_of(tensors, count, options, own.device),
+                                   required("prefix", prefix), own);
   });
+}
+
+switchglu_status switchglu_layer_supports(int64_t num_experts, int64_t hidden_size,
+                                          int64_t intermediate_size, int32_t top_k,
+                                          switchglu_dtype dtype,
+                                          const switchglu_load_options* options,
+                                          switchglu_error* error) {
+  return attempt(error, [&] {
+    const Verdict verdict = SwitchGLU::supports(
+        {num_experts, hidden_size, intermediate_size, top_k}, dtype_of(dtype), options_of(options));
+    if (!verdict) refuse("{}", verdict.reason);
+  });
+}
+
+switchglu_status switchglu_layer_update(switchglu_layer* layer, const switchglu_tensor* tensors,
+                                        size_t count, const char* prefix,
+                                        const switchglu_load_options* options,
+                                        switchglu_error* error) {
+  return attempt(error,
+                 [&] { update(*required("layer", layer), tensors, count, prefix, options); });
 }
 
 void switchglu_layer_free(switchglu_layer* layer) { delete layer; }
@@ -152,9 +131,8 @@ switchglu_status switchglu_layer_plan(const switchglu_layer* layer, int64_t toke
                                       switchglu_dtype dtype, size_t* workspace_bytes,
                                       bool* is_fused, switchglu_error* error) {
   return attempt(error, [&] {
-    const Plan plan = required("layer", layer)->plan(tokens, top_k, dtype_of(dtype));
-    if (workspace_bytes != nullptr) *workspace_bytes = plan.workspace_bytes;
-    if (is_fused != nullptr) *is_fused = plan.path == Path::kFused;
+    report(required("layer", layer)->plan(tokens, top_k, dtype_of(dtype)), workspace_bytes,
+           is_fused);
   });
 }
 
@@ -174,6 +152,96 @@ switchglu_status switchglu_layer_forward(const switchglu_layer* layer, int64_t t
     layer->forward({x, type, rows, device}, {indices, DType::kInt32, slots, device}, weights,
                    {y, type, weights ? rows : Shape{tokens, top_k, hidden_size}, device},
                    {workspace, workspace_bytes, stream});
+  });
+}
+
+switchglu_status switchglu_route(const switchglu_routing_rule* rule, int64_t tokens,
+                                 int64_t num_experts, switchglu_dtype dtype, const void* logits,
+                                 const float* bias, int32_t* indices, float* scores,
+                                 const char* device, void* stream, switchglu_error* error) {
+  return attempt(error, [&] {
+    const RoutingRule own = rule_of(rule);
+    const Device home = device_of(device);
+    std::optional<TensorView> offsets;
+    if (bias != nullptr) offsets = {bias, DType::kFloat32, {num_experts}, home};
+    route({logits, dtype_of(dtype), {tokens, num_experts}, home}, own, offsets,
+          routes_of(indices, scores, {tokens, own.top_k}, home), stream);
+  });
+}
+
+switchglu_status switchglu_block_load(const char* path, const char* prefix,
+                                      const switchglu_routing_rule* rule,
+                                      const switchglu_load_options* options,
+                                      switchglu_block** block, switchglu_error* error) {
+  return make("block", block, error, [&] {
+    return MoeBlock::load(required("path", path), required("prefix", prefix), options_of(options),
+                          rule == nullptr ? std::nullopt : std::optional(rule_of(rule)));
+  });
+}
+
+switchglu_status switchglu_block_from_weights(const switchglu_tensor* tensors, size_t count,
+                                              const char* prefix,
+                                              const switchglu_routing_rule* rule,
+                                              const switchglu_load_options* options,
+                                              switchglu_block** block, switchglu_error* error) {
+  return make("block", block, error, [&] {
+    const LoadOptions own = options_of(options);
+    return MoeBlock::from_weights(weights_of(tensors, count, options, own.device),
+                                  required("prefix", prefix), rule_of(rule), own);
+  });
+}
+
+switchglu_status switchglu_block_update(switchglu_block* block, const switchglu_tensor* tensors,
+                                        size_t count, const char* prefix,
+                                        const switchglu_load_options* options,
+                                        switchglu_error* error) {
+  return attempt(error,
+                 [&] { update(*required("block", block), tensors, count, prefix, options); });
+}
+
+void switchglu_block_free(switchglu_block* block) { delete block; }
+
+int64_t switchglu_block_num_experts(const switchglu_block* block) {
+  return block == nullptr ? 0 : block->num_experts();
+}
+
+int64_t switchglu_block_hidden_size(const switchglu_block* block) {
+  return block == nullptr ? 0 : block->hidden_size();
+}
+
+int32_t switchglu_block_top_k(const switchglu_block* block) {
+  return block == nullptr ? 0 : block->rule().top_k;
+}
+
+switchglu_status switchglu_block_plan(const switchglu_block* block, int64_t tokens,
+                                      switchglu_dtype dtype, size_t* workspace_bytes,
+                                      bool* is_fused, switchglu_error* error) {
+  return attempt(error, [&] {
+    report(required("block", block)->plan(tokens, dtype_of(dtype)), workspace_bytes, is_fused);
+  });
+}
+
+switchglu_status switchglu_block_forward(const switchglu_block* block, int64_t tokens,
+                                         switchglu_dtype dtype, const void* x, void* y,
+                                         void* workspace, size_t workspace_bytes, void* stream,
+                                         switchglu_error* error) {
+  return attempt(error, [&] {
+    const Device device = required("block", block)->device();
+    const Shape rows{tokens, block->hidden_size()};
+    block->forward({x, dtype_of(dtype), rows, device}, {y, dtype_of(dtype), rows, device},
+                   {workspace, workspace_bytes, stream});
+  });
+}
+
+switchglu_status switchglu_block_route(const switchglu_block* block, int64_t tokens,
+                                       switchglu_dtype dtype, const void* x, int32_t* indices,
+                                       float* scores, void* workspace, size_t workspace_bytes,
+                                       void* stream, switchglu_error* error) {
+  return attempt(error, [&] {
+    const Device device = required("block", block)->device();
+    block->route({x, dtype_of(dtype), {tokens, block->hidden_size()}, device},
+                 routes_of(indices, scores, {tokens, block->rule().top_k}, device),
+                 {workspace, workspace_bytes, stream});
   });
 }
 
