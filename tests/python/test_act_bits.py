@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import samples
+import switchglu
 from samples import BLOCK, HIDDEN, PREFIX
 from switchglu import Model, MoeBlock, RoutingRule, SwitchGLU
 
@@ -58,6 +59,46 @@ def test_a_module_keeps_the_setting():
     module.load_state_dict(module.state_dict())
     assert quantizes(module)
     assert quantizes(copy.deepcopy(module))
+
+
+def test_from_pretrained():
+    tiny = pytest.importorskip("tiny_models")
+    for bits in (8, None):
+        model = switchglu.from_pretrained(samples.DATA / "models/gpt_oss", act_bits=bits)
+        model.load_state_dict(model.state_dict())
+        assert [quantizes(layer) for layer in tiny.layers_of(model)] == [bits == 8] * 2
+    with pytest.raises(ValueError, match="act_bits is 4"):
+        switchglu.from_pretrained("absent", act_bits=4)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [[{"bits": 4, "act_bits": 8}], [{"bits": 4}, {"act_bits": 8}], [{"act_bits": 8}, {"bits": 4}]],
+    ids=["at once", "after the weights", "before the weights"],
+)
+def test_patch(calls):
+    tiny = pytest.importorskip("tiny_models")
+    model, exact = tiny.build("qwen3_moe"), tiny.build("qwen3_moe")
+    switchglu.patch(exact, bits=4)
+    assert [switchglu.patch(model, **call) for call in calls] == [tiny.LAYERS] * len(calls)
+    assert switchglu.patch(model, bits=4, act_bits=8) == 0
+    assert all(map(quantizes, tiny.layers_of(model)))
+    assert not any(map(quantizes, tiny.layers_of(exact)))
+    theirs = exact.state_dict()
+    assert all(tensor.equal(theirs[name]) for name, tensor in model.state_dict().items())
+    for function in (switchglu.patch, switchglu.can_fuse):
+        with pytest.raises(ValueError, match="act_bits is 4"):
+            function(model, act_bits=4)
+
+
+def test_patch_in_mlx():
+    mx = pytest.importorskip("mlx.core")
+    with mx.stream(mx.cpu):
+        module = pytest.importorskip("mlx_lm.models.switch_layers").SwitchGLU(HIDDEN, 64, 4)
+        assert switchglu.patch(module, bits=4) == 1
+        assert not quantizes(module._pack())
+        assert [switchglu.patch(module, act_bits=8) for _ in range(2)] == [1, 0]
+        assert quantizes(module._pack())
 
 
 @pytest.mark.parametrize("zero_point", [2, 8, 13])

@@ -16,6 +16,7 @@ def from_pretrained(
     device: object = "cpu",
     dtype: Any = None,
     revision: str | None = None,
+    act_bits: int | None = None,
 ) -> Any:
     """A transformers model whose experts stay as the checkpoint stores them, on the fused layer.
 
@@ -27,7 +28,8 @@ def from_pretrained(
         device: "cpu", "cuda", "cuda:N" or a `torch.device`. The experts cannot move later.
         dtype: float32, float16 or bfloat16, as a name or a type; the checkpoint's if None.
         revision: A branch, tag or commit of a Hugging Face id; its main branch if None.
+        act_bits: With 8, the experts quantize their activations where that is quicker.
     """
     from .transformers.loading import load
 
-    return load(path_or_hub_id, device, dtype, revision)
+    return load(path_or_hub_id, device, dtype, revision, act_bits)

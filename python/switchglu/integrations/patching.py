@@ -4,22 +4,11 @@ from __future__ import annotations
 
 import sys
 import warnings
-from dataclasses import dataclass
 from typing import Any, Protocol
 
+from .._layers import Verdict, check_act_bits
 from .._quantization import Format, quality_warning
 from .layers import DeclinedError, PathWatch
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """True or false as `ok` is."""
-
-    ok: bool
-    reason: str
-
-    def __bool__(self) -> bool:
-        return self.ok
 
 
 class Integration(Protocol):
@@ -32,15 +21,25 @@ class Integration(Protocol):
 
     def is_quantized(self, module: Any) -> bool: ...
 
+    def act_bits_of(self, module: Any) -> int | None:
+        """The module must be patched."""
+
     def examine(self, model: Any, name: str, form: Format | None) -> None:
         """Raises `DeclinedError` unless the layer computes just what the module `name` does."""
 
-    def replace(self, model: Any, name: str, form: Format | None, watch: PathWatch) -> None:
+    def replace(
+        self, model: Any, name: str, form: Format | None, act_bits: int | None, watch: PathWatch
+    ) -> None:
         """Changes the model only once the layer is built and has run."""
 
 
 def patch(
-    model: Any, *, bits: int | None = None, group_size: int | None = None, mode: str | None = None
+    model: Any,
+    *,
+    bits: int | None = None,
+    group_size: int | None = None,
+    mode: str | None = None,
+    act_bits: int | None = None,
 ) -> int:
     """Runs each eligible experts module of `model` on the fused layer, and frees its weights.
 
@@ -52,9 +51,11 @@ def patch(
         bits, group_size, mode: Without any of these, the weights keep their values and type. With
             any, they are quantized as by `quantize`, whose defaults fill in the others, even
             in a module that is already patched. Quantized experts always keep their format.
+        act_bits: With 8, the experts quantize their activations where that is quicker, even in a
+            module that is already patched.
 
     Returns:
-        The number of modules that this call patched or quantized.
+        The number of modules that this call changed.
     """
     integration, form, watch = (
         _integration_for(model),
@@ -62,15 +63,15 @@ def patch(
         PathWatch(),
     )
     modules = integration.find(model)
-    names, count, reasons = _to_replace(integration, modules, form), 0, []
+    forms, count, reasons = _to_replace(integration, modules, form, act_bits), 0, []
     if form and (warning := quality_warning(form.bits)):
         warnings.warn(warning, stacklevel=2)
-    for name in names:
-        if reason := _objection(integration, model, name, form):
+    for name, own in forms.items():
+        if reason := _objection(integration, model, name, own):
             reasons.append(reason)
             continue
         try:
-            integration.replace(model, name, form, watch)
+            integration.replace(model, name, own, act_bits, watch)
         except ValueError as error:
             raise ValueError(f"cannot patch {_label(model, name)}: {error}") from error
         count += 1
@@ -83,7 +84,12 @@ def patch(
 
 
 def can_fuse(
-    module: Any, *, bits: int | None = None, group_size: int | None = None, mode: str | None = None
+    module: Any,
+    *,
+    bits: int | None = None,
+    group_size: int | None = None,
+    mode: str | None = None,
+    act_bits: int | None = None,
 ) -> Verdict:
     """Whether `patch`, given the same keywords, leaves no experts of `module` off the layer.
 
@@ -92,13 +98,13 @@ def can_fuse(
     """
     integration, form = _integration_for(module), _requested(group_size, bits, mode)
     modules = integration.find(module)
+    forms = _to_replace(integration, modules, form, act_bits)
     if not modules:
         return Verdict(False, _lacks_experts(module))
-    names = _to_replace(integration, modules, form)
-    for name in names:
-        if reason := _objection(integration, module, name, form):
+    for name, own in forms.items():
+        if reason := _objection(integration, module, name, own):
             return Verdict(False, reason)
-    return Verdict(True, "it is eligible" if names else "it is already patched")
+    return Verdict(True, "it is eligible" if forms else "it is already patched")
 
 
 def _requested(group_size: int | None, bits: int | None, mode: str | None) -> Format | None:
@@ -108,15 +114,20 @@ def _requested(group_size: int | None, bits: int | None, mode: str | None) -> Fo
 
 
 def _to_replace(
-    integration: Integration, modules: dict[str, Any], form: Format | None
-) -> list[str]:
-    """A module that is already patched is replaced again only to be quantized."""
-    return [
-        name
-        for name, module in modules.items()
-        if not integration.is_patched(module)
-        or (form is not None and not integration.is_quantized(module))
-    ]
+    integration: Integration, modules: dict[str, Any], form: Format | None, act_bits: int | None
+) -> dict[str, Format | None]:
+    """Returns the names of the modules to replace, each with the format to quantize it to.
+
+    A module that is already patched is replaced again only to quantize its weights or activations.
+    """
+    check_act_bits(act_bits)
+    forms = {}
+    for name, module in modules.items():
+        if not integration.is_patched(module) or (form and not integration.is_quantized(module)):
+            forms[name] = form
+        elif act_bits not in (None, integration.act_bits_of(module)):
+            forms[name] = None
+    return forms
 
 
 def _objection(integration: Integration, model: Any, name: str, form: Format | None) -> str | None:

@@ -43,6 +43,11 @@ def is_quantized(module: Any) -> bool:
     return any(isinstance(module[p], switch_layers.QuantizedSwitchLinear) for p in PROJECTIONS)
 
 
+def act_bits_of(module: Any) -> int | None:
+    keywords: Keywords = module._keywords
+    return keywords.get("act_bits")
+
+
 def examine(model: Any, name: str, form: Format | None) -> None:
     module = find(model)[name]
     if is_patched(module):
@@ -63,9 +68,13 @@ def examine(model: Any, name: str, form: Format | None) -> None:
         check_format(form, module.down_proj.weight.shape)
 
 
-def replace(model: Any, name: str, form: Format | None, watch: PathWatch) -> None:
+def replace(
+    model: Any, name: str, form: Format | None, act_bits: int | None, watch: PathWatch
+) -> None:
     module = find(model)[name]
     keywords = module._keywords.copy() if is_patched(module) else _activation_of(module)
+    if act_bits is not None:
+        keywords["act_bits"] = act_bits
     projections = {p: _projection_like(module[p], arrays_of(p, module[p])) for p in PROJECTIONS}
     if form is not None and not is_quantized(module):
         projections = _quantized(projections, form)

@@ -23,11 +23,16 @@ from . import rules
 from .rules import find
 from .state import CHILD, Experts, StockLayout, is_patched
 
-__all__ = ["examine", "find", "is_patched", "is_quantized", "replace"]
+__all__ = ["act_bits_of", "examine", "find", "is_patched", "is_quantized", "replace"]
 
 
 def is_quantized(module: Any) -> bool:
     return is_patched(module) and module.switchglu.stock is None
+
+
+def act_bits_of(module: Any) -> int | None:
+    layer: Experts = module.switchglu
+    return layer._act_bits
 
 
 def examine(model: Any, name: str, form: Format | None) -> None:
@@ -47,20 +52,25 @@ def examine(model: Any, name: str, form: Format | None) -> None:
     check_format(form, rules.shape_of(module), top_k_of(module), device)
 
 
-def replace(model: Any, name: str, form: Format | None, watch: PathWatch) -> None:
+def replace(
+    model: Any, name: str, form: Format | None, act_bits: int | None, watch: PathWatch
+) -> None:
     module = model.get_submodule(name)
     if is_patched(module):
         keywords, stock = module.switchglu._settings(), module.switchglu._unpack()
     else:
         keywords, stock = rules.activation_of(module), dict(module.named_parameters())
         keywords["device"] = module.down_proj.device
-    tensors = StockLayout.of(module).split(stock)
+    if act_bits is not None:
+        keywords["act_bits"] = act_bits
+    was_quantized = is_quantized(module)
+    tensors = stock if was_quantized else StockLayout.of(module).split(stock)
     if form is not None:
         tensors, keywords["mode"] = quantize_experts(tensors, form), form.mode
     layer = SwitchGLU.from_weights(tensors, "", **keywords)
-    warm(layer, stock["down_proj"].dtype, top_k_of(module))
+    warm(layer, torch.bfloat16 if was_quantized else stock["down_proj"].dtype, top_k_of(module))
     guard_moves(model, name, layer.device)
-    attach(module, layer, watch, is_quantized=form is not None)
+    attach(module, layer, watch, is_quantized=was_quantized or form is not None)
     drop_weights(module)
 
 

@@ -19,6 +19,7 @@ from ... import _core
 from ..._arguments import dtype_name
 from ..._files import read_object
 from ..._hub import find_model
+from ..._layers import check_act_bits
 from ...torch import SwitchGLU
 from ...torch._modules import resolve_device
 from ..layers import DeclinedError, PathWatch
@@ -40,7 +41,14 @@ class _Lazy:
         return torch.from_numpy(self._read())[index].contiguous()
 
 
-def load(name: str | os.PathLike[str], device: object, dtype: Any, revision: str | None) -> Any:
+def load(
+    name: str | os.PathLike[str],
+    device: object,
+    dtype: Any,
+    revision: str | None,
+    act_bits: int | None,
+) -> Any:
+    check_act_bits(act_bits)
     device, dtype = resolve_device(device), None if dtype == "auto" else dtype
     if dtype is not None and dtype_name(dtype) not in _FLOATS:
         raise ValueError(f"dtype is {dtype_name(dtype)}: expected float32, float16 or bfloat16")
@@ -77,7 +85,7 @@ def load(name: str | os.PathLike[str], device: object, dtype: Any, revision: str
         metadata = checkpoint.spec(prefix).describe()
         _check_layer(prefix, metadata, shape, module.has_bias)
         keywords = rules.activation_of(module)
-        keywords["device"] = device
+        keywords["device"], keywords["act_bits"] = device, act_bits
         layer = SwitchGLU.load(path, prefix, **keywords)
         hf_experts.warm(layer, chosen, hf_experts.top_k_of(module))
         hf_experts.guard_moves(model, key, layer.device)

@@ -76,6 +76,7 @@ class Experts(SwitchGLU):
 
     def __init__(self, layer: SwitchGLU, stock: StockLayout | None) -> None:
         super().__init__(layer._inner, layer.packed)
+        self._act_bits = layer._act_bits
         self.stock = stock
         self.is_in_state_dict = True  # It is False while the parent holds a copy as parameters.
 
