@@ -69,7 +69,7 @@ Json Config::quantization() const {
 }
 
 DeclaredFormat Config::stated_format(std::span<const std::string> names) const {
-  if (scheme().is_stated) return {};
+  if (Scheme::is_stated(quantization(), quantizer_)) return {};
   const Json defaults = quantization();
   if (!defaults) {
     const Json mode = metadata_["mode"];

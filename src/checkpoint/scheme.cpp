@@ -295,15 +295,22 @@ decltype(Method::read) reader_of(const Settings& settings) {
   return settings.find({"desc_act", "sym"}) ? read_gptq : nullptr;
 }
 
+/// A converted checkpoint may have kept the file of the one that it came from.
+Settings settings_of(const Json& config, const Json& sidecar) {
+  const bool is_mlx = config && reader_of({config, {}}) == nullptr;
+  return {config, is_mlx ? Json() : sidecar};
+}
+
 }  // namespace
 
+bool Scheme::is_stated(const Json& config, const Json& sidecar) {
+  return reader_of(settings_of(config, sidecar)) != nullptr;
+}
+
 Scheme Scheme::read(const Json& config, const Json& sidecar) {
-  // A converted checkpoint may have kept the file of the one that it came from.
-  const bool is_mlx = config && reader_of({config, {}}) == nullptr;
-  const Settings settings{config, is_mlx ? Json() : sidecar};
+  const Settings settings = settings_of(config, sidecar);
   Scheme scheme;
   if (const auto read_method = reader_of(settings)) {
-    scheme.is_stated = true;
     check_no_transform(settings);
     read_method(scheme, settings);
   }

@@ -31,12 +31,13 @@ struct Scheme {
   /// From `quantization_config` and the quantizer's own file, either of which may be absent.
   /// Refuses, by name, whatever the importers do not read exactly.
   static Scheme read(const Json& config, const Json& sidecar);
+  /// Returns false for MLX's checkpoints and unquantized ones. It reads no module's settings.
+  static bool is_stated(const Json& config, const Json& sidecar);
 
   /// Also accepts scales that have been repeated for a half, a quarter and so on of their block. A
   /// tensor-parallel shard needs that where it starts inside a block.
   void allow_repeated_scales();
 
-  bool is_stated = false;  ///< not for MLX's checkpoints, or unquantized ones
   Packing packing = Packing::kUnknown;
   bool is_symmetric = false;       ///< whether GPTQ's zero points are all the middle code
   bool needs_zero_points = false;  ///< whether all that is pack-quantized is asymmetric
