@@ -137,6 +137,16 @@ switchglu_status switchglu_layer_forward(const switchglu_layer* layer, int64_t t
                                          const int32_t* indices, const float* scores, void* y,
                                          void* workspace, size_t workspace_bytes, void* stream,
                                          switchglu_error* error);
+/// Does the same for a rank that holds some of a model's experts, with no further launch.
+///
+/// @param expert_map  [map_size] or null: each id's expert in this layer, or -1 for another rank's.
+///                    An id outside the map contributes zero.
+switchglu_status switchglu_layer_forward_mapped(const switchglu_layer* layer, int64_t tokens,
+                                                int32_t top_k, switchglu_dtype dtype, const void* x,
+                                                const int32_t* indices, const float* scores,
+                                                const int32_t* expert_map, int64_t map_size,
+                                                void* y, void* workspace, size_t workspace_bytes,
+                                                void* stream, switchglu_error* error);
 
 /// How a token's logits become its experts and their scores.
 typedef struct switchglu_routing_rule {

@@ -68,12 +68,16 @@ class SwitchGLU {
   /// Computes `y`, of `x`'s type: [..., H] with scores, or each expert's row, [..., k, H], without.
   /// It neither allocates nor waits for the GPU, so a CUDA graph can capture it.
   ///
-  /// @param x        [..., H] of float32, float16 or bfloat16
-  /// @param indices  [..., k] of 32- or 64-bit integers; an id outside [0, E) contributes zero
-  /// @param scores   [..., k] of float32, float16 or bfloat16
+  /// @param x           [..., H] of float32, float16 or bfloat16
+  /// @param indices     [..., k] of 32- or 64-bit integers; an id outside [0, E) contributes zero
+  /// @param scores      [..., k] of float32, float16 or bfloat16
+  /// @param y           must not overlap an input
+  /// @param expert_map  integers that give each id its expert in this layer, or -1 for another
+  ///                    rank's; an id outside the map contributes zero
   void forward(const TensorView& x, const TensorView& indices,
                const std::optional<TensorView>& scores, const MutableTensorView& y,
-               const Context& context, const Options& options = Options::from_environment()) const;
+               const Context& context, const Options& options = Options::from_environment(),
+               const std::optional<TensorView>& expert_map = {}) const;
 
   /// Returns the same layer over a copy of its repacked weights: the buffer from
   /// `LoadOptions::allocate`. The copy is on the same device and aligned to 16 bytes, and the

@@ -92,6 +92,12 @@ Arrays::Result Arrays::result(const Shape& shape, DType dtype) {
   return {prepare("the result", array, Role::kValues), nb::borrow<nb::any>(array)};
 }
 
+Arrays::Result Arrays::output(std::string_view name, nb::handle value) {
+  const MutableTensorView view = prepare(name, value, Role::kOutput);
+  if (pytorch_ != nullptr && pytorch_->is_tensor(value)) pytorch_->mark_written(value);
+  return {view, nb::borrow<nb::any>(value)};
+}
+
 void* Arrays::workspace(std::size_t bytes) {
   if (bytes == 0) return nullptr;
   if (device_ == Device::cpu()) {

@@ -19,7 +19,8 @@ namespace switchglu::python {
 class Arrays {
  public:
   /// Indices and scores may be lists, and are converted from types that the kernels do not read.
-  enum class Role : std::uint8_t { kValues, kIndices, kScores };
+  /// An output is refused where an input would be copied.
+  enum class Role : std::uint8_t { kValues, kIndices, kScores, kOutput };
 
   struct Result {
     MutableTensorView view;
@@ -32,6 +33,8 @@ class Arrays {
                                           Role role = Role::kValues);
 
   Result result(const Shape& shape, DType dtype);
+  /// Returns the caller's own array as a result.
+  Result output(std::string_view name, nb::handle value);
   Context context(std::size_t workspace_bytes) {
     return {workspace(workspace_bytes), workspace_bytes, stream()};
   }

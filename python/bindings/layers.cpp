@@ -99,13 +99,14 @@ nb::dict to_arrays(const OwnedWeights& weights) {
 }
 
 /// Guards the calls that never go through PyTorch's dispatcher.
-void refuse_if_watched(nb::handle x, nb::handle scores = nb::none()) {
+void refuse_if_watched(nb::handle x, nb::handle scores = nb::none(), nb::handle out = nb::none()) {
   const PyTorch* pytorch = PyTorch::find();
   if (pytorch == nullptr) return;
   if (pytorch->is_tensor(x) && pytorch->is_tracing()) {
     refuse("PyTorch is tracing or transforming, and cannot see this call: use switchglu.torch");
   }
-  for (const auto& [name, value] : {std::pair{"x", x}, std::pair{"scores", scores}}) {
+  for (const auto& [name, value] :
+       {std::pair{"x", x}, std::pair{"scores", scores}, std::pair{"out", out}}) {
     if (!pytorch->needs_gradient(value)) continue;
     refuse(
         "{} requires grad, but this has no backward pass: call it under torch.no_grad(), or "
@@ -239,39 +240,56 @@ std::pair<bool, std::string> supports(std::int64_t num_experts, std::int64_t hid
 }
 
 nb::any run_layer(const SwitchGLU& layer, Arrays& arrays, const TensorView& x, nb::handle indices,
-                  nb::handle scores) {
+                  nb::handle scores, nb::handle expert_map, nb::handle out) {
   const TensorView ids = arrays.view("indices", indices, Arrays::Role::kIndices);
   const auto factors = arrays.optional_view("scores", scores, Arrays::Role::kScores);
+  const auto map = arrays.optional_view("expert_map", expert_map, Arrays::Role::kIndices);
   if (ids.shape.rank() == 0) refuse("indices has shape []: expected [..., top_k]");
   const Shape tokens = without_last(ids.shape);
   const auto top_k = static_cast<int>(std::min<std::int64_t>(ids.shape[-1], INT_MAX));
   const Options options = Options::from_environment();
   // The plan refuses this before a result of that size is allocated.
   if (top_k > kMaxTopK) std::ignore = layer.plan(tokens.elements(), top_k, x.dtype, options);
+  const Shape shape = with_last(factors ? tokens : ids.shape, layer.hidden_size());
   const Arrays::Result y =
-      arrays.result(with_last(factors ? tokens : ids.shape, layer.hidden_size()), x.dtype);
-  arrays.run(
-      [&](const Context& context) { layer.forward(x, ids, factors, y.view, context, options); });
+      out.is_none() ? arrays.result(shape, x.dtype) : arrays.output("out", out);
+  if (!out.is_none()) {
+    // The layer would refuse these too, but it calls the result y.
+    const Operands operands{"out", y.view, "the layer", layer.device()};
+    check_like("out", y.view.dtype, "x", x.dtype);
+    operands.check_result(shape);
+    operands.check_input("x", x);
+  }
+  arrays.run([&](const Context& context) {
+    layer.forward(x, ids, factors, y.view, context, options, map);
+  });
   return y.array;
 }
 
-nb::any forward(const SwitchGLU& layer, nb::handle x, nb::handle indices, nb::handle scores) {
-  refuse_if_watched(x, scores);
+nb::any forward(const SwitchGLU& layer, nb::handle x, nb::handle indices, nb::handle scores,
+                nb::handle expert_map, nb::handle out) {
+  refuse_if_watched(x, scores, out);
   Arrays arrays;
-  return run_layer(layer, arrays, arrays.view("x", x), indices, scores);
+  return run_layer(layer, arrays, arrays.view("x", x), indices, scores, expert_map, out);
+}
+
+nb::any forward_packed_out(nb::handle x, nb::handle indices, nb::handle scores, nb::handle packed,
+                           std::string_view layout, nb::handle expert_map, nb::handle out) {
+  Arrays arrays;
+  const TensorView input = arrays.view("x", x);
+  return run_layer(Layouts<SwitchGLU>::over(arrays, packed, layout), arrays, input, indices, scores,
+                   expert_map, out);
 }
 
 nb::any forward_packed(nb::handle x, nb::handle indices, nb::handle scores, nb::handle packed,
-                       std::string_view layout) {
-  Arrays arrays;
-  const TensorView input = arrays.view("x", x);
-  return run_layer(Layouts<SwitchGLU>::over(arrays, packed, layout), arrays, input, indices,
-                   scores);
+                       std::string_view layout, nb::handle expert_map) {
+  return forward_packed_out(x, indices, scores, packed, layout, expert_map, nb::none());
 }
 
 void bind_layer(nb::module_& module) {
   module.def("layer_tensors", layer_tensors);
   define(module, "switch_glu", forward_packed);
+  define(module, "switch_glu_out", forward_packed_out);
 
   auto type = bind_loaded<SwitchGLU>(module, "Layer");
   define(type, "forward", forward);

@@ -16,12 +16,14 @@ import numpy as np
 View: TypeAlias = tuple[int, str, tuple[int, ...], int, Any]
 """Contiguous, aligned, native-endian elements: address, type, shape, GPU or -1, and their owner."""
 
-# These are indexed by the extension's `Arrays::Role`: values, indices and scores.
+# These are indexed by the extension's `Arrays::Role`: values, indices, scores and an output.
 _CONVERSIONS: tuple[Mapping[str, str], ...] = (
     {},
     dict.fromkeys(["int8", "int16", "uint8", "uint16"], "int32"),
     dict.fromkeys(["float64", "int32", "int64"], "float32"),
+    {},
 )
+_OUTPUT = 3
 
 
 def view(name: str, value: Any, role: int, leader: Any) -> View:
@@ -30,6 +32,8 @@ def view(name: str, value: Any, role: int, leader: Any) -> View:
     Indices and scores in a list or NumPy array follow `leader` to its device. A tensor stays, lest
     a copy go unnoticed.
     """
+    if role == _OUTPUT:
+        return _view_output(name, value)
     if _is_tensor(value):
         return _view_tensor(name, value, _CONVERSIONS[role])
     array = _to_array(name, value, _CONVERSIONS[role])
@@ -87,6 +91,19 @@ def _to_array(name: str, value: Any, conversions: Mapping[str, str]) -> Any:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def _view_output(name: str, value: Any) -> View:
+    if not (_is_tensor(value) or isinstance(value, np.ndarray)):
+        raise ValueError(f"{name} is a {type(value).__name__}: expected an array or a tensor")
+    if isinstance(value, np.ndarray) and not value.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+    fields = view(name, value, 0, None)
+    if fields[0] != (value.data_ptr() if _is_tensor(value) else value.ctypes.data):
+        raise ValueError(
+            f"{name} cannot be written in place: expected contiguous, aligned elements"
+        )
+    return fields
 
 
 def _view_tensor(name: str, value: Any, conversions: Mapping[str, str]) -> View:

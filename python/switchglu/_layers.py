@@ -300,18 +300,29 @@ class SwitchGLU(Loaded[_core.Layer]):
         ranks = {name: getattr(value, "ndim", 0) for name, value in weights.items()}
         return _core.layer_tensors(ranks, prefix)
 
-    def __call__(self, x: Array, indices: Any, scores: Any = None) -> Array:
+    def __call__(
+        self,
+        x: Array,
+        indices: Any,
+        scores: Any = None,
+        *,
+        out: Array | None = None,
+        expert_map: Any = None,
+    ) -> Array:
         """Runs the layer. CUDA tensors are computed on the current stream, without waiting.
 
         Args:
             x: [..., H] of float32, float16 or bfloat16, on the layer's device.
             indices: [..., k] of integers. An id outside [0, E) contributes zero.
             scores: [..., k], the weight of each chosen expert.
+            out: Receives the result, and is returned. It is contiguous, and overlaps no input.
+            expert_map: Integers that give each id its expert in this layer, or -1 for another
+                rank's. An id outside the map contributes zero.
 
         Returns:
             An array of `x`'s kind and type: [..., H] with scores, and [..., k, H] without.
         """
-        y: Array = self._inner.forward(x, indices, scores)
+        y: Array = self._inner.forward(x, indices, scores, expert_map, out)
         return y
 
     def plan(self, tokens: int, top_k: int, dtype: Any = "float32") -> Plan:

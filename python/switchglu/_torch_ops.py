@@ -165,9 +165,30 @@ def _route(logits: Tensor, _bias: Any, top_k: int, *_: Any) -> tuple[Tensor, Ten
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
 
 
-@operator(f"switch_glu(Tensor x, Tensor indices, Tensor? scores, {_PACKED}) -> Tensor")
+_LAYER = f"Tensor x, Tensor indices, Tensor? scores, {_PACKED}, Tensor? expert_map"
+
+
+@operator(f"switch_glu({_LAYER}=None) -> Tensor")
 def _switch_glu(x: Tensor, indices: Tensor, scores: Tensor | None, *_: Any) -> Tensor:
     return x.new_empty((*indices.shape, x.shape[-1]) if scores is None else x.shape)
+
+
+def _refuse_gradients(*arguments: Any) -> None:
+    """Autograd takes no formula for an operator that writes an argument, and would pass it over."""
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in arguments):
+        raise RuntimeError(
+            "a call with out has no backward pass: detach its tensors, or use torch.no_grad()"
+        )
+
+
+def _switch_glu_out(*arguments: Any) -> None:
+    _refuse_gradients(*arguments)
+    _core.switch_glu_out(*arguments)
+
+
+library.define(f"switch_glu_out({_LAYER}, Tensor(a!) out) -> ()")
+library.impl("switch_glu_out", _switch_glu_out, "CompositeExplicitAutograd")
+torch.library.register_fake("switchglu::switch_glu_out", _refuse_gradients, lib=library)
 
 
 @operator(f"moe_block(Tensor x, {_PACKED}) -> Tensor")

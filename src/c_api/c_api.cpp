@@ -141,6 +141,16 @@ switchglu_status switchglu_layer_forward(const switchglu_layer* layer, int64_t t
                                          const int32_t* indices, const float* scores, void* y,
                                          void* workspace, size_t workspace_bytes, void* stream,
                                          switchglu_error* error) {
+  return switchglu_layer_forward_mapped(layer, tokens, top_k, dtype, x, indices, scores, nullptr, 0,
+                                        y, workspace, workspace_bytes, stream, error);
+}
+
+switchglu_status switchglu_layer_forward_mapped(const switchglu_layer* layer, int64_t tokens,
+                                                int32_t top_k, switchglu_dtype dtype, const void* x,
+                                                const int32_t* indices, const float* scores,
+                                                const int32_t* expert_map, int64_t map_size,
+                                                void* y, void* workspace, size_t workspace_bytes,
+                                                void* stream, switchglu_error* error) {
   return attempt(error, [&] {
     const Device device = required("layer", layer)->device();
     const std::int64_t hidden_size = layer->hidden_size();
@@ -149,9 +159,11 @@ switchglu_status switchglu_layer_forward(const switchglu_layer* layer, int64_t t
     const Shape slots{tokens, top_k};
     std::optional<TensorView> weights;
     if (scores != nullptr) weights = {scores, DType::kFloat32, slots, device};
+    std::optional<TensorView> map;
+    if (expert_map != nullptr) map = {expert_map, DType::kInt32, {map_size}, device};
     layer->forward({x, type, rows, device}, {indices, DType::kInt32, slots, device}, weights,
                    {y, type, weights ? rows : Shape{tokens, top_k, hidden_size}, device},
-                   {workspace, workspace_bytes, stream});
+                   {workspace, workspace_bytes, stream}, Options::from_environment(), map);
   });
 }
 

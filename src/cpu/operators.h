@@ -40,7 +40,6 @@ void run(const GatedActivation& op, const OpContext& context);
 void run(const GatherColumns& op, const OpContext& context);
 void run(const GatherRows& op, const OpContext& context);
 void run(const Gemm& op, const OpContext& context);
-void run(const MapIds& op, const OpContext& context);
 void run(const Penalties& op, const OpContext& context);
 void run(const Quantize& op, const OpContext& context);
 void run(const RopeAppend& op, const OpContext& context);

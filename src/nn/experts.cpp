@@ -17,16 +17,14 @@ namespace {
 struct BanksWorkspace {
   BanksWorkspace(void* buffer, const CallShape& shape, std::int64_t hidden_size)
       : arena(buffer),
-        slots(arena.take<std::int32_t>(shape.tokens * shape.top_k)),
         rows(arena.take<std::byte>(shape.tokens * shape.top_k * hidden_size *
                                    static_cast<int>(size_of(shape.dtype)))),
         sums(arena.take<float>(shape.tokens * hidden_size)),
         rest(arena.take<std::byte>(0)) {}
 
   Arena arena;
-  std::int32_t* slots;  ///< the ids in one bank's numbering
-  void* rows;           ///< the result of each bank but the first
-  float* sums;          ///< of the banks so far
+  void* rows;   ///< the result of each bank but the first
+  float* sums;  ///< of the banks so far
   void* rest;
 };
 
@@ -118,11 +116,8 @@ void Experts::run_banks(const ExpertCall& call, const OpContext& context) const 
   TensorElements<void> sum{call.y, call.dtype};
   for (const ExpertBank& bank : banks_) {
     const bool is_first = &bank == &banks_.front();
-    backend.run(MapIds{routing.pairs(), routing.ids, bank.slot_of_expert, static_cast<int>(count_),
-                       workspace.slots},
-                context);
     ExpertCall own = call;
-    own.routing.ids = {workspace.slots};
+    own.routing.slot_map = {{bank.slot_of_expert}, static_cast<int>(count_)};
     own.y = is_first ? call.y : workspace.rows;
     run_chunks(backend, bank, own, routing.tokens, plan_call(bank.spec(), shape, device_, context),
                context.with_workspace(workspace.rest));

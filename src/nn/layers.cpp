@@ -99,6 +99,15 @@ ExpertCall check_call(const TensorView& x, const TensorView& indices,
           .y = y.data};
 }
 
+IdMap check_expert_map(const TensorView& map, const MutableTensorView& y, Device device) {
+  if (map.shape.rank() != 1 || map.shape[0] == 0) {
+    refuse("expert_map has shape {}: expected an entry for each of the model's experts",
+           to_string(map.shape));
+  }
+  Operands{"y", y, "the layer", device}.check_input("expert_map", map);
+  return {ids_of("expert_map", map), count_of("expert_map", map.shape[0], "entries")};
+}
+
 nn::CallShape shape_of(const TensorView& x, const TensorView& indices) {
   return {without_last(indices.shape).elements(), indices.shape[-1], x.dtype};
 }
@@ -188,10 +197,12 @@ Plan SwitchGLU::plan(std::int64_t tokens, int top_k, DType dtype, const Options&
 
 void SwitchGLU::forward(const TensorView& x, const TensorView& indices,
                         const std::optional<TensorView>& scores, const MutableTensorView& y,
-                        const Context& context, const Options& options) const {
+                        const Context& context, const Options& options,
+                        const std::optional<TensorView>& expert_map) const {
   const nn::Experts& experts = state_->experts;
-  const ExpertCall call =
+  ExpertCall call =
       check_call(x, indices, scores, y, device(), hidden_size(), hidden_size(), false);
+  if (expert_map) call.routing.expert_map = check_expert_map(*expert_map, y, device());
   const nn::CallShape shape = shape_of(x, indices);
   OpContext own = state_->context(options, context.stream);
   const CallPlan plan = experts.plan(shape, own);

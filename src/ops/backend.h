@@ -32,9 +32,9 @@ using Operator =
     std::variant<const Gemm*, const struct Add*, const struct AddRmsNorm*, const struct Argsort*,
                  const struct Attention*, const struct Dequantize*, const struct Embedding*,
                  const struct GatedActivation*, const struct GatherColumns*,
-                 const struct GatherRows*, const struct MapIds*, const struct Penalties*,
-                 const struct Quantize*, const struct RopeAppend*, const struct Sample*,
-                 const struct TopK*, const struct UnpackedGemm*>;
+                 const struct GatherRows*, const struct Penalties*, const struct Quantize*,
+                 const struct RopeAppend*, const struct Sample*, const struct TopK*,
+                 const struct UnpackedGemm*>;
 
 /// Any step of loading. Each is defined in ops/convert.h.
 using Conversion = std::variant<const struct ConvertScales*, const struct CopyStrided*,

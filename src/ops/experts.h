@@ -24,12 +24,31 @@ struct Ids {
   const void* data = nullptr;
   bool wide = false;
 
+  /// Read as unsigned, a negative id is above every count.
+  [[nodiscard]] SWITCHGLU_INLINE std::uint64_t at(std::uint64_t index) const {
+    return wide ? static_cast<const std::uint64_t*>(data)[index]
+                : static_cast<const std::uint32_t*>(data)[index];
+  }
+
   /// Returns id number `index` if it lies in [0, count), and otherwise `kNoId`.
   [[nodiscard]] SWITCHGLU_INLINE int below(int count, std::int64_t index) const {
-    // Read as unsigned, a negative id is out of range too.
-    const std::uint64_t id = wide ? static_cast<const std::uint64_t*>(data)[index]
-                                  : static_cast<const std::uint32_t*>(data)[index];
+    return checked(at(index), count);
+  }
+
+  SWITCHGLU_INLINE static int checked(std::uint64_t id, int count) {
     return id < static_cast<std::uint64_t>(count) ? static_cast<int>(id) : kNoId;
+  }
+};
+
+/// A table that renumbers ids. Without entries it leaves them as they are.
+struct IdMap {
+  Ids entries = {};
+  int size = 0;
+
+  /// An id outside the table reads no entry, and stays above every count.
+  SWITCHGLU_INLINE std::uint64_t operator()(std::uint64_t id) const {
+    if (size == 0) return id;
+    return id < static_cast<std::uint64_t>(size) ? entries.at(id) : UINT64_MAX;
   }
 };
 
@@ -41,11 +60,13 @@ struct Routing {
   int tokens = 0;
   int top_k = 0;
   int experts = 0;
+  IdMap expert_map = {};  ///< the caller's, from a model's ids to the layer's
+  IdMap slot_map = {};    ///< from the layer's ids to those of one of its several banks
 
   [[nodiscard]] SWITCHGLU_INLINE int pairs() const { return tokens * top_k; }
 
   [[nodiscard]] SWITCHGLU_INLINE int expert(int pair) const {
-    return ids.data == nullptr ? 0 : ids.below(experts, pair);
+    return ids.data == nullptr ? 0 : Ids::checked(slot_map(expert_map(ids.at(pair))), experts);
   }
 
   /// The score may be anything, NaN included, where the pair has no expert.
@@ -73,7 +94,7 @@ struct ExpertBank {
   PackedMatrix gate, up, down;
   Activation activation;
   /// Each of the layer's experts' slots, or `kNoId` for one that is elsewhere. It is null where the
-  /// bank holds them all in order. The layers apply it to the ids, so the back ends ignore it.
+  /// bank holds them all in order. The layers put it in the routing, so the back ends ignore it.
   const std::int32_t* slot_of_expert = nullptr;
 
   [[nodiscard]] GluSpec spec() const { return {gate.spec, up.spec, down.spec, activation}; }

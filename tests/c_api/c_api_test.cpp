@@ -99,6 +99,32 @@ class CApi : public OnEveryTarget {
 
 SWITCHGLU_ON_EACH_DEVICE(CApi);
 
+TEST_P(CApi, AnExpertMapRenumbersTheIds) {
+  options.device = device.c_str();
+  ASSERT_EQ(make(), SWITCHGLU_OK) << error.message;
+  const auto twin =
+      SwitchGLU::from_weights(synthetic.weights(), "switch_mlp", {.device = GetParam().device});
+  Batch batch = bench::random_batch(small_spec(), 2, 3, DType::kBFloat16);
+  batch.ids = {7, -1, 0, -1, -1, 3};
+  const bench::StagedCall expected(twin, batch, Options::from_environment());
+  expected.run(twin);
+
+  batch.ids = {0, 1, 2, -1, 4, 3};
+  const bench::StagedCall call(twin, batch, Options::from_environment());
+  Array map(GetParam().device, DType::kInt32, {4});
+  map.write(std::vector<std::int64_t>{7, -1, 0, 3});
+  const auto forward_mapped = [&](std::int64_t map_size) {
+    return switchglu_layer_forward_mapped(
+        layer.get(), 2, 3, SWITCHGLU_BFLOAT16, call.x.view().data, data_of<std::int32_t>(call.ids),
+        data_of<float>(call.scores.value()), data_of<std::int32_t>(map), map_size,
+        data_of<void>(call.y), data_of<void>(call.workspace), call.plan.workspace_bytes, nullptr,
+        &error);
+  };
+  ASSERT_EQ(forward_mapped(4), SWITCHGLU_OK) << error.message;
+  EXPECT_EQ(call.y.read(), expected.y.read());
+  expect_refusal(forward_mapped(0), "expert_map has shape [0]");
+}
+
 TEST_P(CApi, ALayerGivesTheSameBits) {
   options.device = device.c_str();
   options.activation = "clipped_swiglu";

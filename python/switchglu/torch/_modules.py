@@ -236,9 +236,23 @@ def _checksum(data: list[torch.Tensor]) -> list[int]:
 class SwitchGLU(Packed, _layers.SwitchGLU):
     """`switchglu.SwitchGLU` as a module, which torch.compile takes as one operator."""
 
-    def forward(self, x: torch.Tensor, indices: Any, scores: Any = None) -> torch.Tensor:
+    def forward(
+        self,
+        x: torch.Tensor,
+        indices: Any,
+        scores: Any = None,
+        *,
+        out: torch.Tensor | None = None,
+        expert_map: Any = None,
+    ) -> torch.Tensor:
         # `self.packed` is a slower way to say the same.
-        return call("switch_glu", x, indices, scores, self._buffers["packed"], self.layout)
+        arguments = x, indices, scores, self._buffers["packed"], self.layout, expert_map
+        if out is None:
+            return call("switch_glu", *arguments)
+        if isinstance(x, torch.Tensor) and not isinstance(out, torch.Tensor):
+            raise ValueError(f"out is a {type(out).__name__}: expected a tensor, like x")
+        call("switch_glu_out", *arguments, out)
+        return out
 
     def _pack(self, tensors: Tensors, keywords: Keywords) -> Packed:
         return SwitchGLU.from_weights(tensors, "", **keywords)

@@ -59,6 +59,8 @@ class ExpertParallel(torch.nn.Module):  # type: ignore[misc]
                 )
         self._first, self._experts = bounds[rank], bounds[-1]
         self._bounds = own.new_tensor(bounds).view(-1, 1, 1)
+        # Other ranks' experts fall outside the layer, and so contribute zero.
+        self._expert_map = torch.arange(self._experts, device=own.device) - self._first
 
     @classmethod
     def load(
@@ -121,10 +123,10 @@ class ExpertParallel(torch.nn.Module):  # type: ignore[misc]
         return self._run(x, indices, scores)
 
     def _run(self, x: torch.Tensor, indices: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        # The bound keeps an id outside [0, E) there when it is shifted or narrowed.
-        ids = indices.long().clamp(-1, self._experts).int()
         if not self._sharded:
-            return self._all_reduce(self.layer(x, ids - self._first, scores))
+            return self._all_reduce(self.layer(x, indices, scores, expert_map=self._expert_map))
+        # The bound keeps an id outside [0, E) there when it is narrowed.
+        ids = indices.long().clamp(-1, self._experts).int()
         rows = (torch.atleast_2d(part).flatten(0, -2) for part in (x, ids, scores.float()))
         return self._dispatch(*rows).view(x.shape)
 
@@ -155,7 +157,7 @@ class ExpertParallel(torch.nn.Module):  # type: ignore[misc]
             piece.clone(memory_format=torch.contiguous_format).view(part.dtype)
             for piece, part in zip(pieces, parts, strict=True)
         )
-        answers = self.layer(their_x, their_ids - self._first, their_scores)
+        answers = self.layer(their_x, their_ids, their_scores, expert_map=self._expert_map)
         answers = self._exchange(answers, received, sent)
 
         total = x.new_zeros(x.shape, dtype=torch.float32)

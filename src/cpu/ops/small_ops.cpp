@@ -92,8 +92,6 @@ void run(const Add& op, const OpContext& /*context*/) {
   parallel_for(op.count > kWorthElements, op.count, op);
 }
 
-void run(const MapIds& op, const OpContext& /*context*/) { parallel_for(false, op.count, op); }
-
 void run(const GatherColumns& op, const OpContext& /*context*/) {
   const int pairs = op.routing.pairs();
   parallel_for(std::int64_t{pairs} * op.columns > kWorthElements, pairs, [&](int pair) {
