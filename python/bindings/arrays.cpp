@@ -94,7 +94,7 @@ Arrays::Result Arrays::result(const Shape& shape, DType dtype) {
 
 Arrays::Result Arrays::output(std::string_view name, nb::handle value) {
   const MutableTensorView view = prepare(name, value, Role::kOutput);
-  if (pytorch_ != nullptr && pytorch_->is_tensor(value)) pytorch_->mark_written(value);
+  if (pytorch_ != nullptr && pytorch_->is_tensor(value)) PyTorch::mark_written(value);
   return {view, nb::borrow<nb::any>(value)};
 }
 

@@ -74,7 +74,6 @@ PyTorch::PyTorch(nb::handle torch)
     : tensor_(torch.attr("Tensor")),
       parameter_(torch.attr("nn").attr("Parameter")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
-      increment_version_(torch.attr("autograd").attr("graph").attr("increment_version")),
       empty_cpu_(private_function(torch, {"_dynamo", "guards", "_empty_strided_cpu"})),
       empty_cuda_(private_function(torch, {"_dynamo", "guards", "_empty_strided_cuda"})),
       current_gpu_(private_function(torch, {"_cuda_getDevice"})),
@@ -128,7 +127,11 @@ bool PyTorch::needs_gradient(nb::handle value) const {
   return is_tensor(value) && is_true(value.attr(requires_grad_)) && is_true(is_grad_enabled_());
 }
 
-void PyTorch::mark_written(nb::handle tensor) const { call_python(increment_version_, tensor); }
+void PyTorch::mark_written(nb::handle tensor) {
+  static const nb::handle increment_version =
+      nb::object(nb::module_::import_("torch.autograd.graph").attr("increment_version")).release();
+  call_python(increment_version, tensor);
+}
 
 std::optional<MutableTensorView> PyTorch::borrow(nb::handle value) const {
   if (table_ == nullptr || !is_exact(value)) return {};

@@ -31,7 +31,7 @@ class PyTorch {
   [[nodiscard]] bool is_tensor(nb::handle value) const;
   [[nodiscard]] bool needs_gradient(nb::handle value) const;
   /// Tells autograd, which may have saved the tensor for a backward pass, that it changes.
-  void mark_written(nb::handle tensor) const;
+  static void mark_written(nb::handle tensor);
 
   /// Returns nothing unless it is a contiguous, aligned tensor or parameter, and not of a subclass.
   [[nodiscard]] std::optional<MutableTensorView> borrow(nb::handle value) const;
@@ -52,7 +52,7 @@ class PyTorch {
   [[nodiscard]] bool is_current_gpu(Device device) const;
 
   const dlpack::Exchange* table_ = nullptr;
-  nb::object tensor_, parameter_, is_grad_enabled_, increment_version_;
+  nb::object tensor_, parameter_, is_grad_enabled_;
   nb::object empty_cpu_, empty_cuda_, current_gpu_, allocate_,
       free_;  ///< None if PyTorch lacks them
   std::map<DType, nb::object> dtypes_;
