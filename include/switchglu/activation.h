@@ -12,6 +12,7 @@ struct Activation {
     kGeGLU,          ///< gelu(gate) * up, in the tanh approximation
     kClippedSwiGLU,  ///< g * sigmoid(alpha * g) * (clamp(up, ±limit) + 1), g = min(gate, limit)
     kClampedSwiGLU,  ///< silu(min(gate, limit)) * clamp(up, ±limit)
+    kRelu2,          ///< relu(up)^2, for experts that have no gate projection
   };
 
   /// DeepSeek-V4's, and the default for clamped SwiGLU.
@@ -23,7 +24,9 @@ struct Activation {
   /// stays when another is assigned.
   float limit = kind == Kind::kClampedSwiGLU ? kClampedLimit : 7.0F;
 
-  /// Reads "swiglu", "geglu", "clipped_swiglu" or "clamped_swiglu".
+  [[nodiscard]] constexpr bool has_gate() const { return kind != Kind::kRelu2; }
+
+  /// Reads "swiglu", "geglu", "clipped_swiglu", "clamped_swiglu" or "relu2".
   static Kind parse(std::string_view name);
 };
 

@@ -58,8 +58,9 @@ enum { SWITCHGLU_ALIGNMENT = 64 };
 typedef struct switchglu_load_options {
   size_t size;  ///< `sizeof(switchglu_load_options)`, so that later releases can add fields
   const char* device;
-  const char* mode;        ///< "affine", "mxfp4", "mxfp8", "nvfp4", "fp8" or "none"
-  const char* activation;  ///< "swiglu", "geglu", "clipped_swiglu" or "clamped_swiglu"
+  const char* mode;  ///< "affine", "mxfp4", "mxfp8", "nvfp4", "fp8" or "none"
+  /// "swiglu", "geglu", "clipped_swiglu", "clamped_swiglu", or "relu2" for experts without a gate
+  const char* activation;
   int32_t group_size;
   int32_t bits;
   float swiglu_alpha;
@@ -210,7 +211,7 @@ switchglu_status switchglu_block_route(const switchglu_block* block, int64_t tok
 
 /// Computes `y`, [rows, columns], from `gate_up`, [rows, 2 * columns].
 ///
-/// @param activation    as in `switchglu_load_options`
+/// @param activation    as in `switchglu_load_options`, but not "relu2"
 /// @param swiglu_alpha  0 for that activation's own, and likewise the limit
 /// @param interleaved   whether gate and up alternate, rather than gate filling the first half
 switchglu_status switchglu_gated_activation(const char* activation, float swiglu_alpha,

@@ -149,7 +149,7 @@ nb::dict describe(const MatrixSpec& spec) {
 nb::dict describe(const GluSpec& bank) {
   nb::dict fields;
   fields["num_experts"] = bank.experts();
-  fields["gate"] = describe(bank.gate);
+  if (bank.has_gate()) fields["gate"] = describe(bank.gate);
   fields["up"] = describe(bank.up);
   fields["down"] = describe(bank.down);
   return fields;
@@ -161,7 +161,7 @@ std::int64_t count_experts(const ExpertsSpec& layer) {
   return count;
 }
 
-/// The fields gate, up and down are those of the largest bank.
+/// The fields up, down and any gate are those of the largest bank.
 nb::dict describe(const ExpertsSpec& layer) {
   const GluSpec& largest = layer.banks.front();
   std::int64_t bytes = 0;
@@ -183,8 +183,11 @@ nb::dict describe(const ExpertsSpec& layer) {
 nb::dict plan_call(const ExpertsSpec& layer, std::int64_t tokens, int top_k, std::string_view dtype,
                    std::string_view device) {
   std::vector<PackedMatrix> matrices;  // Planning reads no weights.
-  for (const GluSpec& bank : layer.banks)
-    matrices.insert(matrices.end(), {{bank.gate}, {bank.up}, {bank.down}});
+  for (const GluSpec& bank : layer.banks) {
+    matrices.push_back({bank.gate});
+    if (bank.has_gate()) matrices.push_back({bank.up});
+    matrices.push_back({bank.down});
+  }
   const nn::Experts experts(matrices, nullptr, layer.banks.front().activation,
                             Device::parse(device));
   const Options options = Options::from_environment();

@@ -117,7 +117,7 @@ class Loaded(Generic[Inner]):
 
     @property
     def activation(self) -> str:
-        """One of "swiglu", "geglu", "clipped_swiglu" and "clamped_swiglu"."""
+        """One of "swiglu", "geglu", "clipped_swiglu", "clamped_swiglu" and "relu2"."""
         return str(self._metadata["activation"])
 
     @property
@@ -247,7 +247,8 @@ class SwitchGLU(Loaded[_core.Layer]):
             group_size: Must agree with the shapes, which give it if it is None.
             bits: Must be valid for the mode, but the shapes have the last word.
             mode: "affine", "mxfp4", "mxfp8", "nvfp4", "fp8" or "none"; inferred if None.
-            activation: "swiglu" (if None), "geglu", "clipped_swiglu" or "clamped_swiglu".
+            activation: "swiglu" (if None), "geglu", "clipped_swiglu" or "clamped_swiglu"; or
+                "relu2" for experts without a gate, which compute down(relu(up(x))^2).
             swiglu_alpha: For clipped SwiGLU only; 1.702 if None.
             swiglu_limit: For clipped and clamped SwiGLU only; 7 and 10 if None.
             device: "cpu" (the default), "cuda", "cuda:N" or a `torch.device`.

@@ -3,6 +3,8 @@
 
 #include "checkpoint/declared_layer.h"
 
+#include <span>
+
 #include "checkpoint/import.h"
 #include "checkpoint/importers/importers.h"
 #include "checkpoint/projection.h"
@@ -101,6 +103,7 @@ std::vector<GluSpec> declared_specs(const LayerShape& shape, DType dtype,
   const Config config = Config().with(options);
   LoadOptions of_one_expert = options;
   of_one_expert.experts.reset();
+  const bool has_gate = config.activation(options, {}, {}).has_gate();
 
   std::vector<GluSpec> specs;
   const auto import_as = [&](const auto&... format) {
@@ -110,7 +113,8 @@ std::vector<GluSpec> declared_specs(const LayerShape& shape, DType dtype,
     const std::array projections{Placeholders{weights, "gate_proj", intermediate, hidden, dtype},
                                  Placeholders{weights, "up_proj", intermediate, hidden, dtype},
                                  Placeholders{weights, "down_proj", hidden, intermediate, dtype}};
-    for (const Placeholders& projection : projections) projection.add(format...);
+    for (const Placeholders& projection : std::span(projections).last(has_gate ? 3 : 2))
+      projection.add(format...);
     GluSpec spec =
         import_glu(weights, find_expert(catalog_of(weights), ""), config, of_one_expert).spec(0);
     spec.gate.experts = spec.up.experts = spec.down.experts = experts;

@@ -52,15 +52,17 @@ class Exporter {
     }
   }
 
-  void add_bank(std::string_view prefix, const StoredBank& bank, bool is_stacked) {
-    add_projection(join_name(prefix, "gate_proj"), bank.gate, is_stacked);
+  void add_bank(std::string_view prefix, const StoredBank& bank, const Activation& activation,
+                bool is_stacked) {
+    if (activation.has_gate())
+      add_projection(join_name(prefix, "gate_proj"), bank.gate, is_stacked);
     add_projection(join_name(prefix, "up_proj"), bank.up, is_stacked);
     add_projection(join_name(prefix, "down_proj"), bank.down, is_stacked);
   }
 
   void add_layer(std::string_view prefix, const StoredGlu& layer) {
     if (layer.banks.size() == 1) {
-      add_bank(prefix, layer.banks.front(), true);
+      add_bank(prefix, layer.banks.front(), layer.activation, true);
       return;
     }
     for (const StoredBank& bank : layer.banks) {
@@ -70,7 +72,7 @@ class Exporter {
                   take_experts(bank.up, i, 1),
                   take_experts(bank.down, i, 1),
                   {}},
-                 false);
+                 layer.activation, false);
       }
     }
   }
@@ -113,7 +115,9 @@ OwnedWeights export_block(const StoredBlock& block, Device device) {
     const TensorView view{bias.data(), DType::kFloat32, {std::ssize(bias)}};
     exporter.write(join_name("gate", kSelectionBias), view.dtype, view.shape, 0, view);
   }
-  if (block.shared) exporter.add_bank("shared_expert", block.shared->banks.front(), false);
+  if (block.shared)
+    exporter.add_bank("shared_expert", block.shared->banks.front(), block.shared->activation,
+                      false);
   if (block.shared_gate) exporter.add_projection("shared_expert_gate", *block.shared_gate, false);
   return exporter.weights;
 }

@@ -99,9 +99,9 @@ class Bank {
   GluSpec spec_;
 };
 
-StoredGlu layer_of(const std::vector<Bank>& banks, const Config& config,
-                   const LoadOptions& options) {
-  StoredGlu layer{{}, config.activation(options, config.metadata(), banks.front().weight().name)};
+StoredGlu layer_of(const std::vector<Bank>& banks, const Activation& activation,
+                   const Config& config, const LoadOptions& options) {
+  StoredGlu layer{{}, activation};
   check_quantized(options, std::ranges::any_of(banks, &Bank::is_quantized), banks.front().weight());
   for (const Bank& bank : banks) {
     bank.check_shapes_like(banks.front());
@@ -132,6 +132,10 @@ std::array<DeclaredFormat, 3> declared_formats(const LayerNames& names, std::siz
   return declared;
 }
 
+bool has_fused_gate_up(const LayerNames& names, std::size_t index) {
+  return !names[0].is_absent && names[0].modules[index] == names[1].modules[index];
+}
+
 std::array<Module, 3> import_modules(const Weights& weights, const Config& config,
                                      const Scheme& scheme, const LayerNames& names,
                                      std::size_t index) {
@@ -140,7 +144,7 @@ std::array<Module, 3> import_modules(const Weights& weights, const Config& confi
   };
   const auto gate_or_up = [&](int half) {
     const importers::Source own = source(half);
-    if (own.name != source(1 - half).name) return import_module(own);
+    if (!has_fused_gate_up(names, index)) return import_module(own);
     const bool has_bias = static_cast<bool>(own.find("bias"));
     return import_half(own, {half, config.is_interleaved(own.name, has_bias)});
   };
@@ -188,7 +192,7 @@ std::vector<Bank> stacked_banks(const Weights& weights, const LayerNames& names,
   const auto stack = [&](const ProjectionNames& projection) {
     return importers::Source{weights, scheme, projection.modules.front()};
   };
-  if (names[0].modules != names[1].modules &&
+  if (!has_fused_gate_up(names, 0) &&
       std::ranges::all_of(names, importers::has_mlx_layout, stack)) {
     return {stacked_bank(import_modules(weights, config, scheme, names, 0),
                          declared_formats(names, 0, config, options), options.experts)};
@@ -199,7 +203,7 @@ std::vector<Bank> stacked_banks(const Weights& weights, const LayerNames& names,
   LayerNames experts;
   std::ranges::transform(names, experts.begin(), [&](const ProjectionNames& projection) {
     return ProjectionNames{unstack(stack(projection), count, views), false,
-                           projection.modules.front()};
+                           projection.modules.front(), projection.is_absent};
   });
   return unstacked_banks(views, experts, config, options);
 }
@@ -227,8 +231,12 @@ StoredGlu import_glu(const Weights& weights, std::string_view prefix, const Load
 
 StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Config& config,
                      const LoadOptions& options) {
+  const Activation activation =
+      config.activation(options, config.metadata(), names[0].modules.front());
   const auto banks = names[0].is_stacked ? stacked_banks : unstacked_banks;
-  return layer_of(banks(weights, names, config, options), config, options);
+  return layer_of(
+      banks(weights, activation.has_gate() ? names : without_gate(names, weights), config, options),
+      activation, config, options);
 }
 
 StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
@@ -237,11 +245,18 @@ StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
   config.check_scheme();
   if (const auto fused = find_fused(checkpoint.catalog(), prefix)) {
     checkpoint.check_readable(fused->owner);
+    const std::string& first = fused->gate_up.weight;
+    const Activation activation = config.activation(options, config.metadata(), first);
+    if (fused->has_gate && !activation.has_gate()) refuse_gate(first);
+    if (!fused->has_gate && activation.has_gate()) {
+      refuse("{} has no gate beside it, but the activation is {}: expected relu2", first,
+             to_string(activation.kind));
+    }
     const DeclaredFormat declared = Config().format({}, options);
     return layer_of(
         {stacked_bank(importers::from_fused_gate_up(checkpoint.tensors(), *fused, config),
                       {declared, declared, declared}, options.experts)},
-        config, options);
+        activation, config, options);
   }
   const LayerNames names = find_layer(checkpoint.catalog(), prefix);
   checkpoint.check_readable(owner_of(names));

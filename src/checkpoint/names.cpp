@@ -37,6 +37,9 @@ constexpr std::array kFusedNames{
                   {"_scale_inv", "_weight_scale"},
                   "_weight_scale_2",
                   "_bias"},
+    // experts without a gate
+    FusedSpelling{
+        "up_proj", "down_proj", "", {"_scale_inv", "_weight_scale"}, "_weight_scale_2", "_bias"},
     // gpt-oss on the hub, and as OpenAI's own code has it
     FusedSpelling{"gate_up_proj", "down_proj", "_blocks", {"_scales"}, "_weight_scale_2", "_bias"},
     FusedSpelling{"mlp1", "mlp2", "_weight.blocks", {"_weight.scales"}, "_weight_scale_2", "_bias"},
@@ -211,6 +214,19 @@ LayerNames find_layer(const Catalog& catalog, std::string_view prefix) {
   refuse_prefix(catalog, prefix);
 }
 
+LayerNames without_gate(LayerNames layer, const Weights& weights) {
+  for (const std::string& module : layer[0].modules) {
+    for (const auto& [tensor, view] : entries_under(weights, module)) refuse_gate(tensor);
+  }
+  layer[0] = layer[1];
+  layer[0].is_absent = true;
+  return layer;
+}
+
+void refuse_gate(std::string_view tensor) {
+  refuse("{} belongs to a gate, but experts with the activation relu2 have none", tensor);
+}
+
 std::string_view owner_of(const LayerNames& layer) {
   const std::string_view parent = split_name(layer.front().modules.front()).parent;
   return layer.front().is_stacked ? parent : split_name(parent).parent;
@@ -226,7 +242,8 @@ std::optional<FusedNames> find_fused(const Catalog& catalog, std::string_view pr
         return {name(spelling.weight), name(has_other ? other : usual), name(spelling.global_scale),
                 name(spelling.bias)};
       };
-      FusedNames names{stack(spelling.gate_up), stack(spelling.down), owner};
+      FusedNames names{stack(spelling.gate_up), stack(spelling.down), owner,
+                       spelling.gate_up != kLongNames[1]};
       if (!catalog.contains(names.gate_up.weight)) continue;
       check_no_stray(catalog, owner, [&, known = names.all()](std::string_view tensor) {
         const bool is_of_a_stack = tensor.starts_with(join_name(owner, spelling.gate_up)) ||

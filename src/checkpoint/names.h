@@ -25,6 +25,8 @@ struct ProjectionNames {
   std::vector<std::string> modules;  ///< one that stacks all experts, or one for each
   bool is_stacked = true;
   std::string alias = {};  ///< what mlx-lm, and so a configuration, calls the stacked module
+  bool is_absent =
+      false;  ///< for the gate of experts that have none, which then names up's modules
 };
 
 /// It lies in a router's module, but is no part of its matrix.
@@ -41,16 +43,22 @@ using LayerNames = std::array<ProjectionNames, 3>;
 /// tensor among the experts that belongs to none of their projections.
 LayerNames find_layer(const Catalog& catalog, std::string_view prefix);
 
+/// Returns the names of experts that have no gate. Refuses a tensor of a gate among `weights`.
+LayerNames without_gate(LayerNames layer, const Weights& weights);
+[[noreturn]] void refuse_gate(std::string_view tensor);
+
 /// The module that holds a layer's experts.
 std::string_view owner_of(const LayerNames& layer);
 
 /// The tensors of a layer that has gate and up in one tensor. It need have only the weights.
+/// transformers holds experts without a gate in the same way, with only up in that tensor.
 struct FusedNames {
   struct Stack {
     std::string weight, scales, global_scale, bias;
   };
   Stack gate_up, down;
   std::string owner;  ///< the module that holds them
+  bool has_gate = true;
 
   [[nodiscard]] std::array<std::string, 8> all() const {
     return {gate_up.weight, gate_up.scales, gate_up.global_scale, gate_up.bias,

@@ -58,7 +58,8 @@ Kind read_hidden_act(const Json& value) {
   if (name == "silu" || name == "swish" || name == "swiglu") return Kind::kSwiGLU;
   // Plain "gelu" is the form with erf, which differs from these by up to 5e-4.
   if (name == "gelu_pytorch_tanh" || name == "gelu_new" || name == "gelu_fast") return Kind::kGeGLU;
-  value.reject(fmt::format("silu or gelu_pytorch_tanh, {}", kOverride));
+  if (name == "relu2") return Kind::kRelu2;
+  value.reject(fmt::format("silu, gelu_pytorch_tanh or relu2, {}", kOverride));
 }
 
 float read_parameter(std::optional<float> chosen, const Json& metadata, const Json& model,

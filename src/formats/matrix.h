@@ -56,10 +56,15 @@ struct MatrixSpec {
 };
 
 /// Experts that share their formats, without their data. Gate and up are [I, H] and down is [H, I].
+///
+/// Where experts have no gate, `gate` is a second name for up's matrix, here and in their stored
+/// and packed banks. So `gate` is always the first GEMM, and only `has_gate` says whether up is
+/// another.
 struct GluSpec {
   MatrixSpec gate, up, down;
   Activation activation;
 
+  [[nodiscard]] bool has_gate() const { return activation.has_gate(); }
   [[nodiscard]] std::int64_t experts() const { return gate.experts; }
   [[nodiscard]] std::int64_t hidden_size() const { return gate.columns; }
   [[nodiscard]] std::int64_t intermediate_size() const { return gate.rows; }
@@ -67,7 +72,7 @@ struct GluSpec {
     return gate.exceeds(dtype) || up.exceeds(dtype) || down.exceeds(dtype);
   }
   [[nodiscard]] std::int64_t expert_bytes() const {
-    return gate.expert_bytes() + up.expert_bytes() + down.expert_bytes();
+    return (has_gate() ? gate.expert_bytes() : 0) + up.expert_bytes() + down.expert_bytes();
   }
 };
 

@@ -44,7 +44,9 @@ std::vector<SlotContents> Experts::contents_of(const StoredGlu& layer) {
   std::vector<SlotContents> contents;
   for (const StoredBank& bank : layer.banks) {
     const StoredBank folded = fold_down_order(bank);
-    contents.push_back({folded.gate, folded.up, folded.down});
+    contents.push_back(layer.activation.has_gate()
+                           ? SlotContents{folded.gate, folded.up, folded.down}
+                           : SlotContents{folded.gate, folded.down});
   }
   return contents;
 }
@@ -64,10 +66,14 @@ std::vector<std::int32_t> Experts::slot_maps_of(const StoredGlu& layer) {
 Experts::Experts(std::span<const PackedMatrix> matrices, const std::int32_t* slot_maps,
                  const Activation& activation, Device device)
     : device_(device) {
-  for (std::size_t i = 0; i < matrices.size(); i += 3) count_ += matrices[i].spec.experts;
-  for (std::size_t i = 0; i < matrices.size(); i += 3) {
-    banks_.push_back({matrices[i], matrices[i + 1], matrices[i + 2], activation,
-                      slot_maps == nullptr ? nullptr : slot_maps + i / 3 * count_});
+  const std::size_t step = matrices_per_bank(activation);
+  for (std::size_t i = 0; i < matrices.size(); i += step) count_ += matrices[i].spec.experts;
+  for (std::size_t i = 0; i < matrices.size(); i += step) {
+    PackedMatrix up = matrices[i + step - 2];
+    if (!activation.has_gate() && up.spec.is_permuted())
+      up.spec.column_order = ColumnOrder::kLikeGate;
+    banks_.push_back({matrices[i], up, matrices[i + step - 1], activation,
+                      slot_maps == nullptr ? nullptr : slot_maps + i / step * count_});
   }
 }
 
@@ -172,8 +178,9 @@ void Experts::append_to(Descriptor& descriptor) const {
 std::string Experts::describe() const {
   std::string text;
   for (const ExpertBank& bank : banks_) {
-    text += fmt::format("gate {}; up {}; down {}; ", nn::describe(bank.gate.spec),
-                        nn::describe(bank.up.spec), nn::describe(bank.down.spec));
+    if (activation().has_gate()) text += fmt::format("gate {}; ", nn::describe(bank.gate.spec));
+    text +=
+        fmt::format("up {}; down {}; ", nn::describe(bank.up.spec), nn::describe(bank.down.spec));
   }
   const auto [kind, alpha, limit] = activation();
   return fmt::format("{}{}{}{}; on {}", text, to_string(kind),

@@ -126,11 +126,14 @@ Moe::Moe(const Arranged& weights, const LoadOptions& options)
     : buffer_(pack(weights.contents, options, weights.block.selection_bias,
                    Experts::slot_maps_of(weights.experts))),
       router_{buffer_.matrices.front(), buffer_.floats, weights.block.rule, weights.shared},
-      experts_(std::span(buffer_.matrices).subspan(1, 3 * weights.experts.banks.size()),
+      experts_(std::span(buffer_.matrices)
+                   .subspan(1, Experts::matrices_per_bank(weights.experts.activation) *
+                                   weights.experts.banks.size()),
                buffer_.integers, weights.experts.activation, options.device) {
   if (weights.separate)
-    separate_shared_.emplace(std::span(buffer_.matrices).last(3), nullptr, *weights.separate,
-                             options.device);
+    separate_shared_.emplace(
+        std::span(buffer_.matrices).last(Experts::matrices_per_bank(*weights.separate)), nullptr,
+        *weights.separate, options.device);
 }
 
 Moe::Moe(const Moe& other, const void* weights)
@@ -139,8 +142,8 @@ Moe::Moe(const Moe& other, const void* weights)
       experts_(std::span(buffer_.matrices).subspan(1, other.experts_.matrix_count()),
                buffer_.integers, other.experts_.activation(), other.experts_.device()) {
   if (const auto& shared = other.separate_shared_)
-    separate_shared_.emplace(std::span(buffer_.matrices).last(3), nullptr, shared->activation(),
-                             shared->device());
+    separate_shared_.emplace(std::span(buffer_.matrices).last(shared->matrix_count()), nullptr,
+                             shared->activation(), shared->device());
 }
 
 Moe::Plan Moe::plan(std::int64_t tokens, DType dtype, const OpContext& context) const {

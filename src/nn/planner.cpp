@@ -75,8 +75,9 @@ CallPlan plan_call(const GluSpec& spec, const CallShape& shape, Device device,
                    const OpContext& context) {
   const Path path =
       first_guard(spec, context.options) == Guard::kNone ? Path::kFused : Path::kGatherQmm;
+  const std::array matrices{&spec.up, &spec.gate, &spec.down};
   return plan_chunks(
-      std::array{&spec.gate, &spec.up, &spec.down}, shape, path,
+      std::span(matrices).last(spec.has_gate() ? 3 : 2), shape, path,
       [&](const ExpertCall& call) { return backend_for(device).plan(spec, path, call, context); });
 }
 
@@ -99,7 +100,7 @@ std::string explain_path(const GluSpec& spec, const Options& options) {
                          to_string(spec.up.format));
     case Guard::kTwoOrders: return "gate and up differ in their act-order permutation";
   }
-  return "gate and up share a format";
+  return spec.has_gate() ? "gate and up share a format" : "the experts have no gate";
 }
 
 Plan explain(const CallPlan& plan, std::int64_t tokens, std::string_view why_this_path) {

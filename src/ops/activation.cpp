@@ -21,6 +21,7 @@ Shape halved(const Shape& gate_up) {
 void run(const Activation& activation, const TensorView& gate_up, const TensorView* y_gradient,
          const MutableTensorView& out, const GateOptions& options) {
   check_activation(activation);
+  if (!activation.has_gate()) refuse("{} is not a gated activation", to_string(activation.kind));
   check_float("gate_up", gate_up.dtype);
   const Shape y_shape = halved(gate_up.shape);
   const Operands operands{y_gradient == nullptr ? "y" : "gradient", out, "gate_up", gate_up.device};
@@ -63,10 +64,11 @@ void gated_activation_backward(const Activation& activation, const TensorView& g
 
 Activation::Kind Activation::parse(std::string_view name) {
   for (const Kind kind :
-       {Kind::kSwiGLU, Kind::kGeGLU, Kind::kClippedSwiGLU, Kind::kClampedSwiGLU}) {
+       {Kind::kSwiGLU, Kind::kGeGLU, Kind::kClippedSwiGLU, Kind::kClampedSwiGLU, Kind::kRelu2}) {
     if (name == to_string(kind)) return kind;
   }
-  refuse("unknown activation '{}': expected swiglu, geglu, clipped_swiglu or clamped_swiglu", name);
+  refuse("unknown activation '{}': expected swiglu, geglu, clipped_swiglu, clamped_swiglu or relu2",
+         name);
 }
 
 std::string_view to_string(Activation::Kind kind) {
@@ -75,6 +77,7 @@ std::string_view to_string(Activation::Kind kind) {
     case Activation::Kind::kGeGLU: return "geglu";
     case Activation::Kind::kClippedSwiGLU: return "clipped_swiglu";
     case Activation::Kind::kClampedSwiGLU: return "clamped_swiglu";
+    case Activation::Kind::kRelu2: return "relu2";
   }
   return "unknown";
 }

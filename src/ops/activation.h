@@ -6,6 +6,9 @@
 //
 //     g * sigmoid(g * (linear + cubic * g^2)) * (u + shift),   g = min(gate, limit),
 //                                                              u = clamp(up, -limit, limit)
+//
+// Squared ReLU is that form with up given as gate too, and a slope so steep that the sigmoid is a
+// step.
 
 #include <cmath>
 #include <cstdint>
@@ -34,8 +37,7 @@ class GateForm {
  public:
   SWITCHGLU_INLINE explicit GateForm(const Activation& activation)
       : is_gelu_(activation.kind == Activation::Kind::kGeGLU),
-        // NOLINTNEXTLINE(*nested-conditional*)
-        linear_(is_gelu_ ? kGeluLinear : (has_alpha(activation.kind) ? activation.alpha : 1.0F)),
+        linear_(slope_of(activation)),
         shift_(has_alpha(activation.kind) ? 1.0F : 0.0F),
         limit_(Value{} + (has_limit(activation.kind) ? activation.limit : INFINITY)) {}
 
@@ -60,6 +62,14 @@ class GateForm {
   // GELU's (1 + tanh(t)) / 2 is sigmoid(2t), where t is sqrt(2 / pi) * (g + 0.044715 g^3).
   static constexpr float kGeluLinear = 1.5957691216F;
   static constexpr float kGeluCubic = 0.0713548163F;
+  /// With this slope the sigmoid is exactly 0 or 1 for every g whose square does not underflow.
+  static constexpr float kStep = 0x1p100F;
+
+  SWITCHGLU_INLINE static float slope_of(const Activation& activation) {
+    if (activation.kind == Activation::Kind::kGeGLU) return kGeluLinear;
+    if (activation.kind == Activation::Kind::kRelu2) return kStep;
+    return has_alpha(activation.kind) ? activation.alpha : 1.0F;
+  }
 
   /// NaN passes through.
   [[nodiscard]] SWITCHGLU_INLINE GateAndUp<Value> clamp(Value gate, Value up) const {

@@ -90,6 +90,8 @@ struct PackedMatrix {
 /// Experts of one format. Each is one contiguous blob in a *slot*, so one copy moves an expert:
 ///
 ///     slot 0  | gate | up | down |  slot 1  | gate | up | down |  ...
+///
+/// Without a gate, a slot holds only up and down, and `gate` and `up` point to the same bytes.
 struct ExpertBank {
   PackedMatrix gate, up, down;
   Activation activation;

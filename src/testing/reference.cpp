@@ -24,6 +24,7 @@ Values map_rows(const MatrixSpec& spec, const Term& term) {
 }
 
 double activate(const Activation& activation, double gate, double up) {
+  if (!activation.has_gate()) return up < 0 ? 0 : up * up;
   return GateForm<double>(activation)(gate, up, [](double z) { return 1 / (1 + std::exp(-z)); });
 }
 
@@ -154,6 +155,7 @@ Values worst_error(const StoredGlu& layer, std::span<const double> x,
         const Values gate_terms = magnitude_of(bank.gate, index, x);
         const Values up_terms = magnitude_of(bank.up, index, x);
         // No activation's factor of gate has a slope above 1.13, nor one of up a slope above 1.
+        // Squared ReLU is relu(gate) * relu(up) with up as its gate, so that holds for it too.
         Values intermediate(gate.size());
         for (std::size_t i = 0; i < intermediate.size(); ++i) {
           const double most_gate = std::abs(gate[i]) + epsilon * gate_terms[i];

@@ -124,7 +124,9 @@ GluSpec make_glu_spec(const Format& format, std::int64_t experts, std::int64_t h
 void add_glu(SyntheticWeights& weights, std::string_view prefix, const GluSpec& spec,
              std::uint64_t seed, bool is_stacked) {
   Random seeds(seed);
-  weights.add_projection(fmt::format("{}.gate_proj", prefix), spec.gate, seeds.bits(), is_stacked);
+  if (spec.has_gate())
+    weights.add_projection(fmt::format("{}.gate_proj", prefix), spec.gate, seeds.bits(),
+                           is_stacked);
   weights.add_projection(fmt::format("{}.up_proj", prefix), spec.up, seeds.bits(), is_stacked);
   weights.add_projection(fmt::format("{}.down_proj", prefix), spec.down, seeds.bits(), is_stacked);
 }

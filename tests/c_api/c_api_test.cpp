@@ -99,6 +99,19 @@ class CApi : public OnEveryTarget {
 
 SWITCHGLU_ON_EACH_DEVICE(CApi);
 
+TEST_P(CApi, ExpertsMayHaveNoGate) {
+  options.device = device.c_str();
+  options.activation = "relu2";
+  expect_refusal(make(), "belongs to a gate");
+  GluSpec spec = small_spec();
+  spec.activation.kind = Activation::Kind::kRelu2;
+  const SyntheticGlu ungated(spec);
+  tensors = tensors_of(ungated.weights());
+  ASSERT_EQ(make(), SWITCHGLU_OK) << error.message;
+  expect_like(
+      SwitchGLU::from_weights(ungated.weights(), "switch_mlp", ungated.options(GetParam().device)));
+}
+
 TEST_P(CApi, AnExpertMapRenumbersTheIds) {
   options.device = device.c_str();
   ASSERT_EQ(make(), SWITCHGLU_OK) << error.message;
@@ -358,6 +371,7 @@ TEST_P(CApi, AnActivationGivesTheSameBits) {
   clipped_swiglu(gate_up.view(), theirs.mutable_view(), 1.702F, 2, {.interleaved = true});
   EXPECT_EQ(ours.read(), theirs.read());
   expect_refusal(activate("geglu", 2), "swiglu_limit belongs to");
+  expect_refusal(activate("relu2", 0), "relu2 is not a gated activation");
   expect_refusal(activate("relu", 0), "unknown activation 'relu'");
   expect_refusal(activate(nullptr, 0), "activation is null");
 }

@@ -24,6 +24,18 @@ TEST_P(Formats, EveryFormatInEveryType) {
   }
 }
 
+TEST_P(Formats, EveryFormatWithoutAGate) {
+  for (const Format& format : all_formats()) {
+    SCOPED_TRACE(to_string(format));
+    const GluSpec spec = make_glu_spec(format, 3, 384, 128, false, {Activation::Kind::kRelu2});
+    const SyntheticGlu synthetic(spec);
+    const Layer layer = load(synthetic);
+    for (const DType dtype : kFloatTypes) {
+      for (const int tokens : {1, 7, 35}) expect_right(layer, random_batch(spec, tokens, 2, dtype));
+    }
+  }
+}
+
 TEST_P(Formats, AffineWithScalesOfTheActivationsType) {
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
     for (const int bits : {2, 3, 4, 5, 6, 8}) {
@@ -76,9 +88,10 @@ TEST_P(Formats, DownMayDifferFromGateAndUp) {
 
 TEST_P(Formats, EveryActivationWithLearnedBiases) {
   using Kind = Activation::Kind;
-  for (const Activation activation : {Activation{Kind::kSwiGLU}, Activation{Kind::kGeGLU},
-                                      Activation{Kind::kClippedSwiGLU, 1.3F, 0.75F},
-                                      Activation{.kind = Kind::kClampedSwiGLU, .limit = 0.75F}}) {
+  for (const Activation activation :
+       {Activation{Kind::kSwiGLU}, Activation{Kind::kGeGLU}, Activation{Kind::kRelu2},
+        Activation{Kind::kClippedSwiGLU, 1.3F, 0.75F},
+        Activation{.kind = Kind::kClampedSwiGLU, .limit = 0.75F}}) {
     SCOPED_TRACE(to_string(activation.kind));
     GluSpec spec = small_spec();
     spec.activation = activation;

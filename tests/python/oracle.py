@@ -51,7 +51,10 @@ def switch_glu(weights, prefix, x, indices, scores=None, **activation):
         return (matrices[indices] @ inputs[..., None])[..., 0] + bias[indices]
 
     x = x.astype(float)[..., None, :]
-    each = project("down", activate(project("gate", x), project("up", x), **activation))
+    if activation.get("activation") == "relu2":
+        each = project("down", np.maximum(project("up", x), 0) ** 2)
+    else:
+        each = project("down", activate(project("gate", x), project("up", x), **activation))
     return each if scores is None else (each * scores.astype(float)[..., None]).sum(axis=-2)
 
 

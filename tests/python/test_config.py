@@ -104,14 +104,14 @@ def test_activation(load, weights, config, expected):
     ("config", "message"),
     [
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
-        ({"text_config": {"hidden_act": "relu2"}}, 'text_config.hidden_act is "relu2"'),
+        ({"text_config": {"hidden_act": "relu"}}, 'text_config.hidden_act is "relu"'),
         ({"hidden_act": "silu", "swiglu_limit": 10}, "swiglu_limit is 10"),
         (
             {"model_type": "bailing_hybrid", "expert_swiglu_limit_list": [4, 0]},
             "expert_swiglu_limit_list.0 is 4",
         ),
         ({"llm_config": {"moe_activation_clamp": 3}}, "moe_activation_clamp is 3"),
-        ({"hidden_act": "silu", "mlp_hidden_act": "relu2"}, 'mlp_hidden_act is "relu2"'),
+        ({"hidden_act": "silu", "mlp_hidden_act": "relu"}, 'mlp_hidden_act is "relu"'),
         ({"model_type": "inkling2"}, "soft-cap their gate and up"),
         ({"model_type": "deepseek_v4", "swiglu_limit": 0}, "swiglu_limit is 0"),
         ({"model_type": "gpt_oss", "swiglu_limit": np.nan}, 'swiglu_limit is "NaN"'),

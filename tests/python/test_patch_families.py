@@ -22,19 +22,17 @@ FAMILIES = {
     if "\n@use_experts_implementation" in path.read_text()
 }
 DECLINED = {
-    "ergo": "no gate projection",
+    "ergo": "has_post_expert_norm set",
     "inkling2": "its activation, Inkling2Experts._apply_gate, is not",
     "inkling2_loop": "its activation, Inkling2LoopExperts._apply_gate, is not",
     "muse_spark": "has_post_expert_norm set",
-    "nemotron_h": "no gate projection",
 }
 NO_EXPERTS = "there are no experts under any prefix"
 REFUSED = {
-    "ergo": NO_EXPERTS,
+    "ergo": "post_expert_norm.weight is not part of|normalize their outputs",
     "inkling2": f"soft-cap their gate and up|{NO_EXPERTS}",
     "inkling2_loop": f"soft-cap their gate and up|{NO_EXPERTS}",
     "muse_spark": "post_expert_norm.weight is not part of",
-    "nemotron_h": f"gate_proj.weight is missing|{NO_EXPERTS}",
 }
 REFUSED_AS_PUBLISHED = REFUSED | {"aria": NO_EXPERTS}
 # The most that a setting may be. The first pattern that its name matches counts.

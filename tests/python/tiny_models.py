@@ -71,6 +71,19 @@ SETTINGS = {
     | {"head_dim": 64, "rope_scaling": {"rope_type": "default", "mrope_section": [12, 10, 10]}},
 }
 FAMILIES = list(SETTINGS)
+NEMOTRON = ROUTED | {
+    "layers_block_type": ["mamba", "moe", "attention", "moe"],
+    "num_hidden_layers": 4,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 64,
+    "head_dim": 64,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 16,
+    "n_groups": 1,
+    "use_mamba_kernels": False,
+}
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "patch_size": 2}
 VISION |= {"out_hidden_size": 128, "num_position_embeddings": 4, "deepstack_visual_indexes": []}
 PROMPT = torch.randint(100, (2, 12), generator=torch.Generator().manual_seed(0))

@@ -50,7 +50,7 @@ def format_shape(layer: dict[str, Any]) -> str:
 def format_projections(layer: dict[str, Any]) -> dict[str, str]:
     """Such as {"gate, up": "mxfp4", "down": "mxfp8, learned bias"}."""
     sharing: dict[str, list[str]] = {}
-    for name in ("gate", "up", "down"):
+    for name in filter(layer.__contains__, ("gate", "up", "down")):
         text = layer[name]["format"] + (", learned bias" if layer[name]["bias"] else "")
         sharing.setdefault(text, []).append(name)
     return {", ".join(names): text for text, names in sharing.items()}

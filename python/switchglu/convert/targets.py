@@ -189,6 +189,8 @@ class Targets:
 
     def _stacks(self, prefix: str, spec: _core.ExpertsSpec) -> list[Target]:
         metadata = spec.describe()
+        if "gate" not in metadata:
+            raise ValueError(f"{prefix} has no gate, which mlx-lm needs in this family")
         hidden_size, intermediate_size = metadata["hidden_size"], metadata["intermediate_size"]
         stacks = []
         for name in ("gate", "up", "down"):

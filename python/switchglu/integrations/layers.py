@@ -46,10 +46,11 @@ def check_format(
 
 
 def quantize_experts(tensors: dict[str, Any], requested: Format) -> dict[str, Any]:
-    """Quantizes the stack "gate_proj.weight" and the two others, and keeps any biases."""
+    """Quantizes the stack "down_proj.weight" and the others, and keeps any biases."""
     quantized, policy = dict(tensors), QuantizationPolicy(requested)
     for projection in PROJECTIONS:
-        stack = tensors[f"{projection}.weight"]
+        if (stack := tensors.get(f"{projection}.weight")) is None:
+            continue
         form = policy.format_for("experts", projection, stack.shape[-1])
         assert form is not None
         parts = _quantize_stack(stack, form)
@@ -97,7 +98,10 @@ def confirm_activation(claim: Keywords, theirs: Callable[[Any, Any], Any]) -> No
     sizes = np.geomspace(1 / 16, 1024, 16, dtype=np.float32)
     gate, up = np.meshgrid(*[np.concatenate([-sizes, sizes])] * 2)
     settings = {key: value for key, value in claim.items() if key != "activation"}
-    ours = getattr(ops, str(claim["activation"]))(np.hstack([gate, up]), **settings)
+    if claim["activation"] == "relu2":
+        ours = np.maximum(up, 0) ** 2
+    else:
+        ours = getattr(ops, str(claim["activation"]))(np.hstack([gate, up]), **settings)
     # Where the gate's function nears zero, its rounding error is absolute.
     if not np.all(abs(theirs(gate, up) - ours) <= 1e-5 * (abs(ours) + abs(up) + 1)):
         raise DeclinedError(f"its activation does not give the values of {claim['activation']}")

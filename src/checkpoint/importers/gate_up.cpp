@@ -7,7 +7,8 @@
 //     MXFP4         [E, 2I, H / 32, 16]  [E, H, I / 32, 16]   bytes, with a scale for each 16
 //     NVFP4         [E, H / 2, 2I]       [E, I / 2, H]        bytes, with a scale for each 8
 //
-// The two shapes together tell plain from transposed. ModelOpt's NVFP4 may be either.
+// The two shapes together tell plain from transposed. ModelOpt's NVFP4 may be either. Without a
+// gate the shapes cannot tell, so up is [E, I, H].
 
 #include "checkpoint/importers/importers.h"
 #include "core/refuse.h"
@@ -119,14 +120,16 @@ std::array<Module, 3> from_fused_gate_up(const Weights& weights, const FusedName
                                          const Config& config) {
   const Stack gate_up(weights, names.gate_up);
   const Stack down(weights, names.down);
-  const bool is_interleaved = config.is_interleaved(gate_up.weight().name, gate_up.has_bias());
+  const bool is_interleaved =
+      names.has_gate && config.is_interleaved(gate_up.weight().name, gate_up.has_bias());
 
-  const bool is_transposed = gate_up.shape()[1] == down.shape()[2];
+  const bool is_transposed = names.has_gate && gate_up.shape()[1] == down.shape()[2];
   const std::int64_t experts = down.shape()[0];
   const std::int64_t hidden_size = down.shape()[is_transposed ? 2 : 1];
   const std::int64_t intermediate_size = down.shape()[is_transposed ? 1 : 2];
-  const Shape expected = is_transposed ? Shape{experts, hidden_size, 2 * intermediate_size}
-                                       : Shape{experts, 2 * intermediate_size, hidden_size};
+  const std::int64_t rows = (names.has_gate ? 2 : 1) * intermediate_size;
+  const Shape expected =
+      is_transposed ? Shape{experts, hidden_size, rows} : Shape{experts, rows, hidden_size};
   check_shape({gate_up.weight().name, TensorView{.shape = gate_up.shape()}}, expected,
               down.weight());
 
@@ -135,7 +138,7 @@ std::array<Module, 3> from_fused_gate_up(const Weights& weights, const FusedName
     return gate_up.module(Half{index, is_interleaved}.rows(intermediate_size), is_transposed,
                           scheme);
   };
-  return {half(0), half(1), down.module({hidden_size}, is_transposed, scheme)};
+  return {half(0), half(names.has_gate ? 1 : 0), down.module({hidden_size}, is_transposed, scheme)};
 }
 
 }  // namespace switchglu::importers

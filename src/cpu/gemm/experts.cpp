@@ -83,16 +83,19 @@ void run_fused(const Kernels& kernels, const ExpertBank& weights, const ExpertCa
   const GroupedGemm up(weights.up, kernels, workspace.x, row_of_x(call), top_k);
   const GroupedGemm down(weights.down, kernels, workspace.intermediate, RowOf::kSortedPair, top_k);
   WorkStealer stealer(thread_count());
+  const bool has_gate = weights.activation.has_gate();
   run_passes(call, workspace.m_tiles, gate, [&] {
     for_each_block(stealer, workspace.m_tiles, gate.layout().blocks,
                    [&](const MTile& m_tile, int block) {
                      TileRows gates;
                      TileRows ups;
-                     gate.multiply(m_tile, block, gates.data(), up.address(m_tile.expert, block));
+                     if (has_gate)
+                       gate.multiply(m_tile, block, gates.data(), up.address(m_tile.expert, block));
                      up.multiply(m_tile, block, ups.data(), gate.address(m_tile.expert, block + 1));
-                     kernels.activate(weights.activation, gates.data(), ups.data(), m_tile.count);
+                     BlockRow* rows = has_gate ? gates.data() : ups.data();
+                     kernels.activate(weights.activation, rows, ups.data(), m_tile.count);
                      for (int i = 0; i < m_tile.count; ++i)
-                       down.stage(gates[i], block, m_tile.first + i);
+                       down.stage(rows[i], block, m_tile.first + i);
                    });
     if (call.routing.scores != nullptr) {
       multiply_and_sum(stealer, call, workspace, down);
@@ -130,7 +133,7 @@ struct UnfusedWorkspace {
         up_x(shares_x(spec) ? gate_x : StagedRows(arena, spec.up, rows_of_x(spec, tokens, top_k))),
         intermediate(arena, spec.down, tokens * top_k),
         gate(arena, spec.gate, tokens * top_k),
-        up(arena, spec.up, tokens * top_k),
+        up(spec.has_gate() ? Outputs(arena, spec.up, tokens * top_k) : gate),
         down(arena, spec.down, tokens * top_k) {}
 
   MTiles m_tiles;
@@ -175,7 +178,7 @@ void run_unfused(const Kernels& kernels, const ExpertBank& weights, const Expert
   run_passes(call, workspace.m_tiles, gate, [&] {
     if (!shares_x(weights.spec())) stage_x(call, call.up_x != nullptr ? call.up_x : call.x, up);
     multiply(stealer, workspace.m_tiles, gate, workspace.gate);
-    multiply(stealer, workspace.m_tiles, up, workspace.up);
+    if (weights.activation.has_gate()) multiply(stealer, workspace.m_tiles, up, workspace.up);
     for_each_block(stealer, workspace.m_tiles, gate.layout().blocks,
                    [&](const MTile& m_tile, int block) {
                      BlockRow* gates = workspace.gate.at(block, m_tile.first);

@@ -142,9 +142,13 @@ def _is_zero_bias(name: str, readers: mlx_names.Readers) -> bool:
     return name.endswith(".bias") and name in readers and not readers[name]().any()
 
 
+def _projections_of(metadata: dict[str, Any]) -> list[str]:
+    return [name for name in ("gate", "up", "down") if name in metadata]
+
+
 def _is_quantized(metadata: dict[str, Any]) -> bool:
     """Experts that differ in format count as quantized, since one tensor cannot hold them."""
-    modes = {metadata[projection]["mode"] for projection in ("gate", "up", "down")}
+    modes = {metadata[projection]["mode"] for projection in _projections_of(metadata)}
     return modes != {"none"} or "other_experts" in metadata
 
 
@@ -154,7 +158,7 @@ def _check_layer(prefix: str, metadata: dict[str, Any], shape: tuple[int, ...], 
         raise ValueError(
             f"{prefix} has (experts, hidden, intermediate) {stored}: config.json gives {shape}"
         )
-    for projection in ("gate", "up", "down"):
+    for projection in _projections_of(metadata):
         if bias and not metadata[projection]["bias"]:
             raise ValueError(f"the {projection} projection of {prefix} lacks the model's bias")
         if metadata[projection]["bias"] and not bias and metadata[projection]["mode"] == "none":
@@ -172,7 +176,8 @@ def _finish(model: Any, name: str | os.PathLike[str], folder: Path) -> None:
 
 def _decoder_layer(name: str) -> str:
     """What a checkpoint and a model call the modules inside one differs."""
-    found = _DECODER_LAYER.match(name)
+    # Nemotron-H's checkpoints call the model its backbone.
+    found = _DECODER_LAYER.match(name.replace("backbone.", "model.", 1))
     return found[0] if found else name
 
 

@@ -36,6 +36,7 @@ _GATE_FUNCTIONS = {
     "transformers.activations.GELUTanh": "geglu",
     "transformers.activations.NewGELUActivation": "geglu",
 }
+_UNGATED_FUNCTIONS = {"transformers.activations.ReLUSquaredActivation": "relu2"}
 _LAYOUT_FLAGS = {"has_gate", "has_bias", "is_transposed", "is_concatenated", "_is_hf_initialized"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -83,16 +84,14 @@ def check_parent(parent: Any) -> None:
 
 
 def check_parts(module: Any) -> None:
-    """It must be a gate, an up and a down projection, and no more."""
-    if not module.has_gate:
-        raise DeclinedError("its experts have no gate projection")
+    """It must be an up and a down projection, perhaps with a gate, and no more."""
     for name, value in vars(module).items():
         is_flag = name.lstrip("_").startswith(("has_", "is_")) and value is True
         if is_flag and name not in _LAYOUT_FLAGS:
             raise DeclinedError(f"it has {name} set")
-    expected = {"gate_up_proj", "down_proj"}
+    expected = {"gate_up_proj" if module.has_gate else "up_proj", "down_proj"}
     if module.has_bias:
-        expected |= {"gate_up_proj_bias", "down_proj_bias"}
+        expected |= {f"{name}_bias" for name in expected}
     tensors = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
     if tensors != expected:
         raise DeclinedError(f"it holds {sorted(tensors)}: expected {sorted(expected)}")
@@ -120,6 +119,8 @@ def activation_of(module: Any) -> Keywords:
     claim = _claimed_activation(module)
 
     def theirs(gate: Any, up: Any) -> Any:
+        if not module.has_gate:
+            return module.act_fn(torch.from_numpy(up)).numpy()
         pair = [torch.from_numpy(gate), torch.from_numpy(up)]
         gate_up = torch.cat(pair, -1) if module.is_concatenated else torch.stack(pair, -1)
         return module._apply_gate(gate_up.flatten(1)).cpu().numpy()
@@ -135,6 +136,8 @@ def shape_of(module: Any) -> tuple[int, int, int]:
 
 
 def _claimed_activation(module: Any) -> Keywords:
+    if not module.has_gate:
+        return _activation_among(_UNGATED_FUNCTIONS, module.act_fn)
     method = module._apply_gate
     rule = getattr(method, "__qualname__", type(method).__name__)
     if _home(method).startswith("transformers."):
@@ -148,11 +151,19 @@ def _claimed_activation(module: Any) -> Keywords:
         if owner in _CLAMPED_AFTER and module.limit not in (None, math.inf):
             raise DeclinedError("it clamps the gate after the activation, and the layer before it")
         if owner in (*_UNCLAMPED, *_CLAMPED_AFTER):
-            named = module.act_fn if inspect.isroutine(module.act_fn) else type(module.act_fn)
-            rule = f"{named.__module__}.{named.__name__}"
-            if rule in _GATE_FUNCTIONS:
-                return Keywords(activation=_GATE_FUNCTIONS[rule])
-    raise DeclinedError(f"its activation, {rule}, is not one that switchglu knows exactly")
+            return _activation_among(_GATE_FUNCTIONS, module.act_fn)
+    raise _unknown_activation(rule)
+
+
+def _activation_among(known: dict[str, str], function: Any) -> Keywords:
+    named = function if inspect.isroutine(function) else type(function)
+    if (rule := f"{named.__module__}.{named.__name__}") not in known:
+        raise _unknown_activation(rule)
+    return Keywords(activation=known[rule])
+
+
+def _unknown_activation(rule: str) -> DeclinedError:
+    return DeclinedError(f"its activation, {rule}, is not one that switchglu knows exactly")
 
 
 def _home(function: Any) -> str:

@@ -17,7 +17,6 @@ from transformers import PreTrainedModel
 from ..._layers import Keywords
 from ...torch import SwitchGLU
 from ...torch._modules import Packed, Tensors
-from ..layers import PROJECTIONS
 
 CHILD = "switchglu"
 """The layer's name inside the experts module."""
@@ -25,29 +24,33 @@ CHILD = "switchglu"
 
 @dataclass(frozen=True)
 class StockLayout:
-    """Converts between transformers' fused `gate_up_proj` and the layer's three projections."""
+    """Converts between transformers' stacks, like `gate_up_proj`, and the layer's projections."""
 
     is_transposed: bool
     is_concatenated: bool
+    has_gate: bool = True
 
     @classmethod
     def of(cls, module: Any) -> StockLayout:
-        return cls(module.is_transposed, module.is_concatenated)
+        return cls(module.is_transposed, module.is_concatenated, module.has_gate)
 
     def split(self, stock: Tensors) -> Tensors:
         """The results are views."""
         tensors = {}
-        for suffix, ending in {"weight": "", "bias": "_bias"}.items():
-            if f"down_proj{ending}" not in stock:
-                continue
-            gate_up, down = (stock[f"{name}_proj{ending}"].detach() for name in ("gate_up", "down"))
+        for key, parameter in stock.items():
+            name, tensor = key.removesuffix("_bias"), parameter.detach()
+            suffix = "weight" if name == key else "bias"
             if self.is_transposed and suffix == "weight":
-                gate_up, down = gate_up.mT, down.mT
-            gate, up = (
-                gate_up.chunk(2, 1) if self.is_concatenated else (gate_up[:, ::2], gate_up[:, 1::2])
-            )
-            for projection, tensor in zip(PROJECTIONS, (gate, up, down), strict=True):
-                tensors[f"{projection}.{suffix}"] = tensor
+                tensor = tensor.mT
+            if name == "gate_up_proj":
+                halves = (
+                    tensor.chunk(2, 1)
+                    if self.is_concatenated
+                    else (tensor[:, ::2], tensor[:, 1::2])
+                )
+                tensors[f"gate_proj.{suffix}"], tensors[f"up_proj.{suffix}"] = halves
+            else:
+                tensors[f"{name}.{suffix}"] = tensor
         return tensors
 
     def join(self, tensors: Tensors) -> Tensors:
@@ -55,9 +58,13 @@ class StockLayout:
         for suffix, ending in {"weight": "", "bias": "_bias"}.items():
             if f"down_proj.{suffix}" not in tensors:
                 continue
-            gate, up, down = (tensors[f"{projection}.{suffix}"] for projection in PROJECTIONS)
-            gate_up = torch.stack([gate, up], 1 if self.is_concatenated else 2).flatten(1, 2)
-            for name, tensor in {"gate_up_proj": gate_up, "down_proj": down}.items():
+            first, up = "up_proj", tensors[f"up_proj.{suffix}"]
+            if self.has_gate:
+                halves = torch.stack(
+                    [tensors[f"gate_proj.{suffix}"], up], 1 if self.is_concatenated else 2
+                )
+                first, up = "gate_up_proj", halves.flatten(1, 2)
+            for name, tensor in {first: up, "down_proj": tensors[f"down_proj.{suffix}"]}.items():
                 if suffix == "bias":
                     tensor = _narrowed(tensor, stock[name].dtype)
                 elif self.is_transposed:
