@@ -29,6 +29,8 @@ struct FusedSpelling {
   std::string_view gate_up, down, weight;
   std::array<std::string_view, 2> scales;  ///< either of them
   std::string_view global_scale, bias;
+
+  [[nodiscard]] bool has_gate() const { return gate_up != kLongNames[1]; }
 };
 constexpr std::array kFusedNames{
     FusedSpelling{"gate_up_proj",
@@ -71,7 +73,9 @@ std::optional<std::string_view> projection_owner(std::string_view tensor) {
   for (const FusedSpelling& spelling : kFusedNames) {
     if (!tensor.ends_with(spelling.weight)) continue;
     const auto [owner, last] = split_name(tensor.substr(0, tensor.size() - spelling.weight.size()));
-    if (last == spelling.gate_up) return owner;
+    // Elsewhere a plain `up_proj` may be that of some shared experts, which have a gate.
+    if (last == spelling.gate_up && (spelling.has_gate() || split_name(owner).last == kUnstacked))
+      return owner;
   }
   const auto [owner, projection] = split_name(split_name(tensor).parent);
   const bool is_projection =
@@ -242,8 +246,7 @@ std::optional<FusedNames> find_fused(const Catalog& catalog, std::string_view pr
         return {name(spelling.weight), name(has_other ? other : usual), name(spelling.global_scale),
                 name(spelling.bias)};
       };
-      FusedNames names{stack(spelling.gate_up), stack(spelling.down), owner,
-                       spelling.gate_up != kLongNames[1]};
+      FusedNames names{stack(spelling.gate_up), stack(spelling.down), owner, spelling.has_gate()};
       if (!catalog.contains(names.gate_up.weight)) continue;
       check_no_stray(catalog, owner, [&, known = names.all()](std::string_view tensor) {
         const bool is_of_a_stack = tensor.starts_with(join_name(owner, spelling.gate_up)) ||

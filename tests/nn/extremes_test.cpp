@@ -229,6 +229,22 @@ TEST_P(Extremes, InputsOfAnyMagnitudeAndWithOutliers) {
   }
 }
 
+TEST_P(Extremes, SquaredReluKeepsTheBoundWithOutliers) {
+  for (const DType dtype : kFloatTypes) {
+    GluSpec spec = small_spec(2, 256, 128, dtype);
+    spec.activation.kind = Activation::Kind::kRelu2;
+    const SyntheticGlu synthetic(spec);
+    const Layer layer = load(synthetic);
+    for (const int tokens : {1, 7, 80}) {
+      // The squares pass float16's range, and the small scores bring the result back into it.
+      Batch batch = bench::random_batch(spec, tokens, 2, dtype);
+      for (std::size_t i = 0; i < batch.x.size(); i += 50) batch.x[i] *= 2048;
+      for (float& score : batch.scores) score /= 1024;
+      expect_bounded(layer.stored, batch, run(layer.packed, batch));
+    }
+  }
+}
+
 // Nothing of the outlier is in the result, so all that a kernel's arithmetic leaves of it is error.
 TEST_P(Extremes, AnOutlierThatMeetsZeroWeightsLeavesLittleBehind) {
   for (const DType dtype : kFloatTypes) {

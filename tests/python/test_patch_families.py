@@ -29,7 +29,7 @@ DECLINED = {
 }
 NO_EXPERTS = "there are no experts under any prefix"
 REFUSED = {
-    "ergo": "post_expert_norm.weight is not part of|normalize their outputs",
+    "ergo": f"post_expert_norm.weight is not part of|normalize their outputs|{NO_EXPERTS}",
     "inkling2": f"soft-cap their gate and up|{NO_EXPERTS}",
     "inkling2_loop": f"soft-cap their gate and up|{NO_EXPERTS}",
     "muse_spark": "post_expert_norm.weight is not part of",
