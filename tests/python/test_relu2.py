@@ -1,6 +1,7 @@
 """Experts without a gate, which compute down(relu(up(x))^2)."""
 
 import copy
+import json
 import pickle
 
 import numpy as np
@@ -14,6 +15,7 @@ import switchglu
 import tiny_models as tiny
 from samples import PREFIX, without
 from switchglu import SwitchGLU
+from switchglu.cli.quantize import quantize as command
 from switchglu.cli.terminal import format_projections
 from with_torch import to_array, to_tensor, torch
 
@@ -76,6 +78,16 @@ def test_config_json_gives_the_activation(tmp_path):
     samples.assert_computes(SwitchGLU.load(tmp_path, PREFIX), UNGATED, **RELU2)
     described = switchglu._core.Checkpoint(bytes(tmp_path)).spec(PREFIX).describe()
     assert [*format_projections(described)] == ["up, down"]
+
+
+def test_the_converter_refuses_them(tmp_path):
+    tiny.model_of("qwen3_moe").save_pretrained(source := tmp_path / "source")
+    command(str(source), tmp_path / "gated")
+    schemes.write_tensors(source, without(schemes.read_tensors(source), "gate_proj"))
+    config = source / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_act": "relu2"}))
+    with pytest.raises(ValueError, match="has no gate"):
+        command(str(source), tmp_path / "ungated")
 
 
 def plain_stacks(first, rows):
