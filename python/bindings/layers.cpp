@@ -47,7 +47,8 @@ void init_options(LoadOptions* self, std::string_view device, std::optional<std:
                   const std::optional<std::string>& activation, std::optional<float> swiglu_alpha,
                   std::optional<float> swiglu_limit, bool batch_invariant,
                   std::optional<std::pair<std::int64_t, std::int64_t>> experts,
-                  std::optional<int> act_bits) {
+                  std::optional<int> act_bits, std::optional<std::string> quantization_config,
+                  std::optional<bool> interleaved) {
   new (self) LoadOptions{
       .device = Device::parse(device),
       .mode = std::move(mode),
@@ -59,7 +60,9 @@ void init_options(LoadOptions* self, std::string_view device, std::optional<std:
       .batch_invariant = batch_invariant,
       .experts =
           experts ? std::optional(ExpertRange{experts->first, experts->second}) : std::nullopt,
-      .act_bits = act_bits};
+      .act_bits = act_bits,
+      .quantization_config = std::move(quantization_config),
+      .interleaved = interleaved};
 }
 
 using NamedArrays = std::map<std::string, nb::handle>;
@@ -96,13 +99,14 @@ nb::dict to_arrays(const OwnedWeights& weights) {
 }
 
 /// Guards the calls that never go through PyTorch's dispatcher.
-void refuse_if_watched(nb::handle x, nb::handle scores = nb::none()) {
+void refuse_if_watched(nb::handle x, nb::handle scores = nb::none(), nb::handle out = nb::none()) {
   const PyTorch* pytorch = PyTorch::find();
   if (pytorch == nullptr) return;
   if (pytorch->is_tensor(x) && pytorch->is_tracing()) {
     refuse("PyTorch is tracing or transforming, and cannot see this call: use switchglu.torch");
   }
-  for (const auto& [name, value] : {std::pair{"x", x}, std::pair{"scores", scores}}) {
+  for (const auto& [name, value] :
+       {std::pair{"x", x}, std::pair{"scores", scores}, std::pair{"out", out}}) {
     if (!pytorch->needs_gradient(value)) continue;
     refuse(
         "{} requires grad, but this has no backward pass: call it under torch.no_grad(), or "
@@ -150,6 +154,21 @@ class Layouts {
   }
 };
 
+/// Returns the object over a module's `packed` weights, or itself for None.
+template <class Loaded>
+Loaded over_packed(const Loaded& loaded, Arrays& arrays, nb::handle packed) {
+  return packed.is_none() ? loaded : Layouts<Loaded>::relocate(loaded, arrays, packed);
+}
+
+template <class Loaded>
+void update(const Loaded& loaded, nb::handle packed, const NamedArrays& named,
+            std::string_view prefix, const LoadOptions& options) {
+  Arrays arrays;
+  Loaded target = over_packed(loaded, arrays, packed);
+  const Weights weights = view_all(arrays, named);
+  unlocked([&] { target.update(weights, prefix, options); });
+}
+
 template <class Loaded>
 nb::class_<Loaded> bind_loaded(nb::module_& module, const char* name) {
   nb::class_<Loaded> type(module, name);
@@ -158,13 +177,13 @@ nb::class_<Loaded> bind_loaded(nb::module_& module, const char* name) {
           "unpack",
           [](const Loaded& loaded, nb::handle packed) {
             Arrays arrays;
-            const Loaded source =
-                packed.is_none() ? loaded : Layouts<Loaded>::relocate(loaded, arrays, packed);
+            const Loaded source = over_packed(loaded, arrays, packed);
             OwnedWeights weights;
             unlocked([&] { weights = source.unpack(); });
             return to_arrays(weights);
           },
           nb::arg().none())
+      .def("update", update<Loaded>, nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("__reduce__",
            [](const Loaded&) -> nb::str {
              throw nb::type_error("cannot pickle repacked weights: keep the checkpoint instead");
@@ -185,6 +204,11 @@ std::vector<std::string> layer_tensors(const std::map<std::string, int>& ranks,
                                        std::string_view prefix) {
   const Catalog catalog(ranks.begin(), ranks.end());
   std::vector<std::string> names;
+  if (const auto fused = find_fused(catalog, prefix)) {
+    std::ranges::copy_if(fused->all(), std::back_inserter(names),
+                         [&](const std::string& name) { return catalog.contains(name); });
+    return names;
+  }
   for (const ProjectionNames& projection : find_layer(catalog, prefix)) {
     for (const std::string& module : projection.modules) {
       for (const auto& [name, rank] : entries_under(catalog, module)) names.emplace_back(name);
@@ -207,45 +231,71 @@ SwitchGLU layer_from_weights(const NamedArrays& named, std::string_view prefix,
   return SwitchGLU::from_weights(weights, prefix, options);
 }
 
+std::pair<bool, std::string> supports(std::int64_t num_experts, std::int64_t hidden_size,
+                                      std::int64_t intermediate_size, int top_k,
+                                      std::string_view dtype, const LoadOptions& options) {
+  const auto [ok, reason] = SwitchGLU::supports(
+      {num_experts, hidden_size, intermediate_size, top_k}, parse_dtype("dtype", dtype), options);
+  return {ok, reason};
+}
+
 nb::any run_layer(const SwitchGLU& layer, Arrays& arrays, const TensorView& x, nb::handle indices,
-                  nb::handle scores) {
+                  nb::handle scores, nb::handle expert_map, nb::handle out) {
   const TensorView ids = arrays.view("indices", indices, Arrays::Role::kIndices);
   const auto factors = arrays.optional_view("scores", scores, Arrays::Role::kScores);
+  const auto map = arrays.optional_view("expert_map", expert_map, Arrays::Role::kIndices);
   if (ids.shape.rank() == 0) refuse("indices has shape []: expected [..., top_k]");
   const Shape tokens = without_last(ids.shape);
   const auto top_k = static_cast<int>(std::min<std::int64_t>(ids.shape[-1], INT_MAX));
   const Options options = Options::from_environment();
   // The plan refuses this before a result of that size is allocated.
   if (top_k > kMaxTopK) std::ignore = layer.plan(tokens.elements(), top_k, x.dtype, options);
+  const Shape shape = with_last(factors ? tokens : ids.shape, layer.hidden_size());
   const Arrays::Result y =
-      arrays.result(with_last(factors ? tokens : ids.shape, layer.hidden_size()), x.dtype);
-  arrays.run(
-      [&](const Context& context) { layer.forward(x, ids, factors, y.view, context, options); });
+      out.is_none() ? arrays.result(shape, x.dtype) : arrays.output("out", out);
+  if (!out.is_none()) {
+    // The layer would refuse these too, but it calls the result y.
+    const Operands operands{"out", y.view, "the layer", layer.device()};
+    check_like("out", y.view.dtype, "x", x.dtype);
+    operands.check_result(shape);
+    operands.check_input("x", x);
+  }
+  arrays.run([&](const Context& context) {
+    layer.forward(x, ids, factors, y.view, context, options, map);
+  });
   return y.array;
 }
 
-nb::any forward(const SwitchGLU& layer, nb::handle x, nb::handle indices, nb::handle scores) {
-  refuse_if_watched(x, scores);
+nb::any forward(const SwitchGLU& layer, nb::handle x, nb::handle indices, nb::handle scores,
+                nb::handle expert_map, nb::handle out) {
+  refuse_if_watched(x, scores, out);
   Arrays arrays;
-  return run_layer(layer, arrays, arrays.view("x", x), indices, scores);
+  return run_layer(layer, arrays, arrays.view("x", x), indices, scores, expert_map, out);
+}
+
+nb::any forward_packed_out(nb::handle x, nb::handle indices, nb::handle scores, nb::handle packed,
+                           std::string_view layout, nb::handle expert_map, nb::handle out) {
+  Arrays arrays;
+  const TensorView input = arrays.view("x", x);
+  return run_layer(Layouts<SwitchGLU>::over(arrays, packed, layout), arrays, input, indices, scores,
+                   expert_map, out);
 }
 
 nb::any forward_packed(nb::handle x, nb::handle indices, nb::handle scores, nb::handle packed,
-                       std::string_view layout) {
-  Arrays arrays;
-  const TensorView input = arrays.view("x", x);
-  return run_layer(Layouts<SwitchGLU>::over(arrays, packed, layout), arrays, input, indices,
-                   scores);
+                       std::string_view layout, nb::handle expert_map) {
+  return forward_packed_out(x, indices, scores, packed, layout, expert_map, nb::none());
 }
 
 void bind_layer(nb::module_& module) {
   module.def("layer_tensors", layer_tensors);
   define(module, "switch_glu", forward_packed);
+  define(module, "switch_glu_out", forward_packed_out);
 
   auto type = bind_loaded<SwitchGLU>(module, "Layer");
   define(type, "forward", forward);
   type.def_static("load", load_layer)
       .def_static("from_weights", layer_from_weights)
+      .def_static("supports", supports)
       .def("plan",
            [](const SwitchGLU& layer, std::int64_t tokens, int top_k, std::string_view dtype) {
              return to_dict(layer.plan(tokens, top_k, parse_dtype("dtype", dtype)));
@@ -359,7 +409,8 @@ void bind_layers(nb::module_& module) {
   nb::class_<LoadOptions>(module, "LoadOptions")
       .def("__init__", init_options, "device"_a, "mode"_a.none(), "group_size"_a.none(),
            "bits"_a.none(), "activation"_a.none(), "swiglu_alpha"_a.none(), "swiglu_limit"_a.none(),
-           "batch_invariant"_a, "experts"_a.none(), "act_bits"_a.none())
+           "batch_invariant"_a, "experts"_a.none(), "act_bits"_a.none(),
+           "quantization_config"_a.none(), "interleaved"_a.none())
       .def_prop_ro("device", [](const LoadOptions& options) { return to_string(options.device); })
       .def("set_allocator", set_allocator);
   bind_layer(module);

@@ -127,6 +127,12 @@ bool PyTorch::needs_gradient(nb::handle value) const {
   return is_tensor(value) && is_true(value.attr(requires_grad_)) && is_true(is_grad_enabled_());
 }
 
+void PyTorch::mark_written(nb::handle tensor) {
+  static const nb::handle increment_version =
+      nb::object(nb::module_::import_("torch.autograd.graph").attr("increment_version")).release();
+  call_python(increment_version, tensor);
+}
+
 std::optional<MutableTensorView> PyTorch::borrow(nb::handle value) const {
   if (table_ == nullptr || !is_exact(value)) return {};
   dlpack::Tensor tensor;

@@ -30,6 +30,8 @@ class PyTorch {
   [[nodiscard]] bool is_tracing() const;
   [[nodiscard]] bool is_tensor(nb::handle value) const;
   [[nodiscard]] bool needs_gradient(nb::handle value) const;
+  /// Tells autograd, which may have saved the tensor for a backward pass, that it changes.
+  static void mark_written(nb::handle tensor);
 
   /// Returns nothing unless it is a contiguous, aligned tensor or parameter, and not of a subclass.
   [[nodiscard]] std::optional<MutableTensorView> borrow(nb::handle value) const;

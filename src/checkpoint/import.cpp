@@ -99,9 +99,9 @@ class Bank {
   GluSpec spec_;
 };
 
-StoredGlu layer_of(const std::vector<Bank>& banks, const Config& config,
-                   const LoadOptions& options) {
-  StoredGlu layer{{}, config.activation(options, config.metadata(), banks.front().weight().name)};
+StoredGlu layer_of(const std::vector<Bank>& banks, const Activation& activation,
+                   const Config& config, const LoadOptions& options) {
+  StoredGlu layer{{}, activation};
   check_quantized(options, std::ranges::any_of(banks, &Bank::is_quantized), banks.front().weight());
   for (const Bank& bank : banks) {
     bank.check_shapes_like(banks.front());
@@ -132,11 +132,23 @@ std::array<DeclaredFormat, 3> declared_formats(const LayerNames& names, std::siz
   return declared;
 }
 
-std::array<Module, 3> import_modules(const Weights& weights, const Scheme& scheme,
-                                     const LayerNames& names, std::size_t index) {
-  return {import_module(weights, scheme, names[0].modules[index]),
-          import_module(weights, scheme, names[1].modules[index]),
-          import_module(weights, scheme, names[2].modules[index])};
+bool has_fused_gate_up(const LayerNames& names, std::size_t index) {
+  return !names[0].is_absent && names[0].modules[index] == names[1].modules[index];
+}
+
+std::array<Module, 3> import_modules(const Weights& weights, const Config& config,
+                                     const Scheme& scheme, const LayerNames& names,
+                                     std::size_t index) {
+  const auto source = [&](int projection) {
+    return importers::Source{weights, scheme, names[projection].modules[index]};
+  };
+  const auto gate_or_up = [&](int half) {
+    const importers::Source own = source(half);
+    if (!has_fused_gate_up(names, index)) return import_module(own);
+    const bool has_bias = static_cast<bool>(own.find("bias"));
+    return import_half(own, {half, config.is_interleaved(own.name, has_bias)});
+  };
+  return {gate_or_up(0), gate_or_up(1), import_module(source(2))};
 }
 
 /// Sorts experts that have a module each into banks, in the order of their first experts.
@@ -152,7 +164,7 @@ std::vector<Bank> unstacked_banks(const Weights& weights, const LayerNames& name
                                            "the layer of " + names[0].modules.front());
   std::vector<Members> all;
   for (std::int64_t expert = first; expert < end; ++expert) {
-    std::array<Module, 3> modules = import_modules(weights, scheme, names, expert);
+    std::array<Module, 3> modules = import_modules(weights, config, scheme, names, expert);
     const std::string key =
         format_key(modules[0]) + format_key(modules[1]) + format_key(modules[2]);
     auto members = std::ranges::find(all, key, &Members::key);
@@ -173,6 +185,29 @@ std::vector<Bank> unstacked_banks(const Weights& weights, const LayerNames& name
   return banks;
 }
 
+/// Imports stacks whole where they are in MLX's layout, and otherwise an expert at a time.
+std::vector<Bank> stacked_banks(const Weights& weights, const LayerNames& names,
+                                const Config& config, const LoadOptions& options) {
+  const Scheme scheme = config.scheme();
+  const auto stack = [&](const ProjectionNames& projection) {
+    return importers::Source{weights, scheme, projection.modules.front()};
+  };
+  if (!has_fused_gate_up(names, 0) &&
+      std::ranges::all_of(names, importers::has_mlx_layout, stack)) {
+    return {stacked_bank(import_modules(weights, config, scheme, names, 0),
+                         declared_formats(names, 0, config, options), options.experts)};
+  }
+  const std::int64_t count = count_stacked(stack(names[0]));
+  choose_experts(options.experts, count, names[0].modules.front());
+  Weights views;
+  LayerNames experts;
+  std::ranges::transform(names, experts.begin(), [&](const ProjectionNames& projection) {
+    return ProjectionNames{unstack(stack(projection), count, views), false,
+                           projection.modules.front(), projection.is_absent};
+  });
+  return unstacked_banks(views, experts, config, options);
+}
+
 /// Without this a layer that lost its last experts would load, and give zeros for their ids.
 void check_none_lost(const Config& config, const ProjectionNames& names) {
   if (names.is_stacked) return;
@@ -191,30 +226,37 @@ std::vector<std::string> list_layers(const Checkpoint& checkpoint) {
 }
 
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options) {
-  return import_glu(weights, find_layer(catalog_of(weights), prefix), Config(), options);
+  return import_glu(Checkpoint(weights, Config()), prefix, options);
 }
 
 StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Config& config,
                      const LoadOptions& options) {
-  if (!names[0].is_stacked) {
-    return layer_of(unstacked_banks(weights, names, config, options), config, options);
-  }
-  return layer_of({stacked_bank(import_modules(weights, config.scheme(), names, 0),
-                                declared_formats(names, 0, config, options), options.experts)},
-                  config, options);
+  const Activation activation =
+      config.activation(options, config.metadata(), names[0].modules.front());
+  const auto banks = names[0].is_stacked ? stacked_banks : unstacked_banks;
+  return layer_of(
+      banks(weights, activation.has_gate() ? names : without_gate(names, weights), config, options),
+      activation, config, options);
 }
 
 StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
                      const LoadOptions& options) {
-  const Config& config = checkpoint.config();
+  const Config config = checkpoint.config().with(options);
   config.check_scheme();
   if (const auto fused = find_fused(checkpoint.catalog(), prefix)) {
     checkpoint.check_readable(fused->owner);
+    const std::string& first = fused->gate_up.weight;
+    const Activation activation = config.activation(options, config.metadata(), first);
+    if (fused->has_gate && !activation.has_gate()) refuse_gate(first);
+    if (!fused->has_gate && activation.has_gate()) {
+      refuse("{} has no gate beside it, but the activation is {}: expected relu2", first,
+             to_string(activation.kind));
+    }
     const DeclaredFormat declared = Config().format({}, options);
     return layer_of(
         {stacked_bank(importers::from_fused_gate_up(checkpoint.tensors(), *fused, config),
                       {declared, declared, declared}, options.experts)},
-        config, options);
+        activation, config, options);
   }
   const LayerNames names = find_layer(checkpoint.catalog(), prefix);
   checkpoint.check_readable(owner_of(names));

@@ -19,6 +19,7 @@ namespace {
 using Spelling = std::array<std::string_view, 3>;
 constexpr Spelling kLongNames{"gate_proj", "up_proj", "down_proj"};
 constexpr Spelling kShortNames{"w1", "w3", "w2"};
+constexpr Spelling kGateUpNames{"gate_up_proj", "gate_up_proj", "down_proj"};
 
 constexpr std::string_view kUnstacked = "experts";
 constexpr std::string_view kStacked = "switch_mlp";
@@ -28,6 +29,8 @@ struct FusedSpelling {
   std::string_view gate_up, down, weight;
   std::array<std::string_view, 2> scales;  ///< either of them
   std::string_view global_scale, bias;
+
+  [[nodiscard]] bool has_gate() const { return gate_up != kLongNames[1]; }
 };
 constexpr std::array kFusedNames{
     FusedSpelling{"gate_up_proj",
@@ -36,6 +39,9 @@ constexpr std::array kFusedNames{
                   {"_scale_inv", "_weight_scale"},
                   "_weight_scale_2",
                   "_bias"},
+    // experts without a gate
+    FusedSpelling{
+        "up_proj", "down_proj", "", {"_scale_inv", "_weight_scale"}, "_weight_scale_2", "_bias"},
     // gpt-oss on the hub, and as OpenAI's own code has it
     FusedSpelling{"gate_up_proj", "down_proj", "_blocks", {"_scales"}, "_weight_scale_2", "_bias"},
     FusedSpelling{"mlp1", "mlp2", "_weight.blocks", {"_weight.scales"}, "_weight_scale_2", "_bias"},
@@ -67,7 +73,9 @@ std::optional<std::string_view> projection_owner(std::string_view tensor) {
   for (const FusedSpelling& spelling : kFusedNames) {
     if (!tensor.ends_with(spelling.weight)) continue;
     const auto [owner, last] = split_name(tensor.substr(0, tensor.size() - spelling.weight.size()));
-    if (last == spelling.gate_up) return owner;
+    // Elsewhere a plain `up_proj` may be that of some shared experts, which have a gate.
+    if (last == spelling.gate_up && (spelling.has_gate() || split_name(owner).last == kUnstacked))
+      return owner;
   }
   const auto [owner, projection] = split_name(split_name(tensor).parent);
   const bool is_projection =
@@ -77,6 +85,7 @@ std::optional<std::string_view> projection_owner(std::string_view tensor) {
 
 /// Returns how the projections directly under `owner` are spelled, if there are any.
 std::optional<Spelling> spelling_under(const Catalog& catalog, std::string_view owner) {
+  if (!entries_under(catalog, join_name(owner, kGateUpNames[0])).empty()) return kGateUpNames;
   for (const Spelling& spelling : {kLongNames, kShortNames}) {
     for (const std::string_view projection : spelling) {
       if (!entries_under(catalog, join_name(owner, projection)).empty()) return spelling;
@@ -163,12 +172,6 @@ std::vector<std::string> meanings_of(std::string_view prefix) {
 }
 
 [[noreturn]] void refuse_prefix(const Catalog& catalog, std::string_view prefix) {
-  if (const auto fused = find_fused(catalog, prefix)) {
-    refuse(
-        "{} holds both gate and up, in an order that only config.json tells: load the checkpoint's "
-        "folder",
-        fused->gate_up.weight);
-  }
   const std::vector<std::string> known = layer_prefixes(catalog);
   constexpr std::size_t kMaxListed = 8;
   if (known.size() <= kMaxListed) {
@@ -215,6 +218,19 @@ LayerNames find_layer(const Catalog& catalog, std::string_view prefix) {
   refuse_prefix(catalog, prefix);
 }
 
+LayerNames without_gate(LayerNames layer, const Weights& weights) {
+  for (const std::string& module : layer[0].modules) {
+    for (const auto& [tensor, view] : entries_under(weights, module)) refuse_gate(tensor);
+  }
+  layer[0] = layer[1];
+  layer[0].is_absent = true;
+  return layer;
+}
+
+void refuse_gate(std::string_view tensor) {
+  refuse("{} belongs to a gate, but experts with the activation relu2 have none", tensor);
+}
+
 std::string_view owner_of(const LayerNames& layer) {
   const std::string_view parent = split_name(layer.front().modules.front()).parent;
   return layer.front().is_stacked ? parent : split_name(parent).parent;
@@ -230,7 +246,7 @@ std::optional<FusedNames> find_fused(const Catalog& catalog, std::string_view pr
         return {name(spelling.weight), name(has_other ? other : usual), name(spelling.global_scale),
                 name(spelling.bias)};
       };
-      FusedNames names{stack(spelling.gate_up), stack(spelling.down), owner};
+      FusedNames names{stack(spelling.gate_up), stack(spelling.down), owner, spelling.has_gate()};
       if (!catalog.contains(names.gate_up.weight)) continue;
       check_no_stray(catalog, owner, [&, known = names.all()](std::string_view tensor) {
         const bool is_of_a_stack = tensor.starts_with(join_name(owner, spelling.gate_up)) ||

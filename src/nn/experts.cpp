@@ -17,16 +17,14 @@ namespace {
 struct BanksWorkspace {
   BanksWorkspace(void* buffer, const CallShape& shape, std::int64_t hidden_size)
       : arena(buffer),
-        slots(arena.take<std::int32_t>(shape.tokens * shape.top_k)),
         rows(arena.take<std::byte>(shape.tokens * shape.top_k * hidden_size *
                                    static_cast<int>(size_of(shape.dtype)))),
         sums(arena.take<float>(shape.tokens * hidden_size)),
         rest(arena.take<std::byte>(0)) {}
 
   Arena arena;
-  std::int32_t* slots;  ///< the ids in one bank's numbering
-  void* rows;           ///< the result of each bank but the first
-  float* sums;          ///< of the banks so far
+  void* rows;   ///< the result of each bank but the first
+  float* sums;  ///< of the banks so far
   void* rest;
 };
 
@@ -46,7 +44,9 @@ std::vector<SlotContents> Experts::contents_of(const StoredGlu& layer) {
   std::vector<SlotContents> contents;
   for (const StoredBank& bank : layer.banks) {
     const StoredBank folded = fold_down_order(bank);
-    contents.push_back({folded.gate, folded.up, folded.down});
+    contents.push_back(layer.activation.has_gate()
+                           ? SlotContents{folded.gate, folded.up, folded.down}
+                           : SlotContents{folded.gate, folded.down});
   }
   return contents;
 }
@@ -66,10 +66,14 @@ std::vector<std::int32_t> Experts::slot_maps_of(const StoredGlu& layer) {
 Experts::Experts(std::span<const PackedMatrix> matrices, const std::int32_t* slot_maps,
                  const Activation& activation, Device device)
     : device_(device) {
-  for (std::size_t i = 0; i < matrices.size(); i += 3) count_ += matrices[i].spec.experts;
-  for (std::size_t i = 0; i < matrices.size(); i += 3) {
-    banks_.push_back({matrices[i], matrices[i + 1], matrices[i + 2], activation,
-                      slot_maps == nullptr ? nullptr : slot_maps + i / 3 * count_});
+  const std::size_t step = matrices_per_bank(activation);
+  for (std::size_t i = 0; i < matrices.size(); i += step) count_ += matrices[i].spec.experts;
+  for (std::size_t i = 0; i < matrices.size(); i += step) {
+    PackedMatrix up = matrices[i + step - 2];
+    if (!activation.has_gate() && up.spec.is_permuted())
+      up.spec.column_order = ColumnOrder::kLikeGate;
+    banks_.push_back({matrices[i], up, matrices[i + step - 1], activation,
+                      slot_maps == nullptr ? nullptr : slot_maps + i / step * count_});
   }
 }
 
@@ -118,11 +122,8 @@ void Experts::run_banks(const ExpertCall& call, const OpContext& context) const 
   TensorElements<void> sum{call.y, call.dtype};
   for (const ExpertBank& bank : banks_) {
     const bool is_first = &bank == &banks_.front();
-    backend.run(MapIds{routing.pairs(), routing.ids, bank.slot_of_expert, static_cast<int>(count_),
-                       workspace.slots},
-                context);
     ExpertCall own = call;
-    own.routing.ids = {workspace.slots};
+    own.routing.slot_map = {{bank.slot_of_expert}, static_cast<int>(count_)};
     own.y = is_first ? call.y : workspace.rows;
     run_chunks(backend, bank, own, routing.tokens, plan_call(bank.spec(), shape, device_, context),
                context.with_workspace(workspace.rest));
@@ -177,8 +178,9 @@ void Experts::append_to(Descriptor& descriptor) const {
 std::string Experts::describe() const {
   std::string text;
   for (const ExpertBank& bank : banks_) {
-    text += fmt::format("gate {}; up {}; down {}; ", nn::describe(bank.gate.spec),
-                        nn::describe(bank.up.spec), nn::describe(bank.down.spec));
+    if (activation().has_gate()) text += fmt::format("gate {}; ", nn::describe(bank.gate.spec));
+    text +=
+        fmt::format("up {}; down {}; ", nn::describe(bank.up.spec), nn::describe(bank.down.spec));
   }
   const auto [kind, alpha, limit] = activation();
   return fmt::format("{}{}{}{}; on {}", text, to_string(kind),
@@ -194,7 +196,7 @@ void append_to(Descriptor& descriptor, const MatrixSpec& spec) {
     (descriptor.push_back(static_cast<std::int64_t>(fields)), ...);
   };
   append(codec, group_size, scale_type, offset_type, is_symmetric, experts, rows, columns, has_bias,
-         order, exceeds_float16, exceeds_bfloat16);
+         order);
 }
 
 std::string describe(const MatrixSpec& spec) {

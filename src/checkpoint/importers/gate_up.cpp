@@ -7,7 +7,8 @@
 //     MXFP4         [E, 2I, H / 32, 16]  [E, H, I / 32, 16]   bytes, with a scale for each 16
 //     NVFP4         [E, H / 2, 2I]       [E, I / 2, H]        bytes, with a scale for each 8
 //
-// The two shapes together tell plain from transposed. ModelOpt's NVFP4 may be either.
+// The two shapes together tell plain from transposed. ModelOpt's NVFP4 may be either. Without a
+// gate the shapes cannot tell, so up is [E, I, H].
 
 #include "checkpoint/importers/importers.h"
 #include "core/refuse.h"
@@ -119,30 +120,25 @@ std::array<Module, 3> from_fused_gate_up(const Weights& weights, const FusedName
                                          const Config& config) {
   const Stack gate_up(weights, names.gate_up);
   const Stack down(weights, names.down);
-  using enum ExpertTraits::GateUpOrder;
-  const std::string family = config.model_type();
-  const ExpertTraits::GateUpOrder order = config.family().experts.gate_up_order;
-  const bool is_interleaved = order == kInterleaved;
-  if (family.empty() || (order == kUnknown && gate_up.has_bias())) {
-    refuse("{} holds both gate and up, in an order that is not known for the model_type '{}'",
-           gate_up.weight().name, family);
-  }
+  const bool is_interleaved =
+      names.has_gate && config.is_interleaved(gate_up.weight().name, gate_up.has_bias());
 
-  const bool is_transposed = gate_up.shape()[1] == down.shape()[2];
+  const bool is_transposed = names.has_gate && gate_up.shape()[1] == down.shape()[2];
   const std::int64_t experts = down.shape()[0];
   const std::int64_t hidden_size = down.shape()[is_transposed ? 2 : 1];
   const std::int64_t intermediate_size = down.shape()[is_transposed ? 1 : 2];
-  const Shape expected = is_transposed ? Shape{experts, hidden_size, 2 * intermediate_size}
-                                       : Shape{experts, 2 * intermediate_size, hidden_size};
+  const std::int64_t rows = (names.has_gate ? 2 : 1) * intermediate_size;
+  const Shape expected =
+      is_transposed ? Shape{experts, hidden_size, rows} : Shape{experts, rows, hidden_size};
   check_shape({gate_up.weight().name, TensorView{.shape = gate_up.shape()}}, expected,
               down.weight());
 
   const Scheme scheme = config.scheme();
-  const int step = is_interleaved ? 2 : 1;
-  return {gate_up.module({intermediate_size, 0, step}, is_transposed, scheme),
-          gate_up.module({intermediate_size, is_interleaved ? 1 : intermediate_size, step},
-                         is_transposed, scheme),
-          down.module({hidden_size, 0, 1}, is_transposed, scheme)};
+  const auto half = [&](int index) {
+    return gate_up.module(Half{index, is_interleaved}.rows(intermediate_size), is_transposed,
+                          scheme);
+  };
+  return {half(0), half(names.has_gate ? 1 : 0), down.module({hidden_size}, is_transposed, scheme)};
 }
 
 }  // namespace switchglu::importers

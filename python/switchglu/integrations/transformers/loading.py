@@ -19,6 +19,7 @@ from ... import _core
 from ..._arguments import dtype_name
 from ..._files import read_object
 from ..._hub import find_model
+from ..._layers import check_act_bits
 from ...torch import SwitchGLU
 from ...torch._modules import resolve_device
 from ..layers import DeclinedError, PathWatch
@@ -40,7 +41,14 @@ class _Lazy:
         return torch.from_numpy(self._read())[index].contiguous()
 
 
-def load(name: str | os.PathLike[str], device: object, dtype: Any, revision: str | None) -> Any:
+def load(
+    name: str | os.PathLike[str],
+    device: object,
+    dtype: Any,
+    revision: str | None,
+    act_bits: int | None,
+) -> Any:
+    check_act_bits(act_bits)
     device, dtype = resolve_device(device), None if dtype == "auto" else dtype
     if dtype is not None and dtype_name(dtype) not in _FLOATS:
         raise ValueError(f"dtype is {dtype_name(dtype)}: expected float32, float16 or bfloat16")
@@ -77,7 +85,7 @@ def load(name: str | os.PathLike[str], device: object, dtype: Any, revision: str
         metadata = checkpoint.spec(prefix).describe()
         _check_layer(prefix, metadata, shape, module.has_bias)
         keywords = rules.activation_of(module)
-        keywords["device"] = device
+        keywords["device"], keywords["act_bits"] = device, act_bits
         layer = SwitchGLU.load(path, prefix, **keywords)
         hf_experts.warm(layer, chosen, hf_experts.top_k_of(module))
         hf_experts.guard_moves(model, key, layer.device)
@@ -134,9 +142,13 @@ def _is_zero_bias(name: str, readers: mlx_names.Readers) -> bool:
     return name.endswith(".bias") and name in readers and not readers[name]().any()
 
 
+def _projections_of(metadata: dict[str, Any]) -> list[str]:
+    return [name for name in ("gate", "up", "down") if name in metadata]
+
+
 def _is_quantized(metadata: dict[str, Any]) -> bool:
     """Experts that differ in format count as quantized, since one tensor cannot hold them."""
-    modes = {metadata[projection]["mode"] for projection in ("gate", "up", "down")}
+    modes = {metadata[projection]["mode"] for projection in _projections_of(metadata)}
     return modes != {"none"} or "other_experts" in metadata
 
 
@@ -146,7 +158,7 @@ def _check_layer(prefix: str, metadata: dict[str, Any], shape: tuple[int, ...], 
         raise ValueError(
             f"{prefix} has (experts, hidden, intermediate) {stored}: config.json gives {shape}"
         )
-    for projection in ("gate", "up", "down"):
+    for projection in _projections_of(metadata):
         if bias and not metadata[projection]["bias"]:
             raise ValueError(f"the {projection} projection of {prefix} lacks the model's bias")
         if metadata[projection]["bias"] and not bias and metadata[projection]["mode"] == "none":
@@ -164,7 +176,8 @@ def _finish(model: Any, name: str | os.PathLike[str], folder: Path) -> None:
 
 def _decoder_layer(name: str) -> str:
     """What a checkpoint and a model call the modules inside one differs."""
-    found = _DECODER_LAYER.match(name)
+    # Nemotron-H's checkpoints call the model its backbone.
+    found = _DECODER_LAYER.match(name.replace("backbone.", "model.", 1))
     return found[0] if found else name
 
 
