@@ -16,7 +16,6 @@ _COLORS = {
     "humming": "#e69f00",
     "marlin": "#3aa68b",
     "triton_kernels": "#cc79a7",
-    "vllm_marlin": "#1d6b57",
     "vllm_triton": "#8250df",
     "deep_gemm": "#d55e00",
 }

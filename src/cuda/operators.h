@@ -39,7 +39,6 @@ void launch(const GatedActivation& op, const OpContext& context, const Gpu& gpu)
 void launch(const GatherColumns& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatherRows& op, const OpContext& context, const Gpu& gpu);
 void launch(const Gemm& op, const OpContext& context, const Gpu& gpu);
-void launch(const MapIds& op, const OpContext& context, const Gpu& gpu);
 void launch(const Penalties& op, const OpContext& context, const Gpu& gpu);
 void launch(const Quantize& op, const OpContext& context, const Gpu& gpu);
 void launch(const RopeAppend& op, const OpContext& context, const Gpu& gpu);

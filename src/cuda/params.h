@@ -132,6 +132,7 @@ struct GemmInput {
 
 enum class Epilogue : std::uint8_t {
   kActivate,      ///< applies the gated activation to gate and up, into `intermediate`
+  kSquareRelu,    ///< applies squared ReLU to up alone, into `intermediate`
   kStoreFloat32,  ///< stores gate or up in `floats`
   kStore,         ///< stores each pair's row in `y`
   kScaleFloat32,  ///< stores each pair's row times its routing weight in `floats`
@@ -140,9 +141,7 @@ enum class Epilogue : std::uint8_t {
 };
 
 /// Returns whether a GEMM writes its rows in the caller's order of pairs, even after a sort.
-constexpr bool is_last(Epilogue epilogue) {
-  return epilogue != Epilogue::kActivate && epilogue != Epilogue::kStoreFloat32;
-}
+constexpr bool is_last(Epilogue epilogue) { return epilogue >= Epilogue::kStore; }
 constexpr bool applies_scores(Epilogue epilogue) {
   return is_last(epilogue) && epilogue != Epilogue::kStore;
 }

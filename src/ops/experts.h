@@ -66,7 +66,10 @@ struct Routing {
   [[nodiscard]] SWITCHGLU_INLINE int pairs() const { return tokens * top_k; }
 
   [[nodiscard]] SWITCHGLU_INLINE int expert(int pair) const {
-    return ids.data == nullptr ? 0 : Ids::checked(slot_map(expert_map(ids.at(pair))), experts);
+    return expert_of(ids.data == nullptr ? 0 : ids.at(pair));
+  }
+  [[nodiscard]] SWITCHGLU_INLINE int expert_of(std::uint64_t id) const {
+    return Ids::checked(slot_map(expert_map(id)), experts);
   }
 
   /// The score may be anything, NaN included, where the pair has no expert.

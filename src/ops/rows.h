@@ -58,20 +58,6 @@ struct Add {
   }
 };
 
-/// mapped[i] = map[ids[i]], or `kNoId` for an id outside the map.
-struct MapIds {
-  std::int64_t count = 0;
-  Ids ids;
-  const std::int32_t* map = nullptr;
-  int map_size = 0;
-  std::int32_t* mapped = nullptr;
-
-  SWITCHGLU_INLINE void operator()(std::int64_t i) const {
-    const int id = ids.below(map_size, i);
-    mapped[i] = id == kNoId ? kNoId : map[id];
-  }
-};
-
 /// Gives each pair its row of x in its expert's column order:
 /// y[pair, k] = x[pair / pairs_per_row, order[expert, k]]. A pair without an expert gets zeros.
 struct GatherColumns {

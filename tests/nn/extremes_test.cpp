@@ -90,6 +90,7 @@ class RescaledGlu {
   }
 
   [[nodiscard]] const Weights& weights() const { return weights_; }
+  [[nodiscard]] LoadOptions options() const { return synthetic_.options(); }
 
  private:
   SyntheticGlu synthetic_;
@@ -150,7 +151,7 @@ TEST_P(Extremes, WeightsOfAnyMagnitudeInRowsThatDiffer) {
       RescaledGlu glu(spec);
       glu.rescale("up_proj", by_row(up));
       glu.rescale("down_proj", by_row(down));
-      const Layer layer = load(glu.weights(), {});
+      const Layer layer = load(glu.weights(), glu.options());
       for (const int tokens : {1, 7, 20}) {
         Batch batch = bench::random_batch(spec, tokens, 2, x);
         for (float& score : batch.scores) score /= 16;
@@ -193,7 +194,7 @@ TEST_P(Extremes, ALargeScaleThatMeetsZerosLeavesItsRowAlone) {
         return group == 0 ? large : 0;
       });
     }
-    const Layer layer = load(glu.weights(), {});
+    const Layer layer = load(glu.weights(), glu.options());
     const SyntheticGlu ordinary(spec);
     const auto kernel_of = [&, type = dtype](const Layer& loaded) {
       return loaded.packed.plan(80, 2, type, GetParam().options()).kernel;

@@ -18,7 +18,7 @@ from switchglu.cli.shapes import Shape
 torch = pytest.importorskip("torch")
 
 from bench.peers import arms, checkpoints, reference, rehearsal, report  # noqa: E402
-from bench.peers.arms import marlin_layout, ours  # noqa: E402
+from bench.peers.arms import ours  # noqa: E402
 from bench.peers.arms.arm import Arm  # noqa: E402
 from bench.peers.compare import compare  # noqa: E402
 from bench.peers.trial import Trial  # noqa: E402
@@ -133,21 +133,13 @@ def test_a_run_goes_on_without_a_missing_peer(shape, monkeypatch, tmp_path):
     ("shape", "scheme", "peers"),
     [
         (PLAIN, "fp8", "humming vllm_triton deep_gemm"),
-        (PLAIN, "awq", "humming marlin triton_kernels vllm_marlin grouped_mm"),
+        (PLAIN, "awq", "humming marlin triton_kernels grouped_mm"),
         (CLIPPED, "mlx", "humming marlin triton_kernels grouped_mm"),
     ],
 )
 def test_the_peers_that_suit_a_gpu(shape, scheme, peers):
     run = dataclasses.replace(workload(shape), device="cuda", scheme=scheme)
     assert [name for name, peer in arms.PEERS.items() if peer.suits(run)] == peers.split()
-
-
-@pytest.mark.parametrize(
-    ("tokens", "skewed", "blocks"),
-    [(1, False, [8, 16]), (64, False, [16, 32, 48]), (20, True, [8, 16, 32])],
-)
-def test_marlin_block_sizes(tokens, skewed, blocks):
-    assert marlin_layout.blocks(workload(skewed=skewed), tokens) == blocks
 
 
 def test_the_fused_path_is_asserted(monkeypatch):

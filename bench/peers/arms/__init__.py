@@ -48,7 +48,6 @@ PEERS = {
     "marlin": Peer("marlin", "Marlin MoE", ["sglang"]),
     "triton_kernels": Peer("triton_kernels", "triton_kernels", ["vllm", "triton"]),
     # These load after triton_kernels, since vLLM would otherwise import that package first.
-    "vllm_marlin": Peer("vllm_marlin", "vLLM Marlin MoE", ["vllm"], formats=("affine4",)),
     "vllm_triton": Peer("vllm_triton", "vLLM Triton", ["vllm", "triton"], formats=("fp8",)),
     "deep_gemm": Peer("deep_gemm", "DeepGEMM", ["vllm", "sglang"], formats=("fp8",)),
     "grouped_mm": Peer("grouped_mm", "transformers grouped_mm", ["transformers"], ("cpu", "cuda")),

@@ -16,6 +16,11 @@ __device__ inline float2 activate(const Activation& activation, float2 gate, flo
   return {form(gate.x, up.x, sigmoid), form(gate.y, up.y, sigmoid)};
 }
 
+/// NaN passes through.
+__device__ inline float2 squared_relu(float2 up) {
+  return times(up, {fmaxf(up.x, 0), fmaxf(up.y, 0)});
+}
+
 /// A matrix's global scale and two rows' learned biases.
 struct ScaleAndBias {
   float scale = 1;
@@ -76,6 +81,7 @@ class WarpEpilogue {
     if (n_tiles_ == 0) return;
     const Epilogue epilogue = gemm_.epilogue;
     if (epilogue == Epilogue::kStore) return write_y(sums);
+    if (epilogue == Epilogue::kSquareRelu) return write_squared_relu(sums);
     if (epilogue != Epilogue::kActivate && epilogue != Epilogue::kScaleRounded) {
       return write_scaled<float, true>(sums, gemm_.floats);
     }
@@ -184,6 +190,18 @@ class WarpEpilogue {
         batch.values[0][i] = activate(activation, batch.values[0][i], batch.values[1][i]);
       }
       write<kChecked>(to, batch, 0);
+    });
+  }
+
+  __device__ __forceinline__ void write_squared_relu(const Consumer& sums) {
+    const Column<X> to = column_in<X>(gemm_.intermediate.data);
+    for_each_batch<true>(sums, [&](Batch& batch) SWITCHGLU_INLINE_LAMBDA {
+#pragma unroll
+      for (int which = 0; which < kWarpNTiles; ++which) {
+#pragma unroll
+        for (float2& values : batch.values[which]) values = squared_relu(values);
+        write<true>(to, batch, which);
+      }
     });
   }
 

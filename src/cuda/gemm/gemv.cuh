@@ -355,6 +355,10 @@ __global__ void __launch_bounds__(GemvShape::kMaxWarps* kWarpSize,
     return;
   }
   const float2 values = reduce_splits<GemvShape::kMaxWarps>(gemv_stages, warp_bytes, warps);
+  if (gemm.epilogue == Epilogue::kSquareRelu) {
+    return store_intermediate<X, 4>(gemm.intermediate, layout.padded_n(), writes ? y_row : -1, row,
+                                    squared_relu(values));
+  }
   if (!writes) return;
   if (gemm.epilogue == Epilogue::kStoreFloat32 || gemm.epilogue == Epilogue::kScaleFloat32) {
     *reinterpret_cast<float2*>(gemm.floats + y_row * layout.padded_n() + row) = values;

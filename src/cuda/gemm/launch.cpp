@@ -37,6 +37,19 @@ KernelFn<GroupedParams> grouped_kernel(GemmKernel kernel, const Format& format, 
   return format.is_symmetric ? kernels.symmetric_wgmma : kernels.grouped_wgmma;
 }
 
+/// The matrices that a call multiplies, in order.
+class GluMatrices {
+ public:
+  explicit GluMatrices(const GluSpec& spec)
+      : all_{spec.gate, spec.up, spec.down}, first_(spec.has_gate() ? 0 : 1) {}
+
+  [[nodiscard]] std::span<const MatrixSpec> span() const { return std::span(all_).subspan(first_); }
+
+ private:
+  std::array<MatrixSpec, 3> all_;
+  int first_;
+};
+
 /// What the sort writes: the sorted routing, and the scheduler's counters, which it clears.
 struct SortWorkspace {
   static constexpr int kMaxLaunches = 3;
@@ -94,7 +107,7 @@ struct GluWorkspace {
     results.data = arena.take<std::byte>(result_values * static_cast<int>(size_of(result_type)));
     if (path == Path::kGatherQmm) {
       gate = arena.take<float>(values);
-      up = arena.take<float>(values);
+      up = spec.has_gate() ? arena.take<float>(values) : gate;
     }
     if (kernel == GemmKernel::kGroupedFp8) {
       const std::int64_t x_rows = spec.gate.is_permuted() ? pairs : call.routing.tokens;
@@ -255,7 +268,8 @@ std::size_t sort_bytes(int pairs) {
 
 CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpContext& context,
               const Gpu& gpu) {
-  const std::array matrices{spec.gate, spec.up, spec.down};
+  const GluMatrices all(spec);
+  const std::span matrices = all.span();
   for (const MatrixSpec& matrix : matrices) check_has_kernels(matrix, call.dtype);
   const OpContext allowed = path == Path::kFused ? context : context.exact();
   const auto bytes_of = [&](GemmKernel kernel, int tokens) {
@@ -292,8 +306,8 @@ void launch(const ExpertBank& weights, const ExpertCall& call, const CallPlan& p
   const Launcher launcher{gpu, context.stream};
   const GluWorkspace workspace(context.workspace, weights.spec(), call, plan.path,
                                static_cast<GemmKernel>(plan.kernel));
-  GemmSequence gemms(std::array{weights.gate.spec, weights.up.spec, weights.down.spec}, call, plan,
-                     workspace.sort, launcher);
+  const bool has_gate = weights.activation.has_gate();
+  GemmSequence gemms(GluMatrices(weights.spec()).span(), call, plan, workspace.sort, launcher);
   const GemmInput x = input_of(call, weights.gate.spec);
   GemmParams down{.x = {.data = workspace.activations.data,
                         .stride = Layout(weights.gate.spec).padded_n(),
@@ -305,7 +319,7 @@ void launch(const ExpertBank& weights, const ExpertCall& call, const CallPlan& p
                   .floats = static_cast<float*>(workspace.results.data),
                   .y = call.y};
   GemmParams gate_up{.x = x,
-                     .epilogue = Epilogue::kActivate,
+                     .epilogue = has_gate ? Epilogue::kActivate : Epilogue::kSquareRelu,
                      .activation = weights.activation,
                      .intermediate = workspace.activations};
   const Routing& routing = call.routing;
@@ -325,8 +339,10 @@ void launch(const ExpertBank& weights, const ExpertCall& call, const CallPlan& p
     if (call.up_x != nullptr) up_x.data = call.up_x;
     gemms.launch(gemms.tile({.x = x, .epilogue = Epilogue::kStoreFloat32, .floats = workspace.gate},
                             weights.gate));
-    gemms.launch(gemms.tile(
-        {.x = up_x, .epilogue = Epilogue::kStoreFloat32, .floats = workspace.up}, weights.up));
+    if (has_gate) {
+      gemms.launch(gemms.tile(
+          {.x = up_x, .epilogue = Epilogue::kStoreFloat32, .floats = workspace.up}, weights.up));
+    }
     launch_activate(launcher,
                     {weights.activation, workspace.gate, workspace.up, workspace.activations,
                      call.routing.pairs(), down.x.stride},

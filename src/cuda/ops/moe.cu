@@ -49,11 +49,16 @@ template <int kThreads, bool kWideIds>
 __device__ void count_pairs(Routing routing, int mine, unsigned* bins) {
   routing.ids.wide = kWideIds;
   for (int first = threadIdx.x; first < routing.pairs(); first += kSortLoads * kThreads) {
+    std::uint64_t ids[kSortLoads] = {};
+    if (routing.ids.data != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kSortLoads; ++i) {
+        ids[i] = routing.ids.at(min(first + i * kThreads, routing.pairs() - 1));
+      }
+    }
     int experts[kSortLoads];
 #pragma unroll
-    for (int i = 0; i < kSortLoads; ++i) {
-      experts[i] = routing.expert(min(first + i * kThreads, routing.pairs() - 1));
-    }
+    for (int i = 0; i < kSortLoads; ++i) experts[i] = routing.expert_of(ids[i]);
 #pragma unroll
     for (int i = 0; i < kSortLoads; ++i) {
       const int pair = first + i * kThreads;

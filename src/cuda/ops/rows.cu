@@ -120,10 +120,6 @@ void launch(const Add& op, const OpContext& context, const Gpu& gpu) {
   launch_for_each({gpu, context.stream}, op.count, op);
 }
 
-void launch(const MapIds& op, const OpContext& context, const Gpu& gpu) {
-  launch_for_each({gpu, context.stream}, op.count, op);
-}
-
 void launch(const GatherColumns& op, const OpContext& context, const Gpu& gpu) {
   const std::int64_t count = std::int64_t{op.routing.pairs()} * op.columns;
   if (size_of(op.dtype) == 2) {
@@ -140,7 +136,6 @@ void launch_list_experts(const Launcher& launch, const Broadcast& broadcast, int
 
 void prepare_rows(const Gpu& gpu) {
   prepare(for_each_kernel<Add>, gpu);
-  prepare(for_each_kernel<MapIds>, gpu);
   prepare(for_each_kernel<GatherElement<std::uint16_t>>, gpu);
   prepare(for_each_kernel<GatherElement<std::uint32_t>>, gpu);
 }
