@@ -19,12 +19,6 @@ inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kWarpNTiles = 2;
 inline constexpr int kMaxStages = 8;
 
-/// Returns whether FP8 MMAs take a format's codes as they are. Otherwise its weights are rounded to
-/// E4M3.
-constexpr bool has_exact_fp8(int bits, int group_size, bool has_zero_points) {
-  return group_size == tile_k(bits) && (bits == 8 || has_zero_points);
-}
-
 // Each kernel's shape. `kStaticBytes` bounds its static shared memory, which the kernel asserts.
 
 struct GemvShape {
@@ -57,7 +51,7 @@ struct GroupedWgmmaShape {
   static constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
   static constexpr int kThreads = (kConsumerWarps + kWarpgroupWarps) * kWarpSize;
   static constexpr int kTileM = 144;  ///< the most whose accumulators fit in the registers
-  static constexpr int kStepM = 16;   ///< an M-tile costs as much as the next multiple of this
+  static constexpr int kStepM = 16;   ///< an expert is cut into M-tiles at multiples of this
   static constexpr int kDescriptorStages = 4;
   static constexpr int kStaticBytes = 11 << 10;
 };

@@ -35,6 +35,12 @@ std::span<const CodecInfo> codecs();
 
 inline constexpr int kSymmetricZeroPoint = 8;
 
+/// Returns whether FP8 MMAs take a format's codes as they are. Otherwise its weights are rounded to
+/// E4M3.
+constexpr bool has_exact_fp8(int bits, int group_size, bool has_zero_points) {
+  return group_size == 128 && (bits == 8 || has_zero_points);
+}
+
 /// A codec with the choices that it leaves to run time.
 struct Format {
   std::size_t codec = 0;                ///< in `Codecs`

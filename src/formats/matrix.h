@@ -37,11 +37,13 @@ struct MatrixSpec {
   /// that type. See ops/scale_range.h.
   bool exceeds_float16 = false;
   bool exceeds_bfloat16 = false;
+  bool exceeds_e4m3 = false;
 
   [[nodiscard]] bool is_permuted() const { return column_order != ColumnOrder::kNatural; }
   [[nodiscard]] bool exceeds(DType dtype) const {
-    return dtype == DType::kFloat16 ? exceeds_float16
-                                    : dtype == DType::kBFloat16 && exceeds_bfloat16;
+    if (dtype == DType::kFloat16) return exceeds_float16;
+    if (dtype == DType::kBFloat16) return exceeds_bfloat16;
+    return dtype == DType::kE4M3 && exceeds_e4m3;
   }
   [[nodiscard]] std::int64_t groups() const {
     return format.group_size == 0 ? 0 : columns / format.group_size;

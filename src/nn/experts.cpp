@@ -189,8 +189,8 @@ std::string Experts::describe() const {
 }
 
 void append_to(Descriptor& descriptor, const MatrixSpec& spec) {
-  const auto& [format, experts, rows, columns, has_bias, order, exceeds_float16, exceeds_bfloat16] =
-      spec;
+  const auto& [format, experts, rows, columns, has_bias, order, exceeds_float16, exceeds_bfloat16,
+               exceeds_e4m3] = spec;
   const auto& [codec, group_size, scale_type, offset_type, is_symmetric] = format;
   const auto append = [&](auto... fields) {
     (descriptor.push_back(static_cast<std::int64_t>(fields)), ...);
@@ -201,11 +201,12 @@ void append_to(Descriptor& descriptor, const MatrixSpec& spec) {
 
 std::string describe(const MatrixSpec& spec) {
   constexpr std::array kOrders{"", ", act-order", ", in gate's act-order"};
-  return fmt::format("{} x {} x {} in {}{}{}{}{}", spec.experts, spec.rows, spec.columns,
+  return fmt::format("{} x {} x {} in {}{}{}{}{}{}", spec.experts, spec.rows, spec.columns,
                      to_string(spec.format), spec.has_bias ? " with a bias" : "",
                      kOrders[static_cast<int>(spec.column_order)],
                      spec.exceeds_float16 ? ", past float16's range" : "",
-                     spec.exceeds_bfloat16 ? ", past bfloat16's range" : "");
+                     spec.exceeds_bfloat16 ? ", past bfloat16's range" : "",
+                     spec.exceeds_e4m3 ? ", past FP8's range" : "");
 }
 
 }  // namespace switchglu::nn

@@ -64,7 +64,7 @@ void overwrite(const State& old, const State& fresh) {
   if (fresh.layout() != old.layout()) {
     refuse("the update has {}: expected {}", fresh.describe_all(), old.describe_all());
   }
-  old.packed().overwrite_with(fresh.packed(), old.device);
+  old.packed().overwrite_with(fresh.packed(), old.device, old.quantizes_activations);
 }
 
 /// Refuses tensors whose shapes, types, devices or addresses do not fit a layer of `inputs` and

@@ -13,7 +13,7 @@ namespace switchglu::nn {
 
 namespace {
 
-constexpr std::array kNarrowTypes{DType::kFloat16, DType::kBFloat16};
+constexpr std::array kNarrowTypes{DType::kFloat16, DType::kBFloat16, DType::kE4M3};
 
 /// Packs a projection's matrices at `out`, and returns the range of their scales.
 ScaleRange pack_experts(const StoredProjection& projection, std::byte* out, std::int64_t slot_bytes,
@@ -66,6 +66,7 @@ void pack_slots(const SlotContents& contents, Device device, Arena& arena,
     const ScaleRange range = pack_experts(projection, data, slot_bytes, device);
     spec.exceeds_float16 = range.exceeds(DType::kFloat16, spec.format);
     spec.exceeds_bfloat16 = range.exceeds(DType::kBFloat16, spec.format);
+    spec.exceeds_e4m3 = range.exceeds(DType::kE4M3, spec.format);
     std::byte* order = spec.is_permuted() ? data + backend.packed_bytes(spec) : nullptr;
     for (std::int64_t expert = 0; order != nullptr && expert < spec.experts; ++expert) {
       backend.upload(order + expert * slot_bytes, projection.order_of(expert).data(),
@@ -149,10 +150,12 @@ void PackedBuffer::append_ranges_to(Descriptor& descriptor) const {
   }
 }
 
-void PackedBuffer::overwrite_with(const PackedBuffer& other, Device device) const {
+void PackedBuffer::overwrite_with(const PackedBuffer& other, Device device,
+                                  bool quantizes_activations) const {
   for (std::size_t i = 0; i < matrices.size(); ++i) {
     const MatrixSpec& spec = other.matrices[i].spec;
     for (const DType dtype : kNarrowTypes) {
+      if (dtype == DType::kE4M3 && !quantizes_activations) continue;
       if (!spec.exceeds(dtype) || matrices[i].spec.exceeds(dtype)) continue;
       refuse(
           "the new {} x {} matrices have scales past {}'s range, unlike the old ones, and so need "

@@ -25,11 +25,11 @@ struct PackedBuffer {
   /// Returns the same over a copy of the memory, which the caller keeps.
   [[nodiscard]] PackedBuffer relocated(const void* copy) const;
 
-  /// Appends which 16-bit types the matrices' scales exceed.
+  /// Appends which narrow types the matrices' scales exceed.
   void append_ranges_to(Descriptor& descriptor) const;
   /// Waits for the device, and then copies a buffer of the same layout over this one's memory.
   /// Refuses scales that exceed a type which this one's do not, since calls were planned for those.
-  void overwrite_with(const PackedBuffer& other, Device device) const;
+  void overwrite_with(const PackedBuffer& other, Device device, bool quantizes_activations) const;
 };
 
 /// Reads a few experts at a time, so it needs about a twentieth of a layer besides the buffer.

@@ -96,8 +96,10 @@ ScaleRange ScaleRange::of(const MatrixSpec& spec, const OwnedMatrix& matrix) {
                     view,
                     codec.has_offsets && !codec.has_zero_points ? std::ldexp(1.0F, -codec.bits) : 0,
                     static_cast<Row*>(rows.get())});
+  // Codes less their stored zero points leave more room for a scale than bare codes do.
+  const float divided = codec.has_zero_points && !spec.format.is_symmetric ? 0x1p6F : 0x1p-5F;
   for (const auto [largest, least] : download<Row>(matrix.device, rows.get(), spec.rows)) {
-    range.include({largest, largest / least});
+    range.include({largest, largest / least, largest >= divided ? largest / least : 1});
   }
   return range;
 }
@@ -105,17 +107,23 @@ ScaleRange ScaleRange::of(const MatrixSpec& spec, const OwnedMatrix& matrix) {
 void ScaleRange::include(const ScaleRange& other) {
   largest = std::max(largest, other.largest);
   spread = std::max(spread, other.spread);
+  divided_spread = std::max(divided_spread, other.divided_spread);
 }
 
 bool ScaleRange::exceeds(DType dtype, const Format& format) const {
   // Near float32's end a dequantized weight, or its row's power of two, would overflow.
   if (largest >= 0x1p100F) return true;
-  // A row is divided by at most 2^5 times its largest magnitude, and bfloat16 reaches 2^-133.
+  // A row is divided by at most 2^6 times its largest magnitude, and bfloat16 reaches 2^-133.
   if (dtype == DType::kBFloat16) return largest > 0x1p12F && spread > 0x1p90F;
+  if (dtype == DType::kE4M3) {
+    const CodecInfo& codec = format.info();
+    return spread > (has_exact_fp8(codec.bits, format.group_size, codec.has_zero_points) ? 0x1p29F
+                                                                                         : 0x1p10F);
+  }
   // E4M3 scales give weights that float16 holds exactly. So do float16 scales but for a rounding,
-  // while no row has to be divided. A row that is divided keeps 10 binades for its smaller groups.
+  // unless a row has to be divided. A row that is divided keeps 10 binades for its smaller groups.
   if (format.scale_type == DType::kE4M3) return false;
-  if (format.scale_type == DType::kFloat16) return largest >= 0x1p-5F && spread > 0x1p10F;
+  if (format.scale_type == DType::kFloat16) return divided_spread > 0x1p10F;
   // Symmetric weights are dequantized in float16 too, whatever the type of their scales.
   if (format.is_symmetric) return spread > 0x1p10F;
   // Other scales are applied in float32, which puts a row's largest at the top of float16's range.

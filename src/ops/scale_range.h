@@ -31,13 +31,16 @@ struct ScaleRange {
   /// The greatest ratio between two magnitudes of one row. Groups that are negligible even for
   /// bfloat16, such as those of zeros, do not count.
   float spread = 1;
+  /// The same among the rows that prefill has to divide, to bring their scales into float16.
+  float divided_spread = 1;
 
   /// An unquantized matrix has no groups, and so the default range.
   static ScaleRange of(const MatrixSpec& spec, const OwnedMatrix& matrix);
 
   void include(const ScaleRange& other);
 
-  /// Returns whether weights of `format` in this range lose more than a rounding as `dtype`.
+  /// Returns whether weights of `format` in this range lose more than a rounding as `dtype`. That
+  /// is a 16-bit type, or E4M3 for `act_bits=8`.
   [[nodiscard]] bool exceeds(DType dtype, const Format& format) const;
 };
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "testing/reference.h"
+#include "tests/support/rescaled_glu.h"
 #include "tests/support/target.h"
 
 namespace switchglu::test {
@@ -96,6 +97,41 @@ TEST_P(ActBits, PaddingRowsWithoutScoresAndMisalignedTokensWork) {
   expect_near(layer, batch, {.skew = 2});
   batch.scores.clear();
   expect_near(layer, batch);
+}
+
+TEST_P(ActBits, ExpertsWithoutAGateAreNearFloat64) {
+  GluSpec spec = small_spec(2);
+  spec.activation = {Activation::Kind::kRelu2};
+  const SyntheticGlu synthetic(spec);
+  const Layer layer = load_8_bits(synthetic);
+  EXPECT_TRUE(quantizes(layer, kManyTokens));
+  expect_near(layer, random_batch(spec, kManyTokens, 2, DType::kBFloat16));
+}
+
+TEST_P(ActBits, LongRowsAreNearFloat64AndLongerOnesAreNotQuantizedOnAGpu) {
+  const auto spec_of = [](std::int64_t hidden) { return small_spec(2, hidden, 64); };
+  const SyntheticGlu longest(spec_of(16384));
+  const Layer layer = load_8_bits(longest);
+  EXPECT_TRUE(quantizes(layer, 200));
+  if (!is_gpu()) return;
+  expect_near(layer, random_batch(spec_of(16384), 200, 2, DType::kBFloat16));
+  EXPECT_FALSE(quantizes(load_8_bits(SyntheticGlu(spec_of(16384 + 64))), 200));
+}
+
+TEST_P(ActBits, ALargeScaleThatMeetsZerosLeavesItsRowAlone) {
+  const GluSpec spec = small_spec(2, 256, 64, DType::kBFloat16);
+  for (const int power : {6, 16}) {
+    RescaledGlu glu(spec);
+    glu.rescale("up_proj",
+                [&](std::int64_t /*row*/, std::int64_t group) { return group == 0 ? power : 0; });
+    const Layer layer = load(glu.weights(), {.act_bits = 8});
+    EXPECT_EQ(quantizes(layer, kManyTokens), power == 6 || !is_gpu());
+    Batch batch = random_batch(spec, kManyTokens, 2, DType::kBFloat16);
+    for (std::size_t i = 0; i < batch.x.size(); ++i) {
+      if (i % spec.hidden_size() < 64) batch.x[i] = 0;
+    }
+    expect_near(layer, batch);
+  }
 }
 
 TEST_P(ActBits, EachTokenHasItsOwnScale) {

@@ -9,6 +9,7 @@
 
 #include "checkpoint/import.h"
 #include "testing/reference.h"
+#include "tests/support/rescaled_glu.h"
 #include "tests/support/target.h"
 
 namespace switchglu::test {
@@ -58,44 +59,6 @@ class FirstColumnGlu {
  private:
   std::int64_t experts_, width_;
   std::vector<float> gate_, up_, down_;
-};
-
-/// Synthetic weights that are multiplied by powers of two.
-class RescaledGlu {
- public:
-  explicit RescaledGlu(const GluSpec& spec) : synthetic_(spec), weights_(synthetic_.weights()) {}
-
-  /// `power(row, column)` is for a weight, or for a group if there are scales.
-  template <class Power>
-  void rescale(const std::string& projection, const Power& power) {
-    const std::string module = "switch_mlp." + projection;
-    for (const char* part : {".scales", ".biases", ".weight"}) {
-      const auto found = weights_.find(module + part);
-      if (found == weights_.end()) continue;
-      if (found->first.ends_with(".weight") && weights_.contains(module + ".scales")) continue;
-      TensorView& tensor = found->second;
-      std::byte* scaled = storage_.emplace_back(tensor.bytes()).data();
-      for (std::int64_t i = 0; i < tensor.shape.elements(); ++i) {
-        const int exponent = power(i / tensor.shape[-1], i % tensor.shape[-1]);
-        if (is_float(tensor.dtype)) {
-          const float value = read_float(tensor.data, tensor.dtype, i);
-          write_float(scaled, tensor.dtype, i, std::ldexp(value, exponent));
-        } else {  // E8M0
-          const int biased = static_cast<const std::uint8_t*>(tensor.data)[i];
-          scaled[i] = static_cast<std::byte>(biased + exponent);
-        }
-      }
-      tensor.data = scaled;
-    }
-  }
-
-  [[nodiscard]] const Weights& weights() const { return weights_; }
-  [[nodiscard]] LoadOptions options() const { return synthetic_.options(); }
-
- private:
-  SyntheticGlu synthetic_;
-  Weights weights_;
-  std::vector<std::vector<std::byte>> storage_;
 };
 
 Format int4_format(DType scales, bool is_symmetric) {
@@ -171,7 +134,8 @@ TEST_P(Extremes, ALargeScaleThatMeetsZerosLeavesItsRowAlone) {
   };
   constexpr DType kHalf = DType::kFloat16;
   constexpr DType kBrain = DType::kBFloat16;
-  std::vector<Case> cases{{int4_format(kBrain, false), kHalf, 14, true},
+  std::vector<Case> cases{{int4_format(kHalf, false), kHalf, 20, false},
+                          {int4_format(kBrain, false), kHalf, 14, true},
                           {int4_format(kBrain, true), kHalf, 7, true},
                           {int4_format(kBrain, true), kHalf, 14, false},
                           {make_format("fp8", 0, 64, kHalf), kHalf, 14, true},
@@ -182,7 +146,9 @@ TEST_P(Extremes, ALargeScaleThatMeetsZerosLeavesItsRowAlone) {
     for (const int bits : {2, 3, 4, 8}) formats.push_back(make_format("affine", bits, 64, dtype));
     for (const Format& format : formats) {
       cases.push_back({format, dtype, harmless, true});
-      cases.push_back({format, dtype, harmful, false});
+      // float16 has room for such scales beside stored zero points.
+      const bool has_room = dtype == kHalf && format == int4_format(kHalf, false);
+      cases.push_back({format, dtype, has_room ? 12 : harmful, has_room});
     }
   }
   for (const auto& [format, dtype, power, may_round_weights] : cases) {

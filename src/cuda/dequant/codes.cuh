@@ -80,7 +80,7 @@ struct CodeConverter<Code, X, false, CodeFamily::kUnsigned> {
   using Bits = HalfOps<Operand>;
   static constexpr bool kOverflowsMantissa = Code::kBits > Bits::kMantissa;
   /// float32 results have no digits to spare, so there the bias is subtracted from each code.
-  static constexpr bool kSubtracts = sizeof(X) == 4;
+  static constexpr bool kSubtractsBias = sizeof(X) == 4;
 
   /// A smaller bias costs fewer digits when it is subtracted from a group's sum. bfloat16 results
   /// have digits to spare, and save a shift with the code at the bottom. Two narrow codes share a
@@ -90,7 +90,7 @@ struct CodeConverter<Code, X, false, CodeFamily::kUnsigned> {
     return Bits::kIsBFloat ? Bits::kMantissa - odd * kShared : Code::kBits + !odd * kShared;
   }
   static constexpr float magic_bias(bool odd) {
-    return kSubtracts ? 0 : (kOverflowsMantissa ? -1 : 1) * (1 << power(odd));
+    return kSubtractsBias ? 0 : (kOverflowsMantissa ? -1 : 1) * (1 << power(odd));
   }
   static constexpr int kExponentBiasGap = Bits::kExponentBias - 1 + Bits::kMantissa;
 
@@ -107,7 +107,7 @@ struct CodeConverter<Code, X, false, CodeFamily::kUnsigned> {
     } else {
       const std::uint32_t value =
           ptx::lop3_and_or(code, in_both_halves(low_bits(Code::kBits) << place), base);
-      return kSubtracts ? Bits::subtract(value, base) : Packed2<Operand>{value};
+      return kSubtractsBias ? Bits::subtract(value, base) : Packed2<Operand>{value};
     }
   }
 };

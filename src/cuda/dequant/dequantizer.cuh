@@ -29,17 +29,10 @@ class Dequantizer {
   static constexpr bool kIsUnsigned = Code::kFamily == CodeFamily::kUnsigned;
   /// Whether the scales, or unscaled weights, are exact in X, so that float32 is not needed.
   static constexpr bool kWorksInX =
-      Config::kIsSpecialized && !Config::kIsSymmetric &&
+      Config::kIsSpecialized &&
       (Config::kMagnitudeType == kDTypeOf<X> || Config::kMagnitudeType == DType::kE4M3 ||
        (Config::kMagnitudeType == DType::kE8M0 && Bits::kIsBFloat));
-  /// Whether a float32 scale is split into a head and a rest of type X. That takes two operations
-  /// for each packed pair, where float32 takes six.
-  static constexpr bool kSplitsScales =
-      !kIsUnsigned && Config::kMagnitudeType == DType::kFloat32 && Codec::kIsScaled;
-  /// Whether the scales come as float32, and become X after the row scale. A symmetric format's
-  /// offset is -8 times its scale, which X holds exactly.
-  static constexpr bool kNarrowsScales = kSplitsScales || Config::kIsSymmetric;
-  static constexpr bool kUsesSubnormals = (kWorksInX && Codec::kIsScaled) || kNarrowsScales;
+  static constexpr bool kUsesSubnormals = kWorksInX && Codec::kIsScaled;
   /// An odd row's narrow integer stays this far above the even row's, so that they share a shift.
   static constexpr int kOddShift = kIsUnsigned && Code::kBits <= 4 ? Code::kBits : 0;
   /// float16 has few exponents to lose to the row scale, so there both go as high as a subnormal
@@ -57,12 +50,7 @@ class Dequantizer {
     const int even = row_scale_exponent(row_exponents.x);
     const int odd = row_scale_exponent(row_exponents.y);
     row_scales_ = {exp2_of(even), exp2_of(odd)};
-    if constexpr (kNarrowsScales) {
-      constexpr int kUp = Converter::kExponentBiasGap - kEvenShift;
-      scale_factors_ = {exp2_of(kUp - even), exp2_of(kUp - odd - kOddShift)};
-      offset_factors_ = {-kSymmetricZeroPoint * exp2_of(-even),
-                         -kSymmetricZeroPoint * exp2_of(-odd)};
-    } else if constexpr (kUsesSubnormals) {
+    if constexpr (kUsesSubnormals) {
       constexpr int kUp = Converter::kExponentBiasGap - kEvenShift - kSecondPower;
       scale_factors_ = pack2<X>(exp2_of(kUp - even), exp2_of(kUp - odd - kOddShift));
       offset_factors_ = pack2<X>(exp2_of(-even), exp2_of(-odd));
@@ -87,23 +75,14 @@ class Dequantizer {
  private:
   /// What a code is multiplied by and added to, within one group.
   struct Group {
-    std::conditional_t<kUsesSubnormals, Packed2<X>, Scales> scales;
-    decltype(scales) offsets;  ///< or the rest of a split scale
+    Scales scales, offsets;
   };
 
   __device__ Group group_of(Scales scales, Scales offsets) const {
-    if constexpr (kNarrowsScales) {
-      const float2 whole = times(scales, scale_factors_);
-      const Packed2<X> head = pack2<X>(whole.x, whole.y);
-      const float2 rest = kSplitsScales
-                              ? float2{whole.x - head.floats().x, whole.y - head.floats().y}
-                              : times(scales, offset_factors_);
-      return {head, pack2<X>(rest.x, rest.y)};
-    } else if constexpr (kUsesSubnormals) {
+    if constexpr (kUsesSubnormals) {
       scales = Bits::multiply(scales.bits, scale_factors_.bits);
       if (kSecondPower != 0) scales = Bits::multiply(scales.bits, Bits::power_of_two(kSecondPower));
       if (Codec::kHasOffsets) offsets = Bits::multiply(offsets.bits, offset_factors_.bits);
-      return {scales, offsets};
     } else if constexpr (!kWorksInX) {
       scales = Codec::kIsScaled ? times(scales, scale_factors_) : scale_factors_;
       offsets = Codec::kHasOffsets ? times(offsets, offset_factors_) : float2{};
@@ -111,19 +90,14 @@ class Dequantizer {
         offsets = {fmaf(-Converter::magic_bias(false), scales.x, offsets.x),
                    fmaf(-Converter::magic_bias(true), scales.y, offsets.y)};
       }
-      return {scales, offsets};
-    } else {
-      return {};  // The weights have no scales.
     }
+    return {scales, offsets};
   }
 
   __device__ static int row_scale_exponent(int exponent) {
     if constexpr (kUsesSubnormals) {
       // This is the least that keeps both the row's largest scale and its factor finite.
       constexpr int kFits = Converter::kExponentBiasGap - kEvenShift - Bits::kExponentBias;
-      if (kNarrowsScales && Bits::kIsBFloat) return max(exponent, 0) + kFits;
-      // A factor in float32 is always finite, but a split scale may be rounded up.
-      if (kNarrowsScales) return exponent + kFits - (kSplitsScales ? 0 : 1);
       return max(exponent + kFits - 1, std::max(kFits - kSecondPower, 0));
     } else {
       // No weight is more than 2^9 times the largest scale.
@@ -133,7 +107,7 @@ class Dequantizer {
 
   __device__ static std::uint32_t pair(const Group& group, const std::uint32_t* words, int index) {
     const bool odd = index % 2 != 0;
-    if constexpr (!kWorksInX && !kUsesSubnormals) {
+    if constexpr (!kWorksInX) {
       const float2 codes = Converter::pair(words, index).floats();
       const float scale = odd ? group.scales.y : group.scales.x;
       const float offset = odd ? group.offsets.y : group.offsets.x;
@@ -146,11 +120,6 @@ class Dequantizer {
                                  in_both_halves(low_bits(Code::kBits) << shift);
       return Bits::multiply_add(code, Bits::broadcast(group.scales, odd),
                                 Bits::broadcast(group.offsets, odd))
-          .bits;
-    } else if constexpr (kSplitsScales) {
-      const std::uint32_t code = Converter::subnormal_pair(words, index);
-      return Bits::multiply_add(code, Bits::broadcast(group.scales, odd),
-                                Bits::multiply(code, Bits::broadcast(group.offsets, odd)).bits)
           .bits;
     } else {
       return Bits::multiply(Converter::subnormal_pair(words, index),
@@ -203,6 +172,101 @@ class ZeroPointDequantizer {
  private:
   float2 factors_;
   float2 row_scales_;
+};
+
+/// Takes a lane's two rows' scales, in float32, as high as X reaches, for subnormal codes that are
+/// too small by 2^`kGap`. A scale that `kMayRoundUp` stays a binade lower.
+template <class X, int kGap, bool kMayRoundUp>
+class RaisedScales {
+  using Bits = HalfOps<X>;
+
+ public:
+  __device__ explicit RaisedScales(char2 row_exponents) {
+    const int even = power(row_exponents.x);
+    const int odd = power(row_exponents.y);
+    factors_ = {exp2_of(even), exp2_of(odd)};
+    row_scales_ = {exp2_of(kGap - even), exp2_of(kGap - odd)};
+  }
+
+  __device__ float2 row_scales() const { return row_scales_; }
+
+ protected:
+  __device__ float2 raise(float2 scales) const { return times(scales, factors_); }
+
+ private:
+  /// The factor has to be finite itself.
+  __device__ static int power(int row_exponent) {
+    return min(Bits::kExponentBias + !kMayRoundUp - row_exponent, 127);
+  }
+
+  float2 factors_;
+  float2 row_scales_;
+};
+
+/// float16 has few exponents to lose to the row scale, so there a 4-bit code goes as high as a
+/// subnormal reaches. An odd row's stays four bits above the even row's, so that they share a
+/// shift.
+template <class X>
+inline constexpr int kEvenNibbleShift = HalfOps<X>::kIsBFloat ? 0 : 3;
+
+/// Dequantizes symmetric 4-bit codes in one FMA, since X holds 8 times a scale exactly. A scale of
+/// the other 16-bit type is rounded to X.
+template <class Config, class X = typename Config::X,
+          int kGap = CodeConverter<typename Config::Codec::Code, X>::kExponentBiasGap -
+                     kEvenNibbleShift<X>>
+class SymmetricDequantizer : public RaisedScales<X, kGap, HalfOps<X>::kIsBFloat> {
+  using Bits = HalfOps<X>;
+  static constexpr std::uint32_t kOneAndSixteenth =
+      (Bits::power_of_two(0) & 0xFFFF) | Bits::power_of_two(-4) << 16;
+
+ public:
+  using Scales = float2;
+  using SymmetricDequantizer::RaisedScales::RaisedScales;
+
+  template <class AllScales>
+  __device__ uint4 fragment(const AllScales& all, int n_tile, const std::uint32_t* words,
+                            int mma) const {
+    const float2 raised = this->raise(all.scales[n_tile][mma * 16 / Config::kScaleK]);
+    const Packed2<X> both = pack2<X>(raised.x, raised.y);
+    const Packed2<X> scales = Bits::multiply(both.bits, kOneAndSixteenth);
+    // The zero point is a subnormal, like a code.
+    const Packed2<X> offsets = Bits::multiply(
+        both.bits, in_both_halves(0x8000 | kSymmetricZeroPoint << kEvenNibbleShift<X>));
+    const auto pair = [&](int index) {
+      const int place = kEvenNibbleShift<X> + index % 2 * 4;
+      const std::uint32_t code = extract(words, index * 4, 4, place) & in_both_halves(15 << place);
+      return Bits::multiply_add(code, Bits::broadcast(scales, index % 2),
+                                Bits::broadcast(offsets, index % 2))
+          .bits;
+    };
+    return {pair(4 * mma), pair(4 * mma + 1), pair(4 * mma + 2), pair(4 * mma + 3)};
+  }
+};
+
+/// Dequantizes E4M3 codes under float32 scales. It splits a scale into a head and a rest of type X,
+/// which takes two operations for each packed pair, where float32 would take six.
+template <class Config, class X = typename Config::X,
+          class Converter = CodeConverter<typename Config::Codec::Code, X>>
+class SplitScaleDequantizer : public RaisedScales<X, Converter::kExponentBiasGap, true> {
+  using Bits = HalfOps<X>;
+
+ public:
+  using Scales = float2;
+  using SplitScaleDequantizer::RaisedScales::RaisedScales;
+
+  template <class AllScales>
+  __device__ uint4 fragment(const AllScales& all, int n_tile, const std::uint32_t* words,
+                            int mma) const {
+    const float2 raised = this->raise(all.scales[n_tile][mma * 16 / Config::kScaleK]);
+    const Packed2<X> head = pack2<X>(raised.x, raised.y);
+    const Packed2<X> rest = pack2<X>(raised.x - head.floats().x, raised.y - head.floats().y);
+    const auto pair = [&](int index) {
+      const std::uint32_t code = Converter::subnormal_pair(words, index);
+      const Packed2<X> small = Bits::multiply(code, Bits::broadcast(rest, index % 2));
+      return Bits::multiply_add(code, Bits::broadcast(head, index % 2), small.bits).bits;
+    };
+    return {pair(4 * mma), pair(4 * mma + 1), pair(4 * mma + 2), pair(4 * mma + 3)};
+  }
 };
 
 }  // namespace switchglu::cuda

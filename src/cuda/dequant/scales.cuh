@@ -40,7 +40,7 @@ struct GemmConfig {
   static constexpr bool kIsFp8 = std::is_same_v<Input, E4M3>;
   static constexpr bool kIsSymmetric = Served == ZeroPoints::kSymmetric;
   /// Whether the kernel may meet stored zero points.
-  static constexpr bool kHasZeroPoints = Codec::kHasZeroPoints && !kIsSymmetric;
+  static constexpr bool kLoadsZeroPoints = Codec::kHasZeroPoints && !kIsSymmetric;
 
   static constexpr bool kHasExactFp8 =
       kIsFp8 && has_exact_fp8(kBits, GroupSize, Codec::kHasZeroPoints);
@@ -67,7 +67,7 @@ struct GemmConfig {
 
   /// Returns the layout of a K-tile, with as many constants in it as the kernel has.
   SWITCHGLU_INLINE static KTileLayout k_tile(const Layout& layout) {
-    constexpr DType kOffsetType = kHasZeroPoints ? DType::kUInt8 : kMagnitudeType;
+    constexpr DType kOffsetType = kLoadsZeroPoints ? DType::kUInt8 : kMagnitudeType;
     constexpr KTileLayout kFixed(
         kBits, GroupSize, kMagnitudeType,
         Codec::kHasOffsets && !kIsSymmetric ? std::optional(kOffsetType) : std::nullopt);
@@ -75,7 +75,7 @@ struct GemmConfig {
     if constexpr (kTakesEitherHalf) k_tile.scale_type = layout.k_tile.scale_type;
     if constexpr (kTakesEitherHalf && Served == ZeroPoints::kEither)
       k_tile.offset_type = layout.k_tile.offset_type;
-    if constexpr (kHasZeroPoints && Served == ZeroPoints::kEither) {
+    if constexpr (kLoadsZeroPoints && Served == ZeroPoints::kEither) {
       k_tile.codes_start = layout.k_tile.codes_start;
       k_tile.bytes = layout.k_tile.bytes;
     }
@@ -110,7 +110,7 @@ struct ScaleFragment {
   using Values = Value[kNTiles][kSteps];
 
   Values scales;
-  Values offsets;
+  Values offsets = {};
   std::uint32_t zero_points[kNTiles][kSteps];  ///< the even row's in the low half
 
   __device__ ScaleFragment(const KTileLayout& k_tile, std::uint32_t k_tiles, int n_tile_stride,
@@ -131,7 +131,7 @@ struct ScaleFragment {
       }
     };
     load(scales, 0, k_tile.scale_type);
-    if constexpr (Config::kHasZeroPoints) {
+    if constexpr (Config::kLoadsZeroPoints) {
 #pragma unroll
       for (int i = 0; i < kNTiles * kSteps; ++i) {
         const int group = (first_step + i % kSteps) >> shift;

@@ -20,8 +20,8 @@
 
 namespace switchglu::cuda {
 
-/// A warp's main loop. The arithmetic is that of warp_mma.cuh, but the MMA's eight token columns
-/// hold eight successive scale steps of the one token:
+/// A warp's main loop. It scales each group's sum as warp_mma.cuh does, with a zero point as an
+/// offset, but the MMA's eight token columns hold eight successive scale steps of the one token:
 ///
 ///                      column 0    1    2   ...   7
 ///   step 0's codes         [use]   .    .         .

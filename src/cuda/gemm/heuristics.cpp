@@ -25,6 +25,8 @@ constexpr int kMmaTokensPerExpert = 8;
 /// weights that the kernel has to round to E4M3.
 constexpr int kExactFp8TokensPerExpert = 64;
 constexpr int kRoundedFp8TokensPerExpert = 192;
+/// FP8 WGMMAs accumulate with about 14 bits, so their error grows with the length of a sum.
+constexpr int kMaxFp8Columns = 16384;
 constexpr int kLineBytes = 128;
 /// The driver keeps this much shared memory for each block.
 constexpr int kReservedBytes = 1 << 10;
@@ -58,7 +60,7 @@ bool sorting_pays(std::span<const MatrixSpec> matrices, const Routing& routing, 
 bool fp8_pays(const MatrixSpec& spec, const Routing& routing) {
   const int least =
       has_exact_fp8(spec.format) ? kExactFp8TokensPerExpert : kRoundedFp8TokensPerExpert;
-  return fp8_group_size(spec.format) != 0 && !spec.exceeds_bfloat16 &&
+  return fp8_group_size(spec.format) != 0 && !spec.exceeds_e4m3 && spec.columns <= kMaxFp8Columns &&
          routing.pairs() > least * spec.experts;
 }
 
@@ -138,7 +140,7 @@ int persistent_blocks(const GemmParams& gemm, int blocks_per_sm, const Gpu& gpu)
       std::min<std::int64_t>(tiles, std::int64_t{blocks_per_sm} * gpu.sm_count));
 }
 
-/// Returns the part of the tiling that the two grouped GEMMs have in common.
+/// Returns the part of the tiling that the grouped GEMMs have in common.
 Tiling grouped_tiling(const GemmParams& gemm, int consumer_warps, int blocks, const Gpu& gpu) {
   constexpr double kIdleSeconds = 2.5e-6;  // see `prefetch_first_weights`
   const Layout& layout = gemm.layout;
@@ -227,7 +229,7 @@ TiledLaunch tile_grouped_wgmma(const GemmParams& gemm, DType dtype, const Gpu& g
 }
 
 Grid unpacked_gemv_grid(const MatrixSpec& spec, int rows, const Gpu& gpu) {
-  constexpr int kWarpColumns = 8 * UnpackedShape::kScaleK;  // that a warp loads at once, at limit
+  constexpr int kWarpColumns = 8 * UnpackedShape::kScaleK;  // that a warp loads at once, at most
   constexpr int kWantedWarps = 24;                          // on each SM
   const int n_tiles = ceil_div(static_cast<int>(spec.rows), kTileN);
   const int loads = ceil_div(static_cast<int>(spec.columns), kWarpColumns);
@@ -353,7 +355,8 @@ int specialized_group_size(const Format& format, DType dtype) {
 }
 
 bool has_exact_fp8(const Format& format) {
-  return has_exact_fp8(format.info().bits, format.group_size, format.info().has_zero_points);
+  return switchglu::has_exact_fp8(format.info().bits, format.group_size,
+                                  format.info().has_zero_points);
 }
 
 int fp8_group_size(const Format& format) {

@@ -278,11 +278,11 @@ CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpCo
     return GluWorkspace(nullptr, spec, other, path, kernel).arena.used();
   };
   CallPlan chosen = choose_kernel(matrices, call, allowed, gpu);
-  // The workspace also serves calls with fewer tokens or a narrower type, which may take other
-  // kernels. `stream` keeps wider rows than the prefill kernels, and FP8 keeps more of them.
+  // The workspace also serves calls with fewer tokens or a type that is no wider, which may take
+  // other kernels. `stream` keeps wider rows than the prefill kernels, and FP8 keeps more of them.
   const int tokens = call.routing.tokens;
-  const bool has_prefill =
-      is_prefill(static_cast<GemmKernel>(chosen.kernel)) && !spec.exceeds(call.dtype);
+  const bool has_prefill = is_prefill(static_cast<GemmKernel>(chosen.kernel)) &&
+                           !spec.exceeds(DType::kFloat16) && !spec.exceeds(DType::kBFloat16);
   const int stream_tokens =
       std::min(tokens, max_stream_tokens(spec.experts(), call.routing.top_k, gpu));
   chosen.workspace_bytes = std::max(

@@ -50,7 +50,8 @@ class PrefillMmaConsumer {
   static constexpr int kTokenStride = PrefillMmaShape::token_stride(Config::kBits);
   static constexpr int kWidthStep = kIsCommon<Config> ? 32 : 48;
 
-  /// Runs the narrowest loop that holds the tile's tokens.
+  /// Runs the narrowest loop that holds the tile's tokens. Where a K-tile has no second subtile,
+  /// whatever lies there is finite and meets zeros.
   template <int kTokens = kWidthStep>
   __device__ __forceinline__ void main_loop(Pipeline& pipeline, int k_tiles) {
     if constexpr (kTokens < Shape::kTileM) {

@@ -7,7 +7,8 @@
 //
 //   sum of (scale * code + offset) * x  =  scale * (sum of code * x)  +  offset * (sum of x)
 //
-// Integer zero points are subtracted from the codes instead, which is exact and needs no sum of x.
+// Under 16-bit x, integer zero points are subtracted from the codes instead, which is exact and
+// needs no sum of x.
 
 #include <cstdint>
 
@@ -36,9 +37,10 @@ class WarpMma {
   using W = typename Converter::Operand;
   static constexpr int kSteps = kSubtileK / Config::kScaleK;  // scale steps in a subtile
   static constexpr int kMmas = Config::kScaleK / 16;          // in a scale step
-  static constexpr bool kSubtracts = Codec::kHasZeroPoints && sizeof(X) == 2;
-  /// A group of 128's scale and zero point serve both subtiles.
-  static constexpr int kScaleSubtiles = kSubtracts && kSteps == 1 ? 2 : 1;
+  static constexpr bool kSubtractsZeroPoints = Codec::kHasZeroPoints && sizeof(X) == 2;
+  /// A K-tile's scales and zero points are loaded at once where they are few, so a group of 128's
+  /// are converted only once.
+  static constexpr int kScaleSubtiles = kSubtractsZeroPoints && kSteps == 1 ? 2 : 1;
   using Scales = ScaleFragment<Config, float2, kNTiles, kScaleSubtiles * kSteps>;
 
  public:
@@ -87,7 +89,7 @@ class WarpMma {
       for (int i = 0; i < kNTiles * 4 * kMmas; ++i) {
         const int n_tile = i % kNTiles;
         const int pair = step * 4 * kMmas + i / kNTiles;
-        if constexpr (kSubtracts) {
+        if constexpr (kSubtractsZeroPoints) {
           weights[n_tile][i / kNTiles] =
               ZeroPointSubtracter<X>(scales.zero_points[n_tile][scale_index])
                   .pair(words[n_tile], pair);
@@ -121,7 +123,7 @@ class WarpMma {
                            const Packed2<X> (&x)[2 * kMmas], const Scales& scales, int step,
                            int m) {
     float x_sums[4] = {};
-    if constexpr (Codec::kHasOffsets && !kSubtracts) sum_tokens<W, kMmas>(x_sums, x);
+    if constexpr (Codec::kHasOffsets && !kSubtractsZeroPoints) sum_tokens<W, kMmas>(x_sums, x);
 #pragma unroll
     for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
       float dots[4] = {};
@@ -130,7 +132,7 @@ class WarpMma {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float& sum = sums[n_tile][m][i];
-        if constexpr (kSubtracts) {
+        if constexpr (kSubtractsZeroPoints) {
           constexpr float kUnit = 1 << ZeroPointSubtracter<X>::kTooSmall;
           sum = fmaf(kUnit * scales.scale(n_tile, step, i >= 2), dots[i], sum);
         } else {

@@ -13,10 +13,25 @@
 namespace switchglu::cuda {
 
 template <class Config>
-using DequantizerFor = std::conditional_t<
-    Config::kIsFp8,
-    std::conditional_t<Config::kHasExactFp8, Fp8Passthrough<Config>, Fp8Requantizer<Config>>,
-    std::conditional_t<Config::kHasZeroPoints, ZeroPointDequantizer<Config>, Dequantizer<Config>>>;
+constexpr auto choose_dequantizer() {
+  using std::type_identity;
+  if constexpr (Config::kHasExactFp8) {
+    return type_identity<Fp8Passthrough<Config>>{};
+  } else if constexpr (Config::kIsFp8) {
+    return type_identity<Fp8Requantizer<Config>>{};
+  } else if constexpr (Config::kIsSymmetric) {
+    return type_identity<SymmetricDequantizer<Config>>{};
+  } else if constexpr (Config::kLoadsZeroPoints) {
+    return type_identity<ZeroPointDequantizer<Config>>{};
+  } else if constexpr (Config::Codec::kIsScaled && Config::kMagnitudeType == DType::kFloat32 &&
+                       Config::Codec::Code::kFamily == CodeFamily::kMiniFloat) {
+    return type_identity<SplitScaleDequantizer<Config>>{};
+  } else {
+    return type_identity<Dequantizer<Config>>{};
+  }
+}
+template <class Config>
+using DequantizerFor = typename decltype(choose_dequantizer<Config>())::type;
 
 /// Each width of a prefill kernel is a main loop of its own, so only these formats have them all.
 template <class Config>

@@ -64,7 +64,8 @@ class Producer {
             ptx::cp_async_16(to, chunk + segment * kSegmentColumns,
                              column + segment * kSegmentColumns < x_stride_);
           });
-      // Unlike the plain stores below, `cp.async` needs no proxy fence here.
+      // As in CUTLASS's `cp.async` main loops for Hopper, the barrier that tracks these copies is
+      // all that stands between them and the WGMMAs.
       return ptx::cp_async_mbarrier_arrive(stage.barrier);
     }
     for_each_chunk<kTokensAtOnce>(
