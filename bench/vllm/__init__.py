@@ -1,0 +1,1 @@
+"""Stock vLLM beside vLLM with the plug-in, on seeded models of full size."""
