@@ -61,6 +61,10 @@ CallPlan plan_chunks(std::span<const MatrixSpec* const> matrices, const CallShap
   // It takes all of the bound, since a call of fewer tokens or a narrower type may come closer to
   // it.
   plan.workspace_bytes = std::max(plan.workspace_bytes, max_bytes);
+  // Unless the last chunk is small, equal ones leave fewer tiles that are partly filled.
+  if (const std::int64_t size = plan.chunk_tokens; 2 * (shape.tokens % size) > size) {
+    plan.chunk_tokens = static_cast<int>(ceil_div(shape.tokens, ceil_div(shape.tokens, size)));
+  }
   return plan;
 }
 

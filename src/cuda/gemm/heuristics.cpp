@@ -21,8 +21,10 @@ constexpr double kSortSeconds = 5e-6;
 constexpr double kGemvPairsPerExpert = 1.25;
 /// Past this many tokens for the average expert, `mma.sync`'s arithmetic outlasts the reads.
 constexpr int kMmaTokensPerExpert = 8;
-/// Past these many, FP8 saves more than the launches that quantize cost: with exact codes, and with
-/// weights that the kernel has to round to E4M3.
+/// Past these many, FP8 saves more than the launches that quantize cost: with E4M3 codes, which
+/// then need no conversion, with other exact codes, and with weights that the kernel has to round
+/// to E4M3.
+constexpr int kNativeFp8TokensPerExpert = 12;
 constexpr int kExactFp8TokensPerExpert = 64;
 constexpr int kRoundedFp8TokensPerExpert = 192;
 /// FP8 WGMMAs accumulate with about 14 bits, so their error grows with the length of a sum.
@@ -58,8 +60,8 @@ bool sorting_pays(std::span<const MatrixSpec> matrices, const Routing& routing, 
 }
 
 bool fp8_pays(const MatrixSpec& spec, const Routing& routing) {
-  const int least =
-      has_exact_fp8(spec.format) ? kExactFp8TokensPerExpert : kRoundedFp8TokensPerExpert;
+  int least = has_exact_fp8(spec.format) ? kExactFp8TokensPerExpert : kRoundedFp8TokensPerExpert;
+  if (spec.format.info().bits == 8) least = kNativeFp8TokensPerExpert;
   return fp8_group_size(spec.format) != 0 && !spec.exceeds_e4m3 && spec.columns <= kMaxFp8Columns &&
          routing.pairs() > least * spec.experts;
 }

@@ -44,10 +44,12 @@ __device__ void write_groups(const SortParams& sort, int expert, int first, int 
 }
 
 /// Counts each expert's pairs, and those of them that earlier blocks place. Loads overlap only
-/// where the ids' width is known.
-template <int kThreads, bool kWideIds>
+/// where the ids' width is known, and a routing that is known to have no maps takes fewer
+/// instructions.
+template <int kThreads, bool kWideIds, bool kHasMaps>
 __device__ void count_pairs(Routing routing, int mine, unsigned* bins) {
   routing.ids.wide = kWideIds;
+  if (!kHasMaps) routing.expert_map = routing.slot_map = {};
   for (int first = threadIdx.x; first < routing.pairs(); first += kSortLoads * kThreads) {
     std::uint64_t ids[kSortLoads] = {};
     if (routing.ids.data != nullptr) {
@@ -83,10 +85,13 @@ __global__ void __launch_bounds__(kThreads) sort_kernel(const __grid_constant__ 
   const int mine = blockIdx.x * kThreads + thread;
   const int my_expert = routing.expert(min(mine, routing.pairs() - 1));
   const float my_score = routing.score(min(mine, routing.pairs() - 1));
+  const bool has_maps = routing.expert_map.size != 0 || routing.slot_map.size != 0;
   if (routing.ids.wide) {
-    count_pairs<kThreads, true>(routing, mine, bins);
+    count_pairs<kThreads, true, true>(routing, mine, bins);
+  } else if (has_maps) {
+    count_pairs<kThreads, false, true>(routing, mine, bins);
   } else {
-    count_pairs<kThreads, false>(routing, mine, bins);
+    count_pairs<kThreads, false, false>(routing, mine, bins);
   }
   for (int i = mine; i < sort.zero_bytes / 16; i += gridDim.x * kThreads) {
     static_cast<uint4*>(sort.zeros)[i] = {};
