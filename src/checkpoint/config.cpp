@@ -40,6 +40,10 @@ Config Config::with(const LoadOptions& options) const {
   const Json given = Json::parse(*options.quantization_config, "quantization_config");
   // ModelOpt's own file has its settings one level down.
   const Json settings = given["quantization"] ? given["quantization"] : given;
+  const bool is_mlx = settings["bits"] || settings["group_size"] || settings["mode"];
+  if (!settings.is_empty() && !is_mlx && !Scheme::is_stated(settings, {})) {
+    settings.reject("one with a quant_method, or with MLX's bits, group_size or mode");
+  }
   config.given_quantization_ = settings.is_empty() ? Json() : settings;
   config.quantizer_ = {};
   return config;

@@ -21,8 +21,9 @@ struct Placeholders {
   std::int64_t rows, columns;
   DType dtype;  ///< of unquantized weights, and of scales where there is a choice
   std::array<std::int64_t, 2> weight_shape{rows, columns};
+  std::vector<std::int32_t> g_idx = {};
 
-  /// Importing reads only `weight_shape`, and optional tensors such as `g_idx` that none has here.
+  /// Importing reads the values of only `weight_shape` and `g_idx`.
   void add(std::string_view suffix, DType type, const Shape& shape) const {
     static constexpr std::byte kUnread{};
     weights[join_name(module, suffix)] = {&kUnread, type, shape};
@@ -40,7 +41,7 @@ struct Placeholders {
     if (codec.has_offsets) add("biases", format.offset_type, groups);
   }
 
-  void add(const Scheme::Encoding& encoding, const Scheme& scheme) const {
+  void add(const Scheme::Encoding& encoding, const Scheme& scheme) {
     using enum Scheme::Encoding::Kind;
     const auto [block_rows, block_columns] = encoding.block_shape();
     const std::int64_t block = block_columns == 0 ? columns : block_columns;
@@ -59,6 +60,8 @@ struct Placeholders {
                                                     : Shape{words(columns), rows});
         add("qzeros", DType::kInt32, {groups, words(rows)});
         add("scales", dtype, {groups, rows});
+        if (scheme.needs_g_idx && scheme.packing != Scheme::Packing::kAwq)
+          add_g_idx("g_idx", block);
         break;
       case kIntegers:
         add("weight_packed", DType::kInt32, {rows, words(columns)});
@@ -66,6 +69,7 @@ struct Placeholders {
         weights[join_name(module, "weight_shape")] = {weight_shape.data(), DType::kInt64, {2}};
         if (scheme.needs_zero_points)
           add("weight_zero_point", DType::kInt32, {words(rows), groups});
+        if (scheme.needs_g_idx) add_g_idx("weight_g_idx", block);
         break;
       case kFp8:
         add("weight", DType::kE4M3, {rows, columns});
@@ -78,6 +82,13 @@ struct Placeholders {
         break;
       case kUnknown: encoding.bits.reject("the settings of integers, FP8 or FP4");
     }
+  }
+
+  /// The importers read its values. Every order is supported, so the natural one stands for all.
+  void add_g_idx(std::string_view part, std::int64_t block) {
+    for (std::int64_t i = 0; i < columns; ++i)
+      g_idx.push_back(static_cast<std::int32_t>(i / block));
+    weights[join_name(module, part)] = {g_idx.data(), DType::kInt32, {columns}};
   }
 
   void add_fp4(DType scale_type, int group_size, int usual) const {
@@ -110,10 +121,10 @@ std::vector<GluSpec> declared_specs(const LayerShape& shape, DType dtype,
     const std::int64_t hidden = shape.hidden_size;
     const std::int64_t intermediate = shape.intermediate_size;
     Weights weights;
-    const std::array projections{Placeholders{weights, "gate_proj", intermediate, hidden, dtype},
-                                 Placeholders{weights, "up_proj", intermediate, hidden, dtype},
-                                 Placeholders{weights, "down_proj", hidden, intermediate, dtype}};
-    for (const Placeholders& projection : std::span(projections).last(has_gate ? 3 : 2))
+    std::array projections{Placeholders{weights, "gate_proj", intermediate, hidden, dtype},
+                           Placeholders{weights, "up_proj", intermediate, hidden, dtype},
+                           Placeholders{weights, "down_proj", hidden, intermediate, dtype}};
+    for (Placeholders& projection : std::span(projections).last(has_gate ? 3 : 2))
       projection.add(format...);
     GluSpec spec =
         import_glu(weights, find_expert(catalog_of(weights), ""), config, of_one_expert).spec(0);

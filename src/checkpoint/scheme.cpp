@@ -103,11 +103,15 @@ void add_groups(Scheme& scheme, const Settings& settings, const Json& overrides)
         {kind_of(find({"data_type"})), bits, find({"group_size", "q_group_size"})});
   };
   scheme.is_symmetric = settings.find({"sym"}).flag(false);
+  // With static groups, the columns are quantized in act-order but keep their groups.
+  scheme.needs_g_idx =
+      settings.find({"desc_act"}).flag(false) && !settings.find({"static_groups"}).flag(false);
   add({});
   if (!overrides) return;
   for (const auto& [pattern, entry] : overrides.members()) {
     if (!entry || entry.boolean()) continue;
     scheme.is_symmetric &= entry["sym"].flag(true);
+    scheme.needs_g_idx &= entry["desc_act"].flag(true);
     add(entry);
   }
 }
@@ -232,6 +236,13 @@ void add_compressed_weights(Scheme& scheme, const Json& weights) {
   scheme.encodings.push_back({kind, bits, block ? block : group_size, kUsualBits});
 }
 
+/// The other kinds of `actorder`, `weight` and `static`, leave each column in its group.
+bool reorders_groups(const Json& actorder) {
+  if (!actorder || actorder.boolean()) return actorder.flag(false);
+  const std::string_view kind = one_of(actorder, {"group", "dynamic", "weight", "static"});
+  return kind == "group" || kind == "dynamic";
+}
+
 void read_compressed(Scheme& scheme, const Settings& settings) {
   const auto check_format = [](const Json& format) {
     one_of(format,
@@ -244,10 +255,13 @@ void read_compressed(Scheme& scheme, const Settings& settings) {
   check_transforms_folded(config["transform_config"]["config_groups"]);
   if (!config["config_groups"]) return;
   bool has_symmetric = false;
+  bool has_natural_order = false;
   for (const auto& [name, group] : config["config_groups"].members()) {
     const bool is_preset = group.is_list();  // of targets alone
     has_symmetric |= is_preset || group["weights"]["symmetric"].flag(true);
     scheme.needs_zero_points = !has_symmetric;
+    has_natural_order |= is_preset || !reorders_groups(group["weights"]["actorder"]);
+    scheme.needs_g_idx = !has_natural_order;
     if (is_preset) {
       scheme.encodings.push_back({Kind::kUnknown, group});
       continue;

@@ -41,6 +41,8 @@ struct Scheme {
   Packing packing = Packing::kUnknown;
   bool is_symmetric = false;       ///< whether GPTQ's zero points are all the middle code
   bool needs_zero_points = false;  ///< whether all that is pack-quantized is asymmetric
+  /// Whether every module is in act-order, and so has to say which group each column is in.
+  bool needs_g_idx = false;
   /// Whether GPTQ's 5 and 6 bits are bit streams, as AutoRound's are. GPTQModel's are bit planes.
   bool has_wide_streams = false;
   bool has_float_codes = false;  ///< whether all codes are floats, even if they are typed int8

@@ -22,11 +22,16 @@ struct Settings {
   Device device;
   bool batch_invariant;
   bool quantizes_activations;
+  // An update's tensors have the first ones' layout, which their shapes do not show.
+  std::optional<std::string> quantization_config;
+  std::optional<bool> interleaved;
 
   explicit Settings(const LoadOptions& options)
       : device(options.device),
         batch_invariant(options.batch_invariant),
-        quantizes_activations(asks_for_8_bits(options.act_bits)) {}
+        quantizes_activations(asks_for_8_bits(options.act_bits)),
+        quantization_config(options.quantization_config),
+        interleaved(options.interleaved) {}
 
   [[nodiscard]] OpContext context(const Options& options, void* stream = nullptr) const {
     return {stream, nullptr, options, batch_invariant, quantizes_activations};
@@ -46,6 +51,8 @@ struct Settings {
   /// Returns an update's options, with these settings and `activation` where it has none.
   [[nodiscard]] LoadOptions complete(LoadOptions options, const Activation& activation) const {
     options.device = device;
+    if (!options.quantization_config) options.quantization_config = quantization_config;
+    if (!options.interleaved) options.interleaved = interleaved;
     options.batch_invariant |= batch_invariant;
     if (!options.act_bits && quantizes_activations) options.act_bits = 8;
     if (options.activation.value_or(activation.kind) != activation.kind) return options;

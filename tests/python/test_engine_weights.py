@@ -82,6 +82,36 @@ def test_act_order(device):
     assert_computes(run(layer), doubled(meant))
 
 
+def test_act_order_without_its_g_idx_is_refused():
+    tensors, config, _ = quantized("gptq-act-order")
+    tensors = {k: v for k, v in stacked(tensors).items() if not k.endswith("down_proj.g_idx")}
+    with pytest.raises(ValueError, match=r"down_proj.*g_idx is missing"):
+        load(tensors, config)
+    assert load(tensors, config | {"static_groups": True}).num_experts == EXPERTS
+
+
+@pytest.mark.parametrize(
+    ("actorder", "reorders"), [("group", True), (True, True), ("weight", False)]
+)
+def test_compressed_tensors_needs_a_g_idx_where_groups_are_reordered(actorder, reorders):
+    weights = {"num_bits": 4, "type": "int", "group_size": 32, "actorder": actorder}
+    config = {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}}
+    parts = {
+        "weight_packed": np.ones((2, 64, 8), np.int32),
+        "weight_scale": np.ones((2, 64, 2), np.float16),
+    }
+    tensors = {
+        f"{PREFIX}.{name}_proj.{part}": tensor
+        for name in ("gate", "up", "down")
+        for part, tensor in parts.items()
+    }
+    if reorders:
+        with pytest.raises(ValueError, match="weight_g_idx is missing"):
+            load(tensors, config)
+    else:
+        assert load(tensors, config).num_experts == 2
+
+
 def test_a_file_may_have_an_engine_s_layout(tmp_path):
     tensors, config, meant = quantized("awq")
     schemes.write_tensors(tmp_path, stacked(fused(tensors)))

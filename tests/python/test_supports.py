@@ -77,6 +77,8 @@ def test_each_argument_counts(right, wrong, reason):
     ("right", "wrong", "reason"),
     [
         ({}, [], "expected a dict"),
+        (GPTQ, {"quantization_config": GPTQ}, "quant_method"),
+        ({}, {"load_in_4bit": True}, "quant_method"),
         ({"bits": 3, "group_size": 32}, {"bits": 3, "group_size": 16}, "no groups of 16"),
         (
             GPTQ | {"dynamic": {"+:down": {"bits": 8}, "-:head": {}}},

@@ -53,6 +53,17 @@ def test_a_cuda_graph_replays_with_the_new_weights(package, scheme, tokens, gpu)
     assert not torch.equal(y, before)
 
 
+@PACKAGES
+def test_the_layout_of_the_first_tensors_is_kept(package):
+    old, keywords, _ = in_an_engine("awq", 0, "cpu")
+    new, _, _ = in_an_engine("awq", 1, "cpu")
+    layer = package.SwitchGLU.from_weights(old, PREFIX, interleaved=True, **keywords)
+    layer.update(new, PREFIX)
+    for interleaved in (True, False):
+        fresh = package.SwitchGLU.from_weights(new, PREFIX, interleaved=interleaved, **keywords)
+        assert np.array_equal(run(layer), run(fresh)) == interleaved
+
+
 def test_a_module_writes_its_own_buffer_and_not_that_of_a_copy(device):
     old, keywords, old_meant = in_an_engine("awq", 0, device)
     new, _, new_meant = in_an_engine("awq", 1, device)

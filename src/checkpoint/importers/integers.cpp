@@ -106,7 +106,11 @@ struct IntegerMatrix {
   /// where they are in it already. Refuses groups of another size than the scales' blocks.
   [[nodiscard]] std::vector<std::int32_t> column_order(const Source& source,
                                                        const Part& g_idx) const {
-    if (!g_idx) return {};
+    if (!g_idx && source.scheme.needs_g_idx && block(source) < columns) {
+      refuse("{} is missing, but the configuration declares act-order", g_idx.name);
+    }
+    // compressed-tensors gives -1 to every column of a module that it has not reordered.
+    if (!g_idx || (!is_transposed && is_filled_with(g_idx, 0xFF))) return {};
     check_shape(require(g_idx, kWords, 1), {columns}, codes);
     const auto groups = download<std::int32_t>(g_idx->device, g_idx->data, columns);
     const bool is_sorted = std::ranges::is_sorted(groups);
@@ -218,9 +222,7 @@ Module from_compressed_tensors(const Source& source, const Part& codes, std::int
   const IntegerMatrix matrix{codes,        rows,        columns,
                              streams.bits, scales,      false,
                              zeros,        zero_points, !is_packed && is_filled_with(zeros, 0)};
-  // A module that was prepared for act-order, and not reordered, has -1 for every column.
-  const Part g_idx = source.find("weight_g_idx");
-  return matrix.import(source, streams, is_filled_with(g_idx, 0xFF) ? Part{} : g_idx);
+  return matrix.import(source, streams, source.find("weight_g_idx"));
 }
 
 }  // namespace

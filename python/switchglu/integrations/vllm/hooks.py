@@ -31,8 +31,6 @@ def install(logger: logging.Logger, *, always: bool) -> None:
     # vLLM keys its compiled graphs by this table, and has Ray pass on the variables that it names.
     # It pads some layers that the library does not, so a graph only fits the same choice of layers.
     envs.environment_variables["SWITCHGLU_VLLM"] = lambda: ",".join(taken)
-    # This kind of reload creates the parameters again, and the other writes into the freed ones.
-    os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
 
     def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe: Any) -> Any:
         try:
@@ -40,6 +38,8 @@ def install(logger: logging.Logger, *, always: bool) -> None:
         except DeclinedError as reason:
             reasons.append(str(reason))
         else:
+            # This kind of reload creates the parameters again. A direct one writes into freed ones.
+            os.environ["VLLM_RELOAD_MODE"] = "layerwise"
             taken.append(prefix)
             reasons.append(None)
             return method
@@ -59,6 +59,8 @@ def install(logger: logging.Logger, *, always: bool) -> None:
 def _our_method(layer: Any, always: bool) -> Any:
     config, moe = get_current_vllm_config(), layer.moe_config
     policy.check_engine(config, envs.VLLM_RELOAD_MODE)
+    # vLLM would reuse a size of the KV cache that it has measured without the plug-in.
+    decline_if({"start-up plans are on": envs.VLLM_ENABLE_STARTUP_PLAN})
     policy.check_layer(layer, get_model_architecture(config.model_config)[0].__module__)
 
     method = _checkpoint_method(layer)

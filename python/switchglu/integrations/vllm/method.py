@@ -57,11 +57,15 @@ class SwitchGLUMethod:
     def process_weights_after_loading(self, layer: Any) -> None:
         """Packs the weights, or after a reload overwrites those that the CUDA graphs use."""
         tensors = self._tensors(layer)
-        if self.experts is None:
-            # Some methods are modules, and a reload would take a submodule's buffer away.
-            vars(self)["experts"] = SwitchGLU.from_weights(tensors, "", **self.shard.keywords)
-        else:
-            self.experts.update(tensors, "", **self.shard.keywords)
+        try:
+            if self.experts is None:
+                # Some methods are modules, and a reload would take a submodule's buffer away.
+                vars(self)["experts"] = SwitchGLU.from_weights(tensors, "", **self.shard.keywords)
+            else:
+                self.experts.update(tensors, "", **self.shard.keywords)
+        except ValueError as error:
+            message = f"switchglu refuses {layer.layer_name}: {error}"
+            raise ValueError(f"{message}. Unset SWITCHGLU_VLLM to leave it to vLLM.") from error
         del tensors
 
         for name, parameter in _expert_parameters(layer).items():

@@ -52,7 +52,7 @@ def check_engine(config: Any, reload_mode: str) -> None:
             or offload.prefetch.offload_group_size,
             "weight transfer is on": config.weight_transfer_config is not None,
             "weights are shared between engines": config.model_share_config is not None,
-            f"VLLM_RELOAD_MODE is {reload_mode}": reload_mode != "layerwise",
+            "VLLM_RELOAD_MODE is direct": reload_mode == "direct",
             f"the load format is {load_format}": load_format not in LOAD_FORMATS,
             f"--moe-backend asks for {kernels.moe_backend}": kernels.moe_backend != "auto",
             "--monokernel is on": kernels.monokernel,
