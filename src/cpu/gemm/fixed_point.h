@@ -109,18 +109,28 @@ float stage_span(const float* values, int columns, float* span) {
   return static_cast<float>(sum) * unit;
 }
 
-/// See `CodecKernels::stage`.
-template <class Simd, class Codec>
-void stage(const Layout& layout, const void* values, DType dtype, int first, int count,
-           float* row) {
+/// Calls `visit(floats, columns, offset)` for each span of `count` values, converted to float32.
+template <class Simd, class Visit>
+SWITCHGLU_INLINE void for_each_input_span(const Layout& layout, const void* values, DType dtype,
+                                          int count, const Visit& visit) {
   const int columns = layout.span_columns;
   std::array<float, kMaxSpan> floats;
   for (int done = 0; done < count; done += columns) {
     copy_as_floats<Simd>(static_cast<const std::byte*>(values) + done * size_of(dtype), dtype,
                          columns, floats.data());
-    row[layout.columns + (first + done) / columns] =
-        stage_span<Simd, typename Codec::Code>(floats.data(), columns, row + first + done);
+    visit(floats.data(), columns, done);
   }
+}
+
+/// See `CodecKernels::stage`.
+template <class Simd, class Codec>
+void stage(const Layout& layout, const void* values, DType dtype, int first, int count,
+           float* row) {
+  for_each_input_span<Simd>(
+      layout, values, dtype, count, [&](const float* floats, int columns, int done) {
+        row[layout.columns + (first + done) / columns] =
+            stage_span<Simd, typename Codec::Code>(floats, columns, row + first + done);
+      });
 }
 
 /// Adds a span of the microtile at `cursor`, whose rows start at `first_row`, to some tokens'

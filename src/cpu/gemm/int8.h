@@ -84,15 +84,12 @@ SWITCHGLU_INLINE std::ptrdiff_t span_start(int column, int span_columns) {
 template <class Simd, class Codec>
 void stage(const Layout& layout, const void* values, DType dtype, int first, int count,
            float* row) {
-  const int columns = layout.span_columns;
-  std::array<float, kMaxSpan> floats;
-  for (int done = 0; done < count; done += columns) {
-    copy_as_floats<Simd>(static_cast<const std::byte*>(values) + done * size_of(dtype), dtype,
-                         columns, floats.data());
-    stage_span<Simd, typename Codec::Code>(
-        floats.data(), columns,
-        reinterpret_cast<std::byte*>(row) + span_start<Simd>(first + done, columns));
-  }
+  fixed_point::for_each_input_span<Simd>(
+      layout, values, dtype, count, [&](const float* floats, int columns, int done) {
+        stage_span<Simd, typename Codec::Code>(
+            floats, columns,
+            reinterpret_cast<std::byte*>(row) + span_start<Simd>(first + done, columns));
+      });
 }
 
 /// Adds a span of one microtile to `kTokens` tokens' totals. The span lies `at` bytes into each
