@@ -27,7 +27,7 @@ def text(name: str, value: object) -> str:
 
 
 def json_object(name: str, value: object) -> str:
-    """Of a mapping, or of a configuration of transformers, which has `to_dict`."""
+    """Returns the JSON text of a mapping, or of a transformers configuration with `to_dict`."""
 
     def plain(item: object) -> object:
         if isinstance(item, Mapping):

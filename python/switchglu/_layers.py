@@ -31,7 +31,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Verdict:
-    """True or false as `ok` is."""
+    """The answer to a check, with its reason. It is true if `ok` is."""
 
     ok: bool
     reason: str

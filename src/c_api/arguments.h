@@ -1,6 +1,6 @@
 #pragma once
 
-// C's arguments as the C++ API's.
+// These functions check the C API's arguments, and convert them to the C++ API's.
 
 #include <optional>
 #include <string_view>

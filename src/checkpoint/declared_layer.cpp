@@ -49,7 +49,7 @@ struct Placeholders {
     const auto words = [&](std::int64_t codes) {
       return ceil_div(codes * encoding.bits.count(kWordBits, encoding.usual_bits), kWordBits);
     };
-    // Rows that are no whole words have no tensors, and the importers' reason is the clearer.
+    // A bad group size is refused first, since the error about the shapes would be less clear.
     if (encoding.kind == kGptqOrAwq || encoding.kind == kIntegers)
       importers::group_size_for(columns, block, {module});
 

@@ -215,7 +215,7 @@ def test_gpt_oss_is_cut_between_groups():
     def share(size, rank):
         sizes = {"intermediate_size": size, "intermediate_size_per_partition": size // 4}
         settings = moe(tp_size=4, tp_rank=rank, **sizes)
-        return formats.share_of(named("GptOssMxfp4MoEMethod", moe=settings))
+        return formats.shard_size_of(named("GptOssMxfp4MoEMethod", moe=settings))
 
     assert [share(2880, rank) for rank in range(4)] == [736, 736, 736, 672]
     with pytest.raises(DeclinedError, match="no columns"):

@@ -19,7 +19,7 @@ os.environ.setdefault("VLLM_USE_DEEP_GEMM_E8M0", "0")
 BLOCK_SHAPE = [FP8_BLOCK, FP8_BLOCK]
 
 LOCK = threading.Lock()
-"""Held during a call, since a rehearsal has many threads, and vLLM's tuning override and
+"""A call holds this, since a rehearsal has many threads, and vLLM's tuning override and
 DeepGEMM's alignment and kernel cache are global."""
 
 
@@ -37,7 +37,7 @@ _SILU = moe("activation").MoEActivation.SILU
 
 
 def fp8_copies(workload: Workload, weights: Weights[Projection]) -> list[list[Tensors]]:
-    """The codes as they are, and a float32 scale for each block."""
+    """Returns cold copies of the codes as they are, with a float32 scale for each block."""
 
     def pack(projection: Projection) -> Tensors:
         return {

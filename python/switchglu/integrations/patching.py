@@ -22,7 +22,7 @@ class Integration(Protocol):
     def is_quantized(self, module: Any) -> bool: ...
 
     def act_bits_of(self, module: Any) -> int | None:
-        """The module must be patched."""
+        """Returns the `act_bits` of a module that is patched."""
 
     def examine(self, model: Any, name: str, form: Format | None) -> None:
         """Raises `DeclinedError` unless the layer computes just what the module `name` does."""

@@ -88,7 +88,7 @@ class WgmmaConsumer {
   static constexpr int kSubtileMmas = kSubtileK * sizeof(Input) / 32;
   /// So many WGMMAs of each N-tile are dequantized, and then issued as one commit group.
   static constexpr int kGroupMmas = kSubtileMmas / 2;
-  /// The planner gives the FP8 kernel no call with few tokens for the average expert.
+  /// The FP8 kernel has no loop narrower than 64 tokens, and pads a smaller M-tile to that.
   static constexpr int kLeastWidth = Config::kIsFp8 ? 64 : (kIsCommon<Config> ? 16 : 48);
   /// Each width is a main loop of its own, so finer steps trade compile time for idle columns.
   static constexpr int next_width(int width) {

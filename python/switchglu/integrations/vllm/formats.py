@@ -24,13 +24,13 @@ class Format:
     # If it is given, this byte replaces each byte of the stored zero points.
     zero_points: int | None = None
 
-    def repeats(self, intermediate_size: int, share: int) -> int:
-        """Returns into how many groups each must be cut, for a rank's `share` to be whole ones."""
-        if self.group_size <= 1 or share % self.group_size == 0:
+    def repeats(self, intermediate_size: int, shard_size: int) -> int:
+        """Returns how often each scale must be repeated, so that a shard holds whole groups."""
+        if self.group_size <= 1 or shard_size % self.group_size == 0:
             return 1
-        finer = math.gcd(self.group_size, share)
+        finer = math.gcd(self.group_size, shard_size)
         if self.group_axis is None or finer < MIN_GROUP or intermediate_size % self.group_size:
-            raise DeclinedError(f"a rank's {share} columns split a group of {self.group_size}")
+            raise DeclinedError(f"a rank's {shard_size} columns split a group of {self.group_size}")
         return self.group_size // finer
 
 
@@ -53,7 +53,7 @@ def format_of(method: Any) -> Format:
             config = _compressed(**method.weight_quant.model_dump(mode="json"))
             return Format(config, method.group_size, group_axis=-1)
         case "Fp8MoEMethod":
-            # vLLM itself repeats the scales where a rank's share splits a block.
+            # vLLM itself repeats the scales where a rank's shard splits a block.
             block = method.weight_block_size
             is_ragged = block and method.moe.intermediate_size % math.lcm(*block)
             decline_if({"the last FP8 block is not whole": is_ragged})
@@ -75,14 +75,14 @@ def format_of(method: Any) -> Format:
     raise DeclinedError(f"the plug-in does not read the weights of {name}")
 
 
-def share_of(method: Any) -> int:
+def shard_size_of(method: Any) -> int:
     """Returns how much of the intermediate size vLLM's loader gives to this rank."""
     moe = method.moe
-    share: int = moe.intermediate_size_per_partition
+    shard_size: int = moe.intermediate_size_per_partition
     if type(method).__name__ != "GptOssMxfp4MoEMethod":
-        return share
+        return shard_size
     # gpt-oss's loader cuts between groups, which leaves the last rank with less.
-    full = math.ceil(share / 32) * 32
+    full = math.ceil(shard_size / 32) * 32
     decline_if({"a rank has no columns": full * (moe.tp_size - 1) >= moe.intermediate_size})
     return int(min(full, moe.intermediate_size - full * moe.tp_rank))
 

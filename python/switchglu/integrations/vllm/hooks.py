@@ -16,7 +16,7 @@ from vllm.platforms import current_platform
 
 from ... import SwitchGLU
 from . import policy
-from .formats import format_of, share_of
+from .formats import format_of, shard_size_of
 from .method import Shard, take_over
 from .policy import DeclinedError, decline_if
 
@@ -64,9 +64,9 @@ def _our_method(layer: Any, always: bool) -> Any:
     policy.check_layer(layer, get_model_architecture(config.model_config)[0].__module__)
 
     method = _checkpoint_method(layer)
-    form, share = format_of(method), share_of(method)
+    form, shard_size = format_of(method), shard_size_of(method)
     policy.check_format(layer, type(method).__name__)
-    repeats = form.repeats(moe.intermediate_size, share)
+    repeats = form.repeats(moe.intermediate_size, shard_size)
 
     if current_platform.is_cuda():
         device = f"cuda:{torch.cuda.current_device()}"
@@ -82,19 +82,19 @@ def _our_method(layer: Any, always: bool) -> Any:
         "batch_invariant": envs.VLLM_BATCH_INVARIANT,
         "device": device,
     }
-    sizes = moe.num_local_experts, moe.hidden_dim, share
+    sizes = moe.num_local_experts, moe.hidden_dim, shard_size
     verdict = SwitchGLU.supports(
         *sizes, top_k=moe.experts_per_token, dtype=moe.in_dtype, **keywords
     )
     decline_if({verdict.reason: not verdict})
-    return take_over(method, Shard(form, share, repeats, keywords))
+    return take_over(method, Shard(form, shard_size, repeats, keywords))
 
 
 def _checkpoint_method(layer: Any) -> Any:
     """Returns vLLM's method for the checkpoint's format, without a kernel of vLLM's behind it."""
     moe = layer.moe_config
-    share = moe.intermediate_size_per_partition_unpadded
-    # AWQ and GPTQ would change to another layout on seeing that a rank's share splits a group.
+    shard_size = moe.intermediate_size_per_partition_unpadded
+    # AWQ and GPTQ would change to another layout on seeing that a rank's shard splits a group.
     moe.intermediate_size_per_partition_unpadded = moe.intermediate_size
     try:
         with skip_checkpoint_backend_selection():
@@ -102,4 +102,4 @@ def _checkpoint_method(layer: Any) -> Any:
     except Exception as error:  # If stock vLLM fails too, it raises the error again.
         raise DeclinedError(f"only vLLM's kernels can load the format: {error!r}") from error
     finally:
-        moe.intermediate_size_per_partition_unpadded = share
+        moe.intermediate_size_per_partition_unpadded = shard_size
