@@ -184,9 +184,7 @@ nb::dict plan_call(const ExpertsSpec& layer, std::int64_t tokens, int top_k, std
                    std::string_view device) {
   std::vector<PackedMatrix> matrices;  // Planning reads no weights.
   for (const GluSpec& bank : layer.banks) {
-    matrices.push_back({bank.gate});
-    if (bank.has_gate()) matrices.push_back({bank.up});
-    matrices.push_back({bank.down});
+    for (const MatrixSpec& spec : bank.matrices()) matrices.push_back({spec});
   }
   const nn::Experts experts(matrices, nullptr, layer.banks.front().activation,
                             Device::parse(device));

@@ -56,6 +56,9 @@ struct Format {
   [[nodiscard]] std::size_t offset_bytes() const;
   /// Returns the bits that a group's offset takes once it is packed.
   [[nodiscard]] int packed_offset_bits() const;
+  [[nodiscard]] bool has_exact_fp8() const {
+    return switchglu::has_exact_fp8(info().bits, group_size, info().has_zero_points);
+  }
 
   friend bool operator==(const Format&, const Format&) = default;
 };

@@ -3,6 +3,7 @@
 // The shapes and formats of weights, and a view of one unpacked matrix. The unpacked layout is
 // row-major, and is the one that MLX stores.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -57,6 +58,24 @@ struct MatrixSpec {
   }
 };
 
+/// The matrices that an expert stores and multiplies, in order: any gate, up and down.
+class GluMatrices {
+ public:
+  static constexpr std::size_t count(const Activation& activation) {
+    return activation.has_gate() ? 3 : 2;
+  }
+
+  GluMatrices(const std::array<MatrixSpec, 3>& all, const Activation& activation)
+      : all_(all), count_(count(activation)) {}
+
+  [[nodiscard]] const MatrixSpec* begin() const { return end() - count_; }
+  [[nodiscard]] const MatrixSpec* end() const { return all_.data() + all_.size(); }
+
+ private:
+  std::array<MatrixSpec, 3> all_;
+  std::size_t count_;
+};
+
 /// Experts that share their formats, without their data. Gate and up are [I, H] and down is [H, I].
 ///
 /// Where experts have no gate, `gate` is a second name for up's matrix, here and in their stored
@@ -67,6 +86,7 @@ struct GluSpec {
   Activation activation;
 
   [[nodiscard]] bool has_gate() const { return activation.has_gate(); }
+  [[nodiscard]] GluMatrices matrices() const { return {{gate, up, down}, activation}; }
   [[nodiscard]] std::int64_t experts() const { return gate.experts; }
   [[nodiscard]] std::int64_t hidden_size() const { return gate.columns; }
   [[nodiscard]] std::int64_t intermediate_size() const { return gate.rows; }
@@ -74,7 +94,9 @@ struct GluSpec {
     return gate.exceeds(dtype) || up.exceeds(dtype) || down.exceeds(dtype);
   }
   [[nodiscard]] std::int64_t expert_bytes() const {
-    return (has_gate() ? gate.expert_bytes() : 0) + up.expert_bytes() + down.expert_bytes();
+    std::int64_t bytes = 0;
+    for (const MatrixSpec& matrix : matrices()) bytes += matrix.expert_bytes();
+    return bytes;
   }
 };
 

@@ -66,7 +66,7 @@ std::vector<std::int32_t> Experts::slot_maps_of(const StoredGlu& layer) {
 Experts::Experts(std::span<const PackedMatrix> matrices, const std::int32_t* slot_maps,
                  const Activation& activation, Device device)
     : device_(device) {
-  const std::size_t step = matrices_per_bank(activation);
+  const std::size_t step = GluMatrices::count(activation);
   for (std::size_t i = 0; i < matrices.size(); i += step) count_ += matrices[i].spec.experts;
   for (std::size_t i = 0; i < matrices.size(); i += step) {
     PackedMatrix up = matrices[i + step - 2];
@@ -116,7 +116,7 @@ void Experts::forward(ExpertCall call, std::int64_t tokens, const CallPlan& plan
 void Experts::run_banks(const ExpertCall& call, const OpContext& context) const {
   const Backend& backend = backend_for(device_);
   const Routing& routing = call.routing;
-  const CallShape shape{routing.tokens, routing.top_k, call.dtype};
+  const CallShape shape{routing.tokens, routing.top_k, call.dtype, routing.expert_map.size};
   const BanksWorkspace workspace(context.workspace, shape, hidden_size());
   const bool has_scores = routing.scores != nullptr;
   TensorElements<void> sum{call.y, call.dtype};

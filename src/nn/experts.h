@@ -16,10 +16,6 @@ namespace switchglu::nn {
 /// `slot_of_expert` maps, and the results are added in float32.
 class Experts {
  public:
-  /// Returns how many matrices an expert has.
-  static std::size_t matrices_per_bank(const Activation& activation) {
-    return activation.has_gate() ? 3 : 2;
-  }
   /// Returns what the constructor needs packed.
   static std::vector<SlotContents> contents_of(const StoredGlu& layer);
   /// Returns each bank's `slot_of_expert` in turn, or nothing for one bank.
@@ -47,7 +43,7 @@ class Experts {
   /// Returns the size of the average expert.
   [[nodiscard]] std::int64_t expert_bytes() const;
   [[nodiscard]] std::size_t matrix_count() const {
-    return matrices_per_bank(activation()) * banks_.size();
+    return GluMatrices::count(activation()) * banks_.size();
   }
   [[nodiscard]] Device device() const { return device_; }
   void append_to(Descriptor& descriptor) const;

@@ -210,7 +210,8 @@ void SwitchGLU::forward(const TensorView& x, const TensorView& indices,
   ExpertCall call =
       check_call(x, indices, scores, y, device(), hidden_size(), hidden_size(), false);
   if (expert_map) call.routing.expert_map = check_expert_map(*expert_map, y, device());
-  const nn::CallShape shape = shape_of(x, indices);
+  nn::CallShape shape = shape_of(x, indices);
+  shape.mapped_experts = call.routing.expert_map.size;
   OpContext own = state_->context(options, context.stream);
   const CallPlan plan = experts.plan(shape, own);
   if (shape.tokens > 0) own.workspace = get_workspace(context, plan.workspace_bytes);

@@ -127,12 +127,12 @@ Moe::Moe(const Arranged& weights, const LoadOptions& options)
                    Experts::slot_maps_of(weights.experts))),
       router_{buffer_.matrices.front(), buffer_.floats, weights.block.rule, weights.shared},
       experts_(std::span(buffer_.matrices)
-                   .subspan(1, Experts::matrices_per_bank(weights.experts.activation) *
+                   .subspan(1, GluMatrices::count(weights.experts.activation) *
                                    weights.experts.banks.size()),
                buffer_.integers, weights.experts.activation, options.device) {
   if (weights.separate)
     separate_shared_.emplace(
-        std::span(buffer_.matrices).last(Experts::matrices_per_bank(*weights.separate)), nullptr,
+        std::span(buffer_.matrices).last(GluMatrices::count(*weights.separate)), nullptr,
         *weights.separate, options.device);
 }
 

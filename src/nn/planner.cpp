@@ -1,7 +1,6 @@
 #include "nn/planner.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 
 #include "core/refuse.h"
@@ -30,7 +29,7 @@ Guard first_guard(const GluSpec& spec, const Options& options) {
 
 /// Shortens the chunks until the workspace is within bounds. `plan_chunk(call)` asks the back end.
 template <class PlanChunk>
-CallPlan plan_chunks(std::span<const MatrixSpec* const> matrices, const CallShape& shape, Path path,
+CallPlan plan_chunks(std::span<const MatrixSpec> matrices, const CallShape& shape, Path path,
                      const PlanChunk& plan_chunk) {
   if (shape.tokens < 0) refuse("tokens is {}: expected 0 or more", shape.tokens);
   if (shape.top_k < 1 || shape.top_k > kMaxTopK) {
@@ -38,18 +37,18 @@ CallPlan plan_chunks(std::span<const MatrixSpec* const> matrices, const CallShap
   }
   check_float("x", shape.dtype);
   std::int64_t weight_bytes = 0;
-  for (const MatrixSpec* matrix : matrices)
-    weight_bytes += matrix->experts * matrix->expert_bytes();
+  for (const MatrixSpec& matrix : matrices) weight_bytes += matrix.experts * matrix.expert_bytes();
   const std::size_t max_bytes = max_workspace_bytes(weight_bytes);
 
   const auto plan_for = [&](std::int64_t tokens) {
     const Routing routing{.tokens = static_cast<int>(tokens),
-                          .top_k = static_cast<int>(shape.top_k)};
+                          .top_k = static_cast<int>(shape.top_k),
+                          .expert_map = {.size = shape.mapped_experts}};
     CallPlan plan = plan_chunk(ExpertCall{shape.dtype, routing});
     plan.path = path;
     plan.chunk_tokens = routing.tokens;
-    for (const MatrixSpec* matrix : matrices)
-      plan.workspace_bytes += gathered_bytes(*matrix, routing.pairs(), shape.dtype);
+    for (const MatrixSpec& matrix : matrices)
+      plan.workspace_bytes += gathered_bytes(matrix, routing.pairs(), shape.dtype);
     return plan;
   };
   CallPlan plan = plan_for(std::min(shape.tokens, kMaxChunkPairs / shape.top_k));
@@ -79,15 +78,14 @@ CallPlan plan_call(const GluSpec& spec, const CallShape& shape, Device device,
                    const OpContext& context) {
   const Path path =
       first_guard(spec, context.options) == Guard::kNone ? Path::kFused : Path::kGatherQmm;
-  const std::array matrices{&spec.up, &spec.gate, &spec.down};
-  return plan_chunks(
-      std::span(matrices).last(spec.has_gate() ? 3 : 2), shape, path,
-      [&](const ExpertCall& call) { return backend_for(device).plan(spec, path, call, context); });
+  return plan_chunks(spec.matrices(), shape, path, [&](const ExpertCall& call) {
+    return backend_for(device).plan(spec, path, call, context);
+  });
 }
 
 CallPlan plan_call(const MatrixSpec& spec, const CallShape& shape, Device device,
                    const OpContext& context) {
-  return plan_chunks(std::array{&spec}, shape, Path::kGatherQmm, [&](const ExpertCall& call) {
+  return plan_chunks({&spec, 1}, shape, Path::kGatherQmm, [&](const ExpertCall& call) {
     return backend_for(device).plan(spec, call, context);
   });
 }

@@ -15,6 +15,7 @@ struct CallShape {
   std::int64_t tokens = 0;
   std::int64_t top_k = 0;
   DType dtype = DType::kFloat32;
+  int mapped_experts = 0;  ///< the size of any `expert_map`, which never enlarges the workspace
 };
 
 /// These refuse a call past the limits.

@@ -83,6 +83,20 @@ TEST_P(Planning, TheLargestCallsWorkspaceServesEveryOther) {
   EXPECT_THAT(layer.plan(100'000, 8).reason, HasSubstr("chunks of"));
 }
 
+TEST_P(Planning, AnExpertMapCountsOnlyThisRanksPairsAndNeedsNoMoreWorkspace) {
+  const auto plan = [](std::int64_t experts, std::int64_t tokens, int mapped_experts) {
+    return nn::plan_call(small_spec(experts, 2048, 768),
+                         {tokens, 8, DType::kBFloat16, mapped_experts}, GetParam().device,
+                         {.options = GetParam().options(), .quantizes_activations = true});
+  };
+  for (std::int64_t tokens = 1; tokens < 100'000; tokens += 1 + tokens / 8)
+    ASSERT_EQ(plan(16, tokens, 128).workspace_bytes, plan(16, tokens, 0).workspace_bytes) << tokens;
+  if (GetParam().device == Device::cpu()) return;
+  EXPECT_NE(plan(16, 100, 0).kernel_name, plan(128, 100, 0).kernel_name);
+  for (const int tokens : {1, 100, 500, 4000})
+    EXPECT_EQ(plan(16, tokens, 128).kernel_name, plan(128, tokens, 0).kernel_name) << tokens;
+}
+
 TEST_P(Planning, OnlyAVeryLargeLayerHasALargerWorkspace) {
   const auto bytes = [](const GluSpec& spec) {
     return nn::plan_call(spec, {.tokens = 1'000'000, .top_k = 8}, GetParam().device,

@@ -69,6 +69,18 @@ __device__ inline std::uint32_t extract(const std::uint32_t* words, int position
   return (head & head_mask) | (shifted(words[word + 1], to + 16 - first) & ~head_mask);
 }
 
+/// An odd row's narrow integer stays this far above the even row's, so that they share a shift.
+template <int kBits>
+inline constexpr int kOddShift = kBits <= 4 ? kBits : 0;
+
+/// Returns packed pair `index` of integer codes as subnormal 16-bit floats. An even row's codes
+/// start at bit `even_shift`.
+template <int kBits>
+__device__ std::uint32_t subnormal_codes(const std::uint32_t* words, int index, int even_shift) {
+  const int shift = even_shift + index % 2 * kOddShift<kBits>;
+  return extract(words, index * kBits, kBits, shift) & in_both_halves(low_bits(kBits) << shift);
+}
+
 template <class Code, class X, bool kScattered = kIsScattered<Code>, CodeFamily = Code::kFamily>
 struct CodeConverter;
 
@@ -188,10 +200,8 @@ class ZeroPointSubtracter {
                                     Bits::power_of_two(kLargestPower) | in_both_halves(0x8000))) {}
 
   __device__ Packed2<X> pair(const std::uint32_t* words, int index) const {
-    // An odd row's code stays four bits above the even row's, so that they share a shift.
-    const int place = index % 2 * 4;
-    const std::uint32_t code = extract(words, index * 4, 4, place) & in_both_halves(15 << place);
-    return Bits::multiply_add(code, Bits::power_of_two(kLargestPower - place),
+    return Bits::multiply_add(subnormal_codes<4>(words, index, 0),
+                              Bits::power_of_two(kLargestPower - index % 2 * kOddShift<4>),
                               Bits::broadcast(minus_zeros_, index % 2));
   }
 

@@ -33,8 +33,7 @@ class Dequantizer {
       (Config::kMagnitudeType == kDTypeOf<X> || Config::kMagnitudeType == DType::kE4M3 ||
        (Config::kMagnitudeType == DType::kE8M0 && Bits::kIsBFloat));
   static constexpr bool kUsesSubnormals = kWorksInX && Codec::kIsScaled;
-  /// An odd row's narrow integer stays this far above the even row's, so that they share a shift.
-  static constexpr int kOddShift = kIsUnsigned && Code::kBits <= 4 ? Code::kBits : 0;
+  static constexpr int kOddShift = kIsUnsigned ? cuda::kOddShift<Code::kBits> : 0;
   /// float16 has few exponents to lose to the row scale, so there both go as high as a subnormal
   /// reaches.
   static constexpr int kEvenShift =
@@ -115,9 +114,7 @@ class Dequantizer {
     } else if constexpr (!kUsesSubnormals) {
       return Converter::pair(words, index).bits;
     } else if constexpr (kIsUnsigned) {
-      const int shift = kEvenShift + odd * kOddShift;
-      const std::uint32_t code = extract(words, index * Code::kBits, Code::kBits, shift) &
-                                 in_both_halves(low_bits(Code::kBits) << shift);
+      const std::uint32_t code = subnormal_codes<Code::kBits>(words, index, kEvenShift);
       return Bits::multiply_add(code, Bits::broadcast(group.scales, odd),
                                 Bits::broadcast(group.offsets, odd))
           .bits;
@@ -204,8 +201,7 @@ class RaisedScales {
 };
 
 /// float16 has few exponents to lose to the row scale, so there a 4-bit code goes as high as a
-/// subnormal reaches. An odd row's stays four bits above the even row's, so that they share a
-/// shift.
+/// subnormal reaches.
 template <class X>
 inline constexpr int kEvenNibbleShift = HalfOps<X>::kIsBFloat ? 0 : 3;
 
@@ -233,8 +229,7 @@ class SymmetricDequantizer : public RaisedScales<X, kGap, HalfOps<X>::kIsBFloat>
     const Packed2<X> offsets = Bits::multiply(
         both.bits, in_both_halves(0x8000 | kSymmetricZeroPoint << kEvenNibbleShift<X>));
     const auto pair = [&](int index) {
-      const int place = kEvenNibbleShift<X> + index % 2 * 4;
-      const std::uint32_t code = extract(words, index * 4, 4, place) & in_both_halves(15 << place);
+      const std::uint32_t code = subnormal_codes<4>(words, index, kEvenNibbleShift<X>);
       return Bits::multiply_add(code, Bits::broadcast(scales, index % 2),
                                 Bits::broadcast(offsets, index % 2))
           .bits;

@@ -33,10 +33,16 @@ constexpr int kLineBytes = 128;
 /// The driver keeps this much shared memory for each block.
 constexpr int kReservedBytes = 1 << 10;
 
-/// Returns how many experts uniformly random routing touches, on average.
-double touched_experts(std::int64_t experts, int tokens, int top_k) {
-  const auto count = static_cast<double>(experts);
-  return count * (1 - std::pow(std::max(1 - top_k / count, 0.0), tokens));
+/// Returns how many experts the pairs spread over. Under expert parallelism a layer's `experts` are
+/// only some of those.
+int routed_experts(std::int64_t experts, const Routing& routing) {
+  return std::max(static_cast<int>(experts), routing.expert_map.size);
+}
+
+/// Returns how many of a layer's `experts` uniformly random routing touches, on average.
+double touched_experts(std::int64_t experts, const Routing& routing) {
+  const double chance = std::min(1.0 * routing.top_k / routed_experts(experts, routing), 1.0);
+  return static_cast<double>(experts) * (1 - std::pow(1 - chance, routing.tokens));
 }
 
 /// Returns the size of one token's columns of a K-tile.
@@ -53,17 +59,19 @@ bool sorting_pays(std::span<const MatrixSpec> matrices, const Routing& routing, 
     dequantizing += static_cast<double>(matrix.rows * matrix.columns) /
                     (kWeightsPerCycle * gpu.sm_count * gpu.clock);
   }
-  const double pairs = routing.pairs();
-  const double experts = touched_experts(matrices.front().experts, routing.tokens, routing.top_k);
+  const std::int64_t local = matrices.front().experts;
+  const double pairs =
+      static_cast<double>(routing.pairs() * local) / routed_experts(local, routing);
+  const double experts = touched_experts(local, routing);
   return pairs > kGemvPairsPerExpert * experts ||
          pairs * dequantizing > experts * std::max(reading, dequantizing) + kSortSeconds;
 }
 
 bool fp8_pays(const MatrixSpec& spec, const Routing& routing) {
-  int least = has_exact_fp8(spec.format) ? kExactFp8TokensPerExpert : kRoundedFp8TokensPerExpert;
+  int least = spec.format.has_exact_fp8() ? kExactFp8TokensPerExpert : kRoundedFp8TokensPerExpert;
   if (spec.format.info().bits == 8) least = kNativeFp8TokensPerExpert;
   return fp8_group_size(spec.format) != 0 && !spec.exceeds_e4m3 && spec.columns <= kMaxFp8Columns &&
-         routing.pairs() > least * spec.experts;
+         routing.pairs() > std::int64_t{least} * routed_experts(spec.experts, routing);
 }
 
 /// Returns whether a block of the GEMV can sum `top_k` N-tiles.
@@ -158,7 +166,8 @@ Tiling grouped_tiling(const GemmParams& gemm, int consumer_warps, int blocks, co
 
 /// Room for an expert well above the average, and no more, leaves the most for weights.
 int stream_tile_m(const Routing& routing) {
-  const int busy = std::min(routing.pairs() / routing.experts + 3 * kMmaTokens / 2, routing.tokens);
+  const int average = routing.pairs() / routed_experts(routing.experts, routing);
+  const int busy = std::min(average + 3 * kMmaTokens / 2, routing.tokens);
   return std::min(round_up(busy, kMmaTokens), GroupedMmaShape::kTileM);
 }
 
@@ -167,8 +176,8 @@ TiledLaunch tile_grouped_mma(const GemmParams& gemm, DType dtype, const Gpu& gpu
   const Layout& layout = gemm.layout;
   const Routing& routing = gemm.routing;
   // With few tiles to go round, fewer blocks with longer pipelines keep more of them in flight.
-  const double tiles = touched_experts(routing.experts, routing.tokens, routing.top_k) *
-                       fewest_and_most_tiles(layout).first;
+  const double tiles =
+      touched_experts(routing.experts, routing) * fewest_and_most_tiles(layout).first;
   const int blocks_per_sm =
       tiles < 4 * gpu.sm_count ? Shape::kBlocksPerSm - 1 : Shape::kBlocksPerSm;
   const int budget = gpu.shared_bytes / blocks_per_sm - Shape::kStaticBytes - kReservedBytes;
@@ -289,7 +298,10 @@ CallPlan choose_kernel(std::span<const MatrixSpec> matrices, const ExpertCall& c
   const std::int64_t experts = matrices.front().experts;
   if (context.batch_invariant)
     return take(kGroupedMma, "batch invariance keeps one kernel for every batch size");
-  if (routing.tokens > max_stream_tokens(experts, routing.top_k, gpu)) {
+  const int mapped_limit =
+      std::min(max_stream_tokens(routed_experts(experts, routing), routing.top_k, gpu),
+               kMaxMappedStreamTokens);
+  if (routing.tokens > std::max(max_stream_tokens(experts, routing.top_k, gpu), mapped_limit)) {
     if (call.dtype == DType::kFloat32)
       return take(kGroupedMma, "the prefill kernel takes only 16-bit activations");
     if (takes_fp8(matrices, routing, context, gpu)) {
@@ -356,15 +368,10 @@ int specialized_group_size(const Format& format, DType dtype) {
   return is_common ? format.group_size : 0;
 }
 
-bool has_exact_fp8(const Format& format) {
-  return switchglu::has_exact_fp8(format.info().bits, format.group_size,
-                                  format.info().has_zero_points);
-}
-
 int fp8_group_size(const Format& format) {
   const CodecInfo& codec = format.info();
   // E4M3 codes are never rounded a second time.
-  if (!codec.has_gpu_fp8 || (codec.bits == 8 && !has_exact_fp8(format))) return 0;
+  if (!codec.has_gpu_fp8 || (codec.bits == 8 && !format.has_exact_fp8())) return 0;
   return specialized_group_size(
       format, format.scale_type == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16);
 }
@@ -417,7 +424,7 @@ UnpackedLaunch tile_unpacked(const MatrixSpec& spec, int rows, DType dtype, cons
   constexpr double kSortAndStageSeconds = 15e-6;
   constexpr int kWantedBlocks = 6;  // on each SM
   const auto experts = static_cast<int>(spec.experts);
-  const double touched = touched_experts(experts, rows, 1);
+  const double touched = touched_experts(experts, {.tokens = rows, .top_k = 1});
   if ((rows - touched) * static_cast<double>(spec.expert_bytes()) <=
       kSortAndStageSeconds * gpu.bandwidth) {
     return {0, {}, unpacked_gemv_grid(spec, rows, gpu)};

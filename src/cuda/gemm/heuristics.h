@@ -37,6 +37,9 @@ bool prefers_skinny(const Gemm& gemm, bool batch_invariant);
 /// Returns the most tokens that the `stream` kernel takes where a prefill kernel can take the rest.
 int max_stream_tokens(std::int64_t experts, int top_k, const Gpu& gpu);
 
+/// Under an `expert_map` it may take up to this many, for which every workspace has room.
+inline constexpr int kMaxMappedStreamTokens = 512;
+
 /// Returns the most pairs in one M-tile.
 int tile_m(GemmKernel kernel, std::span<const MatrixSpec> matrices, const Routing& routing,
            const Gpu& gpu);
@@ -47,9 +50,6 @@ int specialized_group_size(const Format& format, DType dtype);
 
 /// Returns the group size that the format's FP8 kernel is compiled for, or 0 if it has none.
 int fp8_group_size(const Format& format);
-
-/// Returns whether that kernel takes the format's codes as they are, without rounding weights.
-bool has_exact_fp8(const Format& format);
 
 struct TiledLaunch {
   Tiling tiling;

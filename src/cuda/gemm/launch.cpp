@@ -1,7 +1,6 @@
 // The workspace and the launches of every GEMM.
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <utility>
 
@@ -36,19 +35,6 @@ KernelFn<GroupedParams> grouped_kernel(GemmKernel kernel, const Format& format, 
   if (kernel == GemmKernel::kPrefillMma) return kernels.prefill_mma;
   return format.is_symmetric ? kernels.symmetric_wgmma : kernels.grouped_wgmma;
 }
-
-/// The matrices that a call multiplies, in order.
-class GluMatrices {
- public:
-  explicit GluMatrices(const GluSpec& spec)
-      : all_{spec.gate, spec.up, spec.down}, first_(spec.has_gate() ? 0 : 1) {}
-
-  [[nodiscard]] std::span<const MatrixSpec> span() const { return std::span(all_).subspan(first_); }
-
- private:
-  std::array<MatrixSpec, 3> all_;
-  int first_;
-};
 
 /// What the sort writes: the sorted routing, and the scheduler's counters, which it clears.
 struct SortWorkspace {
@@ -232,7 +218,7 @@ Epilogue down_epilogue(const ExpertCall& call, const CallPlan& plan) {
 /// Quantizes the `rows` of the input of `weights`, and returns the input that they then are.
 GemmInput quantized(const Launcher& launcher, const PackedMatrix& weights, GemmInput x, DType dtype,
                     int rows, const Fp8Rows& to) {
-  launch_fp8_rows(launcher, {x, rows, to.data, to.exponents, has_exact_fp8(weights.spec.format)},
+  launch_fp8_rows(launcher, {x, rows, to.data, to.exponents, weights.spec.format.has_exact_fp8()},
                   dtype);
   x.data = to.data;
   x.largest = to.exponents;
@@ -268,8 +254,7 @@ std::size_t sort_bytes(int pairs) {
 
 CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpContext& context,
               const Gpu& gpu) {
-  const GluMatrices all(spec);
-  const std::span matrices = all.span();
+  const GluMatrices matrices = spec.matrices();
   for (const MatrixSpec& matrix : matrices) check_has_kernels(matrix, call.dtype);
   const OpContext allowed = path == Path::kFused ? context : context.exact();
   const auto bytes_of = [&](GemmKernel kernel, int tokens) {
@@ -278,18 +263,21 @@ CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpCo
     return GluWorkspace(nullptr, spec, other, path, kernel).arena.used();
   };
   CallPlan chosen = choose_kernel(matrices, call, allowed, gpu);
-  // The workspace also serves calls with fewer tokens or a type that is no wider, which may take
-  // other kernels. `stream` keeps wider rows than the prefill kernels, and FP8 keeps more of them.
+  // The workspace also serves calls with fewer tokens, a type that is no wider or an `expert_map`,
+  // which may take other kernels. `stream` keeps wider rows than the prefill kernels, and FP8 keeps
+  // more of them.
   const int tokens = call.routing.tokens;
+  const int top_k = call.routing.top_k;
   const bool has_prefill = is_prefill(static_cast<GemmKernel>(chosen.kernel)) &&
                            !spec.exceeds(DType::kFloat16) && !spec.exceeds(DType::kBFloat16);
-  const int stream_tokens =
-      std::min(tokens, max_stream_tokens(spec.experts(), call.routing.top_k, gpu));
-  chosen.workspace_bytes = std::max(
-      {bytes_of(GemmKernel::kGroupedMma, has_prefill ? stream_tokens : tokens),
-       bytes_of(GemmKernel::kGroupedWgmma, tokens),
-       takes_fp8(matrices, call.routing, allowed, gpu) ? bytes_of(GemmKernel::kGroupedFp8, tokens)
-                                                       : 0});
+  const int stream_tokens = std::min(
+      tokens, std::max(max_stream_tokens(spec.experts(), top_k, gpu), kMaxMappedStreamTokens));
+  chosen.workspace_bytes =
+      std::max({bytes_of(GemmKernel::kGroupedMma, has_prefill ? stream_tokens : tokens),
+                bytes_of(GemmKernel::kGroupedWgmma, tokens),
+                takes_fp8(matrices, {.tokens = tokens, .top_k = top_k}, allowed, gpu)
+                    ? bytes_of(GemmKernel::kGroupedFp8, tokens)
+                    : 0});
   return chosen;
 }
 
@@ -307,7 +295,7 @@ void launch(const ExpertBank& weights, const ExpertCall& call, const CallPlan& p
   const GluWorkspace workspace(context.workspace, weights.spec(), call, plan.path,
                                static_cast<GemmKernel>(plan.kernel));
   const bool has_gate = weights.activation.has_gate();
-  GemmSequence gemms(GluMatrices(weights.spec()).span(), call, plan, workspace.sort, launcher);
+  GemmSequence gemms(weights.spec().matrices(), call, plan, workspace.sort, launcher);
   const GemmInput x = input_of(call, weights.gate.spec);
   GemmParams down{.x = {.data = workspace.activations.data,
                         .stride = Layout(weights.gate.spec).padded_n(),
