@@ -27,4 +27,8 @@ std::shared_ptr<void> allocate(Device device, std::size_t bytes) {
   return backend_for(device).allocate(bytes);
 }
 
+std::shared_ptr<void> allocate_temporary(Device device, std::size_t bytes) {
+  return backend_for(device).allocate_temporary(bytes);
+}
+
 }  // namespace switchglu

@@ -75,6 +75,7 @@ void check_limit(const Part& weight, std::int64_t count, std::string_view what,
 struct Slice {
   const Module& module;
   std::int64_t index, count;
+  Screening* screening;
 
   [[nodiscard]] std::int64_t bytes_of(const Part& part) const {
     return static_cast<std::int64_t>(part->bytes()) / count;
@@ -96,7 +97,9 @@ struct Slice {
     }
     if (!type) return;
     const TensorView slice{matrix.*member, DType::kUInt8, {bytes}, matrix.device};
-    if (part.convert || part.stride != 0) {
+    if (screening != nullptr) {
+      screening->check_finite(slice, *type);
+    } else if (part.convert || part.stride != 0) {
       check_finite(fmt::format("{}, as matrix {} of it is rearranged,", part.name, index), slice,
                    *type);
     } else {
@@ -107,9 +110,9 @@ struct Slice {
   [[nodiscard]] float global_scale(const CodecInfo& codec) const {
     const Part& part = module.global_scale;
     if (!part) return 1;
-    check_finite(part.name, *part, part->dtype);
-    const float stored =
-        read_float(importers::host_bytes(part).data(), part->dtype, index % part->shape.elements());
+    const std::vector<std::byte> scales = importers::host_bytes(part);
+    check_finite(part.name, {scales.data(), part->dtype, part->shape}, part->dtype);
+    const float stored = read_float(scales.data(), part->dtype, index % part->shape.elements());
     if (module.global == Module::Global::kFactor) return stored;
     if (module.global == Module::Global::kLargestWeight) return stored / codec.global_scale_divisor;
     if (!std::isfinite(1 / stored)) refuse("{} is {}: expected a divisor", part.name, stored);
@@ -125,7 +128,11 @@ struct Slice {
     take(matrix, &StoredMatrix::offsets, module.offsets,
          is_float(format.offset_type) ? std::optional(format.offset_type) : std::nullopt);
     take(matrix, &StoredMatrix::bias, module.bias, matrix.bias_type);
-    check_no_overflow(module.scales.name, spec, matrix);
+    if (screening != nullptr) {
+      screening->check_no_overflow(spec, matrix);
+    } else {
+      check_no_overflow(module.scales.name, spec, matrix);
+    }
     return matrix;
   }
 };
@@ -196,9 +203,9 @@ std::vector<std::int32_t> Projection::column_order(std::int64_t columns) const {
 }
 
 StoredProjection Projection::read(const MatrixSpec& spec) const {
-  const auto read_expert = [*this, spec](std::int64_t index) {
+  const auto read_expert = [*this, spec](std::int64_t index, Screening* screening) {
     const std::int64_t expert = wanted_.first + index;
-    return Slice{(*modules_)[expert / stacked_], expert % stacked_, stacked_}.read(spec);
+    return Slice{(*modules_)[expert / stacked_], expert % stacked_, stacked_, screening}.read(spec);
   };
   return {spec, read_expert, column_order(spec.is_permuted() ? spec.columns : 0)};
 }

@@ -139,6 +139,11 @@ class CudaBackend final : public Backend {
     return device_memory(bytes);
   }
 
+  [[nodiscard]] std::shared_ptr<void> allocate_temporary(std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    return temporary_memory(bytes);
+  }
+
   [[nodiscard]] std::size_t free_bytes() const override {
     // An integrated GPU shares the system's memory, whose page cache CUDA counts as used.
     if (device_attribute(device_, cudaDevAttrIntegrated) != 0) return free_memory();
@@ -162,9 +167,14 @@ class CudaBackend final : public Backend {
     check(cudaStreamSynchronize(nullptr), "uploading weights");
   }
 
-  void download(void* to, const void* from, std::size_t bytes) const override {
+  void synchronize() const override {
     const DeviceScope scope(device_);
     check(cudaDeviceSynchronize(), "waiting for the device");
+  }
+
+  void download(void* to, const void* from, std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    synchronize();
     copy(to, from, bytes);
   }
 
@@ -180,13 +190,13 @@ class CudaBackend final : public Backend {
   void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byte* out,
             std::int64_t slot_bytes) const override {
     const DeviceScope scope(device_);
-    prepare_experts(spec.format, gpu_);
+    prepare_once(spec.format);
     cuda::pack(spec, experts, out, slot_bytes);
   }
 
   [[nodiscard]] OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* packed) const override {
     const DeviceScope scope(device_);
-    check(cudaDeviceSynchronize(), "waiting for the device");
+    synchronize();
     return cuda::unpack(spec, packed);
   }
 
@@ -221,6 +231,13 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  void prepare_once(const Format& format) const {
+    const std::scoped_lock lock(mutex_);
+    if (std::ranges::count(prepared_, format) > 0) return;
+    prepare_experts(format, gpu_);
+    prepared_.push_back(format);
+  }
+
   /// `SWITCHGLU_WGMMA=0` makes Hopper stand in for the cards that have neither WGMMA nor its shared
   /// memory.
   [[nodiscard]] Gpu gpu_for(const OpContext& context) const {
@@ -238,6 +255,8 @@ class CudaBackend final : public Backend {
 
   int device_;
   Gpu gpu_;
+  mutable std::mutex mutex_;
+  mutable std::vector<Format> prepared_;  ///< those whose kernels are loaded
 };
 
 }  // namespace

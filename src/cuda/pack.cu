@@ -14,20 +14,17 @@ namespace {
 constexpr int kThreads = 128;
 constexpr std::int64_t kStagingBytes = 2 << 20;
 
-/// Some whole N-tiles of one expert, in aligned staging memory and still unpacked.
+/// Some whole N-tiles of one expert, still unpacked, in this device's memory.
 struct Staged {
   Layout layout;
-  std::byte* codes;
-  std::byte* scales;
-  std::byte* offsets;
-  std::byte* biases;
-  DType bias_type;
+  StoredMatrix from;
   int rows;
   bool is_scattered;
   DType magnitude_type;  ///< of the scales, or of unscaled weights
   std::byte* out;
   std::int8_t* row_exponents;
   float* float_biases;  ///< or null
+  float* global_scale;  ///< or null
 };
 
 /// Returns the index of a row's first group.
@@ -45,7 +42,8 @@ __device__ std::uint32_t gather_half(const Staged& staged, int n_tile, int subti
     const int row = n_tile * kTileN + lane / 4 * 2 + pair % 2;
     const int column = subtile * kSubtileK + pair / 2 * 8 + lane % 4 * 2 + side;
     if (row >= staged.rows || column >= layout.k) continue;
-    const std::uint32_t code = read_code(staged.codes, bits, std::int64_t{row} * layout.k + column);
+    const std::uint32_t code =
+        read_code(staged.from.codes, bits, std::int64_t{row} * layout.k + column);
     const int position = pair * bits - 16 * word;
     half |= position < 0 ? code >> -position : code << position;
   }
@@ -86,7 +84,7 @@ __device__ void pack_zero_points(const Staged& staged, std::byte* to, int bytes)
   for (int at = threadIdx.x; at < bytes; at += kThreads) {
     const auto nibble = [&](int side) {
       const int group = group_index(staged, at % kTileN, at / kTileN * 2 + side);
-      return group < 0 ? std::byte{} : staged.offsets[group] << 4 * side;
+      return group < 0 ? std::byte{} : staged.from.offsets[group] << 4 * side;
     };
     to[at] = nibble(0) | nibble(1);
   }
@@ -98,13 +96,13 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   const int k_tile = blockIdx.x;
   const int n_tile = blockIdx.y;
   std::byte* out = staged.out + layout.n_tile_start(n_tile) + k_tile * layout.k_tile.bytes;
-  copy_groups(staged, staged.scales, out, layout.k_tile.offsets_start,
+  copy_groups(staged, staged.from.scales, out, layout.k_tile.offsets_start,
               size_of(layout.k_tile.scale_type));
   const int offset_bytes = layout.k_tile.codes_start - layout.k_tile.offsets_start;
   if (layout.k_tile.has_zero_points()) {
     pack_zero_points(staged, out + layout.k_tile.offsets_start, offset_bytes);
   } else {
-    copy_groups(staged, staged.offsets, out + layout.k_tile.offsets_start, offset_bytes,
+    copy_groups(staged, staged.from.offsets, out + layout.k_tile.offsets_start, offset_bytes,
                 size_of(layout.k_tile.offset_type));
   }
 
@@ -122,7 +120,7 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   }
 }
 
-/// A warp writes a row's exponent and its learned bias.
+/// A warp writes a row's exponent and its learned bias, and the first also the global scale.
 __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ Staged staged) {
   constexpr int kMin = -100;  // so that a row scale, and its inverse, are normal in float32
   constexpr int kMax = 120;
@@ -137,22 +135,23 @@ __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ S
     return largest;
   };
   const int groups = layout.k >> k_tile.group_shift;
-  float largest =
-      k_tile.codes_start == 0
-          ? largest_of(staged.codes, staged.magnitude_type, std::int64_t{row} * layout.k, layout.k)
-          : largest_of(staged.scales, staged.magnitude_type, first_group(staged, row), groups);
+  float largest = k_tile.codes_start == 0 ? largest_of(staged.from.codes, staged.magnitude_type,
+                                                       std::int64_t{row} * layout.k, layout.k)
+                                          : largest_of(staged.from.scales, staged.magnitude_type,
+                                                       first_group(staged, row), groups);
   if (k_tile.codes_start > k_tile.offsets_start && !k_tile.has_zero_points()) {
     const float offset =
-        largest_of(staged.offsets, k_tile.offset_type, first_group(staged, row), groups);
+        largest_of(staged.from.offsets, k_tile.offset_type, first_group(staged, row), groups);
     largest = fmaxf(largest, ldexpf(offset, -k_tile.bits));
   }
   const int exponent =
       static_cast<int>(__reduce_max_sync(ptx::kFullMask, bits_of(largest)) >> 23) - 126;
   if (lane_index() != 0) return;
   staged.row_exponents[row] = min(max(exponent, kMin), kMax);
+  if (row == 0 && staged.global_scale != nullptr) *staged.global_scale = staged.from.global_scale;
   if (staged.float_biases != nullptr) {
     staged.float_biases[row] =
-        row < staged.rows ? read_float(staged.biases, staged.bias_type, row) : 0;
+        row < staged.rows ? read_float(staged.from.bias, staged.from.bias_type, row) : 0;
   }
 }
 
@@ -254,6 +253,22 @@ bool is_scattered(const Format& format) {
   return visit_codec(format, []<class Codec>(Codec) { return kIsScattered<typename Codec::Code>; });
 }
 
+/// Returns `count` rows of a matrix from `first` on, which it copies unless this device holds them.
+OwnedMatrix stage_rows(const MatrixSpec& spec, const OwnedMatrix& matrix, int first, int count) {
+  const auto bias_bytes = static_cast<std::int64_t>(spec.has_bias ? size_of(matrix.bias_type) : 0);
+  OwnedMatrix rows{matrix.from_row(spec, first), Device::cuda(current_device())};
+  rows.bias = matrix.bias + first * bias_bytes;
+  rows.bias_type = matrix.bias_type;
+  if (matrix.device == rows.device) return rows;
+  const auto stage = [&](MatrixMember member, std::int64_t bytes) {
+    const std::byte* from = rows.*member;
+    if (bytes > 0) copy(rows.allocate(member, bytes), from, bytes);
+  };
+  for (const auto& [member, row_bytes] : parts_of(spec)) stage(member, count * row_bytes);
+  stage(&StoredMatrix::bias, count * bias_bytes);
+  return rows;
+}
+
 }  // namespace
 
 void convert(const Conversion& conversion) {
@@ -263,42 +278,23 @@ void convert(const Conversion& conversion) {
 void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byte* out,
           std::int64_t slot_bytes) {
   const Layout layout(spec);
-  const auto [codes, scales, offsets] = parts_of(spec);
   const int max_rows =
       std::clamp<int>(kStagingBytes / layout.n_tile_bytes, 1, layout.n_tiles) * kTileN;
-
+  const CodecInfo& codec = spec.format.info();
   Staged staged{};
   staged.layout = layout;
   staged.is_scattered = is_scattered(spec.format);
-  const CodecInfo& codec = spec.format.info();
   staged.magnitude_type = codec.is_scaled() ? spec.format.scale_type : codec.code_type.value();
-  const auto lay_out = [&, codes = codes, scales = scales, offsets = offsets](void* buffer) {
-    Arena arena(buffer);
-    staged.codes = arena.take<std::byte>(max_rows * codes.row_bytes);
-    staged.scales = arena.take<std::byte>(max_rows * scales.row_bytes);
-    staged.offsets = arena.take<std::byte>(max_rows * offsets.row_bytes);
-    staged.biases = arena.take<std::byte>(max_rows * sizeof(float));
-    return arena.used();
-  };
-  const std::shared_ptr<void> staging = device_memory(lay_out(nullptr));
-  lay_out(staging.get());
-
-  for (const StoredMatrix& stored : experts) {
+  for (const OwnedMatrix& stored : experts) {
     const WeightParts parts({spec, std::exchange(out, out + slot_bytes)});
-    if (parts.global_scale != nullptr)
-      copy(parts.global_scale, &stored.global_scale, sizeof(float));
-    const std::size_t bias_bytes = spec.has_bias ? size_of(stored.bias_type) : 0;
     for (int first = 0; first < layout.n; first += max_rows) {
       staged.rows = std::min(max_rows, layout.n - first);
-      staged.bias_type = stored.bias_type;
+      const OwnedMatrix rows = stage_rows(spec, stored, first, staged.rows);
+      staged.from = rows.view();
       staged.out = parts.tiles + layout.n_tile_start(first / kTileN);
       staged.row_exponents = parts.row_exponents + first;
       staged.float_biases = spec.has_bias ? parts.biases + first : nullptr;
-      const StoredMatrix rows = stored.from_row(spec, first);
-      copy(staged.codes, rows.codes, staged.rows * codes.row_bytes);
-      copy(staged.scales, rows.scales, staged.rows * scales.row_bytes);
-      copy(staged.offsets, rows.offsets, staged.rows * offsets.row_bytes);
-      copy(staged.biases, stored.bias + first * bias_bytes, staged.rows * bias_bytes);
+      staged.global_scale = parts.global_scale;
       pack_kernel<<<dim3(layout.k_tiles, ceil_div(staged.rows, kTileN)), kThreads>>>(staged);
       row_kernel<<<round_up(staged.rows, kTileN) / (kThreads / kWarpSize), kThreads>>>(staged);
       check(cudaGetLastError(), "launching the repacking");

@@ -72,6 +72,16 @@ std::shared_ptr<void> device_memory(std::size_t bytes) {
   return own(memory, cudaFree);
 }
 
+std::shared_ptr<void> temporary_memory(std::size_t bytes) {
+  int has_pool = 0;  // Some virtual GPUs have none.
+  check(cudaDeviceGetAttribute(&has_pool, cudaDevAttrMemoryPoolsSupported, current_device()),
+        "asking about the device");
+  if (has_pool == 0 || bytes == 0) return device_memory(bytes);
+  void* memory = nullptr;
+  check(cudaMallocAsync(&memory, bytes, nullptr), "allocating");
+  return own(memory, +[](void* each) { return cudaFreeAsync(each, nullptr); });
+}
+
 void copy(void* to, const void* from, std::size_t bytes) {
   if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copying");
 }

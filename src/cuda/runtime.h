@@ -45,6 +45,8 @@ std::shared_ptr<Resource> own(Resource* handle, cudaError_t (*destroy)(Resource*
 
 /// Allocates on the current device.
 std::shared_ptr<void> device_memory(std::size_t bytes);
+/// Does the same from the stream-ordered pool, for use in the default stream alone.
+std::shared_ptr<void> temporary_memory(std::size_t bytes);
 
 /// Copies in any direction, in the order of the default stream.
 void copy(void* to, const void* from, std::size_t bytes);

@@ -17,13 +17,15 @@ std::array<StoredPart, 3> parts_of(const MatrixSpec& spec) {
 
 std::byte* OwnedMatrix::allocate(MatrixMember member, std::int64_t bytes) {
   auto* data =
-      static_cast<std::byte*>(storage.emplace_back(switchglu::allocate(device, bytes)).get());
+      static_cast<std::byte*>(storage.emplace_back(allocate_temporary(device, bytes)).get());
   this->*member = data;
   return data;
 }
 
 StoredProjection StoredProjection::of(const MatrixSpec& spec, std::vector<OwnedMatrix> matrices) {
-  return {spec, [all = std::move(matrices)](std::int64_t expert) { return all[expert]; }};
+  return {spec, [all = std::move(matrices)](std::int64_t expert, Screening* /*screening*/) {
+            return all[expert];
+          }};
 }
 
 std::span<const std::int32_t> StoredProjection::order_of(std::int64_t expert) const {

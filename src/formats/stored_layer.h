@@ -26,6 +26,10 @@ struct StoredPart {
 /// Returns the codes, the scales and the offsets. Those that the format lacks have rows of 0 bytes.
 std::array<StoredPart, 3> parts_of(const MatrixSpec& spec);
 
+/// Returns memory that only the steps of loading may use. Neither taking nor freeing it waits for
+/// the device.
+std::shared_ptr<void> allocate_temporary(Device device, std::size_t bytes);
+
 /// A matrix on `device`. It owns those of its arrays that are not the checkpoint's, and its copies
 /// share them.
 struct OwnedMatrix : StoredMatrix {
@@ -35,19 +39,26 @@ struct OwnedMatrix : StoredMatrix {
   /// The view lasts as long as this does.
   [[nodiscard]] const StoredMatrix& view() const { return *this; }
 
-  /// Points `member` at new, uninitialised memory, and returns that for writing.
+  /// Points `member` at new temporary memory, and returns that for writing.
   std::byte* allocate(MatrixMember member, std::int64_t bytes);
 };
 
+class Screening;
+
 struct StoredProjection {
   MatrixSpec spec;
-  /// Converts and validates one expert's matrix, anew in each call, so that a layer is never in
-  /// memory twice. Several threads may call it at once.
-  std::function<OwnedMatrix(std::int64_t expert)> read;
+  std::function<OwnedMatrix(std::int64_t expert, Screening* screening)> reader;
   /// [experts, columns] if the spec is permuted: the input that each stored column multiplies.
   std::vector<std::int32_t> column_order = {};
 
   static StoredProjection of(const MatrixSpec& spec, std::vector<OwnedMatrix> matrices);
+
+  /// Converts and validates one expert's matrix, anew in each call, so that a layer is never in
+  /// memory twice. Several threads may call it at once. With a `screening` it only starts the
+  /// checks of values, whose outcome the caller has to ask for.
+  [[nodiscard]] OwnedMatrix read(std::int64_t expert, Screening* screening = nullptr) const {
+    return reader(expert, screening);
+  }
 
   /// Empty unless the spec is permuted.
   [[nodiscard]] std::span<const std::int32_t> order_of(std::int64_t expert) const;

@@ -189,22 +189,22 @@ Decoder::Decoder(const Checkpoint& checkpoint, const Loader& loader, const Model
       device_(options.device),
       dtype_(options.dtype.value_or(device_ == Device::cpu() ? DType::kFloat32 : loader.dtype())),
       batch_invariant_(options.batch_invariant),
-      quantizes_activations_(asks_for_8_bits(options.act_bits)),
-      embedding_memory_{{}, device_} {
+      quantizes_activations_(asks_for_8_bits(options.act_bits)) {
   check_float("dtype", dtype_);
   check_room("the model's weights", loader.estimate_bytes(), device_);
   const LoadOptions placement{.device = device_};
   {
     const StoredProjection table = loader.embedding();
     const OwnedMatrix stored = to_host(table.spec, table.read(0));
+    StoredMatrix on_device{.global_scale = stored.global_scale};
     for (const auto& [part, row_bytes] : parts_of(table.spec)) {
       const std::int64_t bytes = table.spec.rows * row_bytes;
-      if (bytes > 0)
-        backend_for(device_).upload(embedding_memory_.allocate(part, bytes), stored.*part, bytes);
+      if (bytes == 0) continue;
+      const std::span values(stored.*part, bytes);
+      on_device.*part = embedding_memory_.emplace_back(upload<std::byte>(device_, values)).get();
       embedding_bytes_ += bytes;
     }
-    embedding_memory_.global_scale = stored.global_scale;
-    embedding_ = {table.spec.format, embedding_memory_.view()};
+    embedding_ = {table.spec.format, on_device};
 
     std::vector<float> norm = loader.final_norm();
     const SlotContents head{loader.head().value_or(table)};

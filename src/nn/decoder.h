@@ -142,7 +142,7 @@ class Decoder {
   bool quantizes_activations_;
   /// It is unpacked, so that its rows can be looked up. A tied head is a second copy.
   Dequantize embedding_;
-  OwnedMatrix embedding_memory_;
+  std::vector<std::shared_ptr<std::byte>> embedding_memory_;
   std::size_t embedding_bytes_ = 0;
   std::vector<DecoderLayer> layers_;
   PackedBuffer head_;  ///< its floats are the final norm's weights, times the scale of the logits

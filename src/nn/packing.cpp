@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <exception>
+#include <tuple>
 
 #include "core/arena.h"
 #include "core/refuse.h"
@@ -20,29 +21,32 @@ ScaleRange pack_experts(const StoredProjection& projection, std::byte* out, std:
                         Device device) {
   const MatrixSpec& spec = projection.spec;
   const std::int64_t batch = std::max<std::int64_t>(spec.experts / 8, 1);
-  ScaleRange range;
+  Screening screening;
+  bool stays_on_gpu = false;
   for (std::int64_t first = 0; first < spec.experts; first += batch) {
     const std::int64_t count = std::min(batch, spec.experts - first);
     std::vector<OwnedMatrix> matrices(count);
-    std::vector<ScaleRange> ranges(count);
     std::vector<std::exception_ptr> refusals(count);
-    // A lone matrix leaves the threads to its importer.
-    cpu::parallel_for(count > 1, count, [&](std::int64_t i) {
+    // A lone matrix leaves the threads to its importer. One thread launches a GPU's conversions
+    // sooner than several do.
+    cpu::parallel_for(count > 1 && !stays_on_gpu, count, [&](std::int64_t i) {
       try {
-        matrices[i] = projection.read(first + i);
-        ranges[i] = ScaleRange::of(spec, matrices[i]);
+        matrices[i] = projection.read(first + i, &screening);
+        screening.measure(spec, matrices[i]);
         if (device == Device::cpu()) matrices[i] = to_host(spec, matrices[i]);
       } catch (...) {
         refusals[i] = std::current_exception();
       }
     });
+    const bool is_suspect = screening.findings().is_suspect != 0;
     for (std::int64_t i = 0; i < count; ++i) {
       if (refusals[i]) std::rethrow_exception(refusals[i]);
-      range.include(ranges[i]);
+      if (is_suspect) std::ignore = projection.read(first + i);  // It refuses with the cause.
     }
+    stays_on_gpu = matrices.front().device != Device::cpu();
     backend_for(device).pack(spec, matrices, out + first * slot_bytes, slot_bytes);
   }
-  return range;
+  return screening.findings().range;
 }
 
 /// Lays out the slots of some experts, and packs them unless the arena is only counting.
@@ -107,15 +111,16 @@ PackedBuffer pack(std::span<const SlotContents> contents, const LoadOptions& opt
            fmt::ptr(packed.memory.get()), kAlignment);
   }
   lay_out(packed.memory.get());
+  backend.synchronize();
   return packed;
 }
 
 StoredProjection unpack(const PackedMatrix& matrix, Device device) {
   const MatrixSpec& spec = matrix.spec;
-  StoredProjection projection{spec, [device, matrix](std::int64_t expert) {
-                                return backend_for(device).unpack(
-                                    matrix.spec, matrix.data + expert * matrix.slot_bytes);
-                              }};
+  StoredProjection projection{
+      spec, [device, matrix](std::int64_t expert, Screening* /*screening*/) {
+        return backend_for(device).unpack(matrix.spec, matrix.data + expert * matrix.slot_bytes);
+      }};
   for (std::int64_t expert = 0; spec.is_permuted() && expert < spec.experts; ++expert) {
     const auto order = download<std::int32_t>(
         device, matrix.column_order + expert * matrix.slot_bytes / 4, spec.columns);
@@ -165,7 +170,7 @@ void PackedBuffer::overwrite_with(const PackedBuffer& other, Device device,
   }
   // NOLINTNEXTLINE(*-const-cast): only the kernels' view of the memory is read-only
   auto* start = const_cast<std::byte*>(matrices.front().data);
-  download<std::byte>(device, start, 1);  // It waits for the calls on every stream.
+  backend_for(device).synchronize();
   backend_for(device).upload(start, other.matrices.front().data, bytes);
 }
 

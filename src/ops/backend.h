@@ -78,13 +78,19 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes) const = 0;
+  /// See formats/stored_layer.h. What has been freed goes back to the system in `synchronize`.
+  [[nodiscard]] virtual std::shared_ptr<void> allocate_temporary(std::size_t bytes) const {
+    return allocate(bytes);
+  }
   /// Returns how much could still be allocated.
   [[nodiscard]] virtual std::size_t free_bytes() const = 0;
   /// Making a stream also loads the kernels that only a model needs.
   [[nodiscard]] virtual std::unique_ptr<Stream> make_stream() const = 0;
   /// Copies from the host or from any device to this one, and waits for the copy.
   virtual void upload(void* to, const void* from, std::size_t bytes) const = 0;
-  /// Waits for all the work that this device has been given, and then copies from it to the host.
+  /// Waits for all the work that this device has been given.
+  virtual void synchronize() const {}
+  /// Synchronizes, and then copies from this device to the host.
   virtual void download(void* to, const void* from, std::size_t bytes) const = 0;
 
   /// Runs a conversion on this device's memory, in order with the other steps of loading.

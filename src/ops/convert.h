@@ -5,12 +5,14 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <bit>
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
 
 #include "formats/codec.h"
+#include "ops/scale_range.h"
 
 namespace switchglu {
 
@@ -200,62 +202,75 @@ struct ConvertScales {
   }
 };
 
-/// Sets `*found` if any of `count` elements has all of `mask`'s bits, as a NaN or infinity does.
-struct FindBits {
-  static constexpr std::int64_t kColumnElements = 1024;  ///< enough for the CPU to vectorize
+/// Raises a non-negative value that many threads share.
+SWITCHGLU_INLINE void atomic_max(float& shared, float value) {
+#ifdef __CUDA_ARCH__
+  if (value > shared) atomicMax(reinterpret_cast<unsigned*>(&shared), bits_of(value));
+#else
+  const std::atomic_ref atomic(shared);
+  float seen = atomic.load(std::memory_order_relaxed);
+  while (value > seen && !atomic.compare_exchange_weak(seen, value)) {
+  }
+#endif
+}
 
+/// Sets `*found` to 1 if any of `count` elements has all of `mask`'s bits, as a NaN or infinity
+/// does.
+struct FindBits {
   const std::byte* data;
   std::int64_t count;
   int element_bytes;
   std::uint32_t mask;
-  int* found;
-  Extent extent = {1, ceil_div(count, kColumnElements)};
+  float* found;
+  std::int64_t column_elements;
+  Extent extent = {1, ceil_div(count, column_elements)};
 
   SWITCHGLU_INLINE void operator()(std::int64_t /*row*/, std::int64_t column) const {
     visit_type(
         TypeList<std::uint8_t, std::uint16_t, std::uint32_t>{}, element_bytes / 2,
         [&]<class Word>(Word) {
           const auto bits = static_cast<Word>(mask);
-          const std::int64_t end = std::min((column + 1) * kColumnElements, count);
+          const std::int64_t end = std::min((column + 1) * column_elements, count);
           Word hit = 0;
-          for (std::int64_t i = column * kColumnElements; i < end; ++i) {
+          for (std::int64_t i = column * column_elements; i < end; ++i) {
             hit |= static_cast<Word>(
                 static_cast<Word>(load_unaligned<Word>(data + i * sizeof(Word)) & bits) == bits);
           }
-          if (hit != 0) *found = 1;
+          if (hit != 0) atomic_max(*found, 1);
         });
   }
 };
 
-/// Writes each row's largest and least group magnitude. See ops/scale_range.h.
+/// Widens a range to include each row's scales.
 struct MeasureScales {
   /// The error bound counts every magnitude as at least 2^-96, so a kernel may lose such a group.
   static constexpr float kNegligible = 0x1p-120F;
-  struct Row {
-    float largest, least;
-  };
 
   Extent extent;  ///< of one column
   std::int64_t groups;
   Format format;
   StoredMatrix matrix;
   float offset_factor;  ///< 2^-bits, or 0 without floating-point offsets
-  Row* to;
+  float divided;        ///< the least magnitude for which prefill divides a row
+  ScaleRange* range;
 
   SWITCHGLU_INLINE void operator()(std::int64_t row, std::int64_t /*column*/) const {
     visit_scale_type(
         TypeList<BFloat16, Float16, E4M3, E8M0, float>{}, format.scale_type, [&]<class T>(T) {
-          Row range{0, FLT_MAX};
+          float largest = 0;
+          float least = FLT_MAX;
           for (std::int64_t i = row * groups; i < (row + 1) * groups; ++i) {
             const float offset =
                 offset_factor == 0 ? 0 : read_float(matrix.offsets, format.offset_type, i);
             const float magnitude =
                 std::max(fabsf(to_float(load_unaligned<T>(matrix.scales + i * sizeof(T)))),
                          fabsf(offset) * offset_factor);
-            range.largest = std::max(range.largest, magnitude);
-            range.least = std::min(range.least, magnitude < kNegligible ? FLT_MAX : magnitude);
+            largest = std::max(largest, magnitude);
+            least = std::min(least, magnitude < kNegligible ? FLT_MAX : magnitude);
           }
-          to[row] = range;
+          atomic_max(range->largest, largest);
+          atomic_max(range->spread, largest / least);
+          if (largest >= divided) atomic_max(range->divided_spread, largest / least);
         });
   }
 };

@@ -32,10 +32,10 @@ OwnedMatrix permute_rows(const MatrixSpec& spec, const OwnedMatrix& from,
 
 /// Joins one expert's matrices into one of `spec`: side by side, or else one above the other.
 OwnedMatrix concatenate(const MatrixSpec& spec, std::span<const StoredProjection> projections,
-                        std::int64_t expert, bool side_by_side) {
+                        std::int64_t expert, Screening* screening, bool side_by_side) {
   std::vector<OwnedMatrix> matrices;
   for (const StoredProjection& projection : projections)
-    matrices.push_back(projection.read(expert));
+    matrices.push_back(projection.read(expert, screening));
   const auto on_first_device = [&](const OwnedMatrix& each) {
     return each.device == matrices[0].device;
   };
@@ -85,23 +85,28 @@ StoredProjection stack(std::span<const StoredProjection> matrices) {
     stacked.spec.rows += matrix.spec.rows;
     stacked.spec.has_bias |= matrix.spec.has_bias;
   }
-  stacked.read = [spec = stacked.spec, all = std::vector(matrices.begin(), matrices.end())](
-                     std::int64_t expert) { return concatenate(spec, all, expert, false); };
+  stacked.reader = [spec = stacked.spec, all = std::vector(matrices.begin(), matrices.end())](
+                       std::int64_t expert, Screening* screening) {
+    return concatenate(spec, all, expert, screening, false);
+  };
   return stacked;
 }
 
 StoredProjection join_columns(std::span<const StoredProjection> matrices) {
   MatrixSpec spec = matrices.front().spec;
   for (const StoredProjection& matrix : matrices.subspan(1)) spec.columns += matrix.spec.columns;
-  return {spec, [spec, all = std::vector(matrices.begin(), matrices.end())](std::int64_t expert) {
-            return concatenate(spec, all, expert, true);
+  return {spec, [spec, all = std::vector(matrices.begin(), matrices.end())](std::int64_t expert,
+                                                                            Screening* screening) {
+            return concatenate(spec, all, expert, screening, true);
           }};
 }
 
 StoredProjection take_experts(const StoredProjection& from, std::int64_t first,
                               std::int64_t count) {
-  StoredProjection taken{
-      from.spec, [read = from.read, first](std::int64_t expert) { return read(first + expert); }};
+  StoredProjection taken{from.spec,
+                         [read = from.reader, first](std::int64_t expert, Screening* screening) {
+                           return read(first + expert, screening);
+                         }};
   taken.spec.experts = count;
   for (std::int64_t expert = first; expert < first + count; ++expert) {
     const auto order = from.order_of(expert);
@@ -113,8 +118,9 @@ StoredProjection take_experts(const StoredProjection& from, std::int64_t first,
 StoredProjection take_rows(const StoredProjection& from, std::int64_t first, std::int64_t count) {
   StoredProjection taken = from;
   taken.spec.rows = count;
-  taken.read = [read = from.read, spec = from.spec, first](std::int64_t expert) {
-    OwnedMatrix matrix = read(expert);
+  taken.reader = [read = from.reader, spec = from.spec, first](std::int64_t expert,
+                                                               Screening* screening) {
+    OwnedMatrix matrix = read(expert, screening);
     for (const auto& [part, row_bytes] : parts_of(spec)) matrix.*part += first * row_bytes;
     if (spec.has_bias) matrix.bias += first * size_of(matrix.bias_type);
     return matrix;
@@ -127,29 +133,29 @@ StoredProjection take_columns(const StoredProjection& from, std::int64_t first,
   const auto with_columns = [&](std::int64_t columns) {
     return MatrixSpec{from.spec.format, from.spec.experts, from.spec.rows, columns};
   };
-  return {
-      with_columns(count), [read = from.read, rows = from.spec.rows, whole = parts_of(from.spec),
-                            skipped = parts_of(with_columns(first)),
-                            kept = parts_of(with_columns(count))](std::int64_t expert) {
-        const OwnedMatrix matrix = read(expert);
-        OwnedMatrix taken{{.global_scale = matrix.global_scale}, matrix.device};
-        for (std::size_t i = 0; i < kept.size(); ++i) {
-          const auto [part, bytes] = kept[i];
-          convert(
-              matrix.device,
-              CopyStrided::of_rows(rows, bytes, matrix.*part + skipped[i].row_bytes,
-                                   whole[i].row_bytes, taken.allocate(part, rows * bytes), bytes));
-        }
-        return taken;
-      }};
+  return {with_columns(count),
+          [read = from.reader, rows = from.spec.rows, whole = parts_of(from.spec),
+           skipped = parts_of(with_columns(first)),
+           kept = parts_of(with_columns(count))](std::int64_t expert, Screening* screening) {
+            const OwnedMatrix matrix = read(expert, screening);
+            OwnedMatrix taken{{.global_scale = matrix.global_scale}, matrix.device};
+            for (std::size_t i = 0; i < kept.size(); ++i) {
+              const auto [part, bytes] = kept[i];
+              convert(matrix.device,
+                      CopyStrided::of_rows(rows, bytes, matrix.*part + skipped[i].row_bytes,
+                                           whole[i].row_bytes, taken.allocate(part, rows * bytes),
+                                           bytes));
+            }
+            return taken;
+          }};
 }
 
 StoredProjection append_experts(const StoredProjection& first, const StoredProjection& second) {
   StoredProjection both = first;
   both.spec.experts += second.spec.experts;
-  both.read = [head = first.read, tail = second.read,
-               count = first.spec.experts](std::int64_t expert) {
-    return expert < count ? head(expert) : tail(expert - count);
+  both.reader = [head = first.reader, tail = second.reader, count = first.spec.experts](
+                    std::int64_t expert, Screening* screening) {
+    return expert < count ? head(expert, screening) : tail(expert - count, screening);
   };
   both.column_order.insert(both.column_order.end(), second.column_order.begin(),
                            second.column_order.end());
@@ -161,9 +167,9 @@ StoredProjection in_float32(const StoredProjection& projection) {
   spec.format = make_format("none", 0, 0, DType::kFloat32);
   spec.column_order = ColumnOrder::kNatural;
   return {
-      spec, [spec, projection](std::int64_t expert) {
+      spec, [spec, projection](std::int64_t expert, Screening* screening) {
         const Format& format = projection.spec.format;
-        const OwnedMatrix matrix = to_host(projection.spec, projection.read(expert));
+        const OwnedMatrix matrix = to_host(projection.spec, projection.read(expert, screening));
         const std::span<const std::int32_t> order = projection.order_of(expert);
         OwnedMatrix floats = matrix;
         floats.global_scale = 1;
@@ -186,9 +192,9 @@ StoredBank fold_down_order(StoredBank bank) {
   if (!bank.down.spec.is_permuted()) return bank;
   const auto down = std::make_shared<const StoredProjection>(bank.down);
   for (StoredProjection* projection : {&bank.gate, &bank.up}) {
-    projection->read = [down, spec = projection->spec,
-                        read = projection->read](std::int64_t expert) {
-      return permute_rows(spec, read(expert), down->order_of(expert));
+    projection->reader = [down, spec = projection->spec, read = projection->reader](
+                             std::int64_t expert, Screening* screening) {
+      return permute_rows(spec, read(expert, screening), down->order_of(expert));
     };
   }
   bank.down.spec.column_order = ColumnOrder::kNatural;

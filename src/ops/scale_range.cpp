@@ -10,16 +10,6 @@ namespace switchglu {
 
 namespace {
 
-/// Returns whether any element of the tensor, read as `dtype`, has all of `mask`'s bits.
-bool has_bits(const TensorView& tensor, DType dtype, std::uint32_t mask) {
-  const auto size = static_cast<int>(size_of(dtype));
-  const std::shared_ptr<int> found = upload<int>(tensor.device, std::array{0});
-  convert(tensor.device,
-          FindBits{static_cast<const std::byte*>(tensor.data),
-                   static_cast<std::int64_t>(tensor.bytes()) / size, size, mask, found.get()});
-  return download<int>(tensor.device, found.get(), 1)[0] != 0;
-}
-
 /// Returns the bits that are all set in a NaN or an infinity, and in nothing else.
 std::uint32_t non_finite_bits(DType dtype) {
   switch (dtype) {
@@ -34,7 +24,9 @@ std::uint32_t non_finite_bits(DType dtype) {
 }  // namespace
 
 void check_finite(std::string_view name, const TensorView& tensor, DType dtype, std::size_t first) {
-  if (!has_bits(tensor, dtype, non_finite_bits(dtype))) return;
+  Screening screening;
+  screening.check_finite(tensor, dtype);
+  if (screening.findings().is_suspect == 0) return;
   const auto bytes =
       download<std::byte>(tensor.device, tensor.data, static_cast<std::int64_t>(tensor.bytes()));
   for (std::size_t i = 0; i < bytes.size() / size_of(dtype); ++i) {
@@ -46,20 +38,13 @@ void check_finite(std::string_view name, const TensorView& tensor, DType dtype, 
 }
 
 void check_no_overflow(std::string_view name, const MatrixSpec& spec, const OwnedMatrix& matrix) {
+  Screening screening;
+  screening.check_no_overflow(spec, matrix);
+  if (screening.findings().is_suspect == 0) return;
   const Format& format = spec.format;
-  const std::int64_t groups = spec.rows * spec.groups();
-  const auto reaches_2_to_113 = [&](const std::byte* values, DType dtype) {
-    return is_float(dtype) && dtype != DType::kFloat16 &&
-           has_bits({values, dtype, {groups}, matrix.device}, dtype,
-                    dtype == DType::kFloat32 ? 0x78000000 : 0x7800);
-  };
-  if (!format.info().has_offsets || !(reaches_2_to_113(matrix.scales, format.scale_type) ||
-                                      reaches_2_to_113(matrix.offsets, format.offset_type))) {
-    return;
-  }
   const OwnedMatrix host = to_host(spec, matrix);
   const double largest_code = std::max(128, 1 << format.info().bits);
-  for (std::int64_t i = 0; i < groups; ++i) {
+  for (std::int64_t i = 0; i < spec.rows * spec.groups(); ++i) {
     const auto [scale, offset] =
         visit_codec(format, [&]<class Codec>(Codec) { return Codec::load_group(format, host, i); });
     if (largest_code * std::abs(scale) + std::abs(offset) <= FLT_MAX) continue;
@@ -81,45 +66,12 @@ OwnedMatrix to_host(const MatrixSpec& spec, const OwnedMatrix& matrix) {
   return host;
 }
 
-ScaleRange ScaleRange::of(const MatrixSpec& spec, const OwnedMatrix& matrix) {
-  using Row = MeasureScales::Row;
-  const CodecInfo& codec = spec.format.info();
-  ScaleRange range;
-  if (!codec.is_scaled()) return range;
-  const std::shared_ptr<void> rows = allocate(matrix.device, spec.rows * sizeof(Row));
-  const StoredMatrix& view = matrix;
-  convert(
-      matrix.device,
-      MeasureScales{{spec.rows, 1},
-                    spec.groups(),
-                    spec.format,
-                    view,
-                    codec.has_offsets && !codec.has_zero_points ? std::ldexp(1.0F, -codec.bits) : 0,
-                    static_cast<Row*>(rows.get())});
-  // Codes less their stored zero points leave more room for a scale than bare codes do.
-  const float divided = codec.has_zero_points && !spec.format.is_symmetric ? 0x1p6F : 0x1p-5F;
-  for (const auto [largest, least] : download<Row>(matrix.device, rows.get(), spec.rows)) {
-    range.include({largest, largest / least, largest >= divided ? largest / least : 1});
-  }
-  return range;
-}
-
-void ScaleRange::include(const ScaleRange& other) {
-  largest = std::max(largest, other.largest);
-  spread = std::max(spread, other.spread);
-  divided_spread = std::max(divided_spread, other.divided_spread);
-}
-
 bool ScaleRange::exceeds(DType dtype, const Format& format) const {
   // Near float32's end a dequantized weight, or its row's power of two, would overflow.
   if (largest >= 0x1p100F) return true;
   // A row is divided by at most 2^6 times its largest magnitude, and bfloat16 reaches 2^-133.
   if (dtype == DType::kBFloat16) return largest > 0x1p12F && spread > 0x1p90F;
-  if (dtype == DType::kE4M3) {
-    const CodecInfo& codec = format.info();
-    return spread > (has_exact_fp8(codec.bits, format.group_size, codec.has_zero_points) ? 0x1p29F
-                                                                                         : 0x1p10F);
-  }
+  if (dtype == DType::kE4M3) return spread > (format.has_exact_fp8() ? 0x1p29F : 0x1p10F);
   // E4M3 scales give weights that float16 holds exactly. So do float16 scales but for a rounding,
   // unless a row has to be divided. A row that is divided keeps 10 binades for its smaller groups.
   if (format.scale_type == DType::kE4M3) return false;
@@ -128,6 +80,69 @@ bool ScaleRange::exceeds(DType dtype, const Format& format) const {
   if (format.is_symmetric) return spread > 0x1p10F;
   // Other scales are applied in float32, which puts a row's largest at the top of float16's range.
   return spread > 0x1p18F;
+}
+
+void Screening::check_finite(const TensorView& tensor, DType dtype) {
+  find_bits(tensor, dtype, non_finite_bits(dtype));
+}
+
+void Screening::check_no_overflow(const MatrixSpec& spec, const OwnedMatrix& matrix) {
+  const auto find_2_to_113 = [&](const std::byte* values, DType dtype) {
+    if (dtype != DType::kFloat32 && dtype != DType::kBFloat16) return;
+    find_bits({values, dtype, {spec.rows * spec.groups()}, matrix.device}, dtype,
+              dtype == DType::kFloat32 ? 0x78000000 : 0x7800);
+  };
+  if (!spec.format.info().has_offsets) return;
+  find_2_to_113(matrix.scales, spec.format.scale_type);
+  find_2_to_113(matrix.offsets, spec.format.offset_type);
+}
+
+void Screening::measure(const MatrixSpec& spec, const OwnedMatrix& matrix) {
+  const CodecInfo& codec = spec.format.info();
+  if (!codec.is_scaled()) return;
+  const bool has_floats = codec.has_offsets && !codec.has_zero_points;
+  // Codes less their stored zero points leave more room for a scale than bare codes do.
+  const bool subtracts = codec.has_zero_points && !spec.format.is_symmetric;
+  convert(matrix.device,
+          MeasureScales{.extent = {spec.rows, 1},
+                        .groups = spec.groups(),
+                        .format = spec.format,
+                        .matrix = matrix.view(),
+                        .offset_factor = has_floats ? std::ldexp(1.0F, -codec.bits) : 0,
+                        .divided = subtracts ? 0x1p6F : 0x1p-5F,
+                        .range = &findings_on(matrix.device)->range});
+}
+
+Screening::Findings Screening::findings() const {
+  Findings all;
+  for (const auto& [device, memory] : findings_) {
+    const auto [is_suspect, range] = download<Findings>(device, memory.get(), 1).front();
+    all = {std::max(all.is_suspect, is_suspect),
+           {std::max(all.range.largest, range.largest), std::max(all.range.spread, range.spread),
+            std::max(all.range.divided_spread, range.divided_spread)}};
+  }
+  return all;
+}
+
+Screening::Findings* Screening::findings_on(Device device) {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [known, memory] : findings_) {
+    if (known == device) return memory.get();
+  }
+  const Findings none;
+  const auto memory = std::static_pointer_cast<Findings>(allocate_temporary(device, sizeof none));
+  backend_for(device).upload(memory.get(), &none, sizeof none);
+  findings_.emplace_back(device, memory);
+  return memory.get();
+}
+
+void Screening::find_bits(const TensorView& tensor, DType dtype, std::uint32_t mask) {
+  const auto size = static_cast<int>(size_of(dtype));
+  // The CPU needs long runs to vectorize, and a GPU many threads.
+  const int run = tensor.device == Device::cpu() ? 1024 : 16;
+  convert(tensor.device, FindBits{static_cast<const std::byte*>(tensor.data),
+                                  static_cast<std::int64_t>(tensor.bytes()) / size, size, mask,
+                                  &findings_on(tensor.device)->is_suspect, run});
 }
 
 }  // namespace switchglu

@@ -7,7 +7,11 @@
 // type's range, so a much smaller group of the same row becomes subnormal and loses digits. Packing
 // measures the scales, and the planner keeps those kernels from weights that they would spoil.
 
+#include <memory>
+#include <mutex>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "formats/stored_layer.h"
 
@@ -34,14 +38,34 @@ struct ScaleRange {
   /// The same among the rows that prefill has to divide, to bring their scales into float16.
   float divided_spread = 1;
 
-  /// An unquantized matrix has no groups, and so the default range.
-  static ScaleRange of(const MatrixSpec& spec, const OwnedMatrix& matrix);
-
-  void include(const ScaleRange& other);
-
   /// Returns whether weights of `format` in this range lose more than a rounding as `dtype`. That
   /// is a 16-bit type, or E4M3 for `act_bits=8`.
   [[nodiscard]] bool exceeds(DType dtype, const Format& format) const;
+};
+
+/// Looks at many matrices without waiting for any, since a round trip to a GPU takes longer than
+/// packing a matrix. Several threads may add to it at once.
+class Screening {
+ public:
+  struct Findings {
+    float is_suspect = 0;  ///< 1 if one of the checks above might refuse a matrix
+    ScaleRange range;
+  };
+
+  void check_finite(const TensorView& tensor, DType dtype);
+  void check_no_overflow(const MatrixSpec& spec, const OwnedMatrix& matrix);
+  /// Adds the matrix's scales to the range. An unquantized matrix has none.
+  void measure(const MatrixSpec& spec, const OwnedMatrix& matrix);
+
+  /// Waits for all that has been added.
+  [[nodiscard]] Findings findings() const;
+
+ private:
+  Findings* findings_on(Device device);
+  void find_bits(const TensorView& tensor, DType dtype, std::uint32_t mask);
+
+  std::mutex mutex_;
+  std::vector<std::pair<Device, std::shared_ptr<Findings>>> findings_;
 };
 
 }  // namespace switchglu

@@ -88,7 +88,7 @@ TEST(ImportProjection, RefusesMemoryThatItCannotRead) {
   const SyntheticGlu layer = layer_in("mxfp4");
   Weights weights = layer.weights();
   TensorView& scales = weights.at("switch_mlp.gate_proj.scales");
-  const auto load = [&] { import_projection(weights, kGate, {}).read(0); };
+  const auto load = [&] { return import_projection(weights, kGate, {}).read(0); };
   EXPECT_NO_THROW(load());
   scales.data = nullptr;
   EXPECT_THAT(load, refuses_with("gate_proj.scales", "null"));

@@ -172,8 +172,11 @@ int solve_bits(const Part& zeros, std::int64_t rows, const Scheme& scheme) {
 void check_all_middle(const Part& zeros, PackedIntegers points, std::int64_t rows) {
   const std::vector<std::byte> bytes = host_bytes(zeros);
   points.data = bytes.data();
-  for (std::int64_t block = 0; block < zeros->shape[0]; ++block) {
-    for (std::int64_t row = 0; row < rows; ++row) {
+  // Where every run of 32 points has the same bytes, the first stands for all.
+  const bool repeats = rows % kWordBits == 0 &&
+                       std::equal(bytes.begin() + 4L * points.bits, bytes.end(), bytes.begin());
+  for (std::int64_t block = 0; block < (repeats ? 1 : zeros->shape[0]); ++block) {
+    for (std::int64_t row = 0; row < (repeats ? kWordBits : rows); ++row) {
       if (const int middle = 1 << (points.bits - 1); points(block, row) != middle) {
         refuse("{} holds the zero point {}, but sym means {}: check sym and checkpoint_format",
                zeros.name, points(block, row), middle);
