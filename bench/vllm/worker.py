@@ -35,7 +35,8 @@ class Probes:
     get_model: Any
 
     def loading(self) -> dict[str, float]:
-        return _loading
+        """The last figure also has the KV cache, the CUDA graphs and a prefill's activations."""
+        return _loading | {"PyTorch's, when serving (GiB)": torch.cuda.memory_reserved() / 2**30}
 
     def expert_kernels(self) -> list[str]:
         methods = [runner.routed_experts.quant_method for runner in _runners(self.get_model())]

@@ -194,7 +194,7 @@ def observe(linear):
     )
 
 
-def by_compressed_tensors(preset, tensors, folder, **changes):
+def by_compressed_tensors(preset, tensors, folder, storage=None, **changes):
     quantization = compressed.quantization
     model, linears = torch.nn.Module(), {}
     for name in filter(PROJECTION.fullmatch, tensors):
@@ -213,7 +213,7 @@ def by_compressed_tensors(preset, tensors, folder, **changes):
     config = quantization.QuantizationConfig(config_groups={"group_0": scheme})
     quantization.apply_quantization_config(model, config)
     meant = {name: observe(linear) for name, linear in linears.items()}
-    compressor = compressed.ModelCompressor.from_pretrained_model(model)
+    compressor = compressed.ModelCompressor.from_pretrained_model(model, storage)
     compressor.compress_model(model)
     compressor.update_config(folder)
     return {

@@ -16,14 +16,24 @@ import vllm_models  # noqa: E402
 import vllm_runs  # noqa: E402
 from with_torch import torch  # noqa: E402
 
-TOLERANCES = {"float16": 0.01, "bfloat16": 0.08}
+# The experts move the log-probabilities by about 1.5, and FP8 activations change them by up to 7%.
+TOLERANCES = {"float16": 0.01, "bfloat16": 0.08, "8 bits": 0.2}
 ALL_TAKEN = "switchglu runs 2 of 2 expert layers\n"
 # Compiling takes most of the time of a start on a GPU, so only some cases do it.
 GRAPHS_ONLY = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 
+# With more tokens in a step, a GPU would round the activations of FP8 layers to 8 bits.
+EXACT_FP8 = {"max_num_batched_tokens": 24}
+
 QWEN = "qwen3_moe"
+# The tests of 8-bit activations have these.
+WITH_8_BITS = ["int4-fp8", "int8-int8", "mxfp4-fp8"]
 ONE_RANK = [
-    *((QWEN, form, "float16") for form in vllm_models.FORMATS if form != "mxfp4"),
+    *(
+        (QWEN, form, "float16")
+        for form in vllm_models.FORMATS
+        if form not in ("mxfp4", *WITH_8_BITS)
+    ),
     ("gpt_oss", "mxfp4", "bfloat16"),
     ("gpt_oss", "unquantized", "bfloat16"),
     ("qwen3_5_moe_text", "int4", "bfloat16"),
@@ -67,10 +77,29 @@ def assert_ran(run):
 @pytest.mark.parametrize(("family", "form", "dtype"), ONE_RANK)
 def test_one_rank(tmp_path, family, form, dtype):
     model = vllm_models.write(tmp_path, family, form)
-    run = vllm_runs.run(tmp_path, dtype=dtype, compilation_config=GRAPHS_ONLY)
+    options = EXACT_FP8 if "fp8" in form else {}
+    run = vllm_runs.run(tmp_path, dtype=dtype, compilation_config=GRAPHS_ONLY, **options)
     assert_ran(run)
     assert ("Graph capturing finished" in run.log) == torch.cuda.is_available()
     assert_matches(run.sequences, model, dtype)
+
+
+@pytest.mark.parametrize("form", ["fp8-blocks", *WITH_8_BITS])
+def test_declared_8_bit_activations(tmp_path, form):
+    """A step has all the prompts, which are tokens enough for 8 bits to pay with every format."""
+    is_gpu = torch.cuda.is_available()
+    if form == "int4-fp8" and not is_gpu:
+        pytest.skip("vLLM reads this format only on Hopper")
+    model = vllm_models.write(tmp_path, QWEN, form, 256, hidden_size=256)
+    options = {"max_num_batched_tokens": 512, "max_num_seqs": len(vllm_runs.PROMPTS)}
+    run = vllm_runs.run(
+        tmp_path, "always", dtype="bfloat16", compilation_config=GRAPHS_ONLY, **options
+    )
+    assert_ran(run)
+    # Only the CPU has an 8-bit kernel for int8 weights, and only a GPU has one for FP8 weights.
+    has_kernel = form != ("int8-int8" if is_gpu else "fp8-blocks")
+    assert ("act_bits=8 quantizes" in run.log) == has_kernel
+    assert_matches(run.sequences, model, "8 bits" if has_kernel else "bfloat16")
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
@@ -79,7 +108,8 @@ def test_one_rank(tmp_path, family, form, dtype):
 def test_two_ranks(tmp_path, family, form, dtype, width, split):
     model = vllm_models.write(tmp_path, family, form, width)
     ranks = {"tensor_parallel_size": 2, "enable_expert_parallel": split == "expert"}
-    run = vllm_runs.run(tmp_path, dtype=dtype, compilation_config=GRAPHS_ONLY, **ranks)
+    options = ranks | (EXACT_FP8 if "fp8" in form else {})
+    run = vllm_runs.run(tmp_path, dtype=dtype, compilation_config=GRAPHS_ONLY, **options)
     assert_ran(run)
     assert run.log.count(ALL_TAKEN) == 2
     assert_matches(run.sequences, model, dtype)

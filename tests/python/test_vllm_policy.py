@@ -147,6 +147,7 @@ def test_settings_of_a_layer_are_declined(path, value, reason):
 
 
 AWQ = "AutoAWQMoEMethod"
+FP8, INT8 = "CompressedTensorsW8A8Fp8MoEMethod", "CompressedTensorsW8A8Int8MoEMethod"
 INTERLEAVED = changed(layer(), "moe_config", moe("swigluoai"))
 TRANSFORMED = changed(layer(), "quant_config.transform_config", Namespace())
 MIXTRAL = moe(num_experts=8, intermediate_size=14336)
@@ -160,8 +161,9 @@ MIXTRAL = moe(num_experts=8, intermediate_size=14336)
         (policy.check_layer, (layer(), MODEL), (layer(), "vllm.models.zaya.moe"), "own kernels"),
         (policy.check_format, (layer(), AWQ), (TRANSFORMED, AWQ), "transforms"),
         (policy.check_format, (INTERLEAVED, "GptOssMxfp4MoEMethod"), (INTERLEAVED, AWQ), "rows"),
-        (policy.check_speed, (moe(), (9, 0), 8), (moe(), (10, 0), 8), "Hopper"),
-        (policy.check_speed, (MIXTRAL, (9, 0), None), (MIXTRAL, (9, 0), 8), "few wide"),
+        (policy.check_speed, (moe(), FP8, (9, 0), 8), (moe(), FP8, (10, 0), 8), "Hopper"),
+        (policy.check_speed, (MIXTRAL, AWQ, (9, 0), None), (MIXTRAL, FP8, (9, 0), 8), "few wide"),
+        (policy.check_speed, (moe(), FP8, (9, 0), 8), (moe(), INT8, (9, 0), 8), "int8 weights"),
         (policy.activation_of, (moe("gelu_tanh"),), (moe("gelu"),), "is gelu with"),
         (policy.activation_of, (moe(limit=10.0),), (moe(limit=10.0, alpha=1.7),), "alpha 1.7"),
         (policy.activation_of, (moe("swigluoai", 7.0),), (moe("swigluoai", 5.0),), "limit 5"),
@@ -207,7 +209,7 @@ def test_groups_are_cut_until_a_share_holds_whole_ones(share, repeats):
 
 
 def test_fp8_gets_8_bit_activations():
-    method = named("CompressedTensorsW8A8Fp8MoEMethod", weight_block_size=[128, 128])
+    method = named(FP8, weight_block_size=[128, 128])
     assert formats.format_of(method).act_bits == 8
 
 

@@ -77,16 +77,19 @@ FORMATS = {
     "mxfp4-compressed": preset("MXFP4A16"),
     "mxfp4-compressed-w4a4": preset("MXFP4"),
     "mxfp4": schemes.MXFP4,
+    "int4-fp8": preset("W4AFP8", storage="pack-quantized"),
+    "int8-int8": preset("W8A8"),
+    "mxfp4-fp8": preset("MXFP4XFP8"),
 }
 
 
-def write(folder, family, form, width=128, negate=False):
+def write(folder, family, form, width=128, negate=False, **sizes):
     """Writes a checkpoint, and returns a float32 transformers model with the weights it means.
 
     `width` is the experts' intermediate size. `negate` changes the sign of their outputs.
     """
     is_plain = family in ("mixtral", "olmoe", "gpt_oss")
-    sizes = {"intermediate_size" if is_plain else "moe_intermediate_size": width}
+    sizes |= {"intermediate_size" if is_plain else "moe_intermediate_size": width}
     model = tiny_models.build(family, **SETTINGS[family] | sizes).bfloat16().float()
     if family == "gemma4_text":  # It does not scale its queries, and a sharp softmax is noisy.
         for layer in model.model.layers:

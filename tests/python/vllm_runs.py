@@ -22,7 +22,7 @@ VOCABULARY = 128
 SMALL = {
     "max_model_len": 64,
     "max_num_seqs": 4,
-    "max_num_batched_tokens": 96,  # With more, a GPU would round FP8 layers' activations to 8 bits.
+    "max_num_batched_tokens": 96,
     "kv_cache_memory_bytes": 2**28,
     "gpu_memory_utilization": 0.02,
     "max_logprobs": VOCABULARY,

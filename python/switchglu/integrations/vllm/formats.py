@@ -49,9 +49,10 @@ def format_of(method: Any) -> Format:
             form = _qweight("gptq", settings, sym=True, checkpoint_format="gptq_v2")
             return replace(form, zero_points={4: 0x88, 8: 0x80}[settings.weight_bits])
         case "CompressedTensorsWNA16MoEMethod":
-            decline_if({"groups are in act-order": method.weight_quant.actorder == "group"})
-            config = _compressed(**method.weight_quant.model_dump(mode="json"))
-            return Format(config, method.group_size, group_axis=-1)
+            return Format(_integers(method.weight_quant), method.group_size, group_axis=-1)
+        case "CompressedTensorsW4A8Fp8MoEMethod" | "CompressedTensorsW8A8Int8MoEMethod":
+            weights = method.weight_quant
+            return Format(_integers(weights), weights.group_size or 1, act_bits=8)
         case "Fp8MoEMethod":
             # vLLM itself repeats the scales where a rank's shard splits a block.
             block = method.weight_block_size
@@ -70,6 +71,8 @@ def format_of(method: Any) -> Format:
             return Format(_compressed(type="float", num_bits=4, group_size=16), 16)
         case "PackedMxfp4MoEMethod" | "CompressedTensorsW4A4Mxfp4MoEMethod":
             return Format(_compressed(type="float", num_bits=4, group_size=32), 32)
+        case "CompressedTensorsW4A8Mxfp4MoEMethod":
+            return Format(_compressed(type="float", num_bits=4, group_size=32), 32, act_bits=8)
         case "GptOssMxfp4MoEMethod":
             return Format({"quant_method": "mxfp4"}, 32)
     raise DeclinedError(f"the plug-in does not read the weights of {name}")
@@ -95,6 +98,11 @@ def _qweight(quant_method: str, settings: Any, **more: object) -> Format:
 def _fp8(block: list[int] | None) -> Format:
     config = {"quant_method": "fp8", "weight_block_size": block}
     return Format(config, math.lcm(*block or []), act_bits=8)
+
+
+def _integers(weights: Any) -> dict[str, Any]:
+    decline_if({"groups are in act-order": weights.actorder == "group"})
+    return _compressed(**weights.model_dump(mode="json"))
 
 
 def _compressed(**weights: object) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ GROUPED = ("scales", "qzeros", "weight_scale", "weight_zero_point")
 # The library takes shapes from the tensors, and finds its own scales for activations. These tiny
 # parameters stay with vLLM, whose reload may load the last of them after the layer is packed.
 UNUSED = ("weight_shape", "input_scale", "input_global_scale")
+ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class SwitchGLUMethod:
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
         super().create_weights(layer=layer, **sizes)  # type: ignore[misc]
+        _move_to_one_allocation(list(_expert_parameters(layer).values()))
         for name, parameter in _expert_parameters(layer).items():
             if self.shard.repeats > 1 and name.endswith(GROUPED):
                 parameter.weight_loader = _repeating(parameter.weight_loader, self.shard)
@@ -67,6 +70,7 @@ class SwitchGLUMethod:
             message = f"switchglu refuses {layer.layer_name}: {error}"
             raise ValueError(f"{message}. Unset SWITCHGLU_VLLM to leave it to vLLM.") from error
         del tensors
+        self.experts_cls = SwitchGLU  # vLLM logs this name in its table of back ends.
 
         for name, parameter in _expert_parameters(layer).items():
             parameter.data = parameter.new_empty(0)  # The caller may still refer to it.
@@ -119,6 +123,18 @@ def _expert_parameters(layer: Any) -> dict[str, Any]:
         for name, parameter in layer.named_parameters(recurse=False)
         if name.startswith(("w13_", "w2_")) and not name.endswith(UNUSED)
     }
+
+
+def _move_to_one_allocation(parameters: list[Any]) -> None:
+    """PyTorch puts small tensors, such as scales, in segments with other modules' weights. Freeing
+    them would leave a hole there, whereas this allocation goes back to the driver whole.
+    """
+    sizes = [math.ceil(each.nbytes / ALIGNMENT) * ALIGNMENT for each in parameters]
+    memory = parameters[0].new_empty(sum(sizes), dtype=torch.uint8)
+    for parameter, part in zip(parameters, memory.split(sizes), strict=True):
+        place = part[: parameter.nbytes].view(parameter.dtype).view(parameter.shape)
+        parameter.data = place.copy_(parameter.data)
+    torch.cuda.empty_cache()
 
 
 def _set_group_size(method: Any, group_size: int) -> None:

@@ -88,13 +88,16 @@ def check_format(layer: Any, method_name: str) -> None:
     )
 
 
-def check_speed(moe: Any, capability: tuple[int, int], act_bits: int | None) -> None:
+def check_speed(
+    moe: Any, method_name: str, capability: tuple[int, int], act_bits: int | None
+) -> None:
     """Declines a layer on a GPU where vLLM's own kernel may be quicker."""
     is_nearly_dense = moe.num_experts <= FEW_EXPERTS and moe.intermediate_size >= WIDE_EXPERT
     decline_if(
         {
             "the kernels have only been timed on Hopper": capability != HOPPER,
             "vLLM may be quicker on few wide FP8 experts": act_bits and is_nearly_dense,
+            "only vLLM runs int8 weights on 8-bit tensor cores": "W8A8Int8" in method_name,
         }
     )
 
