@@ -89,6 +89,11 @@ class Exporter {
     }
     if (device_ == Device::cpu()) {
       backend_for(slice.device).download(data + index * slice.bytes(), slice.data, slice.bytes());
+    } else if (slice.device != Device::cpu() && slice.device != device_) {
+      // A GPU may have no access to another's temporary memory.
+      const auto bytes =
+          download<std::byte>(slice.device, slice.data, static_cast<std::int64_t>(slice.bytes()));
+      backend_for(device_).upload(data + index * slice.bytes(), bytes.data(), bytes.size());
     } else {
       backend_for(device_).upload(data + index * slice.bytes(), slice.data, slice.bytes());
     }

@@ -100,8 +100,8 @@ struct Slice {
     if (screening != nullptr) {
       screening->check_finite(slice, *type);
     } else if (part.convert || part.stride != 0) {
-      check_finite(fmt::format("{}, as matrix {} of it is rearranged,", part.name, index), slice,
-                   *type);
+      const std::string which = count > 1 ? fmt::format("matrix {} of it", index) : "it";
+      check_finite(fmt::format("{}, as {} is converted,", part.name, which), slice, *type);
     } else {
       check_finite(part.name, slice, *type, index * bytes / size_of(*type));
     }

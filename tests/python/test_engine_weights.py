@@ -237,7 +237,12 @@ def test_blocks_that_gate_and_up_may_share_are_refused():
         ("awq", f"{GATE_UP}.qzeros", None, f"{GATE_UP}[0].qzeros is missing"),
         ("awq", f"{DOWN}.scales", lambda t: t[:3], "has shape [3, 2, 256]: expected [4, ...]"),
         ("awq", f"{GATE_UP}.scales", lambda t: t[..., :128], f"{GATE_UP}[0].scales has shape"),
-        ("awq", f"{GATE_UP}.scales", lambda t: t / 0, f"{GATE_UP}[0].scales, as matrix 0"),
+        (
+            "awq",
+            f"{GATE_UP}.scales",
+            lambda t: t / 0,
+            f"{GATE_UP}[0].scales (gate's half), as it is converted",
+        ),
         ("gptq", f"{GATE_UP}.qzeros", lambda t: t * (torch.arange(32) < 31), "but sym means 8"),
         ("awq", f"{GATE_UP}.bias", lambda _: torch.ones(4, 128), "expected 256 rows"),
         ("awq", f"{GATE_UP}.lora", lambda _: torch.ones(4, 2), "lora is not part of an AWQ"),
@@ -265,3 +270,25 @@ def test_weight_shape_is_needed_where_the_bits_are_not_certain():
     assert_computes(run(load(stacked(tensors), config)), meant)
     with pytest.raises(ValueError, match="weight_shape is missing"):
         load(fused(tensors), config)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "suffix"),
+    [("awq", "qweight"), ("pack-quantized", "weight_packed"), ("fp8", "weight_scale_inv")],
+)
+def test_a_missing_tensor_is_named_in_its_scheme(scheme, suffix):
+    tensors, config, _ = quantized(scheme)
+    tensors = stacked(fused(tensors))
+    load(tensors, config)
+    del tensors[f"{DOWN}.{suffix}"]
+    with pytest.raises(ValueError, match=f"{suffix} is missing"):
+        load(tensors, config)
+
+
+def test_one_wrong_zero_point_contradicts_sym():
+    tensors, config, _ = quantized("gptq")
+    tensors = stacked(fused(tensors))
+    load(tensors, config)
+    tensors[f"{DOWN}.qzeros"][-1, -1, -1] ^= 1 << 8
+    with pytest.raises(ValueError, match="but sym means 8"):
+        load(tensors, config)

@@ -29,7 +29,8 @@ Module from_gptq_or_awq(const Source& source) {
 
 /// Many schemes share these names, so the types of the codes and of the scales tell them apart.
 Module from_scaled_weight(const Source& source) {
-  const bool is_packed = static_cast<bool>(source.find("weight_packed"));
+  const bool is_packed = source.find("weight_packed") ||
+                         (!source.find("weight") && !source.scheme.integer_bits.empty());
   const Part codes = source.find(is_packed ? "weight_packed" : "weight");
   const Part scales = source.find(source.scales_suffix());
   if (codes && scales && std::ranges::count(kBytes, codes->dtype) > 0) {
@@ -47,13 +48,10 @@ struct Importer {
 
 /// A module goes to the first importer whose marker it has.
 constexpr std::array kImporters{
-    Importer{"qweight", from_gptq_or_awq},
-    Importer{"weight_global_scale", from_nvfp4},
-    Importer{"weight_scale_2", from_nvfp4},
-    Importer{"weight_packed", from_scaled_weight},
-    Importer{"weight_scale_inv", from_scaled_weight},
-    Importer{"weight_scale", from_scaled_weight},
-    Importer{"scales", from_mlx},
+    Importer{"qweight", from_gptq_or_awq},         Importer{"qzeros", from_gptq_or_awq},
+    Importer{"weight_global_scale", from_nvfp4},   Importer{"weight_scale_2", from_nvfp4},
+    Importer{"weight_packed", from_scaled_weight}, Importer{"weight_scale_inv", from_scaled_weight},
+    Importer{"weight_scale", from_scaled_weight},  Importer{"scales", from_mlx},
 };
 
 /// DeepSeek-V4's `scale` is no marker by itself, since other families' norms and routers have one.
@@ -79,7 +77,16 @@ bool marks_quantized(const Weights& weights, std::string_view tensor) {
          (tensor.ends_with(".scale") && has_scaled_bytes(weights, tensor.substr(0, dot)));
 }
 
-Module import_module(const Source& source) { return importer_of(source)(source); }
+Module import_module(const Source& source) {
+  const auto import = importer_of(source);
+  if (import == from_mlx && !source.scheme.encodings.empty() && !source.find("scales")) {
+    if (const Part codes = source.find("weight"); codes && size_of(codes->dtype) == 1) {
+      refuse("{} is {}, but its weight_scale or weight_scale_inv is missing", codes.name,
+             to_string(codes->dtype));
+    }
+  }
+  return import(source);
+}
 
 bool has_mlx_layout(const Source& source) { return importer_of(source) == from_mlx; }
 

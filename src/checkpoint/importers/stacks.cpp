@@ -105,8 +105,10 @@ Module import_half(const Source& gate_up, const Half& half) {
   const Rows rows =
       weight.convert ? half.rows(weight->shape[0]) : source.wanted_rows(weight, weight->shape[0]);
   if (!half.is_interleaved) check_one_grid(source, weight);
-  for (Part* part : {&module.weight, &module.scales, &module.offsets, &module.bias})
+  for (Part* part : {&module.weight, &module.scales, &module.offsets, &module.bias}) {
     *part = take_half(*part, rows, weight);
+    if (*part) part->name += half.index == 0 ? " (gate's half)" : " (up's half)";
+  }
   return module;
 }
 
