@@ -12,6 +12,8 @@ pytestmark = pytest.mark.vllm
 if importlib.util.find_spec("vllm") is None:
     pytest.skip("needs vLLM", allow_module_level=True)
 
+import safetensors.torch  # noqa: E402
+
 import vllm_models  # noqa: E402
 import vllm_runs  # noqa: E402
 from with_torch import torch  # noqa: E402
@@ -124,6 +126,16 @@ def test_the_default_compilation_and_a_reload(tmp_path, family, form):
     assert_ran(run)
     assert_matches(run.sequences, first, "bfloat16")
     assert_matches(run.after_reload, second, "bfloat16")
+
+
+def test_a_missing_scale_stops_the_start(tmp_path):
+    vllm_models.write(tmp_path, QWEN, "fp8-rows")
+    (path,) = tmp_path.glob("*.safetensors")
+    tensors = safetensors.torch.load_file(path)
+    del tensors["model.layers.1.mlp.experts.3.up_proj.weight_scale"]
+    safetensors.torch.save_file({name: each.clone() for name, each in tensors.items()}, path)
+    with pytest.raises(AssertionError, match=r"layers\.1.*gate_up_proj\[3\].*checkpoint lacks"):
+        vllm_runs.run(tmp_path, dtype="bfloat16", enforce_eager=True)
 
 
 @pytest.mark.parametrize("plugin", ["", "1"], ids=["off", "declined"])

@@ -46,7 +46,7 @@ def engine():
 
 
 def moe(activation="silu", limit=None, alpha=None, beta=None, **changes):
-    fields = {"dp_size": 1, "pcp_size": 1, "sp_size": 1, "intermediate_pad": None}
+    fields = {"dp_size": 1, "pcp_size": 1, "sp_size": 1, "intermediate_pad": None, "use_ep": False}
     fields |= {"num_experts": 128, "intermediate_size": 768}
     fields |= {f"intermediate_size_per_partition{end}": 768 for end in ("", "_unpadded")}
     fields |= {"swiglu_limit": limit, "swiglu_alpha": alpha, "swiglu_beta": beta}
@@ -147,10 +147,12 @@ def test_settings_of_a_layer_are_declined(path, value, reason):
 
 
 AWQ = "AutoAWQMoEMethod"
-FP8, INT8 = "CompressedTensorsW8A8Fp8MoEMethod", "CompressedTensorsW8A8Int8MoEMethod"
+PLAIN, ROWS = formats.Format(), formats.Format(act_bits=8)
+BLOCKS, INT8 = (formats.Format(act_bits=8, **{key: True}) for key in ("is_block_fp8", "is_int8"))
 INTERLEAVED = changed(layer(), "moe_config", moe("swigluoai"))
 TRANSFORMED = changed(layer(), "quant_config.transform_config", Namespace())
 MIXTRAL = moe(num_experts=8, intermediate_size=14336)
+SPREAD = Namespace(**vars(MIXTRAL) | {"use_ep": True})
 
 
 @pytest.mark.parametrize(
@@ -161,9 +163,10 @@ MIXTRAL = moe(num_experts=8, intermediate_size=14336)
         (policy.check_layer, (layer(), MODEL), (layer(), "vllm.models.zaya.moe"), "own kernels"),
         (policy.check_format, (layer(), AWQ), (TRANSFORMED, AWQ), "transforms"),
         (policy.check_format, (INTERLEAVED, "GptOssMxfp4MoEMethod"), (INTERLEAVED, AWQ), "rows"),
-        (policy.check_speed, (moe(), FP8, (9, 0), 8), (moe(), FP8, (10, 0), 8), "Hopper"),
-        (policy.check_speed, (MIXTRAL, AWQ, (9, 0), None), (MIXTRAL, FP8, (9, 0), 8), "few wide"),
-        (policy.check_speed, (moe(), FP8, (9, 0), 8), (moe(), INT8, (9, 0), 8), "int8 weights"),
+        (policy.check_speed, (moe(), ROWS, (9, 0)), (moe(), ROWS, (10, 0)), "Hopper"),
+        (policy.check_speed, (MIXTRAL, PLAIN, (9, 0)), (MIXTRAL, ROWS, (9, 0)), "few wide"),
+        (policy.check_speed, (MIXTRAL, BLOCKS, (9, 0)), (SPREAD, BLOCKS, (9, 0)), "few wide"),
+        (policy.check_speed, (moe(), ROWS, (9, 0)), (moe(), INT8, (9, 0)), "int8 weights"),
         (policy.activation_of, (moe("gelu_tanh"),), (moe("gelu"),), "is gelu with"),
         (policy.activation_of, (moe(limit=10.0),), (moe(limit=10.0, alpha=1.7),), "alpha 1.7"),
         (policy.activation_of, (moe("swigluoai", 7.0),), (moe("swigluoai", 5.0),), "limit 5"),
@@ -209,7 +212,7 @@ def test_groups_are_cut_until_a_share_holds_whole_ones(share, repeats):
 
 
 def test_fp8_gets_8_bit_activations():
-    method = named(FP8, weight_block_size=[128, 128])
+    method = named("CompressedTensorsW8A8Fp8MoEMethod", weight_block_size=[128, 128])
     assert formats.format_of(method).act_bits == 8
 
 

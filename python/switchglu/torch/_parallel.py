@@ -157,7 +157,8 @@ class ExpertParallel(torch.nn.Module):  # type: ignore[misc]
             piece.clone(memory_format=torch.contiguous_format).view(part.dtype)
             for piece, part in zip(pieces, parts, strict=True)
         )
-        answers = self.layer(their_x, their_ids, their_scores, expert_map=self._expert_map)
+        # With the map, the planner would expect most of these tokens to have no expert here.
+        answers = self.layer(their_x, their_ids - self._first, their_scores)
         answers = self._exchange(answers, received, sent)
 
         total = x.new_zeros(x.shape, dtype=torch.float32)

@@ -23,6 +23,8 @@ class Format:
     act_bits: int | None = None
     # If it is given, this byte replaces each byte of the stored zero points.
     zero_points: int | None = None
+    is_block_fp8: bool = False
+    is_int8: bool = False
 
     def repeats(self, intermediate_size: int, shard_size: int) -> int:
         """Returns how often each scale must be repeated, so that a shard holds whole groups."""
@@ -52,7 +54,8 @@ def format_of(method: Any) -> Format:
             return Format(_integers(method.weight_quant), method.group_size, group_axis=-1)
         case "CompressedTensorsW4A8Fp8MoEMethod" | "CompressedTensorsW8A8Int8MoEMethod":
             weights = method.weight_quant
-            return Format(_integers(weights), weights.group_size or 1, act_bits=8)
+            is_int8 = weights.num_bits == 8
+            return Format(_integers(weights), weights.group_size or 1, act_bits=8, is_int8=is_int8)
         case "Fp8MoEMethod":
             # vLLM itself repeats the scales where a rank's shard splits a block.
             block = method.weight_block_size
@@ -97,7 +100,7 @@ def _qweight(quant_method: str, settings: Any, **more: object) -> Format:
 
 def _fp8(block: list[int] | None) -> Format:
     config = {"quant_method": "fp8", "weight_block_size": block}
-    return Format(config, math.lcm(*block or []), act_bits=8)
+    return Format(config, math.lcm(*block or []), act_bits=8, is_block_fp8=bool(block))
 
 
 def _integers(weights: Any) -> dict[str, Any]:

@@ -65,14 +65,13 @@ def _our_method(layer: Any, always: bool) -> Any:
 
     method = _checkpoint_method(layer)
     form, shard_size = format_of(method), shard_size_of(method)
-    method_name = type(method).__name__
-    policy.check_format(layer, method_name)
+    policy.check_format(layer, type(method).__name__)
     repeats = form.repeats(moe.intermediate_size, shard_size)
 
     if current_platform.is_cuda():
         device = f"cuda:{torch.cuda.current_device()}"
         if not always:
-            policy.check_speed(moe, method_name, torch.cuda.get_device_capability(), form.act_bits)
+            policy.check_speed(moe, form, torch.cuda.get_device_capability())
     else:
         device = "cpu"
         decline_if({"the device is neither CUDA nor a CPU": not current_platform.is_cpu()})

@@ -54,6 +54,9 @@ class SwitchGLUMethod:
         super().create_weights(layer=layer, **sizes)  # type: ignore[misc]
         _move_to_one_allocation(list(_expert_parameters(layer).values()))
         for name, parameter in _expert_parameters(layer).items():
+            # vLLM does not notice a scale that a checkpoint lacks, but the library refuses NaN.
+            if "scale" in name and parameter.is_floating_point():
+                parameter.data.fill_(math.nan)
             if self.shard.repeats > 1 and name.endswith(GROUPED):
                 parameter.weight_loader = _repeating(parameter.weight_loader, self.shard)
 
@@ -68,6 +71,8 @@ class SwitchGLUMethod:
                 self.experts.update(tensors, "", **self.shard.keywords)
         except ValueError as error:
             message = f"switchglu refuses {layer.layer_name}: {error}"
+            if "holds nan" in message:
+                message += ". A scale that the checkpoint lacks is NaN too"
             raise ValueError(f"{message}. Unset SWITCHGLU_VLLM to leave it to vLLM.") from error
         del tensors
         self.experts_cls = SwitchGLU  # vLLM logs this name in its table of back ends.
@@ -75,7 +80,7 @@ class SwitchGLUMethod:
         for name, parameter in _expert_parameters(layer).items():
             parameter.data = parameter.new_empty(0)  # The caller may still refer to it.
             delattr(layer, name)
-        # The next layer's buffer is larger than any of these blocks, so it could not reuse them.
+        # The next layer's buffer is larger than this allocation, so it could not reuse it.
         torch.cuda.empty_cache()
 
     def apply(self, layer: Any, x: Any, topk_weights: Any, topk_ids: Any, **_: object) -> Any:

@@ -24,7 +24,7 @@ LAYER_CLASSES = {"RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExpe
 INTERLEAVED_METHODS = {"UnquantizedFusedMoEMethod", "GptOssMxfp4MoEMethod"}
 
 HOPPER = (9, 0)
-# FP8 experts that are this few and this wide are nearly dense GEMMs, at which DeepGEMM is best.
+# Experts that are this few and this wide are nearly dense GEMMs, at which FP8 libraries are best.
 FEW_EXPERTS, WIDE_EXPERT = 16, 4096
 
 
@@ -88,16 +88,18 @@ def check_format(layer: Any, method_name: str) -> None:
     )
 
 
-def check_speed(
-    moe: Any, method_name: str, capability: tuple[int, int], act_bits: int | None
-) -> None:
-    """Declines a layer on a GPU where vLLM's own kernel may be quicker."""
+def check_speed(moe: Any, form: Any, capability: tuple[int, int]) -> None:
+    """Declines a layer on a GPU where vLLM's own kernel may be quicker. `form` is its `Format`."""
     is_nearly_dense = moe.num_experts <= FEW_EXPERTS and moe.intermediate_size >= WIDE_EXPERT
+    # vLLM then takes its Triton kernels, which have been timed as slower on such a layer.
+    takes_triton = form.is_block_fp8 and not moe.use_ep
     decline_if(
         {
             "the kernels have only been timed on Hopper": capability != HOPPER,
-            "vLLM may be quicker on few wide FP8 experts": act_bits and is_nearly_dense,
-            "only vLLM runs int8 weights on 8-bit tensor cores": "W8A8Int8" in method_name,
+            "vLLM may be quicker on few wide experts with 8-bit activations": form.act_bits
+            and is_nearly_dense
+            and not takes_triton,
+            "only vLLM runs int8 weights on 8-bit tensor cores": form.is_int8,
         }
     )
 
