@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "checkpoint/names.h"
 #include "core/json.h"
 #include "core/random.h"
 #include "families/model_spec.h"
@@ -11,70 +12,133 @@
 
 namespace switchglu::bench {
 
+namespace {
+
+class RandomWeights {
+ public:
+  RandomWeights(const ModelConfig& settings, const ModelSpec& model, const ModelFormats& formats)
+      : settings_(settings), model_(model), formats_(formats) {
+    constexpr float kEmbeddingDeviation = 16;
+    const int hidden_size = model.hidden_size;
+    add_matrix(
+        "model.embed_tokens", formats.others, {model.vocab_size, hidden_size},
+        kEmbeddingDeviation * std::sqrt(static_cast<float>(hidden_size)) / model.embedding_scale);
+    if (!settings.ties_embeddings())
+      add_matrix("lm_head", formats.others, {model.vocab_size, hidden_size});
+    add_experts();
+    const auto layers = static_cast<int>(model.layers.size());
+    for (int layer = 0; layer < layers; ++layer) add_layer(layer);
+    for (const TensorSpec& tensor : model.tensors(layers)) add("model." + tensor.name, tensor);
+  }
+
+  [[nodiscard]] const Weights& get() const { return weights_.weights(); }
+
+ private:
+  struct Size {
+    int rows, columns;
+    bool has_bias = false;
+  };
+
+  void add_matrix(const std::string& name, const Format& format, const Size& size, float gain = 1) {
+    const bool fits = format.group_size == 0 || size.columns % format.group_size == 0;
+    weights_.add_projection(name,
+                            {fits ? format : floats_, 1, size.rows, size.columns, size.has_bias},
+                            seeds_.bits(), false, gain);
+  }
+
+  void add(const std::string& name, const TensorSpec& tensor) {
+    if (tensor.kind == TensorSpec::Kind::kMatrix)
+      return add_matrix(name, formats_.others, {tensor.rows, tensor.columns, tensor.needs_bias});
+    const Shape shape = tensor.kind == TensorSpec::Kind::kTaps
+                            ? Shape{tensor.rows, 1, tensor.columns}
+                            : Shape{tensor.rows};
+    weights_.add_factors(name, formats_.dtype, shape, seeds_.bits());
+  }
+
+  void add_glu(const std::string& name, int experts, int intermediate_size, bool has_bias = false) {
+    switchglu::add_glu(
+        weights_, name,
+        make_glu_spec(formats_.experts, experts, model_.hidden_size, intermediate_size, has_bias),
+        seeds_.bits(), name.ends_with(tensors_.experts));
+  }
+
+  /// The model leaves the tensors under this name alone.
+  static constexpr std::string_view kEach = "each";
+
+  void add_experts() {
+    const int width =
+        settings_.find({"moe_intermediate_size", "intermediate_size"}).count(kMaxWidth);
+    add_glu(join_name(kEach, tensors_.experts), experts_, width,
+            settings_.has_bias(tensors_.experts + ".down_proj"));
+    if (const Json shared = settings_.find({"shared_expert_intermediate_size"})) {
+      add_glu(join_name(kEach, "mlp.shared_expert"), 1, shared.count(kMaxWidth));
+      add_matrix(join_name(kEach, "mlp.shared_expert_gate"), floats_, {1, model_.hidden_size});
+    }
+    if (settings_.has_shared("mlp.shared_experts.down_proj"))
+      add_glu(join_name(kEach, "mlp.shared_experts"), 1,
+              width * settings_.find({"n_shared_experts"}).count(kMaxTopK));
+    if (std::holds_alternative<ParallelSpec>(model_.layers.front().feed_forward))
+      add_glu(join_name(kEach, "mlp"), 1, settings_.find({"intermediate_size"}).count(kMaxWidth));
+  }
+
+  void add_layer(int layer) {
+    const std::string name = fmt::format("model.layers.{}", layer);
+    weights_.add_alias(name, kEach);
+    for (const TensorSpec& tensor : model_.tensors(layer)) {
+      if (tensor.name == tensors_.router) continue;
+      if (tensor.kind != TensorSpec::Kind::kMatrix) {
+        add(join_name(name, tensor.name), tensor);
+        continue;
+      }
+      // Matrices of one shape are made once.
+      const std::string original =
+          fmt::format("{}x{}_{}", tensor.rows, tensor.columns, tensor.name);
+      if (!get().contains(original + ".weight")) add(original, tensor);
+      weights_.add_alias(join_name(name, tensor.name), original);
+    }
+    const std::string router = join_name(name, tensors_.router);
+    add_matrix(router, floats_,
+               {experts_, model_.hidden_size, settings_.has_bias(tensors_.router)});
+    if (tensors_.has_selection_bias)
+      weights_.add_copy(join_name(router, kSelectionBias), DType::kFloat32, {experts_},
+                        std::vector<float>(experts_).data());
+    if (const auto& ngrams = model_.layers[layer].ngrams)
+      add_ngram_table(name + ".ple.ple_embedding", *ngrams);
+  }
+
+  /// It is far smaller than a real one, and so lies in memory.
+  void add_ngram_table(const std::string& name, const NgramSpec& spec) {
+    constexpr int kHeadRows = 10'007;
+    const auto add_constants = [&](const char* suffix, int count, const auto& value) {
+      std::vector<std::int64_t> values(count);
+      for (int i = 0; i < count; ++i) values[i] = value(i);
+      weights_.add_copy(join_name(name, suffix), DType::kInt64, {count}, values.data());
+    };
+    add_constants("layer_multipliers", spec.longest,
+                  [&](int) { return static_cast<std::int64_t>(seeds_.bits() >> 24 | 1); });
+    add_constants("ngram_heads_vocab_sizes", spec.heads(), [](int) { return +kHeadRows; });
+    add_constants("ngram_heads_offsets", spec.heads(), [](int head) { return head * kHeadRows; });
+    add_matrix(name + ".ngram_embedding", floats_,
+               {spec.heads() * kHeadRows, spec.columns / spec.heads()});
+  }
+
+  const ModelConfig& settings_;
+  const ModelSpec& model_;
+  const ModelFormats& formats_;
+  const TensorMap& tensors_ = model_.family.tensors;
+  const Format floats_ = make_format("none", 0, 0, formats_.dtype);
+  const int experts_ = settings_.experts().value_or(1);
+  SyntheticWeights weights_;
+  Random seeds_{0};
+};
+
+}  // namespace
+
 Model random_model(std::string_view config, const ModelFormats& formats,
                    const ModelOptions& options) {
-  constexpr float kEmbeddingDeviation = 16;
   const ModelConfig settings(Json::parse(config, "config.json"));
   const ModelSpec model(settings);
-  const TensorMap& tensors = model.family.tensors;
-  const auto& attention = std::get<AttentionSpec>(model.layers.front().mixer);
-  const int experts = settings.experts().value_or(1);
-  const int intermediate_size =
-      settings.find({"moe_intermediate_size", "intermediate_size"}).count(kMaxWidth);
-
-  SyntheticWeights weights;
-  Random seeds(0);
-  const auto add_matrix = [&](const std::string& name, const Format& format, int rows, int columns,
-                              bool has_bias = false, float gain = 1) {
-    weights.add_projection(name, {format, 1, rows, columns, has_bias}, seeds.bits(), false, gain);
-  };
-  const auto add_factors = [&](const std::string& name, int count) {
-    weights.add_factors(name, formats.dtype, count, seeds.bits());
-  };
-  add_matrix("model.embed_tokens", formats.others, model.vocab_size, model.hidden_size, false,
-             kEmbeddingDeviation * std::sqrt(static_cast<float>(model.hidden_size)));
-  add_matrix("lm_head", formats.others, model.vocab_size, model.hidden_size);
-  add_factors("model.norm.weight", model.hidden_size);
-
-  // The model leaves the tensors under this name alone.
-  const std::string each = "each";
-  add_factors(each + ".input_layernorm.weight", model.hidden_size);
-  add_factors(each + ".post_attention_layernorm.weight", model.hidden_size);
-  const std::string mixer = each + ".self_attn.";
-  add_matrix(mixer + "q_proj", formats.others, attention.query_size(), model.hidden_size,
-             attention.needs_qkv_bias);
-  add_matrix(mixer + "k_proj", formats.others, attention.kv_size(), model.hidden_size,
-             attention.needs_qkv_bias);
-  add_matrix(mixer + "v_proj", formats.others, attention.kv_size(), model.hidden_size,
-             attention.needs_qkv_bias);
-  add_matrix(mixer + "o_proj", formats.others, model.hidden_size, attention.query_size(),
-             attention.needs_output_bias);
-  if (attention.has_sinks) add_factors(mixer + "sinks", attention.heads.num_heads);
-  if (attention.qk_norm != QkNorm::kNone) {
-    const bool each_head = attention.qk_norm == QkNorm::kEachHead;
-    add_factors(mixer + "q_norm.weight",
-                each_head ? attention.heads.head_dim : attention.query_size());
-    add_factors(mixer + "k_norm.weight",
-                each_head ? attention.heads.head_dim : attention.kv_size());
-  }
-  add_glu(weights, each + "." + tensors.experts,
-          make_glu_spec(formats.experts, experts, model.hidden_size, intermediate_size,
-                        settings.has_bias(tensors.experts + ".down_proj")),
-          seeds.bits());
-  const Format floats = make_format("none", 0, 0, formats.dtype);
-  if (const Json shared = settings.find({"shared_expert_intermediate_size"})) {
-    add_glu(weights, each + ".mlp.shared_expert",
-            make_glu_spec(formats.experts, 1, model.hidden_size, shared.count(kMaxWidth)),
-            seeds.bits(), false);
-    add_matrix(each + ".mlp.shared_expert_gate", floats, 1, model.hidden_size);
-  }
-
-  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
-    weights.add_alias(fmt::format("model.layers.{}", layer), each);
-    add_matrix(fmt::format("model.layers.{}.{}", layer, tensors.router), floats, experts,
-               model.hidden_size, settings.has_bias(tensors.router));
-  }
-  return Model::from_weights(weights.weights(), config, options);
+  return Model::from_weights(RandomWeights(settings, model, formats).get(), config, options);
 }
 
 }  // namespace switchglu::bench

@@ -14,9 +14,11 @@ target_sources(switchglu PRIVATE
   ops/rearrange.cpp
   ops/scale_range.cpp
   ops/top_k.cpp
+  families/mixers.cpp
   families/model_config.cpp
   families/model_spec.cpp
   families/rope.cpp
+  families/tensors.cpp
   checkpoint/checkpoint.cpp
   checkpoint/config.cpp
   checkpoint/declared_layer.cpp
@@ -32,19 +34,26 @@ target_sources(switchglu PRIVATE
   checkpoint/importers/stacks.cpp
   checkpoint/mapped_file.cpp
   checkpoint/names.cpp
+  checkpoint/ngram_table.cpp
   checkpoint/plain.cpp
   checkpoint/projection.cpp
   checkpoint/safetensors.cpp
   checkpoint/scheme.cpp
   nn/chunks.cpp
-  nn/decoder.cpp
+  nn/decoder/connections.cpp
+  nn/decoder/decoder.cpp
+  nn/decoder/delta_net.cpp
+  nn/decoder/feed_forward.cpp
+  nn/decoder/loader.cpp
+  nn/decoder/part_weights.cpp
+  nn/decoder/self_attention.cpp
   nn/experts.cpp
   nn/layers.cpp
-  nn/loader.cpp
   nn/moe.cpp
   nn/packing.cpp
   nn/planner.cpp
   nn/quantization.cpp
+  engine/cache.cpp
   engine/generation_config.cpp
   engine/model.cpp
   engine/runner.cpp

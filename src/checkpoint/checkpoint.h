@@ -39,6 +39,14 @@ class Checkpoint {
   /// Refuses a tensor under `prefix` that `tensors` lacks, though a file or the index lists it.
   void check_readable(std::string_view prefix) const;
 
+  /// Returns the file that holds a tensor, which keeps it mapped. A caller's tensors have none.
+  [[nodiscard]] std::optional<MappedFile> file_of(const TensorView& tensor) const {
+    for (const MappedFile& file : files_) {
+      if (file.holds(tensor.data)) return file;
+    }
+    return std::nullopt;
+  }
+
   /// See `MappedFile::release`.
   void release() const {
     for (const MappedFile& file : files_) file.release();

@@ -274,13 +274,16 @@ StoredProjection import_matrix(const Weights& weights, const Config& config,
 }
 
 std::vector<float> import_floats(const Weights& weights, const std::string& name,
-                                 std::int64_t count) {
+                                 std::int64_t count, std::initializer_list<Shape> shapes) {
   const auto found = weights.find(name);
   if (found == weights.end()) refuse("{} is missing", name);
   const TensorView& tensor = found->second;
-  if (!is_float(tensor.dtype) || tensor.shape != Shape{count} || tensor.data == nullptr) {
+  const bool is_list = shapes.size() == 0;
+  const bool fits =
+      is_list ? tensor.shape == Shape{count} : std::ranges::count(shapes, tensor.shape) > 0;
+  if (!is_float(tensor.dtype) || !fits || tensor.data == nullptr) {
     refuse("{} is {} of shape {}: expected {} floats", name, to_string(tensor.dtype),
-           to_string(tensor.shape), count);
+           to_string(tensor.shape), is_list ? std::to_string(count) : to_string(*shapes.begin()));
   }
   check_finite(name, tensor, tensor.dtype);
   const std::vector<std::byte> bytes = importers::host_bytes({name, tensor});

@@ -31,9 +31,9 @@ StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Conf
 StoredProjection import_matrix(const Weights& weights, const Config& config,
                                const std::string& name, std::int64_t rows, const Columns& columns);
 
-/// Reads the tensor `name`, which is a list of finite floats.
+/// Reads the tensor `name`, which is `count` finite floats: a list, or in any of `shapes`.
 std::vector<float> import_floats(const Weights& weights, const std::string& name,
-                                 std::int64_t count);
+                                 std::int64_t count, std::initializer_list<Shape> shapes = {});
 
 /// Finds and validates the one stacked projection `name`.
 StoredProjection import_projection(const Weights& weights, std::string_view name,

@@ -21,6 +21,7 @@ constexpr std::array kSharedGates{"shared_expert_gate"};
 /// The modules of a block. Those that it lacks are empty.
 struct BlockNames {
   std::string experts, router, shared, shared_gate;
+  std::string selection_bias = {};  ///< the tensor that it would be
 };
 
 std::string first_of(const Catalog& catalog, std::string_view prefix,
@@ -60,7 +61,13 @@ BlockNames find_block(const Catalog& catalog, std::string_view prefix, const Ten
       modules.insert(projection.modules.begin(), projection.modules.end());
     }
   };
-  std::set<std::string, std::less<>> tensors;
+  // MiniMax keeps the bias beside its router.
+  names.selection_bias = join_name(names.router, kSelectionBias);
+  if (const std::string beside = join_name(prefix, kSelectionBias);
+      catalog.contains(beside) && !catalog.contains(names.selection_bias)) {
+    names.selection_bias = beside;
+  }
+  std::set<std::string, std::less<>> tensors{names.selection_bias};
   if (fused) {
     for (const std::string& name : fused->all()) tensors.insert(name);
   } else {
@@ -98,8 +105,7 @@ class BlockReader {
                          {experts_.hidden_size(), "the experts' inputs"});
   }
 
-  [[nodiscard]] std::vector<float> selection_bias(const std::string& router) const {
-    const std::string name = join_name(router, kSelectionBias);
+  [[nodiscard]] std::vector<float> selection_bias(const std::string& name) const {
     return weights_.contains(name) ? import_floats(weights_, name, experts_.experts())
                                    : std::vector<float>();
   }
@@ -131,7 +137,7 @@ StoredBlock read_block(const BlockReader& reader, const BlockNames& names, const
       .rule = rule,
       .experts = experts,
       .router = reader.matrix(names.router, true),
-      .selection_bias = reader.selection_bias(names.router),
+      .selection_bias = reader.selection_bias(names.selection_bias),
       .shared = names.shared.empty() ? std::nullopt : std::optional(reader.shared(names.shared)),
       .shared_gate = names.shared_gate.empty()
                          ? std::nullopt

@@ -18,6 +18,9 @@ struct StoredBlock {
   std::vector<float> selection_bias;  ///< empty if there is none
   std::optional<StoredGlu> shared;
   std::optional<StoredProjection> shared_gate;  ///< one row
+  /// A factor of each expert's routing weight, or empty. Only a whole model's blocks have these,
+  /// and then no selection bias.
+  std::vector<float> expert_scales = {};
 };
 
 /// Finds and validates the block `prefix`. A tensor under it that has no part in a block is

@@ -12,6 +12,7 @@
 #include <tuple>
 
 #include "checkpoint/fault_guard.h"
+#include "core/common.h"
 #include "core/refuse.h"
 
 namespace switchglu {
@@ -74,6 +75,16 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
   mapping->pages = std::shared_ptr<void>(start, [size](void* pages) { munmap(pages, size); });
   mapping->guard.emplace(std::span(static_cast<std::byte*>(start), size));
   bytes_ = {static_cast<const char*>(start), size};
+}
+
+void MappedFile::expect_random_reads(const void* first, std::size_t count) const {
+  // Pages that it shares with its neighbours are left as they are.
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const auto offset = static_cast<std::size_t>(static_cast<const char*>(first) - bytes_.data());
+  const std::size_t begin = round_up(offset, page);
+  const std::size_t end = (offset + count) / page * page;
+  if (begin < end)
+    madvise(static_cast<char*>(mapping_->pages.get()) + begin, end - begin, MADV_RANDOM);
 }
 
 void MappedFile::release() const {

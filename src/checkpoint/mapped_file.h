@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string_view>
 
@@ -16,6 +17,12 @@ class MappedFile {
   explicit MappedFile(const std::filesystem::path& path);
 
   [[nodiscard]] std::string_view bytes() const { return bytes_; }
+  [[nodiscard]] bool holds(const void* byte) const {
+    return std::less_equal<const void*>()(bytes_.data(), byte) &&
+           std::less<const void*>()(byte, bytes_.data() + bytes_.size());
+  }
+  /// Says that some of its bytes will be read at random, so that the system does not read ahead.
+  void expect_random_reads(const void* first, std::size_t count) const;
   /// Takes its pages out of the process's resident memory, until they are read again.
   void release() const;
   /// Refuses a file that was written to, replaced or removed since it was mapped.

@@ -14,6 +14,8 @@
 #include "cpu/operators.h"
 #include "cpu/threads.h"
 #include "ops/convert.h"
+#include "ops/hyper_connection.h"
+#include "ops/norm.h"
 
 namespace switchglu::cpu {
 

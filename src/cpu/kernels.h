@@ -10,6 +10,8 @@
 #include "formats/codec_list.h"
 #include "ops/activation.h"
 #include "ops/attention.h"
+#include "ops/delta_rule.h"
+#include "ops/indexer.h"
 #include "switchglu/activation.h"
 
 namespace switchglu::cpu {
@@ -81,6 +83,10 @@ struct Kernels {
   void (*gated_activation)(const GatedActivation& op, std::int64_t row, std::int64_t column,
                            int count);
   void (*attend)(const Attention& attention, const AttentionTask& task);
+  /// Writes a token's scores of the groups from `first` up to `end`.
+  void (*score_groups)(const SelectKeys& op, int token, int first, int end, float* scores);
+  /// Runs the operator for one key head of a segment, and so for its value heads.
+  void (*delta_rule)(const GatedDeltaRule& op, const Segment& segment, int key_head);
 };
 
 // The tables are constant data, so that naming a table runs none of its instructions.

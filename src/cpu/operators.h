@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "cpu/kernels.h"
+#include "cpu/threads.h"
 #include "ops/backend.h"
 
 namespace switchglu::cpu {
@@ -37,6 +38,7 @@ void run(const Attention& op, const OpContext& context);
 void run(const Dequantize& op, const OpContext& context);
 void run(const Embedding& op, const OpContext& context);
 void run(const GatedActivation& op, const OpContext& context);
+void run(const GatedDeltaRule& op, const OpContext& context);
 void run(const GatherColumns& op, const OpContext& context);
 void run(const GatherRows& op, const OpContext& context);
 void run(const Gemm& op, const OpContext& context);
@@ -44,13 +46,23 @@ void run(const Penalties& op, const OpContext& context);
 void run(const Quantize& op, const OpContext& context);
 void run(const RopeAppend& op, const OpContext& context);
 void run(const Sample& op, const OpContext& context);
+void run(const SelectKeys& op, const OpContext& context);
 void run(const TopK& op, const OpContext& context);
 void run(const UnpackedGemm& op, const OpContext& context);
+
+template <RowOperator Op>
+void run(const Op& op, const OpContext& /*context*/) {
+  visit_float(op.dtype, [&]<class X>(X) {
+    parallel_for(op.row_count() > 1, op.row_count(),
+                 [&](int row) { op.template run<OneThread, X>(row); });
+  });
+}
 
 // The others need no workspace.
 std::size_t workspace_of(const Argsort& op);
 std::size_t workspace_of(const Attention& op);
 std::size_t workspace_of(const Gemm& op);
+std::size_t workspace_of(const SelectKeys& op);
 std::size_t workspace_of(const UnpackedGemm& op);
 
 // Packing, in pack.cpp.

@@ -15,6 +15,7 @@
 #include "core/system.h"
 #include "cpu/contention.h"
 #include "cpu/layout.h"
+#include "cpu/one_thread.h"
 
 namespace switchglu::cpu {
 
@@ -146,21 +147,6 @@ class WorkStealer {
 
   int count_;
   std::array<Range, kMaxRanges> ranges_;
-};
-
-/// The CPU's cooperative group. See ops/backend.h.
-struct OneThread {
-  static constexpr int kSize = 1;
-
-  static int rank() { return 0; }
-  template <class Key>
-  static Key max(Key value) {
-    return value;
-  }
-  static bool is_first(bool flag) { return flag; }
-  static float sum(float value) { return value; }
-  static void atomic_add(std::uint32_t& bin, std::uint32_t weight) { bin += weight; }
-  static void sync() {}
 };
 
 }  // namespace switchglu::cpu

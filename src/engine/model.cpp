@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 #include <stdexcept>
 #include <utility>
 
@@ -15,6 +16,13 @@ namespace {
 
 constexpr std::int64_t kMaxCacheTokens = std::int64_t{1} << 30;
 
+/// Returns the most pages up to `most` for which `fits(pages)`, but at least `least`.
+template <class Fits>
+int most_pages(int least, int most, const Fits& fits) {
+  const auto more = std::views::iota(least + 1, std::max(most, least) + 1);
+  return least + static_cast<int>(std::ranges::partition_point(more, fits) - more.begin());
+}
+
 int pages_for(const nn::Decoder& decoder, const BatcherLimits& limits) {
   if (limits.sequences < 1 || limits.sequences > BatcherLimits::kMostSequences) {
     refuse("the number of sequences is {}: expected 1 to {}", limits.sequences,
@@ -26,9 +34,14 @@ int pages_for(const nn::Decoder& decoder, const BatcherLimits& limits) {
     }
     return static_cast<int>(ceil_div(*tokens, kPageTokens));
   }
-  const std::size_t fitting = backend_for(decoder.device()).free_bytes() / 2 / decoder.page_bytes();
+  const std::size_t budget = backend_for(decoder.device()).free_bytes() / 2;
   const int wanted = limits.sequences * ceil_div(decoder.spec().context_length, kPageTokens);
-  return static_cast<int>(std::clamp<std::size_t>(fitting, 1, wanted));
+  const auto bytes = [&](int pages) {
+    return decoder.cache_bytes(engine::ModelRunner::cache_shape(decoder, pages, limits.sequences));
+  };
+  // The recurrent states come first, and the pages have half of what those leave.
+  const std::size_t states = bytes(0);
+  return most_pages(1, wanted, [&](int pages) { return bytes(pages) <= budget + states / 2; });
 }
 
 /// Returns as many pages as the generation can use, or as fit. A prompt that does not fit is
@@ -44,14 +57,11 @@ int pages_for(const nn::Decoder& decoder, const engine::GenerationConfig& defaul
   constexpr std::size_t kMinReserve = 16 << 20;
   const std::size_t free = backend_for(decoder.device()).free_bytes();
   const std::size_t budget = free - std::min(std::max(free / 8, kMinReserve), free);
-  int pages = pages_with(std::max(generation.max_tokens, 1));
-  while (pages > pages_with(1)) {
-    const std::size_t bytes =
-        engine::ModelRunner::total_bytes(decoder, defaults, pages, 1, options);
-    if (bytes <= budget) break;
-    pages = std::max(pages_with(1), static_cast<int>(budget / ceil_div(bytes, pages)));
-  }
-  return pages;
+  const auto fits = [&](int pages) {
+    return engine::ModelRunner::total_bytes(decoder, defaults, pages, 1, options) <= budget;
+  };
+  const int wanted = pages_with(std::max(generation.max_tokens, 1));
+  return wanted == pages_with(1) || fits(wanted) ? wanted : most_pages(pages_with(1), wanted, fits);
 }
 
 }  // namespace
@@ -97,15 +107,17 @@ std::vector<int> Model::generate(const Generation& generation, const Options& op
 std::vector<float> Model::logits(std::span<const int> prompt, const Options& options) const {
   engine::check_prompt(prompt, vocab_size(), context_length());
   const auto length = static_cast<int>(prompt.size());
-  std::vector<int> pages(ceil_div(length, kPageTokens));
-  std::iota(pages.begin(), pages.end(), 0);
-  engine::ModelRunner runner(*state_, state_->defaults, static_cast<int>(pages.size()), 1, options);
+  engine::ModelRunner runner(*state_, state_->defaults, ceil_div(length, kPageTokens), 1, options);
+  engine::CacheAllocator cache(runner.cache_shape(), state_->spec().window);
+  engine::Allocation allocation;
+  cache.reserve(allocation, length);
   for (int first = 0; first < length; first += runner.step_tokens()) {
-    const int count = std::min(length - first, runner.step_tokens());
-    const engine::Chunk chunk{
-        prompt.subspan(first, count), first, pages,
-        first + count == length ? std::optional(SamplingParams{}) : std::nullopt};
+    const int end = std::min(length, first + runner.step_tokens());
+    cache.begin_step(allocation, end);
+    const engine::Chunk chunk{prompt.first(end), first, &allocation,
+                              end == length ? std::optional(SamplingParams{}) : std::nullopt};
     runner.run({&chunk, 1});
+    cache.end_step(allocation, end);
   }
   return runner.logits();
 }
@@ -131,7 +143,7 @@ class Batcher::State {
   State(const Model& owner, int pages, int sequences, const Options& options)
       : model(owner.state_),
         runner(*model, model->defaults, pages, sequences, options),
-        scheduler(pages, sequences, runner.step_tokens()) {}
+        scheduler(runner.cache_shape(), model->spec().window, runner.step_tokens()) {}
 
   std::shared_ptr<const Model::State> model;
   engine::ModelRunner runner;

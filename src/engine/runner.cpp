@@ -13,20 +13,28 @@ namespace {
 int event_of(nn::Observer::Stage stage, int layer) { return 3 * layer + static_cast<int>(stage); }
 
 /// Prefill is chunked, in chunks that are long enough to keep the experts' arithmetic busy.
+int step_tokens_for(const nn::Decoder& decoder, int pages, int sequences) {
+  const int chunk = decoder.device() == Device::cpu() ? 512 : 4096;
+  return std::max(std::min(chunk / kPageTokens, pages) * kPageTokens, sequences);
+}
+
+bool slides(const nn::Decoder& decoder) { return decoder.spec().window < kMaxContext; }
+
 Step::Size largest_step(const nn::Decoder& decoder, const GenerationConfig& config, int pages,
                         int sequences) {
-  const int chunk = decoder.device() == Device::cpu() ? 512 : 4096;
-  const int tokens = std::max(std::min(chunk / kPageTokens, pages) * kPageTokens, sequences);
+  const int tokens = step_tokens_for(decoder, pages, sequences);
   // A sequence's repeated tokens are distinct, and all of them have a place in the cache.
   const std::int64_t repeated = std::min(std::int64_t{pages} * kPageTokens,
                                          std::int64_t{sequences} * decoder.spec().vocab_size);
   const std::int64_t suppressed = std::ssize(config.suppress_tokens) +
                                   std::ssize(config.begin_suppress_tokens) +
                                   std::ssize(config.eos_ids);
-  return {
-      {.tokens = tokens, .tile_count = tokens / kPageTokens + sequences, .logit_count = sequences},
-      pages,
-      static_cast<int>(repeated + sequences * suppressed)};
+  return {{.tokens = tokens,
+           .sequences = sequences,
+           .tile_count = tokens / kPageTokens + sequences,
+           .logit_count = sequences},
+          slides(decoder) ? 2 * pages : pages,
+          static_cast<int>(repeated + sequences * suppressed)};
 }
 
 }  // namespace
@@ -34,23 +42,34 @@ Step::Size largest_step(const nn::Decoder& decoder, const GenerationConfig& conf
 Step::Size Step::Size::of(std::span<const Chunk> chunks) {
   Size size;
   for (const Chunk& chunk : chunks) {
-    const auto count = static_cast<int>(chunk.ids.size());
+    const int count = chunk.count();
+    ++size.batch.sequences;
     if (count == 1 && size.batch.decode_tokens == size.batch.tokens) ++size.batch.decode_tokens;
     size.batch.tokens += count;
     size.batch.tile_count += ceil_div(count, kPageTokens);
     size.batch.logit_count += chunk.sampling ? 1 : 0;
-    size.pages += static_cast<int>(chunk.pages.size());
+    size.pages +=
+        static_cast<int>(chunk.allocation->pages.size() + chunk.allocation->window_pages.size());
     size.penalized +=
         static_cast<int>(chunk.penalty.repeated.size() + chunk.penalty.suppressed.size());
   }
   return size;
 }
 
-Step::Step(void* buffer, const Size& step_size) : size(step_size), batch(step_size.batch) {
+Step::Step(void* buffer, const Size& step_size, const nn::Decoder& decoder)
+    : size(step_size), batch(step_size.batch) {
   Arena arena(buffer);
   batch.ids = arena.take<int>(batch.tokens);
-  batch.positions = arena.take<RopeAppend::Token>(batch.tokens);
-  batch.tiles = arena.take<QueryTile>(batch.tile_count);
+  batch.segment_list = arena.take<Segment>(batch.sequences);
+  batch.token_segments = arena.take<int>(batch.tokens);
+  const auto take_paging = [&] {
+    return nn::Paging{arena.take<RopeAppend::Token>(batch.tokens),
+                      arena.take<QueryTile>(batch.tile_count)};
+  };
+  batch.whole = take_paging();
+  if (slides(decoder)) batch.windowed = take_paging();
+  batch.ngrams =
+      arena.take<std::byte>(batch.tokens * static_cast<std::int64_t>(decoder.ngram_bytes()));
   batch.logit_rows = arena.take<int>(batch.logit_count);
   sampling = arena.take<SamplingParams>(batch.logit_count);
   penalties = arena.take<Penalties::Row>(size.penalized > 0 ? batch.logit_count : 0);
@@ -58,22 +77,34 @@ Step::Step(void* buffer, const Size& step_size) : size(step_size), batch(step_si
   bytes = arena.used();
 }
 
-void Step::fill(std::span<const Chunk> chunks) const {
+void Step::fill(std::span<const Chunk> chunks, const nn::Decoder& decoder) const {
   int token = 0;
   int tile = 0;
   int row = 0;
   int page = 0;
   int penalized = size.pages;
-  for (const Chunk& chunk : chunks) {
-    const auto count = static_cast<int>(chunk.ids.size());
-    for (int i = 0; i < count; ++i, ++token) {
-      const int position = chunk.position + i;
-      if (i % kPageTokens == 0)
-        batch.tiles[tile++] = {token, std::min(count - i, kPageTokens), position, page};
-      batch.ids[token] = chunk.ids[i];
-      batch.positions[token] = {position, chunk.pages[position / kPageTokens]};
-    }
-    for (const int each : chunk.pages) batch.page_tables[page++] = each;
+  for (int number = 0; const Chunk& chunk : chunks) {
+    const Segment segment{token, chunk.count(), chunk.position, chunk.allocation->slot, page};
+    const auto add_paging = [&](const nn::Paging& paging, std::span<const int> pages) {
+      for (int i = 0; i < segment.count && !pages.empty(); ++i) {
+        const int position = segment.position + i;
+        paging.positions[token + i] = {position, pages[position / kPageTokens]};
+        if (i % kPageTokens == 0) {
+          paging.tiles[tile + i / kPageTokens] = {
+              token + i, std::min(segment.count - i, kPageTokens), position, page};
+        }
+      }
+      for (const int each : pages) batch.page_tables[page++] = each;
+    };
+    add_paging(batch.whole, chunk.allocation->pages);
+    add_paging(batch.windowed, chunk.allocation->window_pages);
+    std::ranges::copy(chunk.ids.subspan(chunk.position), batch.ids + token);
+    std::fill_n(batch.token_segments + token, segment.count, number);
+    batch.segment_list[number++] = segment;
+    decoder.look_up_ngrams(batch, segment, chunk.ids);
+    token += segment.count;
+    tile += ceil_div(segment.count, kPageTokens);
+
     const std::optional<SamplingParams> params = chunk.sampling;
     if (!params) continue;
     sampling[row] = *params;
@@ -120,12 +151,12 @@ void Profiler::collect(const Step::Size& size, Profile& profile) const {
     phase.attention += seconds(Stage::kMixer, layer);
     phase.router += seconds(Stage::kRouter, layer);
     phase.experts += seconds(Stage::kExperts, layer);
-    const auto* moe = std::get_if<nn::Moe>(&decoder_.layers()[layer].feed_forward);
-    if (moe == nullptr) continue;
+    const std::optional<nn::Moe>& moe = decoder_.layers()[layer].feed_forward.moe();
+    if (!moe) continue;
     std::vector<std::int32_t> ids(static_cast<std::size_t>(size.batch.tokens) * strides_[layer]);
     stream_.copy(ids.data(), ids_of(layer), ids.size() * sizeof(std::int32_t));
     stream_.synchronize();
-    std::erase_if(ids, [&](int id) { return id >= moe->router().experts(); });
+    std::erase_if(ids, [routed = moe->router().experts()](int id) { return id >= routed; });
     experts += static_cast<double>(std::set(ids.begin(), ids.end()).size());
     ++routers;
   }
@@ -136,17 +167,18 @@ void Profiler::collect(const Step::Size& size, Profile& profile) const {
 }
 
 ModelRunner::Scratch::Scratch(void* buffer, const nn::Decoder& decoder, const Step::Size& largest,
-                              const Options& options)
-    : max_length(static_cast<int>(std::min<std::int64_t>(std::int64_t{largest.pages} * kPageTokens,
-                                                         decoder.spec().context_length))) {
+                              const nn::CacheShape& cache, const Options& options) {
   Arena arena(buffer);
-  for (const RopeSpec& rope : decoder.spec().ropes)
-    cos_sin.push_back(arena.take<RopeAppend::CosSin>(max_length * std::ssize(rope.frequencies)));
-  step = arena.take<std::byte>(static_cast<std::int64_t>(Step(nullptr, largest).bytes));
+  for (const RopeSpec& rope : decoder.spec().ropes) {
+    const auto pairs = static_cast<int>(rope.frequencies.size());
+    cos_sin.push_back(arena.take<Rotary::CosSin>(std::int64_t{cache.max_length} * pairs));
+    ropes.push_back({cos_sin.back(), pairs, rope.distance});
+  }
+  step = arena.take<std::byte>(static_cast<std::int64_t>(Step(nullptr, largest, decoder).bytes));
   logits = arena.take<float>(std::int64_t{largest.batch.logit_count} * decoder.spec().vocab_size);
   workspace = arena.take<std::byte>(0);
-  bytes =
-      arena.used() + decoder.workspace_bytes(decoder.begin_pass(largest.batch, nullptr, options));
+  bytes = arena.used() +
+          decoder.workspace_bytes(decoder.begin_pass(largest.batch, cache, nullptr, options));
 }
 
 ModelRunner::ModelRunner(const nn::Decoder& decoder, const GenerationConfig& defaults, int pages,
@@ -154,25 +186,33 @@ ModelRunner::ModelRunner(const nn::Decoder& decoder, const GenerationConfig& def
     : decoder_(decoder),
       options_(options),
       largest_(largest_step(decoder, defaults, pages, sequences)),
-      scratch_(nullptr, decoder, largest_, options) {
+      shape_(cache_shape(decoder, pages, sequences)),
+      scratch_(nullptr, decoder, largest_, shape_, options) {
   const Device device = decoder.device();
   nn::check_room(
       fmt::format("a cache of {} tokens and its scratch memory", std::int64_t{pages} * kPageTokens),
       cache_bytes() + scratch_bytes(), device);
   scratch_memory_ = allocate(device, scratch_bytes());
-  scratch_ = Scratch(scratch_memory_.get(), decoder, largest_, options);
+  scratch_ = Scratch(scratch_memory_.get(), decoder, largest_, shape_, options);
   cache_ = allocate(device, cache_bytes());
   stream_ = backend_for(device).make_stream();
-  host_step_ = stream_->allocate_pinned(Step(nullptr, largest_).bytes);
+  host_step_ = stream_->allocate_pinned(Step(nullptr, largest_, decoder).bytes);
   sampled_ = stream_->allocate_pinned(sequences * sizeof(int));
   if (options.profile) profiler_.emplace(decoder, *stream_, step_tokens());
 }
 
+nn::CacheShape ModelRunner::cache_shape(const nn::Decoder& decoder, int pages, int sequences) {
+  return engine::cache_shape(decoder.spec(), pages, sequences,
+                             step_tokens_for(decoder, pages, sequences));
+}
+
 std::size_t ModelRunner::total_bytes(const nn::Decoder& decoder, const GenerationConfig& defaults,
                                      int pages, int sequences, const Options& options) {
-  return pages * decoder.page_bytes() +
-         Scratch(nullptr, decoder, largest_step(decoder, defaults, pages, sequences), options)
-             .bytes;
+  const nn::CacheShape shape = cache_shape(decoder, pages, sequences);
+  return decoder.cache_bytes(shape) + Scratch(nullptr, decoder,
+                                              largest_step(decoder, defaults, pages, sequences),
+                                              shape, options)
+                                          .bytes;
 }
 
 /// The tables grow with the longest sequence, so that a long context costs nothing until it is
@@ -180,8 +220,7 @@ std::size_t ModelRunner::total_bytes(const nn::Decoder& decoder, const Generatio
 void ModelRunner::extend_cos_sin(std::span<const Chunk> chunks) {
   constexpr int kPositionsAtOnce = 256;
   int needed = 0;
-  for (const Chunk& chunk : chunks)
-    needed = std::max(needed, chunk.position + static_cast<int>(chunk.ids.size()));
+  for (const Chunk& chunk : chunks) needed = std::max(needed, static_cast<int>(chunk.ids.size()));
   if (needed <= cos_sin_positions_) return;
   const int end = std::min(round_up(needed, kPositionsAtOnce), max_length());
   for (std::size_t i = 0; const RopeSpec& rope : decoder_.spec().ropes) {
@@ -194,11 +233,11 @@ void ModelRunner::extend_cos_sin(std::span<const Chunk> chunks) {
 }
 
 void ModelRunner::enqueue(const Step& step) {
-  nn::Forward pass = decoder_.begin_pass(step.batch, stream_->handle(), options_);
+  nn::Forward pass = decoder_.begin_pass(step.batch, shape_, stream_->handle(), options_);
   pass.context.workspace = scratch_.workspace;
-  pass.cos_sin = scratch_.cos_sin;
+  pass.ropes = scratch_.ropes;
   pass.observer = profiler_ ? &*profiler_ : nullptr;
-  decoder_.forward(pass, static_cast<std::byte*>(cache_.get()), largest_.pages, scratch_.logits);
+  decoder_.forward(pass, cache_.get(), scratch_.logits);
 
   const int rows = step.batch.logit_count;
   const int vocabulary = decoder_.spec().vocab_size;
@@ -216,8 +255,8 @@ void ModelRunner::enqueue(const Step& step) {
 std::span<const int> ModelRunner::run(std::span<const Chunk> chunks) {
   extend_cos_sin(chunks);
   const Step::Size size = Step::Size::of(chunks);
-  const Step step(scratch_.step, size);
-  Step(host_step_.get(), size).fill(chunks);
+  const Step step(scratch_.step, size, decoder_);
+  Step(host_step_.get(), size, decoder_).fill(chunks, decoder_);
   stream_->copy(scratch_.step, host_step_.get(), step.bytes);
   if (size.is_decoding()) {
     Stream::Work& replay = graphs_[{size.batch.tokens, size.penalized > 0}];

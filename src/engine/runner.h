@@ -7,19 +7,22 @@
 #include <utility>
 #include <vector>
 
+#include "engine/cache.h"
 #include "engine/sampler.h"
-#include "nn/decoder.h"
+#include "nn/decoder/decoder.h"
 #include "switchglu/batcher.h"
 
 namespace switchglu::engine {
 
 /// The next tokens of one sequence.
 struct Chunk {
-  std::span<const int> ids;
-  int position = 0;                        ///< of the first; the KV cache has all before it
-  std::span<const int> pages;              ///< the sequence's, with room for these
+  std::span<const int> ids;                ///< of the whole sequence, up to the last of them
+  int position = 0;                        ///< of the first; the cache has all before it
+  const Allocation* allocation = nullptr;  ///< with room for them
   std::optional<SamplingParams> sampling;  ///< of the token after them, if that is wanted
   Penalty penalty = {};                    ///< of that token
+
+  [[nodiscard]] int count() const { return static_cast<int>(ids.size()) - position; }
 };
 
 /// A step's arrays, over a buffer on the host or the device. The lengths of the page tables and of
@@ -27,8 +30,8 @@ struct Chunk {
 /// sequences.
 struct Step {
   struct Size {
-    nn::Batch batch;  ///< only its counts
-    int pages = 0;
+    nn::Batch batch;    ///< only its counts
+    int pages = 0;      ///< in the tables of both pools
     int penalized = 0;  ///< tokens, of all the sequences together
 
     static Size of(std::span<const Chunk> chunks);
@@ -37,9 +40,9 @@ struct Step {
     }
   };
 
-  Step(void* buffer, const Size& size);
+  Step(void* buffer, const Size& size, const nn::Decoder& decoder);
   /// Fills a buffer on the host.
-  void fill(std::span<const Chunk> chunks) const;
+  void fill(std::span<const Chunk> chunks, const nn::Decoder& decoder) const;
 
   Size size;
   nn::Batch batch;  ///< whose page tables are followed by the penalized tokens
@@ -70,7 +73,7 @@ class Profiler final : public nn::Observer {
 };
 
 /// Runs steps of a model: the forward pass, and then sampling. It owns all that they change, and
-/// replays decoding steps as CUDA graphs. Who has which of the cache's pages is the caller's
+/// replays decoding steps as CUDA graphs. Who has which part of the cache is the caller's
 /// business.
 class ModelRunner {
  public:
@@ -78,6 +81,8 @@ class ModelRunner {
   ModelRunner(const nn::Decoder& decoder, const GenerationConfig& defaults, int pages,
               int sequences, const Options& options);
 
+  /// Returns the shape of a runner's cache.
+  static nn::CacheShape cache_shape(const nn::Decoder& decoder, int pages, int sequences);
   /// Returns the bytes of a runner's cache and scratch memory together.
   static std::size_t total_bytes(const nn::Decoder& decoder, const GenerationConfig& defaults,
                                  int pages, int sequences, const Options& options);
@@ -89,8 +94,9 @@ class ModelRunner {
   std::vector<float> logits();
 
   [[nodiscard]] int step_tokens() const { return largest_.batch.tokens; }
-  [[nodiscard]] int max_length() const { return scratch_.max_length; }
-  [[nodiscard]] std::size_t cache_bytes() const { return largest_.pages * decoder_.page_bytes(); }
+  [[nodiscard]] int max_length() const { return shape_.max_length; }
+  [[nodiscard]] const nn::CacheShape& cache_shape() const { return shape_; }
+  [[nodiscard]] std::size_t cache_bytes() const { return decoder_.cache_bytes(shape_); }
   [[nodiscard]] std::size_t scratch_bytes() const { return scratch_.bytes; }
   [[nodiscard]] const Profile& profile() const { return profile_; }
 
@@ -98,10 +104,10 @@ class ModelRunner {
   struct Scratch {
     /// With a null buffer it only finds the size.
     Scratch(void* buffer, const nn::Decoder& decoder, const Step::Size& largest,
-            const Options& options);
+            const nn::CacheShape& cache, const Options& options);
 
-    int max_length;
-    std::vector<RopeAppend::CosSin*> cos_sin;
+    std::vector<Rotary::CosSin*> cos_sin;
+    std::vector<Rotary> ropes;
     void* step;
     float* logits;
     void* workspace;
@@ -114,6 +120,7 @@ class ModelRunner {
   const nn::Decoder& decoder_;
   Options options_;
   Step::Size largest_;
+  nn::CacheShape shape_;
   Scratch scratch_;
   std::shared_ptr<void> scratch_memory_, cache_;
   std::unique_ptr<Stream> stream_;

@@ -45,7 +45,8 @@ std::vector<Chunk> Scheduler::schedule() {
     if (!give_pages(at)) break;
     const int count = std::min(at->length() - at->cached, budget);
     const bool samples = at->cached + count == at->length();
-    chunks.push_back({std::span(at->ids).subspan(at->cached, count), at->cached, at->pages,
+    cache_.begin_step(at->allocation, at->cached + count);
+    chunks.push_back({std::span(at->ids).first(at->cached + count), at->cached, &at->allocation,
                       samples ? std::optional(at->sampling.params()) : std::nullopt,
                       samples ? at->sampling.penalty() : Penalty{}});
     budget -= count;
@@ -56,24 +57,24 @@ std::vector<Chunk> Scheduler::schedule() {
 /// Admission leaves a page for each running sequence, or the newcomer would soon be preempted.
 bool Scheduler::can_admit() const {
   return !waiting_.empty() && running_.size() < max_running_ &&
-         waiting_.front().lacking_pages() + running_.size() <= pool_.available();
+         waiting_.front().lacking_pages() + std::ssize(running_) <= cache_.available_pages();
 }
 
 /// Preempts younger sequences if need be. Returns false if this one had to be preempted too.
 bool Scheduler::give_pages(Position sequence) {
-  while (sequence->lacking_pages() > pool_.available()) {
+  while (sequence->lacking_pages() > cache_.available_pages()) {
     const auto youngest = std::prev(running_.end());
-    pool_.release(youngest->pages);
+    cache_.release(youngest->allocation);
     youngest->cached = 0;
     waiting_.splice(waiting_.begin(), running_, youngest);
     if (youngest == sequence) return false;
   }
-  while (sequence->lacking_pages() > 0) sequence->pages.push_back(pool_.take());
+  cache_.reserve(sequence->allocation, sequence->length());
   return true;
 }
 
 Scheduler::Position Scheduler::retire(Position sequence) {
-  pool_.release(sequence->pages);
+  cache_.release(sequence->allocation);
   return running_.erase(sequence);
 }
 
@@ -83,7 +84,8 @@ std::vector<Batcher::Output> Scheduler::advance(std::span<const Chunk> chunks,
   auto at = running_.begin();
   auto token = tokens.begin();
   for (const Chunk& chunk : chunks) {
-    at->cached += static_cast<int>(chunk.ids.size());
+    at->cached += chunk.count();
+    cache_.end_step(at->allocation, at->cached);
     Batcher::Finish finish = Batcher::Finish::kNotYet;
     if (chunk.sampling) {
       at->ids.push_back(*token++);

@@ -3,34 +3,12 @@
 // Continuous batching over a paged KV cache, with chunked prefill and preemption by recomputation.
 
 #include <list>
-#include <numeric>
 #include <span>
 #include <vector>
 
 #include "engine/runner.h"
 
 namespace switchglu::engine {
-
-/// The free pages of a KV cache.
-class PagePool {
- public:
-  explicit PagePool(int pages) : free_(pages) { std::iota(free_.rbegin(), free_.rend(), 0); }
-
-  [[nodiscard]] std::size_t available() const { return free_.size(); }
-  int take() {
-    const int page = free_.back();
-    free_.pop_back();
-    return page;
-  }
-  /// Takes back all of `pages`.
-  void release(std::vector<int>& pages) {
-    free_.insert(free_.end(), pages.rbegin(), pages.rend());
-    pages.clear();
-  }
-
- private:
-  std::vector<int> free_;  ///< the last is taken first, so that few are ever touched
-};
 
 struct Sequence {
   Batcher::Id id = 0;
@@ -40,19 +18,17 @@ struct Sequence {
   std::span<const int> eos_ids;
   bool is_cancelled = false;
   int cached = 0;  ///< of the ids
-  std::vector<int> pages = {};
+  Allocation allocation = {};
 
   [[nodiscard]] int length() const { return static_cast<int>(ids.size()); }
-  [[nodiscard]] std::size_t lacking_pages() const {
-    return ceil_div(length(), kPageTokens) - pages.size();
-  }
+  [[nodiscard]] int lacking_pages() const { return allocation.lacking_pages(length()); }
 };
 
 /// Decides which sequences run in each step. It knows nothing of the model, and has no lock.
 class Scheduler {
  public:
-  Scheduler(int pages, int max_running, int step_tokens)
-      : pool_(pages), max_running_(max_running), step_tokens_(step_tokens) {}
+  Scheduler(const nn::CacheShape& cache, int window, int step_tokens)
+      : cache_(cache, window), max_running_(cache.slots), step_tokens_(step_tokens) {}
 
   Batcher::Id submit(Sequence sequence);
   /// A running sequence is only marked, since a step may be reading it.
@@ -73,7 +49,7 @@ class Scheduler {
   bool give_pages(Position sequence);
   Position retire(Position sequence);
 
-  PagePool pool_;
+  CacheAllocator cache_;
   std::size_t max_running_;
   int step_tokens_;
   std::list<Sequence> waiting_, running_;  ///< the oldest first

@@ -24,8 +24,13 @@ inline Names operator+(Names first, const Names& second) {
   return first;
 }
 
+inline Names under(const std::string& parent, Names children) {
+  for (std::string& child : children) child.insert(0, parent + ".");
+  return children;
+}
+
 inline Names mlp_modules(const std::string& prefix) {
-  return {prefix + ".gate_proj", prefix + ".up_proj", prefix + ".down_proj"};
+  return under(prefix, {"gate_proj", "up_proj", "down_proj"});
 }
 inline Names qkv_modules() { return {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}; }
 inline Names attention_modules() { return qkv_modules() + Names{"self_attn.o_proj"}; }
@@ -58,9 +63,18 @@ enum class QkNorm : std::uint8_t { kNone, kEachHead, kAllHeads };
 /// What the decoder does that no tensor shows.
 struct DecoderTraits {
   /// Which layers have a sliding window, where `layer_types` does not say.
-  enum class Sliding : std::uint8_t { kNone, kAll, kEveryOther };
+  enum class Sliding : std::uint8_t { kNone, kAll, kEveryOther, kFiveInSix };
+  /// How the parts of a layer read the residual and add to it.
+  enum class Residual : std::uint8_t {
+    kPreNorm,
+    kSandwich,          ///< Gemma's norms on both sides, with a dense MLP beside the experts
+    kHyperConnections,  ///< Qwen4's several streams, to which n-gram embeddings may add
+  };
+  /// Whether most layers are gated delta-nets, and how those store their input projections.
+  enum class DeltaNet : std::uint8_t { kNone, kApart, kByKeyHead };
 
   QkNorm qk_norm = QkNorm::kNone;
+  bool norms_on_request = false;  ///< QK-norm only with `use_qk_norm`
   Sliding sliding = Sliding::kNone;
   bool slides_on_request = false;  ///< only with `use_sliding_window`
   int window = 0;         ///< where neither config.json nor `defaults` gives one; 0 for none
@@ -68,6 +82,15 @@ struct DecoderTraits {
   bool reads_clip_qkv = false;
   bool reads_multipliers = false;
   bool needs_rope_scaling = false;  ///< since its implementations differ over the default
+  bool reads_partial_rotary = false;
+  Residual residual = Residual::kPreNorm;
+  bool norms_add_one = false;  ///< to their weights
+  DeltaNet delta_net = DeltaNet::kNone;
+  bool reads_output_gate_type = false;  ///< of the delta-net
+  bool has_output_gate = false;         ///< after attention, with its logits inside `q_proj`
+  bool has_indexer = false;
+  /// Gemma's attention has heads and a RoPE for each type of layer, a V norm, and no scale.
+  bool has_global_heads = false;
 };
 
 /// The modules of a layer, by mlx-lm's names from inside the layer. checkpoint/names.h knows

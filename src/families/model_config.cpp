@@ -23,7 +23,8 @@ bool contains_any(std::string_view text, std::initializer_list<std::string_view>
 
 /// Families name their keys freely, so this goes by the words that they use for such a setting.
 bool bounds_an_activation(std::string_view key) {
-  return contains_any(key, {"glu", "mlp", "moe", "ffn", "expert", "activation", "_act_"}) &&
+  return !key.starts_with("layernorm_") &&
+         contains_any(key, {"glu", "mlp", "moe", "ffn", "expert", "activation", "_act_"}) &&
          (contains_any(key, {"limit", "clamp", "clip", "softcap", "soft_cap", "glu_alpha"}) ||
           key.ends_with("_beta"));
 }

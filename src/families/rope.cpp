@@ -46,10 +46,50 @@ void apply_yarn(RopeSpec& rope, const Json& scaling, double theta, double origin
   rope.context = factor * original;
 }
 
+int rotary_columns(const Json& share, int head_dim) {
+  const double exact = share.positive(1) * head_dim;
+  const int columns = exact > head_dim ? 0 : static_cast<int>(exact);
+  if (columns == 0 || columns % 2 != 0) share.reject("at most 1, and an even number of columns");
+  return columns;
+}
+
+RopeSpec plain(const Json& base, int columns) {
+  const double theta = base.positive();
+  if (theta <= 1) base.reject("a number above 1");
+  RopeSpec rope{{}, columns / 2};
+  for (int i = 0; i < columns; i += 2) {
+    rope.frequencies.push_back(
+        1 / static_cast<float>(std::pow(theta, static_cast<double>(i) / columns)));
+  }
+  return rope;
+}
+
+void slow_down(RopeSpec& rope, double factor) {
+  for (float& frequency : rope.frequencies) frequency /= static_cast<float>(factor);
+}
+
+RopeSpec scaled(const ModelConfig& config, const Json& scaling, const Json& base, int columns,
+                int trained) {
+  RopeSpec rope = plain(base, columns);
+  // Text has the same position along each of mrope's axes.
+  const Json type = either(scaling["rope_type"], scaling["type"]);
+  const std::string name = type ? type.string() : "default";
+  if (name == "yarn") {
+    constexpr std::string_view kOriginal = "original_max_position_embeddings";
+    const Json original = either(config.find({kOriginal}), scaling[kOriginal]);
+    apply_yarn(rope, scaling, base.number(), original.positive(trained), trained);
+  } else if (name == "linear") {
+    slow_down(rope, scaling["factor"].positive());
+  } else if (name != "default" && name != "mrope") {
+    type.reject("default, mrope, linear or yarn");
+  }
+  return rope;
+}
+
 }  // namespace
 
-std::vector<RopeAppend::CosSin> RopeSpec::cos_sin(int first, int count) const {
-  std::vector<RopeAppend::CosSin> table(count * frequencies.size());
+std::vector<Rotary::CosSin> RopeSpec::cos_sin(int first, int count) const {
+  std::vector<Rotary::CosSin> table(count * frequencies.size());
 #pragma omp parallel for num_threads(thread_count()) if (count > 1024)
   for (int row = 0; row < count; ++row) {
     for (std::size_t i = 0; i < frequencies.size(); ++i) {
@@ -67,30 +107,37 @@ RopeSpec RopeSpec::read(const ModelConfig& config, int head_dim, int trained) {
   if (!scaling || scaling.members().empty()) scaling = parameters;
   const Json share =
       either(scaling["partial_rotary_factor"], config.find({"partial_rotary_factor"}));
-  if (share && share.number() != 1) share.reject("1");
+  int columns = head_dim;
+  if (!config.family().decoder.value_or(DecoderTraits{}).reads_partial_rotary) {
+    if (share && share.number() != 1) share.reject("1");
+  } else if (const Json count = config.find({"rotary_dim"}); count && !share) {
+    columns = count.count(head_dim);
+    if (columns % 2 != 0) count.reject("an even number");
+  } else {
+    columns = rotary_columns(either(share, config.default_of("partial_rotary_factor")), head_dim);
+  }
   const Json base =
       either(scaling["rope_theta"], either(config.find({"rope_theta"}), parameters["rope_theta"]));
-  const double theta = either(base, config.default_of("rope_theta")).positive();
-  if (theta <= 1) base.reject("a number above 1");
+  return scaled(config, scaling, either(base, config.default_of("rope_theta")), columns, trained);
+}
 
-  RopeSpec rope;
-  for (int i = 0; i < head_dim; i += 2) {
-    rope.frequencies.push_back(
-        1 / static_cast<float>(std::pow(theta, static_cast<double>(i) / head_dim)));
+RopeSpec RopeSpec::read(const ModelConfig& config, int head_dim, int trained, bool is_sliding) {
+  constexpr std::string_view kUsual = R"({
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}})";
+  const Json each =
+      either(config.find({"rope_parameters"}), Json::parse(kUsual, "the family's defaults"));
+  const Json own = each[is_sliding ? "sliding_attention" : "full_attention"];
+  if (!own) own.reject("an object");
+  const Json share = own["partial_rotary_factor"];
+  if (!own["rope_type"] || own["rope_type"].string() != "proportional") {
+    if (share && share.number() != 1) share.reject("1");
+    return scaled(config, own, own["rope_theta"], head_dim, trained);
   }
-  // Text has the same position along each of mrope's axes.
-  const Json type = either(scaling["rope_type"], scaling["type"]);
-  const std::string name = type ? type.string() : "default";
-  if (name == "yarn") {
-    constexpr std::string_view kOriginal = "original_max_position_embeddings";
-    const Json original = either(config.find({kOriginal}), scaling[kOriginal]);
-    apply_yarn(rope, scaling, theta, original.positive(trained), trained);
-  } else if (name == "linear") {
-    const auto factor = static_cast<float>(scaling["factor"].positive());
-    for (float& frequency : rope.frequencies) frequency /= factor;
-  } else if (name != "default" && name != "mrope") {
-    type.reject("default, mrope, linear or yarn");
-  }
+  // The frequencies are those of a whole head, but only the quickest pairs turn.
+  RopeSpec rope = plain(own["rope_theta"], head_dim);
+  rope.frequencies.resize(rotary_columns(share, head_dim) / 2);
+  slow_down(rope, own["factor"].positive(1));
   return rope;
 }
 

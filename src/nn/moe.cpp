@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/arena.h"
 #include "ops/rearrange.h"
@@ -67,7 +68,8 @@ void Router::forward(const Backend& backend, const void* x, int tokens, DType dt
                    .bias = selection_bias,
                    .routed = routed,
                    .shared = shared_output.ids == nullptr ? SharedExperts{} : shared,
-                   .shared_output = shared_output},
+                   .shared_output = shared_output,
+                   .expert_scales = expert_scales},
               context);
 }
 
@@ -123,13 +125,17 @@ struct Moe::Workspace {
 Moe::Moe(const StoredBlock& stored, const LoadOptions& options) : Moe(Arranged(stored), options) {}
 
 Moe::Moe(const Arranged& weights, const LoadOptions& options)
-    : buffer_(pack(weights.contents, options, weights.block.selection_bias,
+    : buffer_(pack(weights.contents, options,
+                   weights.block.expert_scales.empty() ? weights.block.selection_bias
+                                                       : weights.block.expert_scales,
                    Experts::slot_maps_of(weights.experts))),
       router_{buffer_.matrices.front(), buffer_.floats, weights.block.rule, weights.shared},
       experts_(std::span(buffer_.matrices)
                    .subspan(1, GluMatrices::count(weights.experts.activation) *
                                    weights.experts.banks.size()),
                buffer_.integers, weights.experts.activation, options.device) {
+  if (!weights.block.expert_scales.empty())
+    std::swap(router_.selection_bias, router_.expert_scales);
   if (weights.separate)
     separate_shared_.emplace(
         std::span(buffer_.matrices).last(GluMatrices::count(*weights.separate)), nullptr,
@@ -260,7 +266,7 @@ void Moe::append_to(Descriptor& descriptor) const {
 }
 
 std::string Moe::describe() const {
-  const auto& [weights, bias, rule, shared] = router_;
+  const auto& [weights, bias, rule, shared, expert_scales] = router_;
   return fmt::format(
       "top {} of {} by {}{}{}, from {} of {} groups, times {}; {} shared{}; router {}; {}{}",
       rule.top_k, router_.experts(), to_string(rule.scoring), bias != nullptr ? " with a bias" : "",

@@ -15,6 +15,7 @@ struct Router {
   const float* selection_bias = nullptr;
   RoutingRule rule;
   SharedExperts shared;
+  const float* expert_scales = nullptr;
 
   [[nodiscard]] int experts() const {
     return static_cast<int>(weights.spec.rows) - (shared.is_gated ? 1 : 0);

@@ -23,7 +23,7 @@ namespace {
 /// In the order of `TensorRole`.
 constexpr auto kRoleNames =
     std::to_array<std::string_view>({"experts", "mlp", "attention", "attention_output", "router",
-                                     "embedding", "head", "tied_embedding"});
+                                     "embedding", "head", "tied_embedding", "residual_gate"});
 
 /// Returns the relative L2 error that a format leaves in normally distributed weights.
 double typical_error(const CodecInfo& codec) {
@@ -121,7 +121,8 @@ int QuantizationPolicy::min_bits(TensorRole role) const {
     case TensorRole::kAttentionOutput: return has_sensitive_outputs_ ? 8 : 4;
     case TensorRole::kEmbedding: return is_fine ? 4 : 8;
     case TensorRole::kHead: return is_fine && !has_sensitive_outputs_ ? 4 : 8;
-    case TensorRole::kTiedEmbedding: return 8;
+    case TensorRole::kTiedEmbedding:
+    case TensorRole::kResidualGate: return 8;
     default: return 4;
   }
 }

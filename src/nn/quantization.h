@@ -22,6 +22,7 @@ enum class TensorRole : std::uint8_t {
   kEmbedding,
   kHead,
   kTiedEmbedding,  ///< an embedding that is also the head
+  kResidualGate,   ///< a projection of a hyper-connection
 };
 
 /// Reads a name such as "attention_output".

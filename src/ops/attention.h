@@ -5,14 +5,14 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/floats.h"
+#include "ops/sequences.h"
 
 namespace switchglu {
 
 inline constexpr int kPageTokens = 64;
 /// `head_dim` is a multiple of the first, and at most the second.
 inline constexpr int kHeadDimMultiple = 16;
-inline constexpr int kMaxHeadDim = 128;
+inline constexpr int kMaxHeadDim = 512;
 
 struct Heads {
   int num_heads = 0;
@@ -31,9 +31,6 @@ struct KvCache {
   void* data = nullptr;
 
   [[nodiscard]] SWITCHGLU_INLINE int tile_elements() const { return kPageTokens * heads.head_dim; }
-  [[nodiscard]] std::size_t page_bytes() const {
-    return size_of(dtype) * 2 * heads.num_kv_heads * tile_elements();
-  }
 
   template <class X>
   [[nodiscard]] SWITCHGLU_INLINE X* keys(int page, int head) const {
@@ -55,6 +52,27 @@ struct QueryTile {
   int page_table;  ///< where the sequence's pages are listed in `Attention::pages`
 };
 
+/// The positions that indexed attention sees, in groups of a few successive tokens. A *place* is a
+/// page's number times `kPageTokens`, plus a token's index in it.
+struct KeySelection {
+  /// [token][budget + 1]: the first place of each whole group in order, and then of any unfinished
+  /// one. It is null where attention sees every position.
+  const int* places = nullptr;
+  int group_tokens = 1;
+  int budget = 0;
+
+  /// Returns a token's position among those that it sees.
+  [[nodiscard]] SWITCHGLU_INLINE int packed_position(int position) const {
+    const int dropped = (position + 1) / group_tokens - budget;
+    return places == nullptr || dropped <= 0 ? position : position - dropped * group_tokens;
+  }
+  /// Returns the place of what a token sees at a packed position.
+  [[nodiscard]] SWITCHGLU_INLINE int place(int token, int packed) const {
+    return places[std::int64_t{token} * (budget + 1) + packed / group_tokens] +
+           packed % group_tokens;
+  }
+};
+
 struct Attention {
   KvCache cache;
   int window = 0;  ///< how many positions a token sees, its own among them
@@ -66,6 +84,9 @@ struct Attention {
   const int* pages = nullptr;
   const void* queries = nullptr;  ///< [token][head][head_dim]
   void* y = nullptr;              ///< like the queries
+  /// If there is data, y is multiplied by its sigmoid. Its heads lie twice `head_dim` apart.
+  Strided gates = {};
+  KeySelection selection = {};
 
   [[nodiscard]] SWITCHGLU_INLINE int position_of(const QueryTile& tile, int row) const {
     return tile.position + row / cache.heads.group();
@@ -77,6 +98,10 @@ struct Attention {
   [[nodiscard]] SWITCHGLU_INLINE int row_offset(const QueryTile& tile, int kv_head, int row) const {
     const int token = tile.first + row / cache.heads.group();
     return (token * cache.heads.num_heads + head_of(kv_head, row)) * cache.heads.head_dim;
+  }
+  template <class X>
+  [[nodiscard]] SWITCHGLU_INLINE const X* gates_of(int token, int head) const {
+    return gates.row<X>(token) + 2 * head * cache.heads.head_dim;
   }
   [[nodiscard]] SWITCHGLU_INLINE int window_start(int position) const {
     return position < window ? 0 : position - window + 1;

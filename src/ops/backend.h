@@ -9,6 +9,7 @@
 //
 //     kSize, rank()      the number of its threads, and which of them this is
 //     max, sum           reductions, whose result every thread gets
+//     exclusive_sum      the sum of an integer over the lower ranks
 //     is_first(flag)     whether this is the lowest rank whose flag is set
 //     atomic_add         on memory that the group shares
 //     sync()             a barrier
@@ -29,12 +30,16 @@ namespace switchglu {
 /// Any operator, by its arguments. Each is defined in its header in ops/, or in
 /// formats/quantizer.h.
 using Operator =
-    std::variant<const Gemm*, const struct Add*, const struct AddRmsNorm*, const struct Argsort*,
+    std::variant<const Gemm*, const struct ActivateLowRank*, const struct Add*,
+                 const struct AddConvolved*, const struct AddRmsNorm*, const struct Argsort*,
                  const struct Attention*, const struct Dequantize*, const struct Embedding*,
-                 const struct GatedActivation*, const struct GatherColumns*,
-                 const struct GatherRows*, const struct Penalties*, const struct Quantize*,
-                 const struct RopeAppend*, const struct Sample*, const struct TopK*,
-                 const struct UnpackedGemm*>;
+                 const struct GateNgrams*, const struct GatedActivation*,
+                 const struct GatedDeltaRule*, const struct GatherColumns*,
+                 const struct GatherRows*, const struct IndexAppend*, const struct InjectAndNorm*,
+                 const struct MixStreams*, const struct Penalties*, const struct Quantize*,
+                 const struct RopeAppend*, const struct Sample*, const struct SandwichNorm*,
+                 const struct SaveHistory*, const struct SelectKeys*, const struct SoftCap*,
+                 const struct TopK*, const struct UnpackedGemm*>;
 
 /// Any step of loading. Each is defined in ops/convert.h.
 using Conversion = std::variant<const struct ConvertScales*, const struct CopyStrided*,

@@ -150,6 +150,15 @@ StoredProjection take_columns(const StoredProjection& from, std::int64_t first,
           }};
 }
 
+StoredProjection reorder_rows(const StoredProjection& from, std::vector<std::int32_t> order) {
+  StoredProjection reordered = from;
+  reordered.reader = [read = from.reader, spec = from.spec, order = std::move(order)](
+                         std::int64_t expert, Screening* screening) {
+    return permute_rows(spec, read(expert, screening), order);
+  };
+  return reordered;
+}
+
 StoredProjection append_experts(const StoredProjection& first, const StoredProjection& second) {
   StoredProjection both = first;
   both.spec.experts += second.spec.experts;

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "formats/stored_layer.h"
 
@@ -22,6 +23,9 @@ StoredProjection join_columns(std::span<const StoredProjection> matrices);
 StoredProjection take_experts(const StoredProjection& from, std::int64_t first, std::int64_t count);
 StoredProjection take_rows(const StoredProjection& from, std::int64_t first, std::int64_t count);
 StoredProjection take_columns(const StoredProjection& from, std::int64_t first, std::int64_t count);
+
+/// Returns matrices whose row i is row `order[i]` of these.
+StoredProjection reorder_rows(const StoredProjection& from, std::vector<std::int32_t> order);
 
 /// Returns the experts of `first` and then those of `second`, which differ only in their number.
 StoredProjection append_experts(const StoredProjection& first, const StoredProjection& second);

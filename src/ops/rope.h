@@ -3,21 +3,49 @@
 #include <array>
 #include <cmath>
 #include <cstddef>
+#include <type_traits>
 
 #include "ops/attention.h"
 
 namespace switchglu {
 
+/// Rotary position embedding in NeoX's layout, of some or all of a head's pairs of columns.
+struct Rotary {
+  struct Pair {
+    float low, high;
+  };
+  struct alignas(8) CosSin {
+    float cosine, sine;
+
+    [[nodiscard]] SWITCHGLU_INLINE Pair rotate(Pair pair) const {
+      return {pair.low * cosine - pair.high * sine, pair.high * cosine + pair.low * sine};
+    }
+  };
+  struct Columns {
+    int low, high;
+  };
+
+  const CosSin* table = nullptr;  ///< [position][pairs]
+  int pairs = 0;                  ///< that turn
+  int distance = 0;               ///< between their two columns; `pairs`, or half a head
+
+  /// The columns past the rotary part make up the other pairs.
+  [[nodiscard]] SWITCHGLU_INLINE Columns columns_of(int pair, int head_dim) const {
+    return pair < distance ? Columns{pair, pair + distance}
+                           : Columns{pair + distance, pair + head_dim / 2};
+  }
+  [[nodiscard]] SWITCHGLU_INLINE CosSin angle(int position, int pair) const {
+    return pair < pairs ? table[position * pairs + pair] : CosSin{1, 0};
+  }
+};
+
 /// QK-norm, clipping, RoPE and KV append for the new tokens, in one operator.
 struct RopeAppend {
   /// The result of the query, key or value projection.
   struct Part {
-    const void* data = nullptr;
-    int stride = 0;
-    const float* norm = nullptr;  ///< an RMSNorm weight for each of its columns, or null
-  };
-  struct alignas(8) CosSin {
-    float cosine, sine;
+    Strided x;
+    const float* norm = nullptr;  ///< an RMSNorm weight for each of its heads' columns, or null
+    int head_step = 1;            ///< 2 where a gate lies after each head
   };
   struct Token {
     int position;
@@ -28,8 +56,8 @@ struct RopeAppend {
   Part parts[3] = {};           ///< queries, keys and values
   bool norms_each_head = true;  ///< or else all of a part's heads together
   float epsilon = 0;
-  float clip = 0;                   ///< 0 for none
-  const CosSin* cos_sin = nullptr;  ///< [position][head_dim / 2]
+  float clip = 0;  ///< 0 for none
+  Rotary rotary = {};
   int count = 0;
   const Token* tokens = nullptr;
   void* queries = nullptr;  ///< [token][head][head_dim]
@@ -39,12 +67,13 @@ struct RopeAppend {
   }
 };
 
-/// A cooperative group's work on one of a token's `all_heads`. The rotation is NeoX's: column i
-/// pairs with column i + head_dim / 2. The constructor reads only what is constant during a model's
-/// step, so a kernel runs it ahead of its PDL wait.
-template <class Group, class X, bool kTransposesKeys>
+/// A cooperative group's work on one of a token's `all_heads`. The head has at most `kMaxDim`
+/// columns. The constructor reads only what is constant during a model's step, so a kernel runs it
+/// ahead of its PDL wait.
+template <class Group, class X, bool kTransposesKeys, int kMaxDim>
 class RopeHead {
-  static constexpr int kPerThread = kMaxHeadDim / 2 / Group::kSize;
+  static constexpr int kPerThread = kMaxDim / 2 / Group::kSize;
+  using Pair = Rotary::Pair;
   enum Kind : std::uint8_t { kQuery, kKey, kValue };
 
  public:
@@ -55,18 +84,19 @@ class RopeHead {
                   ? kQuery
                   : static_cast<Kind>(kKey + (head - heads_.num_heads) / heads_.num_kv_heads)),
         head_(kind_ == kQuery ? head : (head - heads_.num_heads) % heads_.num_kv_heads) {
-    for_each([&](int index, int column) {
-      cos_sin_[index] = kind_ == kValue ? RopeAppend::CosSin{1, 0}
-                                        : op.cos_sin[token_slot_.position * half_ + column];
-      weights_[index] = part_.norm == nullptr ? Halves{1, 1} : read(part_.norm, column);
+    for_each([&](int index, int pair) {
+      cos_sin_[index] =
+          kind_ == kValue ? Rotary::CosSin{1, 0} : op.rotary.angle(token_slot_.position, pair);
+      weights_[index] = part_.norm == nullptr ? Pair{1, 1} : read(part_.norm, head_, pair);
     });
   }
 
   SWITCHGLU_INLINE void run() const {
-    const X* row = static_cast<const X*>(part_.data) + token_ * part_.stride;
-    std::array<Halves, kPerThread> values{};
-    for_each([&](int index, int column) { values[index] = read(row, column); });
-    const float inverse_rms = part_.norm == nullptr ? 1 : inverse_rms_of(row, values);
+    const X* row = part_.x.template row<X>(token_);
+    std::array<Pair, kPerThread> values{};
+    for_each(
+        [&](int index, int pair) { values[index] = read(row, head_ * part_.head_step, pair); });
+    const float factor = part_.norm == nullptr ? 1 : inverse_rms_of(row, values);
 
     const int slot = token_slot_.position % kPageTokens;
     const bool is_transposed = kTransposesKeys && kind_ == kKey;
@@ -77,36 +107,33 @@ class RopeHead {
                          : op_.cache.values<X>(token_slot_.page, head_);
       to += is_transposed ? slot : slot * heads_.head_dim;
     }
-    for_each([&](int index, int column) {
-      const float low = clipped(values[index].low * inverse_rms * weights_[index].low);
-      const float high = clipped(values[index].high * inverse_rms * weights_[index].high);
-      const auto [cosine, sine] = cos_sin_[index];
-      to[column * stride] = from_float<X>(low * cosine - high * sine);
-      to[(column + half_) * stride] = from_float<X>(high * cosine + low * sine);
+    for_each([&](int index, int pair) {
+      const float low = clipped(values[index].low * factor * weights_[index].low);
+      const float high = clipped(values[index].high * factor * weights_[index].high);
+      const Pair rotated = cos_sin_[index].rotate({low, high});
+      const Rotary::Columns columns = op_.rotary.columns_of(pair, heads_.head_dim);
+      to[columns.low * stride] = from_float<X>(rotated.low);
+      to[columns.high * stride] = from_float<X>(rotated.high);
     });
   }
 
  private:
-  struct Halves {
-    float low, high;
-  };
-
   template <class Visit>
   SWITCHGLU_INLINE void for_each(const Visit& visit) const {
     for (int index = 0; index < kPerThread; ++index) {
-      if (const int column = index * Group::kSize + Group::rank(); column < half_)
-        visit(index, column);
+      if (const int pair = index * Group::kSize + Group::rank(); pair < half_) visit(index, pair);
     }
   }
 
   template <class T>
-  [[nodiscard]] SWITCHGLU_INLINE Halves read(const T* row, int column) const {
-    const T* at = row + head_ * heads_.head_dim + column;
-    return {to_float(at[0]), to_float(at[half_])};
+  [[nodiscard]] SWITCHGLU_INLINE Pair read(const T* row, int head, int pair) const {
+    const T* at = row + head * heads_.head_dim;
+    const Rotary::Columns columns = op_.rotary.columns_of(pair, heads_.head_dim);
+    return {to_float(at[columns.low]), to_float(at[columns.high])};
   }
 
   [[nodiscard]] SWITCHGLU_INLINE float inverse_rms_of(
-      const X* row, const std::array<Halves, kPerThread>& values) const {
+      const X* row, const std::array<Pair, kPerThread>& values) const {
     float squares = 0;
     int columns = heads_.head_dim;
     if (op_.norms_each_head) {
@@ -134,8 +161,16 @@ class RopeHead {
   const int head_;  ///< among the queries, the keys or the values
   const RopeAppend::Part& part_ = op_.parts[kind_];
   const RopeAppend::Token token_slot_ = op_.tokens[token_];
-  std::array<RopeAppend::CosSin, kPerThread> cos_sin_{};
-  std::array<Halves, kPerThread> weights_{};
+  std::array<Rotary::CosSin, kPerThread> cos_sin_{};
+  std::array<Pair, kPerThread> weights_{};
 };
+
+/// Calls `visit` with the `kMaxDim` that serves a head size. Small heads need fewer registers.
+template <class Visit>
+auto visit_max_dim(int head_dim, const Visit& visit) {
+  constexpr int kUsual = 128;
+  return head_dim <= kUsual ? visit(std::integral_constant<int, kUsual>())
+                            : visit(std::integral_constant<int, kMaxHeadDim>());
+}
 
 }  // namespace switchglu

@@ -43,6 +43,7 @@ struct TopK {
   TopKOutput routed = {};
   SharedExperts shared = {};
   TopKOutput shared_output = {};
+  const float* expert_scales = nullptr;  ///< a factor of each expert's routing weight, or null
 };
 
 /// Refuses a rule that cannot choose from so many experts, or with a bias.
@@ -279,7 +280,8 @@ class TopKSelector {
     for_each([&](int item, int expert) {
       if (ranks[item] == kNone) return;
       row.ids[ranks[item]] = expert;
-      row.scores[ranks[item]] = scores[item] * factor;
+      row.scores[ranks[item]] =
+          scores[item] * factor * (op_.expert_scales == nullptr ? 1 : op_.expert_scales[expert]);
     });
   }
 

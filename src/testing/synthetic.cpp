@@ -177,12 +177,18 @@ void SyntheticWeights::add_projection(std::string_view name, const MatrixSpec& s
   fill_groups(scales, offsets, groups.elements(), format, deviation, seed + 2);
 }
 
-void SyntheticWeights::add_factors(const std::string& name, DType dtype, std::int64_t count,
+void SyntheticWeights::add_factors(const std::string& name, DType dtype, const Shape& shape,
                                    std::uint64_t seed) {
-  std::byte* values = add_tensor(name, dtype, {count});
-  fill_in_parallel(count, seed, [&](Random& random, std::int64_t index) {
+  std::byte* values = add_tensor(name, dtype, shape);
+  fill_in_parallel(shape.elements(), seed, [&](Random& random, std::int64_t index) {
     write_float(values, dtype, index, random.uniform(0.5F, 1.5F));
   });
+}
+
+void SyntheticWeights::add_copy(const std::string& name, DType dtype, const Shape& shape,
+                                const void* values) {
+  std::copy_n(static_cast<const std::byte*>(values), shape.elements() * size_of(dtype),
+              add_tensor(name, dtype, shape));
 }
 
 void SyntheticWeights::add_alias(std::string_view name, std::string_view model) {

@@ -31,8 +31,9 @@ class SyntheticWeights {
   /// without the experts' dimension, unless it `is_stacked`.
   void add_projection(std::string_view name, const MatrixSpec& spec, std::uint64_t seed,
                       bool is_stacked = true, float gain = 1);
-  /// Adds `count` values in [0.5, 1.5).
-  void add_factors(const std::string& name, DType dtype, std::int64_t count, std::uint64_t seed);
+  /// Adds values in [0.5, 1.5).
+  void add_factors(const std::string& name, DType dtype, const Shape& shape, std::uint64_t seed);
+  void add_copy(const std::string& name, DType dtype, const Shape& shape, const void* values);
   /// Gives the tensors under `model` a second name.
   void add_alias(std::string_view name, std::string_view model);
 

@@ -56,17 +56,13 @@ class PagedAttention : public OnEveryTarget {
       const auto device_tiles = upload<QueryTile>(device, tiles);
       const auto page_table = upload<int>(device, pages_);
 
-      const std::vector<RopeAppend::CosSin> still(
-          static_cast<std::size_t>(sizes_.length) * heads_.head_dim / 2, {1, 0});
-      const bench::Array cos_sin =
-          copy_of({still.data(), DType::kFloat32, {2 * std::ssize(still)}});
       const bench::Array queries(device, dtype, {count, heads_.num_heads, heads_.head_dim});
       const bench::Array y(device, dtype, {count, heads_.num_heads, heads_.head_dim});
 
       const auto part = [&](int head) {
         const auto* data = static_cast<const std::byte*>(inputs_.view().data);
-        return RopeAppend::Part{data + size_of(dtype) * (first * stride_ + head * heads_.head_dim),
-                                stride_};
+        return RopeAppend::Part{
+            {data + size_of(dtype) * (first * stride_ + head * heads_.head_dim), stride_}};
       };
       const KvCache cache{heads_, dtype, cache_.mutable_view().data};
       const Backend& backend = backend_for(device);
@@ -78,7 +74,7 @@ class PagedAttention : public OnEveryTarget {
       backend.run(RopeAppend{.cache = cache,
                              .parts = {part(0), part(heads_.num_heads),
                                        part(heads_.num_heads + heads_.num_kv_heads)},
-                             .cos_sin = static_cast<const RopeAppend::CosSin*>(cos_sin.view().data),
+                             .rotary = {.distance = heads_.head_dim / 2},
                              .count = count,
                              .tokens = device_tokens.get(),
                              .queries = queries.mutable_view().data},

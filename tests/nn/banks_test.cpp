@@ -198,7 +198,7 @@ TEST_P(Unpacking, ABlockGivesBackItsRouterAndItsSharedExpert) {
     add_glu(block, "shared_expert", make_glu_spec(affine(4), 1, kHidden, shared_width), 2, false);
     block.add_projection("gate", {affine(8), 1, 4, kHidden}, 3, false);
     block.add_projection("shared_expert_gate", {affine(8), 1, 1, kHidden}, 4, false);
-    block.add_factors("gate.e_score_correction_bias", DType::kFloat32, 4, 5);
+    block.add_factors("gate.e_score_correction_bias", DType::kFloat32, {4}, 5);
     const RoutingRule rule{.top_k = 2, .scoring = RoutingRule::Scoring::kSigmoid};
     const MoeBlock packed =
         MoeBlock::from_weights(block.weights(), "", rule, {.device = GetParam().device});

@@ -6,7 +6,7 @@ import struct
 from pathlib import Path
 
 import numpy as np
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn
 
 import oracle
 
@@ -25,6 +25,8 @@ FILE_TYPES = {
     "F32": np.float32,
     "F16": np.float16,
     "BF16": bfloat16,
+    "F8_E4M3": float8_e4m3fn,
+    "I64": np.int64,
     "I32": np.int32,
     "U32": np.uint32,
     "U8": np.uint8,

@@ -1,4 +1,4 @@
-// How attention is divided among threads. flash.h has the arithmetic.
+// How the token mixers are divided among threads. The headers beside this have the arithmetic.
 
 #include <algorithm>
 #include <cfloat>
@@ -22,7 +22,8 @@ int splits_of(const Attention& op) {
   int max_pages = 1;
   for (const QueryTile& token : std::span(op.tiles, op.tile_count)) {
     const int first_page = op.window_start(token.position) / kPageTokens;
-    max_pages = std::max(max_pages, token.position / kPageTokens + 1 - first_page);
+    max_pages = std::max(
+        max_pages, op.selection.packed_position(token.position) / kPageTokens + 1 - first_page);
   }
   return std::clamp(kMaxPartials / (op.tile_count * op.cache.heads.num_kv_heads), 1, max_pages);
 }
@@ -50,8 +51,12 @@ void merge_splits(const Attention& op, const PartialRow* partials, int splits) {
     }
     const QueryTile& token = op.tiles[head_and_token % op.tile_count];
     visit_float(op.cache.dtype, [&]<class X>(X) {
-      X* y =
-          static_cast<X*>(op.y) + op.row_offset(token, head_and_token / op.tile_count, i % group);
+      const int kv_head = head_and_token / op.tile_count;
+      X* y = static_cast<X*>(op.y) + op.row_offset(token, kv_head, i % group);
+      if (op.gates.data != nullptr) {
+        const X* gates = op.gates_of<X>(token.first, op.head_of(kv_head, i % group));
+        for (int j = 0; j < heads.head_dim; ++j) whole.sums[j] *= sigmoid(to_float(gates[j]));
+      }
       for (int j = 0; j < heads.head_dim; ++j) y[j] = from_float<X>(whole.sums[j] / whole.total);
     });
   }
@@ -92,6 +97,41 @@ void run(const Attention& op, const OpContext& context) {
                           .partials = splits > 1 ? partials + first_partial : nullptr});
     }
     if (splits > 1) merge_splits(op, partials, splits);
+  });
+}
+
+std::size_t workspace_of(const SelectKeys& op) { return op.workspace_bytes(); }
+
+void run(const SelectKeys& op, const OpContext& context) {
+  constexpr int kTaskGroups = 256;
+  const Kernels& kernels = tiled_kernels(context);
+  const int tokens = op.index.segments.tokens;
+  for (int first = 0; first < tokens; first += op.round_tokens()) {
+    const int count = std::min(tokens - first, op.round_tokens());
+    const auto scores_of = [&](int token) {
+      return static_cast<float*>(context.workspace) + std::int64_t{token - first} * op.max_groups;
+    };
+    int parts = 0;
+    for (int token = first; token < first + count; ++token)
+      parts = std::max(parts, ceil_div(op.scored_groups(token), kTaskGroups));
+    // Neighbouring tasks read the same keys.
+    parallel_for(parts * count > 1, parts * count, [&](int task) {
+      const int token = first + task % count;
+      const int group = task / count * kTaskGroups;
+      kernels.score_groups(op, token, group, std::min(group + kTaskGroups, op.scored_groups(token)),
+                           scores_of(token));
+    });
+    parallel_for(count > 1, count,
+                 [&](int i) { op.select<OneThread>(first + i, scores_of(first + i)); });
+  }
+}
+
+void run(const GatedDeltaRule& op, const OpContext& context) {
+  const Kernels& kernels = tiled_kernels(context);
+  const int count = op.segments.count;
+  // Each thread gets some heads of every segment, since their lengths differ.
+  parallel_for(true, op.heads.key_heads * count, [&](int task) {
+    kernels.delta_rule(op, op.segments.list[task % count], task / count);
   });
 }
 

@@ -57,6 +57,14 @@ SWITCHGLU_INLINE Floats<Simd> broadcast(float value) {
   return value - Floats<Simd>{};  // adding would have to be done, for the sake of -0
 }
 
+template <class Simd>
+SWITCHGLU_INLINE float sum_lanes(Floats<Simd> values) {
+  for (int half = Simd::kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) values[lane] += values[lane + half];
+  }
+  return values[0];
+}
+
 /// Returns the floats with these bits.
 template <class Simd>
 SWITCHGLU_INLINE Floats<Simd> from_bits(Words<Simd> bits) {

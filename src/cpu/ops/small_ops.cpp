@@ -108,8 +108,11 @@ void run(const RopeAppend& op, const OpContext& /*context*/) {
   const int heads = op.all_heads();
   visit_float(op.cache.dtype, [&]<class X>(X) {
     // Neighbouring tokens share the cache lines of their keys.
-    parallel_for(op.count * heads > kWorthThreads, op.count * heads,
-                 [&](int i) { RopeHead<OneThread, X, true>(op, i / heads, i % heads).run(); });
+    visit_max_dim(op.cache.heads.head_dim, [&](auto max_dim) {
+      parallel_for(op.count * heads > kWorthThreads, op.count * heads, [&](int i) {
+        RopeHead<OneThread, X, true, max_dim>(op, i / heads, i % heads).run();
+      });
+    });
   });
 }
 

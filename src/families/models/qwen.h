@@ -63,10 +63,15 @@ inline std::vector<Family> qwen() {
       .mlx = MlxTraits{
           .needs = R"({"norm_topk_prob": true})", .fixed = kFixed, .text_type = "qwen3_moe"}};
 
-  const Names delta_net{"linear_attn.A_log",      "linear_attn.conv1d",       "linear_attn.dt_bias",
-                        "linear_attn.in_proj_ba", "linear_attn.in_proj_qkvz", "linear_attn.norm",
-                        "linear_attn.out_proj"};
+  const Names delta_net = under("linear_attn", {"A_log", "conv1d", "dt_bias", "norm", "out_proj"});
   const Names shifted{"_layernorm.weight", ".q_norm.weight", ".k_norm.weight", "model.norm.weight"};
+  const DecoderTraits hybrid{.qk_norm = QkNorm::kEachHead,
+                             .reads_partial_rotary = true,
+                             .norms_add_one = true,
+                             .delta_net = DecoderTraits::DeltaNet::kApart,
+                             .has_output_gate = true};
+  DecoderTraits by_key_head = hybrid;
+  by_key_head.delta_net = DecoderTraits::DeltaNet::kByKeyHead;
   const Family next{
       .name = "qwen3_next",
       .defaults = R"({
@@ -80,16 +85,50 @@ inline std::vector<Family> qwen() {
         "shared_expert_intermediate_size": 512, "num_experts_per_tok": 10,
         "norm_topk_prob": true})",
       .router = router,
-      .tensors = {.modules = qwen3.tensors.modules + shared_expert + delta_net, .required = {}},
+      .decoder = by_key_head,
+      .tensors = {.modules = qwen3.tensors.modules + shared_expert + delta_net +
+                             under("linear_attn", {"in_proj_ba", "in_proj_qkvz"}),
+                  .required = {}},
       .mlx = MlxTraits{
           .can_tie = true, .shifted = shifted, .needs = R"({"full_attention_interval": 4})"}};
 
+  // Qwen3.6 has this type too.
   const Family qwen3_5{
       .name = "qwen3_5_moe",
+      .defaults = R"({
+        "vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40,
+        "num_attention_heads": 16, "max_position_embeddings": 32768, "rms_norm_eps": 1e-06,
+        "rope_theta": 10000.0, "num_key_value_heads": 2, "head_dim": 256, "attention_bias": false,
+        "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512, "num_experts": 256, "num_experts_per_tok": 8,
+        "partial_rotary_factor": 0.25})",
       .router = RouterTraits{},
-      .tensors = {.modules = normed + shared_expert, .required = {}},
+      .decoder = hybrid,
+      .tensors = {.modules =
+                      normed + shared_expert + delta_net +
+                      under("linear_attn", {"in_proj_a", "in_proj_b", "in_proj_qkv", "in_proj_z"}),
+                  .required = {}},
       .mlx = MlxTraits{.is_written = false, .shifted = shifted, .text_type = "qwen3_5_moe_text"}};
-  return {qwen2, qwen3, vision, next, qwen3_5};
+
+  DecoderTraits streams = hybrid;
+  streams.residual = DecoderTraits::Residual::kHyperConnections;
+  streams.reads_output_gate_type = streams.has_indexer = true;
+  const Family qwen4{.name = "qwen4_moe",
+                     .defaults = R"({
+        "vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40,
+        "num_attention_heads": 16, "max_position_embeddings": 32768, "rms_norm_eps": 1e-06,
+        "rope_theta": 10000.0, "num_key_value_heads": 2, "head_dim": 256, "attention_bias": false,
+        "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512, "num_experts": 512, "num_experts_per_tok": 10,
+        "norm_topk_prob": true, "hc_count": 4, "hc_lowrank": 320, "ple_conv_kernel_size": 4,
+        "ngram_size": 3, "heads_per_ngram": 8, "indexer_n_heads": 4, "indexer_kv_heads": 1,
+        "indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4})",
+                     .router = router,
+                     .decoder = streams,
+                     .tensors = qwen3_5.tensors};
+  return {qwen2, qwen3, vision, next, qwen3_5, qwen4, qwen4.renamed("qwen4_exp")};
 }
 
 }  // namespace switchglu::models

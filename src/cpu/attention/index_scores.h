@@ -1,0 +1,39 @@
+#pragma once
+
+#include "cpu/isa/vector.h"
+#include "ops/indexer.h"
+
+namespace switchglu::cpu {
+
+/// See `Kernels::score_groups`. Four heads at a time share each load of a key.
+template <class Simd>
+void score_groups(const SelectKeys& op, int token, int first, int end, float* scores) {
+  constexpr int kHeads = 4;
+  const Index& index = op.index;
+  const IndexShape& shape = index.shape;
+  const Segment& segment = index.segments.at(token);
+  visit_float(op.dtype, [&]<class X>(X) {
+    for (int group = first; group < end; ++group) {
+      const X* key = index.key<X>(segment, group);
+      float score = 0;
+      for (int head = 0; head < shape.heads; head += kHeads) {
+        const int count = shape.heads - head < kHeads ? shape.heads - head : kHeads;
+        Floats<Simd> dots[kHeads] = {};
+        for (int i = 0; i < shape.head_dim; i += Simd::kLanes) {
+          const Floats<Simd> keys = load_as_floats<Simd, X>(key + i);
+          for (int h = 0; h < kHeads; ++h) {
+            const X* query = index.query<X>(token, head + (h < count ? h : 0));
+            dots[h] = Simd::fma(load_as_floats<Simd, X>(query + i), keys, dots[h]);
+          }
+        }
+        for (int h = 0; h < count; ++h) {
+          const float dot = sum_lanes<Simd>(dots[h]);
+          score += dot < 0 ? 0 : dot;
+        }
+      }
+      scores[group] = score;
+    }
+  });
+}
+
+}  // namespace switchglu::cpu

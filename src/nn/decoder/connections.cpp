@@ -1,0 +1,269 @@
+#include "nn/decoder/connections.h"
+
+#include <cmath>
+
+#include "ops/hyper_connection.h"
+#include "ops/norm.h"
+
+namespace switchglu::nn {
+
+namespace {
+
+bool is_last(const Loader& loader, int number) {
+  return number == 2 * std::ssize(loader.spec().layers);
+}
+
+std::vector<float> scaled(std::vector<float> values, float factor) {
+  for (float& value : values) value *= factor;
+  return values;
+}
+
+/// Returns the weights of the norm that leads to a mixer or to the head.
+std::vector<float> input_norm(const Loader& loader, int number) {
+  const LayerTensors tensors = loader.layer(number / 2);
+  return is_last(loader, number) ? scaled(tensors.array("norm.weight"), loader.spec().logit_scale)
+                                 : tensors.array("input_layernorm.weight");
+}
+
+namespace sandwich {
+
+enum Array : std::uint8_t { kFirstTerm, kSecondTerm, kSum, kInput, kExpertsInput, kRouterInput };
+
+std::vector<std::vector<float>> read_arrays(const Loader& loader, int number) {
+  std::vector<std::vector<float>> arrays(kRouterInput + 1);
+  if (number % 2 == 1) {
+    const LayerTensors layer = loader.layer(number / 2);
+    arrays[kFirstTerm] = layer.array("post_attention_layernorm.weight");
+    arrays[kInput] = layer.array("pre_feedforward_layernorm.weight");
+    arrays[kExpertsInput] = layer.array("pre_feedforward_layernorm_2.weight");
+    arrays[kRouterInput] = scaled(layer.array("router.scale"),
+                                  1 / std::sqrt(static_cast<float>(loader.spec().hidden_size)));
+    return arrays;
+  }
+  arrays[kInput] = input_norm(loader, number);
+  if (number == 0) return arrays;
+  const LayerTensors before = loader.layer(number / 2 - 1);
+  arrays[kFirstTerm] = before.array("post_feedforward_layernorm_1.weight");
+  arrays[kSecondTerm] = before.array("post_feedforward_layernorm_2.weight");
+  // Without experts, the MLP's result is the only term.
+  arrays[arrays[kFirstTerm].empty() ? kFirstTerm : kSum] =
+      before.array("post_feedforward_layernorm.weight");
+  return arrays;
+}
+
+}  // namespace sandwich
+
+namespace hyper {
+
+/// The first has the low-rank values, and then any injections' logits.
+enum Projection : std::uint8_t { kDown, kUp };
+
+PartWeights read_weights(const Loader& loader, int number, Device device) {
+  const char* usual = number % 2 == 0 ? "attn_hyper_connection" : "mlp_hyper_connection";
+  const LayerTensors tensors =
+      loader.layer(number / 2).under(is_last(loader, number) ? "hyper_connection_mixer" : usual);
+  return {{tensors.linear({"input_mix_weight_down", "block_inject_weight"}),
+           tensors.linear({"input_mix_weight_up"})},
+          {tensors.array("hc_norm.weight")},
+          device};
+}
+
+}  // namespace hyper
+
+namespace ngrams {
+
+enum Array : std::uint8_t { kQueryNorm, kKeyNorm, kTermNorm, kTaps };
+
+/// Its one projection has each stream's key, and then the value.
+PartWeights read_weights(const LayerTensors& tensors, Device device) {
+  return {{tensors.linear({"key_proj", "value_proj"})},
+          {tensors.array("norm_query.weight"), tensors.array("norm_key.weight"),
+           tensors.array("norm_conv.weight"), tensors.array("conv1d.weight")},
+          device};
+}
+
+}  // namespace ngrams
+
+InjectAndNorm inject_and_norm(const Forward& pass, const Streams& streams, const Residual& residual,
+                              const float* weights, float epsilon, void* normed) {
+  return {.streams = streams,
+          .residual = residual.values,
+          .dtype = pass.dtype,
+          .added = residual.has_result ? residual.y[0] : nullptr,
+          .injections = residual.injections,
+          .weights = weights,
+          .epsilon = epsilon,
+          .normed = normed};
+}
+
+}  // namespace
+
+PreNorm::PreNorm(const Loader& loader, int number, Device device)
+    : columns_(loader.spec().hidden_size),
+      epsilon_(loader.spec().norm_epsilon),
+      result_scale_(loader.spec().residual_scale),
+      weights_(
+          {},
+          {number % 2 == 0 ? input_norm(loader, number)
+                           : loader.layer(number / 2).array("post_attention_layernorm.weight")},
+          device) {}
+
+void PreNorm::forward(const Forward& pass, const Residual& residual, const int* rows) const {
+  pass.run(AddRmsNorm{.count = pass.batch.tokens,
+                      .rows = rows,
+                      .columns = columns_,
+                      .residual = residual.values,
+                      .dtype = pass.dtype,
+                      .x = residual.has_result ? residual.y[0] : nullptr,
+                      .x_scale = result_scale_,
+                      .weights = weights_.array(0),
+                      .epsilon = epsilon_,
+                      .y = residual.x[0]});
+}
+
+Sandwich::Sandwich(const Loader& loader, int number, Device device)
+    : columns_(loader.spec().hidden_size),
+      epsilon_(loader.spec().norm_epsilon),
+      layer_scalar_(number > 0 && number % 2 == 0
+                        ? loader.layer(number / 2 - 1).array("layer_scalar").front()
+                        : 1),
+      weights_({}, sandwich::read_arrays(loader, number), device) {}
+
+void Sandwich::forward(const Forward& pass, const Residual& residual, const int* rows) const {
+  using enum sandwich::Array;
+  const auto term = [&](int index) -> SandwichNorm::Term {
+    const float* weights = weights_.array(kFirstTerm + index);
+    return {weights == nullptr ? nullptr : residual.y[index], weights};
+  };
+  const auto input = [&](int index) -> SandwichNorm::Input {
+    return {residual.x[index], weights_.array(kInput + index)};
+  };
+  pass.run(SandwichNorm{.count = pass.batch.tokens,
+                        .rows = rows,
+                        .columns = columns_,
+                        .residual = residual.values,
+                        .dtype = pass.dtype,
+                        .terms = {term(0), term(1)},
+                        .sum_weights = weights_.array(kSum),
+                        .scale = layer_scalar_,
+                        .inputs = {input(0), input(1), input(2)},
+                        .epsilon = epsilon_});
+}
+
+struct HyperConnection::Workspace {
+  Workspace(const HyperConnection& part, const Forward& pass)
+      : arena(pass.context.workspace),
+        normed(pass.take_rows(arena, std::int64_t{part.streams_} * part.columns_)),
+        low(pass.take_rows(arena, part.weights_.linear(hyper::kDown).outputs())),
+        activated(pass.take_rows(arena, part.rank_)),
+        gates(pass.take_rows(arena, std::int64_t{part.streams_} * part.columns_)) {}
+
+  Arena arena;
+  void* normed;
+  void* low;
+  void* activated;
+  void* gates;
+};
+
+HyperConnection::HyperConnection(const Loader& loader, int number, Device device)
+    : streams_(loader.spec().streams),
+      columns_(loader.spec().hidden_size),
+      rank_(loader.spec().low_rank),
+      epsilon_(loader.spec().norm_epsilon),
+      weights_(hyper::read_weights(loader, number, device)) {}
+
+std::size_t HyperConnection::workspace_bytes(const Forward& pass) const {
+  return Workspace(*this, pass).arena.used() + weights_.workspace_bytes(pass);
+}
+
+void HyperConnection::forward(const Forward& pass, const Residual& residual,
+                              const int* rows) const {
+  Workspace workspace(*this, pass);
+  const Forward rest = pass.after(workspace.arena);
+  const Streams streams{pass.batch.tokens, streams_, columns_};
+  const Linear down = weights_.linear(hyper::kDown);
+  const Linear up = weights_.linear(hyper::kUp);
+
+  InjectAndNorm norm =
+      inject_and_norm(pass, streams, residual, weights_.array(0), epsilon_, workspace.normed);
+  norm.rows = rows;
+  rest.run(norm);
+  down.forward(rest, workspace.normed, workspace.low, &up.first());
+  rest.run(ActivateLowRank{streams, rank_, pass.dtype, down.columns(pass, workspace.low, 0),
+                           down.columns(pass, workspace.low, rank_), workspace.activated,
+                           residual.injections});
+  up.forward(rest, workspace.activated, workspace.gates, nullptr);
+  rest.run(MixStreams{streams, pass.dtype, workspace.normed, workspace.gates, residual.x[0]});
+}
+
+Connection make_connection(const Loader& loader, int number, Device device) {
+  switch (loader.spec().residual) {
+    case ModelSpec::Residual::kSandwich: return Sandwich(loader, number, device);
+    case ModelSpec::Residual::kHyperConnections: return HyperConnection(loader, number, device);
+    default: return PreNorm(loader, number, device);
+  }
+}
+
+struct NgramLayer::Workspace {
+  Workspace(const NgramLayer& part, const Forward& pass)
+      : arena(pass.context.workspace),
+        queries(pass.take_rows(arena, std::int64_t{part.streams_} * part.columns_)),
+        projected(pass.take_rows(arena, part.weights_.linear(0).outputs())),
+        terms(pass.take_rows(arena, std::int64_t{part.streams_} * part.columns_)) {}
+
+  Arena arena;
+  void* queries;
+  void* projected;
+  void* terms;
+};
+
+NgramLayer::NgramLayer(const NgramSpec& spec, const LayerTensors& tensors, Device device)
+    : spec_(spec),
+      streams_(tensors.model().streams),
+      columns_(tensors.model().hidden_size),
+      epsilon_(tensors.model().norm_epsilon),
+      table_(tensors.ngram_table(spec)),
+      weights_(ngrams::read_weights(tensors.under("ple"), device)) {}
+
+void* NgramLayer::take_state(const Forward& pass, Arena& cache) const {
+  const std::int64_t slots = pass.cache.slots;
+  return pass.take(cache, slots * (spec_.taps - 1) * spec_.longest * streams_ * columns_);
+}
+
+std::size_t NgramLayer::workspace_bytes(const Forward& pass) const {
+  return Workspace(*this, pass).arena.used() + weights_.workspace_bytes(pass);
+}
+
+void NgramLayer::forward(const Forward& pass, void* history, const Residual& residual,
+                         const void* embeddings) const {
+  using enum ngrams::Array;
+  Workspace workspace(*this, pass);
+  const Forward rest = pass.after(workspace.arena);
+  const Streams streams{pass.batch.tokens, streams_, columns_};
+  const int channels = streams_ * columns_;
+  const Linear linear = weights_.linear(0);
+  const Convolution convolution{.x = {workspace.terms, channels},
+                                .channels = channels,
+                                .taps = spec_.taps,
+                                .dilation = spec_.longest,
+                                .weights = weights_.array(kTaps),
+                                .history = history};
+
+  rest.run(inject_and_norm(pass, streams, residual, weights_.array(kQueryNorm), epsilon_,
+                           workspace.queries));
+  linear.forward(rest, embeddings, workspace.projected, nullptr);
+  rest.run(GateNgrams{.streams = streams,
+                      .residual = residual.values,
+                      .dtype = pass.dtype,
+                      .queries = workspace.queries,
+                      .keys = linear.columns(pass, workspace.projected, 0),
+                      .values = linear.columns(pass, workspace.projected, channels),
+                      .key_weights = weights_.array(kKeyNorm),
+                      .term_weights = weights_.array(kTermNorm),
+                      .epsilon = epsilon_,
+                      .normed_terms = workspace.terms});
+  rest.run(AddConvolved{streams, residual.values, pass.dtype, convolution, pass.batch.segments()});
+  rest.run(SaveHistory{convolution, pass.batch.segments(), pass.dtype});
+}
+
+}  // namespace switchglu::nn

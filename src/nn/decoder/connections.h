@@ -1,0 +1,93 @@
+#pragma once
+
+// What lies between two parts of a model. A *connection* adds the last part's result to the
+// residual, and makes the next part's input of it. Layer L has connection 2L before its mixer and
+// 2L + 1 before its feed-forward, and one more leads to the head.
+//
+// `forward` writes the pass's number of tokens, from the residual's `rows` if those are given.
+
+#include <variant>
+
+#include "nn/decoder/loader.h"
+#include "nn/decoder/part_weights.h"
+
+namespace switchglu::nn {
+
+/// x = norm(residual)
+class PreNorm {
+ public:
+  PreNorm(const Loader& loader, int number, Device device);
+
+  [[nodiscard]] static std::size_t workspace_bytes(const Forward& /*pass*/) { return 0; }
+  void forward(const Forward& pass, const Residual& residual, const int* rows) const;
+  [[nodiscard]] const PartWeights& weights() const { return weights_; }
+
+ private:
+  int columns_;
+  float epsilon_, result_scale_;
+  PartWeights weights_;
+};
+
+/// Gemma's. See `SandwichNorm`.
+class Sandwich {
+ public:
+  Sandwich(const Loader& loader, int number, Device device);
+
+  [[nodiscard]] static std::size_t workspace_bytes(const Forward& /*pass*/) { return 0; }
+  void forward(const Forward& pass, const Residual& residual, const int* rows) const;
+  [[nodiscard]] const PartWeights& weights() const { return weights_; }
+
+ private:
+  int columns_;
+  float epsilon_, layer_scalar_;
+  PartWeights weights_;
+};
+
+/// Qwen4's. See ops/hyper_connection.h.
+class HyperConnection {
+ public:
+  HyperConnection(const Loader& loader, int number, Device device);
+
+  [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
+  void forward(const Forward& pass, const Residual& residual, const int* rows) const;
+  [[nodiscard]] const PartWeights& weights() const { return weights_; }
+
+ private:
+  struct Workspace;
+
+  int streams_, columns_, rank_;
+  float epsilon_;
+  PartWeights weights_;
+};
+
+using Connection = std::variant<PreNorm, Sandwich, HyperConnection>;
+
+Connection make_connection(const Loader& loader, int number, Device device);
+
+/// Adds the embeddings of a token's n-grams to the streams, ahead of a layer's first connection.
+class NgramLayer {
+ public:
+  NgramLayer(const NgramSpec& spec, const LayerTensors& tensors, Device device);
+
+  /// Takes its convolution's history.
+  void* take_state(const Forward& pass, Arena& cache) const;
+  [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
+  /// It adds any result that is due too. `embeddings` are the table's rows for the tokens.
+  void forward(const Forward& pass, void* history, const Residual& residual,
+               const void* embeddings) const;
+
+  [[nodiscard]] const NgramTable& table() const { return table_; }
+  [[nodiscard]] int table_columns() const { return spec_.columns; }
+  [[nodiscard]] const PartWeights& weights() const { return weights_; }
+
+ private:
+  struct Workspace;
+
+  NgramSpec spec_;
+  int streams_, columns_;
+  float epsilon_;
+  NgramTable table_;
+  PartWeights weights_;
+};
+
+}  // namespace switchglu::nn

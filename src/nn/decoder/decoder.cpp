@@ -1,0 +1,237 @@
+#include "nn/decoder/decoder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/refuse.h"
+#include "ops/operands.h"
+#include "ops/scale_range.h"
+
+namespace switchglu::nn {
+
+namespace {
+
+using Stage = Observer::Stage;
+using Mixer = decltype(DecoderLayer::mixer);
+
+Mixer make_mixer(const AttentionSpec& spec, const LayerTensors& tensors, Device device) {
+  return SelfAttention(spec, tensors, device);
+}
+Mixer make_mixer(const DeltaNetSpec& spec, const LayerTensors& tensors, Device device) {
+  return DeltaNet(spec, tensors, device);
+}
+
+}  // namespace
+
+/// The parts take turns with what these arrays leave of the workspace.
+struct Decoder::Workspace {
+  Workspace(const ModelSpec& spec, const Forward& pass) : arena(pass.context.workspace) {
+    const std::int64_t streams = std::int64_t{pass.batch.tokens} * spec.streams;
+    residual.values = arena.take<float>(streams * spec.hidden_size);
+    if (spec.low_rank > 0) residual.injections = arena.take<float>(streams);
+    const auto take = [&](auto& arrays) {
+      const bool needs_all = spec.residual == ModelSpec::Residual::kSandwich;
+      for (void*& array : std::span(arrays).first(needs_all ? arrays.size() : 1))
+        array = pass.take_rows(arena, spec.hidden_size);
+    };
+    take(residual.x);
+    take(residual.y);
+  }
+
+  Arena arena;
+  Residual residual;
+};
+
+Decoder::Decoder(const Checkpoint& checkpoint, const Loader& loader, const ModelOptions& options)
+    : spec_(loader.spec()),
+      device_(options.device),
+      dtype_(options.dtype.value_or(device_ == Device::cpu() ? DType::kFloat32 : loader.dtype())),
+      batch_invariant_(options.batch_invariant),
+      quantizes_activations_(asks_for_8_bits(options.act_bits)) {
+  check_float("dtype", dtype_);
+  check_room("the model's weights", loader.estimate_bytes(), device_);
+  load_embedding_and_head(loader);
+  const auto count = static_cast<int>(spec_.layers.size());
+  for (int index = 0; index < count; ++index) {
+    checkpoint.release();
+    const LayerSpec& layer = spec_.layers[index];
+    const LayerTensors tensors = loader.layer(index);
+    for (const int number : {2 * index, 2 * index + 1})
+      connections_.push_back(make_connection(loader, number, device_));
+    std::optional<NgramLayer> ngrams;
+    if (layer.ngrams) ngrams.emplace(*layer.ngrams, tensors, device_);
+    layers_.push_back(
+        {std::move(ngrams),
+         std::visit([&](const auto& spec) { return make_mixer(spec, tensors, device_); },
+                    layer.mixer),
+         FeedForward(loader.feed_forward(index), device_)});
+    if (options.progress) options.progress(index + 1, count);
+  }
+  connections_.push_back(make_connection(loader, 2 * count, device_));
+  checkpoint.release();
+}
+
+void Decoder::load_embedding_and_head(const Loader& loader) {
+  const StoredProjection table = loader.embedding();
+  const OwnedMatrix stored = to_host(table.spec, table.read(0));
+  StoredMatrix on_device{.global_scale = stored.global_scale};
+  for (const auto& [part, row_bytes] : parts_of(table.spec)) {
+    const std::int64_t bytes = table.spec.rows * row_bytes;
+    if (bytes == 0) continue;
+    const std::span values(stored.*part, bytes);
+    on_device.*part = embedding_memory_.emplace_back(upload<std::byte>(device_, values)).get();
+    embedding_bytes_ += bytes;
+  }
+  embedding_ = {table.spec.format, on_device};
+
+  const SlotContents head{loader.head().value_or(table)};
+  if (head[0].spec.has_bias && spec_.logit_scale != 1)
+    refuse("lm_head.bias has no place in a model that scales its logits");
+  head_ = pack({&head, 1}, {.device = device_});
+}
+
+template <class Visit>
+void Decoder::for_each_part(const Visit& visit) const {
+  for (const Connection& connection : connections_) std::visit(visit, connection);
+  for (const DecoderLayer& layer : layers_) {
+    if (layer.ngrams) visit(*layer.ngrams);
+    std::visit(visit, layer.mixer);
+  }
+}
+
+std::size_t Decoder::weight_bytes() const {
+  std::size_t bytes = embedding_bytes_ + head_.bytes;
+  for_each_part([&](const auto& part) { bytes += part.weights().bytes(); });
+  for (const DecoderLayer& layer : layers_) bytes += layer.feed_forward.weight_bytes();
+  return bytes;
+}
+
+std::size_t Decoder::token_bytes() const {
+  std::size_t bytes = head_.matrices.front().spec.expert_bytes();
+  for_each_part([&](const auto& part) { bytes += part.weights().token_bytes(); });
+  for (const DecoderLayer& layer : layers_) bytes += layer.feed_forward.token_bytes();
+  return bytes;
+}
+
+std::size_t Decoder::cache_bytes(const CacheShape& shape) const {
+  const Forward pass = begin_pass({}, shape, nullptr, {});
+  Arena cache;
+  for_each_part([&](const auto& part) {
+    if constexpr (requires { part.take_state(pass, cache); }) part.take_state(pass, cache);
+  });
+  return cache.used();
+}
+
+std::size_t Decoder::ngram_bytes() const {
+  std::size_t columns = 0;
+  for (const DecoderLayer& layer : layers_)
+    columns += layer.ngrams ? layer.ngrams->table_columns() : 0;
+  return columns * size_of(dtype_);
+}
+
+void Decoder::look_up_ngrams(const Batch& batch, const Segment& segment,
+                             std::span<const int> ids) const {
+  std::byte* rows = batch.ngrams;
+  for (const DecoderLayer& layer : layers_) {
+    if (!layer.ngrams) continue;
+    const std::size_t row_bytes = layer.ngrams->table_columns() * size_of(dtype_);
+    layer.ngrams->table().look_up(ids, segment.position, dtype_, rows + segment.first * row_bytes);
+    rows += batch.tokens * row_bytes;
+  }
+}
+
+Forward Decoder::begin_pass(const Batch& batch, const CacheShape& cache, void* stream,
+                            const Options& options) const {
+  return {backend_for(device_),
+          {stream, nullptr, options, batch_invariant_, quantizes_activations_},
+          dtype_,
+          batch,
+          cache};
+}
+
+std::vector<Plan> Decoder::plan(std::int64_t tokens, const Options& options) const {
+  std::vector<Plan> plans(layers_.size());
+  std::ranges::transform(layers_, plans.begin(), [&](const DecoderLayer& layer) {
+    return layer.feed_forward.explain(begin_pass({}, {}, nullptr, options), tokens).first;
+  });
+  return plans;
+}
+
+void Decoder::trace(std::int64_t tokens, const Options& options) const {
+  for (const DecoderLayer& layer : layers_) {
+    const auto [plan, shape] =
+        layer.feed_forward.explain(begin_pass({}, {}, nullptr, options), tokens);
+    nn::trace(plan, shape, device_);
+  }
+}
+
+std::size_t Decoder::workspace_bytes(const Forward& pass) const {
+  const int tokens = pass.batch.tokens;
+  std::size_t bytes = gemm_workspace_bytes(pass.backend, {head_.matrices.front(), tokens, dtype_});
+  for_each_part([&](const auto& part) { bytes = std::max(bytes, part.workspace_bytes(pass)); });
+  for (const DecoderLayer& layer : layers_)
+    bytes = std::max(bytes, layer.feed_forward.explain(pass, tokens).first.workspace_bytes);
+  return Workspace(spec_, pass).arena.used() + bytes;
+}
+
+void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
+  const Batch& batch = pass.batch;
+  Workspace workspace(spec_, pass);
+  Residual& residual = workspace.residual;
+  Forward parts = pass.after(workspace.arena);
+  Arena states(cache);
+  const std::byte* ngrams = batch.ngrams;
+  const auto count = static_cast<int>(layers_.size());
+  const auto connect = [&](int number, const int* rows = nullptr) {
+    std::visit([&](const auto& each) { each.forward(parts, residual, rows); },
+               connections_[number]);
+    residual.has_result = true;
+  };
+  const auto first_weights = [&](int index) {
+    if (index == count) return &head_.matrices.front();
+    return std::visit([](const auto& mixer) { return &mixer.weights().linear(0).first(); },
+                      layers_[index].mixer);
+  };
+
+  pass.begin(Stage::kMixer, 0);
+  parts.run(Embedding{embedding_, spec_.hidden_size, spec_.embedding_scale, batch.tokens, batch.ids,
+                      residual.values, spec_.streams});
+  for (int index = 0; index < count; ++index) {
+    const DecoderLayer& layer = layers_[index];
+    if (layer.ngrams) {
+      layer.ngrams->forward(parts, layer.ngrams->take_state(parts, states), residual, ngrams);
+      ngrams += size_of(dtype_) * batch.tokens * layer.ngrams->table_columns();
+      residual.has_result = false;
+    }
+    connect(2 * index);
+    // The experts come sooner than the next mixer, but which of them is not known yet.
+    std::visit(
+        [&](const auto& mixer) {
+          mixer.forward(parts, mixer.take_state(parts, states), residual, first_weights(index + 1));
+        },
+        layer.mixer);
+
+    pass.begin(Stage::kRouter, index);
+    connect(2 * index + 1);
+    layer.feed_forward.forward(parts, index, residual);
+    pass.begin(Stage::kMixer, index + 1);
+  }
+  if (batch.logit_count == 0) return;
+  parts.batch.tokens = batch.logit_count;
+  connect(2 * count, batch.logit_rows);
+  run_gemm(
+      pass.backend,
+      {head_.matrices.front(), batch.logit_count, dtype_, residual.x[0], logits, DType::kFloat32},
+      parts.context);
+  if (spec_.logit_cap > 0)
+    parts.run(SoftCap{std::int64_t{batch.logit_count} * spec_.vocab_size, spec_.logit_cap, logits});
+}
+
+void check_room(std::string_view what, std::size_t bytes, Device device) {
+  const std::size_t free = backend_for(device).free_bytes();
+  if (bytes <= free) return;
+  refuse("{} would take {:.2f} GB, but {} has {:.2f} GB free", what,
+         1e-9 * static_cast<double>(bytes), to_string(device), 1e-9 * static_cast<double>(free));
+}
+
+}  // namespace switchglu::nn

@@ -1,0 +1,90 @@
+#pragma once
+
+// A decoder-only transformer, made of parts that own their weights and enqueue their own operators.
+// A forward pass ends at the logits.
+//
+//     embedding -> { connection -> mixer -> connection -> feed-forward } -> connection -> head
+//
+// A connection adds the last part's result to the residual, in the operator that normalizes it for
+// the next.
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "nn/decoder/connections.h"
+#include "nn/decoder/feed_forward.h"
+#include "nn/decoder/mixers.h"
+#include "ops/norm.h"
+
+namespace switchglu::nn {
+
+struct DecoderLayer {
+  std::optional<NgramLayer> ngrams;
+  std::variant<SelfAttention, DeltaNet> mixer;
+  FeedForward feed_forward;
+};
+
+/// A model's weights on its device. It is immutable: a pass's state belongs to its caller.
+class Decoder {
+ public:
+  Decoder(const Checkpoint& checkpoint, const ModelOptions& options)
+      : Decoder(checkpoint, Loader(checkpoint, options), options) {}
+
+  [[nodiscard]] const ModelSpec& spec() const { return spec_; }
+  [[nodiscard]] std::span<const DecoderLayer> layers() const { return layers_; }
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  /// It leaves out any n-gram table, which stays in its file.
+  [[nodiscard]] std::size_t weight_bytes() const;
+  /// Returns the part of them that one token reads.
+  [[nodiscard]] std::size_t token_bytes() const;
+  /// Returns the size of all the layers' state.
+  [[nodiscard]] std::size_t cache_bytes(const CacheShape& shape) const;
+
+  /// Returns the size of one token's part of `Batch::ngrams`.
+  [[nodiscard]] std::size_t ngram_bytes() const;
+  /// Fills a segment's part of that array in a batch on the host. `ids` are all of its sequence's
+  /// so far.
+  void look_up_ngrams(const Batch& batch, const Segment& segment, std::span<const int> ids) const;
+
+  /// Starts a pass. The caller still has to give it a workspace and the RoPEs' tables.
+  [[nodiscard]] Forward begin_pass(const Batch& batch, const CacheShape& cache, void* stream,
+                                   const Options& options) const;
+  [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
+  /// Returns each feed-forward's plan.
+  [[nodiscard]] std::vector<Plan> plan(std::int64_t tokens, const Options& options) const;
+  /// Prints those plans, as SWITCHGLU_TRACE asks.
+  void trace(std::int64_t tokens, const Options& options) const;
+  /// Enqueues the model. `cache` has the pass's shape.
+  void forward(const Forward& pass, void* cache, float* logits) const;
+
+ private:
+  struct Workspace;
+  Decoder(const Checkpoint& checkpoint, const Loader& loader, const ModelOptions& options);
+
+  void load_embedding_and_head(const Loader& loader);
+  /// Calls `visit(part)` for each part that has `PartWeights`.
+  template <class Visit>
+  void for_each_part(const Visit& visit) const;
+
+  ModelSpec spec_;
+  Device device_;
+  DType dtype_;
+  bool batch_invariant_;
+  bool quantizes_activations_;
+  /// It is unpacked, so that its rows can be looked up. A tied head is a second copy.
+  Dequantize embedding_;
+  std::vector<std::shared_ptr<std::byte>> embedding_memory_;
+  std::size_t embedding_bytes_ = 0;
+  std::vector<DecoderLayer> layers_;
+  std::vector<Connection> connections_;
+  PackedBuffer head_;
+};
+
+/// Refuses `bytes` that the device does not have, for `what`.
+void check_room(std::string_view what, std::size_t bytes, Device device);
+
+}  // namespace switchglu::nn

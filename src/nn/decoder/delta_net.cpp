@@ -1,0 +1,110 @@
+#include <algorithm>
+#include <numeric>
+
+#include "nn/decoder/mixers.h"
+#include "ops/rearrange.h"
+
+namespace switchglu::nn {
+
+namespace {
+
+/// The first has the convolution's channels, z, b and a.
+enum Projection : std::uint8_t { kInput, kOutput };
+enum Array : std::uint8_t { kTaps, kALog, kDtBias, kNorm };
+
+/// Regroups rows that have some parts of `sizes` for each key head in turn, part by part.
+StoredProjection by_part(const StoredProjection& matrix, int key_heads,
+                         std::initializer_list<int> sizes) {
+  const int head_rows = std::accumulate(sizes.begin(), sizes.end(), 0);
+  std::vector<std::int32_t> order;
+  for (int first = 0; const int size : sizes) {
+    for (int i = 0; i < key_heads * size; ++i)
+      order.push_back(i / size * head_rows + first + i % size);
+    first += size;
+  }
+  return reorder_rows(matrix, order);
+}
+
+SlotContents read_input(const DeltaNetSpec& spec, const LayerTensors& tensors) {
+  if (!spec.is_by_key_head)
+    return tensors.linear({"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"});
+  const DeltaHeads& heads = spec.heads;
+  const int values = heads.group() * heads.value_dim;
+  return tensors.fuse("in_proj_qkvz", {by_part(tensors.matrix("in_proj_qkvz"), heads.key_heads,
+                                               {heads.key_dim, heads.key_dim, values, values}),
+                                       by_part(tensors.matrix("in_proj_ba"), heads.key_heads,
+                                               {heads.group(), heads.group()})});
+}
+
+PartWeights read_weights(const DeltaNetSpec& spec, const LayerTensors& layer, Device device) {
+  const LayerTensors tensors = layer.under("linear_attn");
+  return {{read_input(spec, tensors), tensors.linear({"out_proj"})},
+          {tensors.array("conv1d.weight"), tensors.array("A_log"), tensors.array("dt_bias"),
+           tensors.array("norm.weight")},
+          device};
+}
+
+}  // namespace
+
+struct DeltaNet::Workspace {
+  Workspace(const DeltaNet& part, const Forward& pass)
+      : arena(pass.context.workspace),
+        projected(pass.take_rows(arena, part.weights_.linear(kInput).outputs())),
+        y(pass.take_rows(arena, part.spec_.heads.value_size())) {}
+
+  Arena arena;
+  void* projected;
+  void* y;
+};
+
+DeltaNet::DeltaNet(const DeltaNetSpec& spec, const LayerTensors& tensors, Device device)
+    : spec_(spec),
+      epsilon_(tensors.model().norm_epsilon),
+      weights_(read_weights(spec, tensors, device)) {}
+
+DeltaNet::State DeltaNet::take_state(const Forward& pass, Arena& cache) const {
+  const std::int64_t slots = pass.cache.slots;
+  const DeltaHeads& heads = spec_.heads;
+  return {cache.take<float>(slots * heads.value_heads * heads.state_size()),
+          pass.take(cache, slots * (spec_.taps - 1) * heads.channels())};
+}
+
+std::size_t DeltaNet::workspace_bytes(const Forward& pass) const {
+  const GatedDeltaRule rule{spec_.heads, pass.dtype, pass.batch.segments()};
+  return Workspace(*this, pass).arena.used() +
+         std::max(pass.backend.workspace_bytes(&rule), weights_.workspace_bytes(pass));
+}
+
+void DeltaNet::forward(const Forward& pass, const State& state, const Residual& residual,
+                       const PackedMatrix* next) const {
+  const DeltaHeads& heads = spec_.heads;
+  Workspace workspace(*this, pass);
+  const Forward rest = pass.after(workspace.arena);
+  const Linear input = weights_.linear(kInput);
+  const Linear output = weights_.linear(kOutput);
+  const auto columns = [&](int first) { return input.columns(pass, workspace.projected, first); };
+  const int b = heads.channels() + heads.value_size();
+
+  input.forward(rest, residual.x[0], workspace.projected, &output.first());
+  rest.run(GatedDeltaRule{.heads = heads,
+                          .dtype = pass.dtype,
+                          .segments = pass.batch.segments(),
+                          .convolution = {.x = columns(0),
+                                          .channels = heads.channels(),
+                                          .taps = spec_.taps,
+                                          .weights = weights_.array(kTaps),
+                                          .history = state.history},
+                          .z = columns(heads.channels()),
+                          .b = columns(b),
+                          .a = columns(b + heads.value_heads),
+                          .a_log = weights_.array(kALog),
+                          .dt_bias = weights_.array(kDtBias),
+                          .norm = weights_.array(kNorm),
+                          .epsilon = epsilon_,
+                          .gate_is_sigmoid = spec_.gate_is_sigmoid,
+                          .states = state.recurrent,
+                          .y = workspace.y});
+  output.forward(rest, workspace.y, residual.y[0], next);
+}
+
+}  // namespace switchglu::nn

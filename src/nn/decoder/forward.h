@@ -1,0 +1,105 @@
+#pragma once
+
+// What the parts of a model share in a forward pass.
+
+#include <array>
+#include <cstddef>
+#include <span>
+
+#include "core/arena.h"
+#include "families/model_spec.h"
+#include "ops/backend.h"
+#include "ops/top_k.h"
+
+namespace switchglu::nn {
+
+/// The size of the state that sequences keep between steps.
+struct CacheShape {
+  int pages = 0;         ///< of each layer whose attention sees the whole sequence
+  int window_pages = 0;  ///< of each layer with a sliding window
+  int slots = 0;         ///< of each recurrent layer: one for each sequence
+  int max_length = 0;    ///< of a sequence
+};
+
+/// Where a step's tokens lie in one of the two pools of pages.
+struct Paging {
+  RopeAppend::Token* positions = nullptr;
+  QueryTile* tiles = nullptr;
+};
+
+/// The tokens of one step, as arrays on the device.
+struct Batch {
+  int tokens = 0;
+  int sequences = 0;
+  int tile_count = 0;
+  int decode_tokens = 0;  ///< sequences with one new token, ahead of any with more
+  int logit_count = 0;
+  int* ids = nullptr;
+  Segment* segment_list = nullptr;
+  int* token_segments = nullptr;
+  Paging whole = {}, windowed = {};
+  int* logit_rows = nullptr;    ///< the tokens whose logits are wanted
+  std::byte* ngrams = nullptr;  ///< [table][token]: the rows that the host has looked up
+  /// The runner appends the penalized tokens, so that only one array has a varying length and no
+  /// address changes under a CUDA graph.
+  int* page_tables = nullptr;
+
+  [[nodiscard]] Segments segments() const {
+    return {sequences, tokens, decode_tokens, segment_list, token_segments};
+  }
+};
+
+/// Is told of a forward pass's stages as they are enqueued. What follows the last layer is the
+/// head.
+class Observer {
+ public:
+  enum class Stage : std::uint8_t { kMixer, kRouter, kExperts };
+
+  virtual ~Observer() = default;
+  virtual void begin(Stage stage, int layer) = 0;
+  virtual void routed(int layer, const TopKOutput& routing, int tokens) = 0;
+};
+
+struct Forward {
+  const Backend& backend;
+  OpContext context;
+  DType dtype;
+  Batch batch;
+  CacheShape cache = {};
+  std::span<const Rotary> ropes = {};  ///< one for each of the spec's
+  Observer* observer = nullptr;
+
+  void begin(Observer::Stage stage, int layer) const {
+    if (observer != nullptr) observer->begin(stage, layer);
+  }
+  template <class Op>
+  void run(const Op& op) const {
+    backend.run(op, context);
+  }
+  /// Takes `count` activations.
+  std::byte* take(Arena& arena, std::int64_t count) const {
+    return arena.take<std::byte>(count * static_cast<int>(size_of(dtype)));
+  }
+  /// Takes activations for each token.
+  std::byte* take_rows(Arena& arena, std::int64_t columns) const {
+    return take(arena, batch.tokens * columns);
+  }
+  /// Returns this with what an arena over its workspace has left.
+  [[nodiscard]] Forward after(Arena& arena) const {
+    Forward rest = *this;
+    rest.context.workspace = arena.take<std::byte>(0);
+    return rest;
+  }
+};
+
+/// What passes from one part of a model to the next.
+struct Residual {
+  float* values = nullptr;  ///< [token][stream][hidden]
+  /// The next part's input. Experts beside an MLP take the second, and their router the third.
+  std::array<void*, 3> x = {};
+  std::array<void*, 2> y = {};  ///< its results, likewise
+  float* injections = nullptr;  ///< [token][stream]: what each stream will take of y
+  bool has_result = false;      ///< whether y still has to be added
+};
+
+}  // namespace switchglu::nn

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "ops/sequences.h"
+
+namespace switchglu {
+
+inline constexpr int kMaxTaps = 8;
+
+/// A causal, depthwise convolution over time, as part of an operator. Each sequence's slot has its
+/// last inputs in a ring, at their positions modulo the ring's length.
+struct Convolution {
+  Strided x;
+  int channels = 0;
+  int taps = 0;
+  int dilation = 1;
+  const float* weights = nullptr;  ///< [tap][channel]; the last tap is the token's own
+  void* history = nullptr;         ///< [slot][history_length][channel], of x's type
+
+  [[nodiscard]] SWITCHGLU_INLINE int history_length() const { return (taps - 1) * dilation; }
+
+  /// Returns the inputs that a tap of token number `index` of the segment sees, or null where they
+  /// would lie before the sequence.
+  template <class X>
+  [[nodiscard]] SWITCHGLU_INLINE const X* inputs(const Segment& segment, int index, int tap) const {
+    const int source = index - (taps - 1 - tap) * dilation;
+    if (source >= 0) return x.row<X>(segment.first + source);
+    return segment.position + source < 0 ? nullptr : saved<X>(segment, source);
+  }
+
+  template <class X>
+  [[nodiscard]] SWITCHGLU_INLINE float value(const Segment& segment, int index, int channel) const {
+    float sum = 0;
+    for (int tap = 0; tap < taps; ++tap) {
+      if (const X* row = inputs<X>(segment, index, tap))
+        sum += weights[tap * channels + channel] * to_float(row[channel]);
+    }
+    return sum;
+  }
+
+  /// Saves the segment's last inputs of `count` channels, once nothing needs their history.
+  template <class Group, class X>
+  SWITCHGLU_INLINE void save(const Segment& segment, int first, int count) const {
+    for (int index = std::max(segment.count - history_length(), 0); index < segment.count;
+         ++index) {
+      const X* from = x.row<X>(segment.first + index) + first;
+      X* to = saved<X>(segment, index) + first;
+      for_each_column<Group>(count, [&](int i) { to[i] = from[i]; });
+    }
+  }
+
+ private:
+  template <class X>
+  [[nodiscard]] SWITCHGLU_INLINE X* saved(const Segment& segment, int index) const {
+    const int length = history_length();
+    return static_cast<X*>(history) +
+           (std::int64_t{segment.slot} * length + (segment.position + index) % length) * channels;
+  }
+};
+
+/// Saves every segment's history, after the operator that has read the old one.
+struct SaveHistory {
+  Convolution convolution;
+  Segments segments;
+  DType dtype = DType::kFloat32;
+
+  [[nodiscard]] int row_count() const { return segments.count; }
+
+  template <class Group, class X>
+  SWITCHGLU_INLINE void run(int row) const {
+    convolution.save<Group, X>(segments.list[row], 0, convolution.channels);
+  }
+};
+
+}  // namespace switchglu
