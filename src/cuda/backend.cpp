@@ -10,6 +10,9 @@
 #include "core/refuse.h"
 #include "core/system.h"
 #include "cuda/operators.h"
+#include "ops/hyper_connection.h"
+#include "ops/indexer.h"
+#include "ops/norm.h"
 
 namespace switchglu::cuda {
 
@@ -158,6 +161,9 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(device_);
     prepare_decoder(gpu_);
     prepare_attention(gpu_);
+    prepare_indexer(gpu_);
+    prepare_delta_rule(gpu_);
+    prepare_row_operators(gpu_);
     return std::make_unique<CudaStream>(device_);
   }
 

@@ -7,6 +7,7 @@
 #include "cuda/params.h"
 #include "cuda/runtime.h"
 #include "ops/backend.h"
+#include "ops/sequences.h"
 
 namespace switchglu::cuda {
 
@@ -36,6 +37,7 @@ void launch(const Attention& op, const OpContext& context, const Gpu& gpu);
 void launch(const Dequantize& op, const OpContext& context, const Gpu& gpu);
 void launch(const Embedding& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatedActivation& op, const OpContext& context, const Gpu& gpu);
+void launch(const GatedDeltaRule& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatherColumns& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatherRows& op, const OpContext& context, const Gpu& gpu);
 void launch(const Gemm& op, const OpContext& context, const Gpu& gpu);
@@ -43,13 +45,18 @@ void launch(const Penalties& op, const OpContext& context, const Gpu& gpu);
 void launch(const Quantize& op, const OpContext& context, const Gpu& gpu);
 void launch(const RopeAppend& op, const OpContext& context, const Gpu& gpu);
 void launch(const Sample& op, const OpContext& context, const Gpu& gpu);
+void launch(const SelectKeys& op, const OpContext& context, const Gpu& gpu);
 void launch(const TopK& op, const OpContext& context, const Gpu& gpu);
 void launch(const UnpackedGemm& op, const OpContext& context, const Gpu& gpu);
+template <RowOperator Op>
+void launch(const Op& op, const OpContext& context, const Gpu& gpu);
 
 // The others need no workspace.
 std::size_t workspace_of(const Argsort& op, const Gpu& gpu);
 std::size_t workspace_of(const Attention& op, const Gpu& gpu);
+std::size_t workspace_of(const GatedDeltaRule& op, const Gpu& gpu);
 std::size_t workspace_of(const Gemm& op, const Gpu& gpu);
+std::size_t workspace_of(const SelectKeys& op, const Gpu& gpu);
 std::size_t workspace_of(const UnpackedGemm& op, const Gpu& gpu);
 
 // The kernels around the experts' GEMMs, in ops/moe.cu.
@@ -108,6 +115,9 @@ void prepare_rows(const Gpu& gpu);
 void prepare_top_k(const Gpu& gpu);
 void prepare_decoder(const Gpu& gpu);
 void prepare_attention(const Gpu& gpu);
+void prepare_indexer(const Gpu& gpu);
+void prepare_delta_rule(const Gpu& gpu);
+void prepare_row_operators(const Gpu& gpu);
 
 // Loading, in pack.cu. See `Backend`. These run on the default stream.
 

@@ -1,11 +1,14 @@
 target_sources(switchglu PRIVATE
   cuda/attention/attention.cu
+  cuda/attention/indexer.cu
   cuda/backend.cpp
+  cuda/delta_rule/delta_rule.cu
   cuda/gemm/launch.cpp
   cuda/ops/activation.cu
   cuda/ops/decoder.cu
   cuda/ops/moe.cu
   cuda/ops/quantize.cu
+  cuda/ops/row_operators.cu
   cuda/ops/rows.cu
   cuda/ops/top_k.cu
   cuda/pack.cu

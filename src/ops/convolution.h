@@ -12,14 +12,15 @@ inline constexpr int kMaxTaps = 8;
 /// A causal, depthwise convolution over time, as part of an operator. Each sequence's slot has its
 /// last inputs in a ring, at their positions modulo the ring's length.
 struct Convolution {
-  Strided x;
+  Strided x = {};
   int channels = 0;
   int taps = 0;
   int dilation = 1;
   const float* weights = nullptr;  ///< [tap][channel]; the last tap is the token's own
   void* history = nullptr;         ///< [slot][history_length][channel], of x's type
 
-  [[nodiscard]] SWITCHGLU_INLINE int history_length() const { return (taps - 1) * dilation; }
+  /// The ring has a place more than a token reads, so that a lone token can be saved meanwhile.
+  [[nodiscard]] SWITCHGLU_INLINE int history_length() const { return (taps - 1) * dilation + 1; }
 
   /// Returns the inputs that a tap of token number `index` of the segment sees, or null where they
   /// would lie before the sequence.
@@ -51,6 +52,12 @@ struct Convolution {
     }
   }
 
+  /// Saves one channel of a segment of one token.
+  template <class X>
+  SWITCHGLU_INLINE void save_channel(const Segment& segment, int channel) const {
+    saved<X>(segment, 0)[channel] = x.row<X>(segment.first)[channel];
+  }
+
  private:
   template <class X>
   [[nodiscard]] SWITCHGLU_INLINE X* saved(const Segment& segment, int index) const {
@@ -62,15 +69,22 @@ struct Convolution {
 
 /// Saves every segment's history, after the operator that has read the old one.
 struct SaveHistory {
+  static constexpr int kRowChannels = 512;
+
   Convolution convolution;
   Segments segments;
   DType dtype = DType::kFloat32;
 
-  [[nodiscard]] int row_count() const { return segments.count; }
+  [[nodiscard]] SWITCHGLU_INLINE int segment_rows() const {
+    return ceil_div(convolution.channels, +kRowChannels);
+  }
+  [[nodiscard]] int row_count() const { return segments.count * segment_rows(); }
 
   template <class Group, class X>
   SWITCHGLU_INLINE void run(int row) const {
-    convolution.save<Group, X>(segments.list[row], 0, convolution.channels);
+    const int first = row % segment_rows() * kRowChannels;
+    convolution.save<Group, X>(segments.list[row / segment_rows()], first,
+                               std::min(convolution.channels - first, +kRowChannels));
   }
 };
 

@@ -134,7 +134,9 @@ SWITCHGLU_ON_ALL_HARDWARE(PagedAttention);
 TEST_P(PagedAttention, MatchesFloat64InChunksAndInSingleTokens) {
   for (const Case& sizes :
        {Case{{8, 1, 128}, 200}, Case{{3, 3, 16}, 131, 64, true}, Case{{6, 2, 80}, 140, 5},
-        Case{{18, 1, 64}, 70, 1, true}, Case{{2, 1, 48}, 2300, 2200, true}}) {
+        Case{{18, 1, 64}, 70, 1, true}, Case{{2, 1, 48}, 2300, 2200, true},
+        Case{{4, 2, 256}, 150, 90, true}, Case{{18, 1, 512}, 70}, Case{{3, 1, 144}, 100},
+        Case{{2, 2, 400}, 100, 33, true}}) {
     for (const DType dtype : kFloatTypes) {
       SCOPED_TRACE(testing::Message() << to_string(dtype) << ", heads of " << sizes.heads.head_dim);
       const Sequence sequence(sizes, dtype);
@@ -164,14 +166,16 @@ TEST_P(PagedAttention, AnyNumberOfThreadsGivesTheSameBits) {
 
 TEST_P(PagedAttention, BatchInvariantBitsDoNotDependOnTheChunks) {
   for (const DType dtype : kFloatTypes) {
-    const Sequence sequence({{6, 2, 64}, 200, 90, true}, dtype);
-    std::vector<double> in_chunks;
-    for (int first = 0; const int count : {1, 30, 1, 97, 1, 69, 1}) {
-      const std::vector<double> y = sequence.run(first, count, true);
-      in_chunks.insert(in_chunks.end(), y.begin(), y.end());
-      first += count;
+    for (const int head_dim : {64, 256, 512}) {
+      const Sequence sequence({{6, 2, head_dim}, 200, 90, true}, dtype);
+      std::vector<double> in_chunks;
+      for (int first = 0; const int count : {1, 30, 1, 97, 1, 69, 1}) {
+        const std::vector<double> y = sequence.run(first, count, true);
+        in_chunks.insert(in_chunks.end(), y.begin(), y.end());
+        first += count;
+      }
+      EXPECT_TRUE(in_chunks == sequence.run(0, 200, true)) << to_string(dtype) << ", " << head_dim;
     }
-    EXPECT_TRUE(in_chunks == sequence.run(0, 200, true)) << to_string(dtype);
   }
 }
 

@@ -4,8 +4,7 @@ Every parameter is random, and windows and budgets are short enough for a prompt
 """
 
 import copy
-import functools
-import importlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -92,7 +91,7 @@ PROMPT = PROMPT.tolist()
 
 
 def build(family, *, text_only=False, **changes):
-    """In float32, and unless `text_only` with the other towers that the family is published with."""
+    """In float32. Unless it is `text_only`, it has the other towers that it is published with."""
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"needs a transformers that has {family}")
     settings = copy.deepcopy(COMMON | SETTINGS[family] | changes)
@@ -119,19 +118,17 @@ def build(family, *, text_only=False, **changes):
             tensor.normal_(0, 0.3 if is_table else tensor.shape[-1] ** -0.5)
         if "gemma" in family and "q_norm" in name:  # It does not scale its attention's logits.
             tensor /= 16
-    _break_ties_by_position(model)
     return model
 
 
-def _break_ties_by_position(model):
-    """Scores of exactly zero tie, and `torch.topk` leaves open which of those it takes."""
-    code = importlib.import_module(type(model).__module__)
-    if select := getattr(code, "select_topk_indices", None):
-        code.select_topk_indices = functools.partial(select, deterministic=True)
+def _stable_topk(scores, k, dim=-1):
+    """An indexer's scores tie at zero, and `topk` leaves open which of those it takes."""
+    ordered = scores.sort(dim=dim, descending=True, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ordered])
 
 
 def logits_of(model, ids):
-    with torch.no_grad():
+    with torch.no_grad(), mock.patch.object(torch.Tensor, "topk", _stable_topk):
         return to_array(model(torch.tensor([ids]), use_cache=False).logits[0].float())
 
 

@@ -64,19 +64,21 @@ KernelFn<AddRmsNorm> norm_kernel_for(DType dtype) {
 constexpr int kRopeWarps = 8;
 
 /// A warp owns one head of one token.
-template <class X>
+template <class X, int kMaxDim>
 __global__ void __launch_bounds__(kRopeWarps* kWarpSize)
     rope_kernel(const __grid_constant__ RopeAppend op) {
   ptx::pdl_trigger();
   const int head = blockIdx.y * kRopeWarps + warp_index();
   if (head >= op.all_heads()) return;
-  const RopeHead<CooperativeWarp, X, false> rope(op, blockIdx.x, head);
+  const RopeHead<CooperativeWarp, X, false, kMaxDim> rope(op, blockIdx.x, head);
   ptx::pdl_wait();
   rope.run();
 }
 
-KernelFn<RopeAppend> rope_kernel_for(DType dtype) {
-  return visit_float(dtype, []<class X>(X) { return rope_kernel<X>; });
+KernelFn<RopeAppend> rope_kernel_for(DType dtype, int head_dim) {
+  return visit_max_dim(head_dim, [&]<int kMaxDim>(std::integral_constant<int, kMaxDim>) {
+    return visit_float(dtype, []<class X>(X) { return rope_kernel<X, kMaxDim>; });
+  });
 }
 
 /// A block owns one row of logits, here and in `sample_kernel`.
@@ -110,7 +112,7 @@ void launch(const AddRmsNorm& op, const OpContext& context, const Gpu& gpu) {
 
 void launch(const RopeAppend& op, const OpContext& context, const Gpu& gpu) {
   const Grid grid{{op.count, ceil_div(op.all_heads(), kRopeWarps)}, {kRopeWarps * kWarpSize}};
-  Launcher{gpu, context.stream}(rope_kernel_for(op.cache.dtype), grid, op);
+  Launcher{gpu, context.stream}(rope_kernel_for(op.cache.dtype, op.cache.heads.head_dim), grid, op);
 }
 
 void launch(const Penalties& op, const OpContext& context, const Gpu& gpu) {
@@ -124,7 +126,8 @@ void launch(const Sample& op, const OpContext& context, const Gpu& gpu) {
 void prepare_decoder(const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
     prepare(norm_kernel_for(dtype), gpu);
-    prepare(rope_kernel_for(dtype), gpu);
+    for (const int size : {kHeadDimMultiple, kMaxHeadDim})
+      prepare(rope_kernel_for(dtype, size), gpu);
   }
   prepare(penalties_kernel, gpu);
   prepare(sample_kernel, gpu);

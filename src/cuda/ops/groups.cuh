@@ -20,6 +20,16 @@ __device__ T warp_reduce(T value, const Combine& combine) {
   return value;
 }
 
+template <class T>
+__device__ T warp_inclusive_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T lower = __shfl_up_sync(ptx::kFullMask, value, distance);
+    if (lane_index() >= distance) value += lower;
+  }
+  return value;
+}
+
 struct CooperativeWarp {
   static constexpr int kSize = kWarpSize;
 
@@ -36,8 +46,9 @@ struct CooperativeWarp {
 };
 
 /// `max` and `sum` also work in a block of fewer warps.
-struct CooperativeBlock {
-  static constexpr int kSize = kWarpSize * kWarpSize;
+template <int kThreads>
+struct CooperativeThreads {
+  static constexpr int kSize = kThreads;
 
   __device__ static int rank() { return threadIdx.x; }
   __device__ static std::uint64_t max(std::uint64_t value) {
@@ -45,6 +56,15 @@ struct CooperativeBlock {
   }
   __device__ static float sum(float value) {
     return block_reduce(value, [](float a, float b) { return a + b; });
+  }
+  __device__ static int exclusive_sum(int value) {
+    __shared__ int warps[kWarpSize];
+    const int within = warp_inclusive_sum(value);
+    if (lane_index() == kWarpSize - 1) warps[threadIdx.x / kWarpSize] = within;
+    __syncthreads();
+    const int earlier = lane_index() < threadIdx.x / kWarpSize ? warps[lane_index()] : 0;
+    __syncthreads();
+    return warp_reduce(earlier, [](int a, int b) { return a + b; }) + within - value;
   }
   __device__ static void atomic_add(std::uint32_t& bin, std::uint32_t weight) {
     atomicAdd(&bin, weight);
@@ -63,6 +83,8 @@ struct CooperativeBlock {
     return warp_reduce(value, combine);
   }
 };
+
+using CooperativeBlock = CooperativeThreads<kWarpSize * kWarpSize>;
 
 inline constexpr int kForEachThreads = 128;
 

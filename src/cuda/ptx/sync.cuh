@@ -14,8 +14,8 @@ namespace switchglu::cuda::ptx {
 // 1. Every kernel has a thread that calls `pdl_wait`, which returns once the previous kernel has
 //    finished and its writes are visible. So when a kernel has finished, all before it have too.
 // 2. Before its `pdl_wait`, a thread writes no global memory. It reads only what no running kernel
-//    can be writing: weights, a model step's uploaded inputs, and what rule 3 allows. L2 prefetches
-//    are always safe, since other kernels' writes go through that cache.
+//    can be writing: weights, a model step's uploaded inputs, a recurrent state, and what rule 3
+//    allows. L2 prefetches are always safe, since other kernels' writes go through that cache.
 // 3. A kernel that triggers only after its wait vouches for everything before it, so the next
 //    kernel may read that early. The sort and a call's first GEMV vouch for the routing in this
 //    way, and `GemmParams::is_first` marks the GEMM that nobody has vouched to.

@@ -227,7 +227,8 @@ NgramLayer::NgramLayer(const NgramSpec& spec, const LayerTensors& tensors, Devic
 
 void* NgramLayer::take_state(const Forward& pass, Arena& cache) const {
   const std::int64_t slots = pass.cache.slots;
-  return pass.take(cache, slots * (spec_.taps - 1) * spec_.longest * streams_ * columns_);
+  const Convolution convolution{.taps = spec_.taps, .dilation = spec_.longest};
+  return pass.take(cache, slots * convolution.history_length() * streams_ * columns_);
 }
 
 std::size_t NgramLayer::workspace_bytes(const Forward& pass) const {

@@ -66,7 +66,8 @@ DeltaNet::State DeltaNet::take_state(const Forward& pass, Arena& cache) const {
   const std::int64_t slots = pass.cache.slots;
   const DeltaHeads& heads = spec_.heads;
   return {cache.take<float>(slots * heads.value_heads * heads.state_size()),
-          pass.take(cache, slots * (spec_.taps - 1) * heads.channels())};
+          pass.take(cache,
+                    slots * Convolution{.taps = spec_.taps}.history_length() * heads.channels())};
 }
 
 std::size_t DeltaNet::workspace_bytes(const Forward& pass) const {
