@@ -14,11 +14,16 @@ namespace switchglu::bench {
 
 namespace {
 
+/// Returns how many layers at the start have no experts.
+int count_dense_layers(const ModelConfig& settings) {
+  const Json count = settings.setting({"first_k_dense_replace"});
+  return count ? count.integer() : 0;
+}
+
 class RandomWeights {
  public:
   RandomWeights(const ModelConfig& settings, const ModelSpec& model, const ModelFormats& formats)
       : settings_(settings), model_(model), formats_(formats) {
-    constexpr float kEmbeddingDeviation = 16;
     const int hidden_size = model.hidden_size;
     add_matrix(
         "model.embed_tokens", formats.others, {model.vocab_size, hidden_size},
@@ -29,11 +34,14 @@ class RandomWeights {
     const auto layers = static_cast<int>(model.layers.size());
     for (int layer = 0; layer < layers; ++layer) add_layer(layer);
     for (const TensorSpec& tensor : model.tensors(layers)) add("model." + tensor.name, tensor);
+    if (settings.ties_embeddings()) untie_head("model." + model.tensors(layers).front().name);
   }
 
   [[nodiscard]] const Weights& get() const { return weights_.weights(); }
 
  private:
+  static constexpr float kEmbeddingDeviation = 16;
+
   struct Size {
     int rows, columns;
     bool has_bias = false;
@@ -46,7 +54,26 @@ class RandomWeights {
                             seeds_.bits(), false, gain);
   }
 
+  void add_values(const std::string& name, const std::vector<float>& values) {
+    std::vector<std::byte> stored(values.size() * size_of(formats_.dtype));
+    for (std::int64_t i = 0; i < std::ssize(values); ++i)
+      write_float(stored.data(), formats_.dtype, i, values[i]);
+    weights_.add_copy(name, formats_.dtype, {std::ssize(values)}, stored.data());
+  }
+
+  /// A tied head would predict each token to follow itself, so that decoding kept to the same few
+  /// experts. Random signs in the final norm prevent that, and its size makes the logits about 1.
+  void untie_head(const std::string& norm) {
+    const float size = model_.embedding_scale / kEmbeddingDeviation /
+                       std::sqrt(static_cast<float>(model_.hidden_size));
+    std::vector<float> values(get().at(norm).shape.elements());
+    for (float& value : values) value = seeds_.below(2) == 0 ? size : -size;
+    add_values(norm, values);
+  }
+
   void add(const std::string& name, const TensorSpec& tensor) {
+    // Random factors of the whole residual would compound from layer to layer.
+    if (tensor.name == "layer_scalar") return add_values(name, {1});
     if (tensor.kind == TensorSpec::Kind::kMatrix)
       return add_matrix(name, formats_.others, {tensor.rows, tensor.columns, tensor.needs_bias});
     const Shape shape = tensor.kind == TensorSpec::Kind::kTaps
@@ -62,8 +89,9 @@ class RandomWeights {
         seeds_.bits(), name.ends_with(tensors_.experts));
   }
 
-  /// The model leaves the tensors under this name alone.
+  // The model leaves the tensors under these names alone.
   static constexpr std::string_view kEach = "each";
+  static constexpr std::string_view kDense = "dense";
 
   void add_experts() {
     const int width =
@@ -77,13 +105,14 @@ class RandomWeights {
     if (settings_.has_shared("mlp.shared_experts.down_proj"))
       add_glu(join_name(kEach, "mlp.shared_experts"), 1,
               width * settings_.find({"n_shared_experts"}).count(kMaxTopK));
-    if (std::holds_alternative<ParallelSpec>(model_.layers.front().feed_forward))
-      add_glu(join_name(kEach, "mlp"), 1, settings_.find({"intermediate_size"}).count(kMaxWidth));
+    if (is_parallel_ || dense_layers_ > 0)
+      add_glu(join_name(kDense, "mlp"), 1, settings_.find({"intermediate_size"}).count(kMaxWidth));
   }
 
   void add_layer(int layer) {
     const std::string name = fmt::format("model.layers.{}", layer);
-    weights_.add_alias(name, kEach);
+    if (is_parallel_ || layer < dense_layers_) weights_.add_alias(name, kDense);
+    if (layer >= dense_layers_) add_moe(name);
     for (const TensorSpec& tensor : model_.tensors(layer)) {
       if (tensor.name == tensors_.router) continue;
       if (tensor.kind != TensorSpec::Kind::kMatrix) {
@@ -96,14 +125,18 @@ class RandomWeights {
       if (!get().contains(original + ".weight")) add(original, tensor);
       weights_.add_alias(join_name(name, tensor.name), original);
     }
-    const std::string router = join_name(name, tensors_.router);
+    if (const auto& ngrams = model_.layers[layer].ngrams)
+      add_ngram_table(name + ".ple.ple_embedding", *ngrams);
+  }
+
+  void add_moe(const std::string& layer) {
+    weights_.add_alias(layer, kEach);
+    const std::string router = join_name(layer, tensors_.router);
     add_matrix(router, floats_,
                {experts_, model_.hidden_size, settings_.has_bias(tensors_.router)});
     if (tensors_.has_selection_bias)
-      weights_.add_copy(join_name(router, kSelectionBias), DType::kFloat32, {experts_},
+      weights_.add_copy(join_name(layer, tensors_.selection_bias), DType::kFloat32, {experts_},
                         std::vector<float>(experts_).data());
-    if (const auto& ngrams = model_.layers[layer].ngrams)
-      add_ngram_table(name + ".ple.ple_embedding", *ngrams);
   }
 
   /// It is far smaller than a real one, and so lies in memory.
@@ -128,6 +161,9 @@ class RandomWeights {
   const TensorMap& tensors_ = model_.family.tensors;
   const Format floats_ = make_format("none", 0, 0, formats_.dtype);
   const int experts_ = settings_.experts().value_or(1);
+  const bool is_parallel_ =
+      std::holds_alternative<ParallelSpec>(model_.layers.front().feed_forward);
+  const int dense_layers_ = count_dense_layers(settings_);
   SyntheticWeights weights_;
   Random seeds_{0};
 };

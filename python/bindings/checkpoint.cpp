@@ -9,6 +9,7 @@
 
 #include "bindings.h"
 #include "checkpoint/import.h"
+#include "checkpoint/ngram_table.h"
 #include "checkpoint/plain.h"
 #include "core/refuse.h"
 #include "formats/quantizer.h"
@@ -136,6 +137,17 @@ class OpenCheckpoint {
   std::optional<PlainTensors> plain_;
 };
 
+using RowIndices = nb::ndarray<const std::int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+nb::any gather_rows(const MappedTable& table, const RowIndices& indices) {
+  const std::span wanted(indices.data(), indices.size());
+  return nb::borrow<nb::any>(
+      filled({std::ssize(wanted), table.columns()}, DType::kFloat32, [&](void* data) {
+        const nb::gil_scoped_release unlocked;
+        table.gather(wanted, DType::kFloat32, data);
+      }));
+}
+
 nb::dict describe(const MatrixSpec& spec) {
   nb::dict fields;
   fields["format"] = to_string(spec.format) + (spec.is_permuted() ? ", act-order" : "");
@@ -202,6 +214,11 @@ void bind_checkpoint(nb::module_& module) {
       .def("describe", [](const ExpertsSpec& layer) { return describe(layer); })
       .def("plan", plan_call);
 
+  nb::class_<MappedTable>(module, "MappedTable")
+      .def_prop_ro("rows", &MappedTable::rows)
+      .def_prop_ro("columns", &MappedTable::columns)
+      .def("gather", gather_rows);
+
   using Self = const OpenCheckpoint&;
   nb::class_<OpenCheckpoint>(module, "Checkpoint")
       .def(nb::init<const nb::bytes&>())
@@ -216,6 +233,14 @@ void bind_checkpoint(nb::module_& module) {
              return ExpertsSpec{import_glu(self.get(), prefix, options).specs()};
            })
       .def("tensors", &OpenCheckpoint::tensors)
+      .def("has_shifted_norms", [](Self self) { return has_shifted_norms(self.get()); })
+      .def(
+          "table",
+          [](Self self, const std::string& name, int columns, bool is_sequential) {
+            using enum MappedTable::Access;
+            return MappedTable(self.get(), name, columns, is_sequential ? kSequential : kRandom);
+          },
+          nb::arg("name"), nb::arg("columns"), nb::arg("is_sequential"))
       .def("read",
            [](OpenCheckpoint& self, std::string_view name) {
              return self.get().read_consistently([&] { return self.read(name); });

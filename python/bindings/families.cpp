@@ -1,5 +1,6 @@
 // What the converter and the integrations know of a model: its family, and how it is quantized.
 
+#include <fmt/format.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -27,6 +28,29 @@ void check_config(const nb::bytes& text, bool has_decoder) {
 int read_context_length(const nb::bytes& text) {
   const Config config = Config::of_model(Json::parse({text.c_str(), text.size()}, "config.json"));
   return ModelSpec(config).context_length;
+}
+
+using NamedShapes = std::vector<std::tuple<std::string, std::vector<int>>>;
+
+/// Returns all of `ModelSpec::tensors` in order, with the names and shapes of MLX's layout.
+NamedShapes decoder_tensors(const nb::bytes& text) {
+  using enum TensorSpec::Kind;
+  const Config config = Config::of_model(Json::parse({text.c_str(), text.size()}, "config.json"));
+  const ModelSpec model(config);
+  const auto layers = static_cast<int>(model.layers.size());
+  NamedShapes tensors;
+  for (int layer = 0; layer <= layers; ++layer) {
+    const std::string owner = layer < layers ? fmt::format("model.layers.{}", layer) : "model";
+    for (const TensorSpec& tensor : model.tensors(layer)) {
+      std::vector shape{tensor.rows};
+      if (tensor.kind == kMatrix || tensor.kind == kTaps) shape.push_back(tensor.columns);
+      if (tensor.kind == kTaps) shape.push_back(1);
+      tensors.emplace_back(
+          fmt::format("{}.{}{}", owner, tensor.name, tensor.kind == kMatrix ? ".weight" : ""),
+          shape);
+    }
+  }
+  return tensors;
 }
 
 /// The group size, the bits and the mode.
@@ -66,16 +90,17 @@ void bind_families(nb::module_& module) {
       .def_ro("biased", &TensorMap::biased)
       .def_ro("biased_if", &TensorMap::biased_if)
       .def_ro("has_selection_bias", &TensorMap::has_selection_bias)
+      .def_ro("selection_bias", &TensorMap::selection_bias)
       .def_ro("has_draft_layers", &TensorMap::has_draft_layers)
       .def_ro("experts_key", &TensorMap::experts_key)
       .def_ro("intermediate_size_key", &TensorMap::intermediate_size_key)
       .def_ro("top_k_key", &TensorMap::top_k_key);
   nb::class_<MlxTraits>(module, "MlxTraits")
-      .def_ro("is_written", &MlxTraits::is_written)
       .def_ro("can_tie", &MlxTraits::can_tie)
       .def_ro("reads_head_dim", &MlxTraits::reads_head_dim)
       .def_ro("unquantized", &MlxTraits::unquantized)
       .def_ro("shifted", &MlxTraits::shifted)
+      .def_ro("shift_varies", &MlxTraits::shift_varies)
       .def_ro("needs", &MlxTraits::needs)
       .def_ro("fixed", &MlxTraits::fixed)
       .def_ro("text_type", &MlxTraits::text_type);
@@ -88,6 +113,7 @@ void bind_families(nb::module_& module) {
   module.def("families", families, nb::rv_policy::copy);
   module.def("check_config", check_config);
   module.def("read_context_length", read_context_length);
+  module.def("decoder_tensors", decoder_tensors);
   module.def("policy_format", policy_format);
   module.def("check_quantization_error", check_quantization_error);
 }

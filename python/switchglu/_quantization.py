@@ -17,6 +17,8 @@ Role: TypeAlias = Literal[
     "embedding",
     "head",
     "tied_embedding",
+    "residual_gate",
+    "ngram_table",
 ]
 
 

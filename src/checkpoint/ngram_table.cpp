@@ -1,4 +1,5 @@
-// The table is the module `ngram_embedding`, or its shards `ngram_embedding.shard_N`:
+// The table is the module `ngram_embedding`, or its shards `ngram_embedding.shard_N`, which MLX's
+// converters call `ngram_embedding.shards.N`:
 //
 //     floats   weight
 //     MLX      weight, scales and any biases, in any of its formats
@@ -26,6 +27,7 @@ using importers::require;
 
 /// The table's shards have no scales of their own in FP8, so every row gets this one.
 constexpr float kUnitScale = 1;
+constexpr std::string_view kTable = ".ngram_embedding";
 
 std::vector<std::int64_t> read_constants(const Weights& weights, const std::string& name,
                                          std::int64_t count) {
@@ -37,47 +39,44 @@ std::vector<std::int64_t> read_constants(const Weights& weights, const std::stri
 
 }  // namespace
 
-NgramTable::NgramTable(const Checkpoint& checkpoint, const std::string& name, const NgramSpec& spec)
-    : spec_(spec) {
-  const Weights& weights = checkpoint.tensors();
-  multipliers_ = read_constants(weights, name + ".layer_multipliers", spec.longest);
-  head_sizes_ = read_constants(weights, name + ".ngram_heads_vocab_sizes", spec.heads());
-  head_offsets_ = read_constants(weights, name + ".ngram_heads_offsets", spec.heads());
-
-  const std::string table = name + ".ngram_embedding";
-  std::optional<float> factor;
-  for (const std::string& scale : {table + ".weight_scale", table + ".weight_scale_2"}) {
-    if (weights.contains(scale)) factor = import_floats(weights, scale, 1, {{1}, {}}).front();
-  }
-  if (weights.contains(table + ".weight")) {
-    add_shard(checkpoint, table, factor);
-  } else {
-    const auto shard = [&](std::size_t number) {
-      return fmt::format("{}.shard_{}", table, number);
-    };
-    do {
-      add_shard(checkpoint, shard(shards_.size()), factor);
-    } while (weights.contains(shard(shards_.size()) + ".weight"));
-  }
-  for (int head = 0; head < spec.heads(); ++head) {
-    const std::int64_t size = head_sizes_[head];
-    const std::int64_t offset = head_offsets_[head];
-    if (size < 1 || offset < 0 || offset > rows_ - size) {
-      refuse("{} has {} rows in {} parts, but its head {} needs {} from row {} on", table, rows_,
-             shards_.size(), head, size, offset);
-    }
-  }
+bool is_in_ngram_table(std::string_view tensor) {
+  static const std::string marker = fmt::format(".ple.ple_embedding{}.", kTable);
+  return tensor.find(marker) != std::string_view::npos;
 }
 
-void NgramTable::add_shard(const Checkpoint& checkpoint, const std::string& name,
-                           std::optional<float> factor) {
+MappedTable::MappedTable(const Checkpoint& checkpoint, const std::string& name, int columns,
+                         Access access)
+    : columns_(columns) {
+  if (columns < 1 || columns % Dequantize::kVector != 0)
+    refuse("{} would have rows of {}: expected a multiple of {}", name, columns,
+           Dequantize::kVector);
+  const Weights& weights = checkpoint.tensors();
+  std::optional<float> factor;
+  for (const std::string& scale : {name + ".weight_scale_2", name + ".weight_scale"}) {
+    if (!factor && weights.contains(scale))
+      factor = import_floats(weights, scale, 1, {{1}, {}}).front();
+  }
+  if (weights.contains(name + ".weight")) {
+    add_shard(checkpoint, name, factor, access);
+    return;
+  }
+  const std::string stem =
+      name + (entries_under(weights, name + ".shards").empty() ? ".shard_" : ".shards.");
+  const auto shard = [&] { return stem + std::to_string(shards_.size()); };
+  do {
+    add_shard(checkpoint, shard(), factor, access);
+  } while (weights.contains(shard() + ".weight"));
+}
+
+void MappedTable::add_shard(const Checkpoint& checkpoint, const std::string& name,
+                            std::optional<float> factor, Access access) {
   const Config& config = checkpoint.config();
   const Scheme scheme;
   const importers::Source source{checkpoint.tensors(), scheme, name};
   const Part codes = source.find("weight");
   if (!codes) refuse("{} is missing", codes.name);
   require(codes, {codes->dtype}, 2);
-  const Columns columns{spec_.columns / spec_.heads(), "config.json says"};
+  const Columns columns{columns_, "config.json says"};
   const bool is_fp8 = codes->dtype == DType::kE4M3;
   const bool is_nvfp4 = codes->dtype == DType::kUInt8;
   if ((is_fp8 || is_nvfp4) != factor.has_value()) {
@@ -112,7 +111,7 @@ void NgramTable::add_shard(const Checkpoint& checkpoint, const std::string& name
     }
     shard.table.stored.*member = importers::bytes_of(part);
     if (const std::optional<MappedFile> file = checkpoint.file_of(*part)) {
-      file->expect_random_reads(part->data, part->bytes());
+      if (access == Access::kRandom) file->expect_random_reads(part->data, part->bytes());
       if (shard.files.empty() || !shard.files.back().holds(part->data))
         shard.files.push_back(*file);
     } else {
@@ -121,6 +120,65 @@ void NgramTable::add_shard(const Checkpoint& checkpoint, const std::string& name
   }
   rows_ += spec.rows;
   shards_.push_back(shard);
+}
+
+const MappedTable::Shard& MappedTable::shard_of(std::int64_t row) const {
+  return *std::prev(std::ranges::upper_bound(shards_, row, {}, &Shard::first_row));
+}
+
+void MappedTable::gather(std::span<const std::int64_t> indices, DType dtype, void* rows) const {
+  for (const std::int64_t row : indices) {
+    if (row < 0 || row >= rows_) refuse("the table has {} rows, and so no row {}", rows_, row);
+  }
+  const int vectors = columns_ / Dequantize::kVector;
+  const std::int64_t count = std::ssize(indices);
+  std::vector<const Shard*> touched(count);
+  // Each row may wait for the disk, so a prompt's rows are read side by side.
+#pragma omp parallel for num_threads(thread_count()) schedule(dynamic, 16) if (count > 64)
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::int64_t row = indices[i];
+    const Shard& shard = *(touched[i] = &shard_of(row));
+    const Dequantize& table = shard.table;
+    for (int vector = 0; vector < vectors; ++vector) {
+      const std::int64_t index = (row - shard.first_row) * vectors + vector;
+      const auto values = visit_codec(table.format, [&]<class Codec>(Codec) {
+        if constexpr (std::is_same_v<Codec, Fp8>) {
+          Dequantize alone = table;
+          alone.stored.codes += index * Dequantize::kVector;
+          alone.stored.scales = reinterpret_cast<const std::byte*>(&kUnitScale);
+          return alone.values<Codec>(0);
+        } else {
+          return table.values<Codec>(index);
+        }
+      });
+      const std::int64_t at = (i * vectors + vector) * Dequantize::kVector;
+      for (int j = 0; j < Dequantize::kVector; ++j) write_float(rows, dtype, at + j, values[j]);
+    }
+  }
+  std::ranges::sort(touched);
+  touched.erase(std::ranges::unique(touched).begin(), touched.end());
+  for (const Shard* shard : touched) {
+    for (const MappedFile& file : shard->files) file.check_unchanged();
+  }
+}
+
+NgramTable::NgramTable(const Checkpoint& checkpoint, const std::string& name, const NgramSpec& spec)
+    : spec_(spec),
+      multipliers_(read_constants(checkpoint.tensors(), name + ".layer_multipliers", spec.longest)),
+      head_sizes_(
+          read_constants(checkpoint.tensors(), name + ".ngram_heads_vocab_sizes", spec.heads())),
+      head_offsets_(
+          read_constants(checkpoint.tensors(), name + ".ngram_heads_offsets", spec.heads())),
+      table_(checkpoint, name + std::string(kTable), spec.columns / spec.heads(),
+             MappedTable::Access::kRandom) {
+  for (int head = 0; head < spec.heads(); ++head) {
+    const std::int64_t size = head_sizes_[head];
+    const std::int64_t offset = head_offsets_[head];
+    if (size < 1 || offset < 0 || offset > table_.rows() - size) {
+      refuse("{}{} has {} rows in {} parts, but its head {} needs {} from row {} on", name, kTable,
+             table_.rows(), table_.shard_count(), head, size, offset);
+    }
+  }
 }
 
 std::int64_t NgramTable::row_of(std::span<const int> ids, int head) const {
@@ -138,42 +196,13 @@ std::int64_t NgramTable::row_of(std::span<const int> ids, int head) const {
   return head_offsets_[head] + (remainder < 0 ? remainder + head_sizes_[head] : remainder);
 }
 
-const NgramTable::Shard& NgramTable::shard_of(std::int64_t row) const {
-  return *std::prev(std::ranges::upper_bound(shards_, row, {}, &Shard::first_row));
-}
-
 void NgramTable::look_up(std::span<const int> ids, int first, DType dtype, void* rows) const {
-  const int heads = spec_.heads();
-  const int vectors = spec_.columns / heads / Dequantize::kVector;
-  const int count = (static_cast<int>(ids.size()) - first) * heads;
-  std::vector<const Shard*> touched(count);
-  // Each row may wait for the disk, so a prompt's rows are read side by side.
-#pragma omp parallel for num_threads(thread_count()) schedule(dynamic, 16) if (count > 4 * heads)
-  for (int i = 0; i < count; ++i) {
-    const std::int64_t row = row_of(ids.first(first + i / heads + 1), i % heads);
-    const Shard& shard = *(touched[i] = &shard_of(row));
-    const Dequantize& table = shard.table;
-    for (int vector = 0; vector < vectors; ++vector) {
-      const std::int64_t index = (row - shard.first_row) * vectors + vector;
-      const auto values = visit_codec(table.format, [&]<class Codec>(Codec) {
-        if constexpr (std::is_same_v<Codec, Fp8>) {
-          Dequantize alone = table;
-          alone.stored.codes += index * Dequantize::kVector;
-          alone.stored.scales = reinterpret_cast<const std::byte*>(&kUnitScale);
-          return alone.values<Codec>(0);
-        } else {
-          return table.values<Codec>(index);
-        }
-      });
-      const std::int64_t at = (std::int64_t{i} * vectors + vector) * Dequantize::kVector;
-      for (int j = 0; j < Dequantize::kVector; ++j) write_float(rows, dtype, at + j, values[j]);
-    }
+  std::vector<std::int64_t> indices;
+  for (std::size_t end = first + 1; end <= ids.size(); ++end) {
+    for (int head = 0; head < spec_.heads(); ++head)
+      indices.push_back(row_of(ids.first(end), head));
   }
-  std::ranges::sort(touched);
-  touched.erase(std::ranges::unique(touched).begin(), touched.end());
-  for (const Shard* shard : touched) {
-    for (const MappedFile& file : shard->files) file.check_unchanged();
-  }
+  table_.gather(indices, dtype, rows);
 }
 
 }  // namespace switchglu

@@ -12,17 +12,31 @@
 
 namespace switchglu {
 
-/// The embeddings of hashed n-grams. The table has tens of gigabytes, of which a token reads a few
-/// rows. So it stays mapped on the host whatever the model's device, and is never read whole.
-class NgramTable {
- public:
-  /// Reads the hash's constants and the table's shapes under `name`. A table that is in no file is
-  /// copied.
-  NgramTable(const Checkpoint& checkpoint, const std::string& name, const NgramSpec& spec);
+/// Returns whether a tensor holds rows or scales of an n-gram table. Its hash's constants do not.
+bool is_in_ngram_table(std::string_view tensor);
 
-  /// Writes the embedding of each of a sequence's `ids` from `first` on, as rows of `dtype`.
-  /// Refuses a file that has changed since the model was loaded.
-  void look_up(std::span<const int> ids, int first, DType dtype, void* rows) const;
+/// The rows of an n-gram table, in any of its formats. It has tens of gigabytes, so it stays mapped
+/// on the host whatever the model's device, and is never read whole.
+class MappedTable {
+ public:
+  enum class Access : std::uint8_t { kRandom, kSequential };
+
+  /// Reads the shapes of the module `name`, or of its shards. A table that is in no file is copied.
+  MappedTable(const Checkpoint& checkpoint, const std::string& name, int columns, Access access);
+
+  // A copy's shards would point into the original.
+  MappedTable(const MappedTable&) = delete;
+  MappedTable& operator=(const MappedTable&) = delete;
+  MappedTable(MappedTable&&) = default;
+  MappedTable& operator=(MappedTable&&) = default;
+  ~MappedTable() = default;
+
+  [[nodiscard]] std::int64_t rows() const { return rows_; }
+  [[nodiscard]] int columns() const { return columns_; }
+  [[nodiscard]] std::size_t shard_count() const { return shards_.size(); }
+
+  /// Writes the rows `indices` as `dtype`. Refuses a file that has changed since it was opened.
+  void gather(std::span<const std::int64_t> indices, DType dtype, void* rows) const;
 
  private:
   struct Shard {
@@ -31,17 +45,33 @@ class NgramTable {
     std::vector<MappedFile> files = {};
   };
 
-  void add_shard(const Checkpoint& checkpoint, const std::string& name,
-                 std::optional<float> factor);
-  /// Returns the row that one head reads for the last of `ids`.
-  [[nodiscard]] std::int64_t row_of(std::span<const int> ids, int head) const;
+  void add_shard(const Checkpoint& checkpoint, const std::string& name, std::optional<float> factor,
+                 Access access);
   [[nodiscard]] const Shard& shard_of(std::int64_t row) const;
 
-  NgramSpec spec_;
-  std::vector<std::int64_t> multipliers_, head_sizes_, head_offsets_;
+  int columns_;
   std::vector<Shard> shards_;
   std::int64_t rows_ = 0;
   std::vector<std::vector<std::byte>> copies_;
+};
+
+/// The embeddings of hashed n-grams, of which a token reads a few rows.
+class NgramTable {
+ public:
+  /// Reads the hash's constants and the table's shapes under `name`.
+  NgramTable(const Checkpoint& checkpoint, const std::string& name, const NgramSpec& spec);
+
+  /// Writes the embedding of each of a sequence's `ids` from `first` on, as rows of `dtype`.
+  /// Refuses a file that has changed since the model was loaded.
+  void look_up(std::span<const int> ids, int first, DType dtype, void* rows) const;
+
+ private:
+  /// Returns the row that one head reads for the last of `ids`.
+  [[nodiscard]] std::int64_t row_of(std::span<const int> ids, int head) const;
+
+  NgramSpec spec_;
+  std::vector<std::int64_t> multipliers_, head_sizes_, head_offsets_;
+  MappedTable table_;
 };
 
 }  // namespace switchglu

@@ -106,6 +106,7 @@ struct TensorMap {
   Names biased = {};
   std::map<std::string, Names> biased_if = {{"attention_bias", attention_modules()}};
   bool has_selection_bias = false;
+  std::string selection_bias = "mlp.gate.e_score_correction_bias";  ///< where it has one
   bool has_draft_layers = false;  ///< after the last layer, to predict further tokens
   /// Whether quantizing leaves `o_proj` and the head at least 8 bits.
   bool has_sensitive_outputs = false;
@@ -115,15 +116,17 @@ struct TensorMap {
   std::string top_k_key = "num_experts_per_tok";
 };
 
-/// How mlx-lm's code for the family differs from transformers'. Only the Python package reads this.
+/// How mlx-lm's code for the family differs from transformers'.
 struct MlxTraits {
-  bool is_written = true;  ///< by `switchglu quantize`; or else such checkpoints are only read
-  bool can_tie = false;    ///< whether it can use the embedding as the head
+  bool can_tie = false;  ///< whether it can use the embedding as the head
   bool reads_head_dim = true;
   Names unquantized = {};  ///< matrices that it cannot load quantized
   /// Tensors to which transformers adds 1 when it runs, and mlx-lm when it converts.
   Names shifted = {};
-  std::string_view needs = "{}";  ///< settings that only mlx-lm requires, as JSON
+  /// Whether only some of the family's converters add that 1. `switchglu quantize` then does not.
+  bool shift_varies = false;
+  /// Settings that only mlx-lm requires, as JSON. A null is one that follows from the others.
+  std::string_view needs = "{}";
   std::string_view fixed = "{}";  ///< settings that it assumes whatever config.json says, as JSON
   /// In a model with other towers, the `model_type` of the text model, which is all that it keeps.
   std::string_view text_type = {};

@@ -21,9 +21,9 @@ namespace switchglu::nn {
 namespace {
 
 /// In the order of `TensorRole`.
-constexpr auto kRoleNames =
-    std::to_array<std::string_view>({"experts", "mlp", "attention", "attention_output", "router",
-                                     "embedding", "head", "tied_embedding", "residual_gate"});
+constexpr auto kRoleNames = std::to_array<std::string_view>(
+    {"experts", "mlp", "attention", "attention_output", "router", "embedding", "head",
+     "tied_embedding", "residual_gate", "ngram_table"});
 
 /// Returns the relative L2 error that a format leaves in normally distributed weights.
 double typical_error(const CodecInfo& codec) {
@@ -119,6 +119,7 @@ int QuantizationPolicy::min_bits(TensorRole role) const {
   switch (role) {
     case TensorRole::kExperts: return 0;
     case TensorRole::kAttentionOutput: return has_sensitive_outputs_ ? 8 : 4;
+    case TensorRole::kNgramTable:
     case TensorRole::kEmbedding: return is_fine ? 4 : 8;
     case TensorRole::kHead: return is_fine && !has_sensitive_outputs_ ? 4 : 8;
     case TensorRole::kTiedEmbedding:
@@ -138,6 +139,9 @@ std::optional<Format> QuantizationPolicy::format_for(TensorRole role, std::strin
   if (format.info().bits < bits || (bits == 8 && !format.info().has_offsets)) {
     format = make_format("affine", bits, columns % 64 == 0 ? 64 : 32, dtype);
   }
+  // The table may be a third of a model, and its rows are short: 160 weights in Qwen3.8-Flash-Next.
+  if (role == TensorRole::kNgramTable && columns % format.group_size != 0)
+    format = make_format("affine", format.info().bits, 32, dtype);
   if (columns % format.group_size == 0) return format;
 
   // The experts are most of a model, so to leave them would be to ignore the request.

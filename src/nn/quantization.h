@@ -23,6 +23,7 @@ enum class TensorRole : std::uint8_t {
   kHead,
   kTiedEmbedding,  ///< an embedding that is also the head
   kResidualGate,   ///< a projection of a hyper-connection
+  kNgramTable,     ///< which only the converter quantizes, since a model leaves it in its file
 };
 
 /// Reads a name such as "attention_output".

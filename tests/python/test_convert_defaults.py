@@ -22,7 +22,11 @@ DEFAULTS = {name: json.loads(family.defaults) for name, family in FAMILIES.items
 
 @pytest.mark.parametrize("family", DEFAULTS)
 def test_the_defaults_are_those_of_transformers(family):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"needs a transformers that has {family}")
     saved = transformers.AutoConfig.for_model(family).get_text_config().to_dict()
+    if family == "qwen4_exp":  # Its indexer has no defaults, and gets qwen4_moe's.
+        saved |= {key: value for key, value in DEFAULTS["qwen4_moe"].items() if "indexer" in key}
     saved.setdefault("num_experts", saved.get("num_local_experts"))
     rope = saved["rope_parameters"]
     if "gemma" in family:

@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 
+import decoder_models
 import samples
 import test_families
 from switchglu import Model, from_pretrained
@@ -48,8 +49,7 @@ CASES = [
     ("qwen3_moe", WIDE | ROPE | {"mlp_only_layers": [0], "tie_word_embeddings": True}),
     ("qwen3_next", NEXT),
 ]
-NOT_IN_MODEL = {"deepseek_v2", "deepseek_v3", "glm4_moe"}
-NOT_IN_MODEL |= {"gemma4", "gemma4_text", "phimoe", "qwen3_next"}
+NOT_IN_MODEL = {"deepseek_v2", "deepseek_v3", "phimoe"}
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,8 @@ def assert_holds(mlx_lm, folder, theirs, family, **how):
 
 
 def test_every_family_has_a_case():
-    assert {family for family, _ in CASES} | {"gemma4", "qwen3_vl_moe"} == FAMILIES.keys()
+    """test_decoder_checkpoints.py has those of decoder_models.py."""
+    assert {*dict(CASES), *decoder_models.FAMILIES, "qwen3_vl_moe"} == FAMILIES.keys()
 
 
 @pytest.mark.parametrize("as_published", [True, False])

@@ -128,7 +128,7 @@ def test_a_bad_request_is_refused(prompt, keywords, message):
 @pytest.mark.parametrize(
     ("weights", "config", "message"),
     [
-        ({}, {"model_type": "llama"}, '"llama": expected one of gpt_oss, granitemoe, mixtral'),
+        ({}, {"model_type": "llama"}, '"llama": expected one of gemma4, .*, mixtral'),
         ({}, {"model_type": None}, "no config.json with a model_type"),
         ({}, {"num_hidden_layers": 3, "layer_types": None}, "model.layers.2 is missing"),
         ({}, {"num_hidden_layers": 1, "layer_types": None}, "layers.1.* has no place in a gpt_oss"),
@@ -137,7 +137,7 @@ def test_a_bad_request_is_refused(prompt, keywords, message):
         ({}, {"hidden_size": 256}, "embed_tokens"),
         ({}, {"num_key_value_heads": 3}, "a divisor of num_attention_heads"),
         ({}, {"num_attention_heads": 2}, "q_proj.weight has 256 rows: expected 128"),
-        ({}, {"head_dim": 24}, "a multiple of 16 up to 128"),
+        ({}, {"head_dim": 24}, "a multiple of 16 up to 512"),
         ({}, {"rms_norm_eps": -1}, "rms_norm_eps is -1"),
         ({}, {"sliding_window": 0}, "sliding_window is 0"),
         ({}, {"layer_types": ["full_attention", "linear"]}, r"layer_types.1 is .linear"),
@@ -183,15 +183,18 @@ def test_a_model_outlives_its_files(tmp_path):
     assert (model.logits([5, 6]) == Model.load(GPT_OSS).logits([5, 6])).all()
 
 
-def random_model(name, device, **sizes):
+def random_model(name, device, dtype=None, **sizes):
     format = ("affine", 4, 64)
     config = json.dumps(MODELS[name] | {"vocab_size": 500, "num_hidden_layers": 2} | sizes)
-    return _core.Model.of_seed(config, device, None, format, format, False, None, None)
+    return _core.Model.of_seed(config, device, dtype, format, format, False, None, None)
+
+
+SHRUNKEN = {"hidden_size": 128, "moe_intermediate_size": 128, "intermediate_size": 128}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_random_model_spreads_its_tokens(name, device, monkeypatch):
-    model = random_model(name, device, hidden_size=128, moe_intermediate_size=128)
+    model = random_model(name, device, **SHRUNKEN, num_hidden_layers=4)
     monkeypatch.setenv("SWITCHGLU_PROFILE", "1")
     batcher = _core.Batcher(model, 512, 1)
     batcher.submit(_core.Request(list(range(400)), 2, None, None, None, None, None, False, None))
@@ -201,6 +204,17 @@ def test_a_random_model_spreads_its_tokens(name, device, monkeypatch):
     assert prefill["distinct_experts"] > 0.95 * MODELS[name]["num_experts"]
     assert decode["distinct_experts"] == MODELS[name]["num_experts_per_tok"]
     assert all(decode[stage] > 0 for stage in ("attention", "router", "experts", "head"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_random_model_of_full_depth_decodes_varied_tokens_in_float16(name, device):
+    """A model that repeated one token would keep its few experts in the cache."""
+    sizes = SHRUNKEN | {"num_hidden_layers": MODELS[name]["num_hidden_layers"], "num_experts": 16}
+    batcher = _core.Batcher(random_model(name, device, "float16", **sizes), 256, 1)
+    batcher.submit(_core.Request(list(range(20)), 8, 0, None, None, None, None, True, None))
+    tokens = [token for _ in range(8) for _, token, _ in batcher.step()]
+    assert len(tokens) == 8
+    assert len(set(tokens)) > 4
 
 
 def test_what_does_not_fit_is_refused_with_the_numbers(device):

@@ -18,21 +18,22 @@ _GLOBAL = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key
 _COUNT = re.compile(
     r"(n|num)_.*|.*_(dim|embeddings|group|id|rank|replace|size|step|window|freq|layers)"
 )
+_SHARED = ("bos_token_id", "eos_token_id", "pad_token_id")
 
-
-FAMILIES = {
-    family.name: family for family in _core.families() if family.mlx and family.mlx.is_written
-}
+FAMILIES = {family.name: family for family in _core.families() if family.mlx}
+# mlx-lm takes a text model that was saved on its own under the type of the whole model.
+_TYPES = {f"{name}_text": family for name, family in FAMILIES.items() if family.tensors.root}
+_TYPES |= FAMILIES
 
 
 def family_of(config: Mapping[str, Any]) -> _core.Family:
     name = config.get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES:
+    if not isinstance(name, str) or name not in _TYPES:
         raise ValueError(
             f"config.json has the model_type {name!r}: expected one of {', '.join(FAMILIES)}, "
             "whose names in mlx-lm are known"
         )
-    return FAMILIES[name]
+    return _TYPES[name]
 
 
 class Config:
@@ -45,6 +46,10 @@ class Config:
         self.whole = copy.deepcopy(dict(source))
         self.text: dict[str, Any] = self.whole
         if self.tensors.root:
+            if "text_config" not in self.whole:
+                shared = {key: self.whole[key] for key in _SHARED if key in self.whole}
+                self.whole = shared | {"model_type": family.name, "text_config": self.whole}
+                self.text = self.whole
             for key in ("audio_config", "vision_config"):
                 self.whole.pop(key, None)
             self.text = self._object("text_config")
@@ -69,7 +74,11 @@ class Config:
         heads = self.count("num_attention_heads")
         self._head_dim = self.count("hidden_size") // heads
         derived = {"head_dim": self._head_dim, "num_key_value_heads": heads}
-        self._fill((derived | json.loads(self.mlx.needs)).items())
+        needs = json.loads(self.mlx.needs)
+        self._fill((derived | needs).items())
+        self._derive_rope(needs)
+        if self.mlx.shift_varies:
+            self.text["preshifted_norm_weights"] = False
         self.is_tied = any(part.get("tie_word_embeddings") for part in (self.whole, self.text))
         self.whole["vocab_size"] = self.text["vocab_size"]  # mlx-lm's Gemma looks for it outside.
 
@@ -87,6 +96,15 @@ class Config:
         """Whether `layer` is one of Gemma's with full attention, whose heads have other sizes."""
         is_gemma = "attention_k_eq_v" in self.defaults
         return is_gemma and self.text["layer_types"][layer : layer + 1] == ["full_attention"]
+
+    def decoder_tensors(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shapes of the layers' tensors outside the feed-forwards, and then of those
+        that lead to the head. It is empty if the family's `required` lists what every layer has.
+        """
+        if self.tensors.required:
+            return {}
+        config = json.dumps(self.whole).encode()
+        return {name: (*shape,) for name, shape in _core.decoder_tensors(config)}
 
     def unread(self) -> list[str]:
         """Returns the settings that mlx-lm's code for the family has no place for."""
@@ -127,6 +145,21 @@ class Config:
         else:
             self.text["rope_scaling"] = scaling | {"type": kind, "rope_type": kind}
 
+    def _derive_rope(self, needs: Mapping[str, Any]) -> None:
+        """Some of mlx-lm's families read only one of these two spellings."""
+        share = self.text.get("partial_rotary_factor")
+        if "rope_parameters" in needs:
+            given = self._object("rope_scaling") or self._object("rope_parameters")
+            stated = {"rope_theta": self.text["rope_theta"], "partial_rotary_factor": share}
+            self.text["rope_parameters"] = {"rope_type": "default"} | given | stated
+        if "rotary_dim" in needs:
+            if share is not None and not isinstance(share, int | float):
+                raise ValueError(
+                    f"config.json's partial_rotary_factor is {share!r}: expected a number"
+                )
+            if share is not None or self.text["rotary_dim"] is None:
+                self.text["rotary_dim"] = int(self.count("head_dim") * (share or 1))
+
     def _spell_layers(self) -> None:
         """transformers 5 lists by layer what sets those of full attention apart."""
         kinds = self.text.get("layer_types")
@@ -135,7 +168,7 @@ class Config:
             given = kinds if isinstance(kinds, list) else usual
             self.text["layer_types"] = [*given[: self.layers - 1], "full_attention"]
         if isinstance(kinds, list) and "linear_attention" in kinds:
-            first = [*kinds, "full_attention"].index("full_attention")
+            first = next(n for n, kind in enumerate([*kinds, None]) if kind != "linear_attention")
             self._fill([("full_attention_interval", first + 1)])
         for own in self._object("per_layer_config").values():
             if isinstance(own, dict):

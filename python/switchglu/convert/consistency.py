@@ -20,15 +20,6 @@ _SIZES = [
     ("q_a_proj", 0, "q_lora_rank"),
     ("kv_a_proj_with_mqa", 0, "kv_lora_rank + qk_rope_head_dim"),
     ("kv_a_layernorm", 0, "kv_lora_rank"),
-    ("linear_attn.A_log", 0, "linear_num_value_heads"),
-    ("linear_attn.norm", 0, "linear_value_head_dim"),
-    ("linear_attn.conv1d", 1, "linear_conv_kernel_dim"),
-    (
-        "linear_attn.conv1d",
-        0,
-        "2 * linear_num_key_heads * linear_key_head_dim"
-        " + linear_num_value_heads * linear_value_head_dim",
-    ),
 ]
 _MLA_QUERIES = "num_attention_heads * qk_nope_head_dim + num_attention_heads * qk_rope_head_dim"
 _MLA_SIZES = [
@@ -59,6 +50,12 @@ def check_consistent(config: Config, shapes: Shapes) -> None:
         if suffix == "bias" and not config.has_bias(module):
             raise ValueError(f"{name} has no place in the model that config.json describes")
     _check_sizes(config, shapes)
+    for name, shape in config.decoder_tensors().items():
+        if (stored := shapes[config.tensors.root + name]) != shape:
+            raise ValueError(
+                f"{name} has shape {list(stored)}, but config.json, with its family's defaults, "
+                f"gives {list(shape)}"
+            )
     if any(f".{config.tensors.experts}." in name for name in shapes):
         key, experts = config.tensors.top_k_key, config.count(config.tensors.experts_key)
         if (top_k := config.count(key)) > experts:
@@ -115,7 +112,7 @@ def _optional_modules(config: Config, index: int) -> dict[str, tuple[bool, str]]
         modules["self_attn.q_a_proj"] = text["q_lora_rank"] is not None, "q_lora_rank"
     if "use_qk_norm" in config.defaults:
         modules["self_attn.q_norm"] = bool(text["use_qk_norm"]), "use_qk_norm"
-    if "linear_conv_kernel_dim" in config.defaults:
+    if "full_attention_interval" in config.mlx.needs:  # mlx-lm does not read `layer_types`.
         is_full = (index + 1) % config.count("full_attention_interval") == 0
         modules["self_attn.o_proj"] = is_full, "full_attention_interval"
     return modules

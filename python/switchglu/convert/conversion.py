@@ -1,4 +1,4 @@
-"""Reads, quantizes and writes one tensor, or one expert, at a time."""
+"""Reads, quantizes and writes one tensor, one expert, or a few rows of a table at a time."""
 
 from __future__ import annotations
 
@@ -75,9 +75,9 @@ class Conversion:
                 advance(rows.size)
 
         for target in self.targets.plain:
-            values = np.atleast_1d(self._checkpoint.read(target.source))
+            values = self._checkpoint.read(target.source).reshape(target.shape or (1,))
             self._checkpoint.release()
-            append(target, target.adapt(values) if target.adapt else values)
+            append(target, values + target.offset if target.offset else values)
             del values
             self._check_error(target)
         for prefix, stacks in self.targets.experts.items():
@@ -90,6 +90,12 @@ class Conversion:
                     raise ValueError(f"{prefix} has learned biases, which its family lacks")
             for target in stacks:
                 self._check_error(target)
+        for target, (table, rows) in self.targets.tables.items():
+            step = max(1, _CHUNK // table.columns)
+            for first in rows[::step]:
+                append(target, table.gather(np.arange(first, min(first + step, rows.stop))))
+                self._checkpoint.release()
+            self._check_error(target)
 
         sizes = {"total_size": self.bytes, "total_parameters": self.weights}
         index_text = json.dumps({"metadata": sizes, "weight_map": shards.files()}, indent=4)
@@ -119,7 +125,7 @@ class Conversion:
         """A module's own entry is affine without a mode, and one without scales needs none."""
         others = {
             target.module: {"group_size": target.format.group_size, "bits": target.format.bits}
-            for target in self.targets.plain
+            for target in (*self.targets.plain, *self.targets.tables)
             if target.format and target.format != self._format
         }
         return self._format._asdict() | others

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 MAX_SHARD_BYTES = 5 << 30  # mlx-lm's
 
 _TYPES = {
+    "int64": ("I64", 8),
     "float32": ("F32", 4),
     "uint32": ("U32", 4),
     "bfloat16": ("BF16", 2),

@@ -20,8 +20,11 @@ inline std::vector<Family> minimax() {
                        .router = "block_sparse_moe.gate",
                        .biased_if = {},
                        .has_selection_bias = true,
+                       .selection_bias = "block_sparse_moe.e_score_correction_bias",
                        .experts_key = "num_local_experts",
-                       .intermediate_size_key = "intermediate_size"}}};
+                       .intermediate_size_key = "intermediate_size"},
+           .mlx = MlxTraits{.needs = R"({"shared_intermediate_size": 0, "rotary_dim": null})",
+                            .fixed = R"({"rope_scaling": null, "use_qk_norm": true})"}}};
 }
 
 }  // namespace switchglu::models

@@ -108,14 +108,19 @@ inline std::vector<Family> qwen() {
       .tensors = {.modules =
                       normed + shared_expert + delta_net +
                       under("linear_attn", {"in_proj_a", "in_proj_b", "in_proj_qkv", "in_proj_z"}),
-                  .required = {}},
-      .mlx = MlxTraits{.is_written = false, .shifted = shifted, .text_type = "qwen3_5_moe_text"}};
+                  .required = {},
+                  .root = "language_model."},
+      .mlx = MlxTraits{.can_tie = true,
+                       .shifted = shifted,
+                       .needs = R"({"full_attention_interval": 4, "rope_parameters": null})",
+                       .text_type = "qwen3_5_moe_text"}};
 
   DecoderTraits streams = hybrid;
   streams.residual = DecoderTraits::Residual::kHyperConnections;
   streams.reads_output_gate_type = streams.has_indexer = true;
-  const Family qwen4{.name = "qwen4_moe",
-                     .defaults = R"({
+  const Family qwen4{
+      .name = "qwen4_moe",
+      .defaults = R"({
         "vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40,
         "num_attention_heads": 16, "max_position_embeddings": 32768, "rms_norm_eps": 1e-06,
         "rope_theta": 10000.0, "num_key_value_heads": 2, "head_dim": 256, "attention_bias": false,
@@ -125,10 +130,21 @@ inline std::vector<Family> qwen() {
         "norm_topk_prob": true, "hc_count": 4, "hc_lowrank": 320, "ple_conv_kernel_size": 4,
         "ngram_size": 3, "heads_per_ngram": 8, "indexer_n_heads": 4, "indexer_kv_heads": 1,
         "indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4})",
-                     .router = router,
-                     .decoder = streams,
-                     .tensors = qwen3_5.tensors};
-  return {qwen2, qwen3, vision, next, qwen3_5, qwen4, qwen4.renamed("qwen4_exp")};
+      .router = router,
+      .decoder = streams,
+      .tensors = qwen3_5.tensors,
+      // No release of mlx-lm has this family, so the names are mlx-vlm's.
+      .mlx = MlxTraits{
+          .can_tie = true,
+          .shifted = {"_layernorm.weight", ".q_norm.weight", ".k_norm.weight", ".hc_norm.weight",
+                      ".norm_key.weight", ".norm_query.weight", ".norm_conv.weight"},
+          .shift_varies = true,
+          .needs = R"({"split_ngram_parts": 512})",
+          .text_type = "qwen4_moe_text"}};
+  Family preview = qwen4.renamed("qwen4_exp");
+  preview.mlx->text_type =
+      "qwen4_exp_text";  // NOLINT(*-unchecked-optional-access): it is set above
+  return {qwen2, qwen3, vision, next, qwen3_5, qwen4, preview};
 }
 
 }  // namespace switchglu::models

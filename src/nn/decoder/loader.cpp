@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <ranges>
 #include <set>
 #include <utility>
 
 #include "checkpoint/import.h"
 #include "checkpoint/importers/importers.h"
+#include "checkpoint/plain.h"
 #include "core/refuse.h"
 #include "ops/rearrange.h"
 #include "ops/top_k.h"
@@ -46,6 +46,7 @@ Loader::Loader(const Checkpoint& checkpoint, const ModelOptions& options)
   checkpoint.check_readable(body_);
   checkpoint.check_readable(head_);
   check_all_known();
+  has_shifted_norms_ = has_shifted_norms(checkpoint);
 
   if (!options.quantization) return;
   quantizer_.emplace(QuantizationPolicy(*options.quantization, spec_.family.name), dtype(),
@@ -189,21 +190,10 @@ std::optional<StoredProjection> Loader::head() const {
 
 LayerTensors Loader::layer(int index) const { return {*this, index}; }
 
-/// mlx-lm adds the one when it converts a checkpoint, and then also renames the experts.
 float Loader::norm_offset(std::string_view name) const {
   const Family& family = spec_.family;
   if (!family.decoder.value_or(DecoderTraits{}).norms_add_one) return 0;
-  const auto is_converted = [&](int index) {
-    return has(join_name(layer_name(index), family.tensors.experts));
-  };
-  if (std::ranges::none_of(std::views::iota(0, static_cast<int>(spec_.layers.size())),
-                           is_converted))
-    return 1;
-  if (!family.mlx) {
-    refuse(
-        "{} is in MLX's layout, which does not show whether a {} model's norms include their one",
-        name, family.name);
-  }
+  if (!has_shifted_norms_ || !family.mlx) return 1;
   const auto is_shifted = [&](const std::string& end) { return name.ends_with(end); };
   return std::ranges::any_of(family.mlx->shifted, is_shifted) ? 0 : 1;
 }

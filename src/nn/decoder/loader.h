@@ -70,6 +70,7 @@ class Loader {
   std::string body_;              ///< what holds the embedding, the layers and the final norm
   std::string embedding_, head_;  ///< the same name where they are tied
   ModelSpec spec_;
+  bool has_shifted_norms_ = false;
   std::optional<Quantizer> quantizer_;
 };
 

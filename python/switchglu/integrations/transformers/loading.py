@@ -25,7 +25,7 @@ from ...torch._modules import resolve_device
 from ..layers import DeclinedError, PathWatch
 from . import config as hf_config
 from . import experts as hf_experts
-from . import mlx_names, rules
+from . import mlx_names, ngrams, rules
 
 _FLOATS = ("float32", "float16", "bfloat16")
 _DECODER_LAYER = re.compile(r".*?layers\.(\d+)\.")
@@ -68,7 +68,8 @@ def load(
         raise ValueError(f"a decoder layer has several sets of experts among {_some(layers)}")
     if mlx_names.wrote(layers):
         config = hf_config.model_config(mlx_names.text_settings(settings))
-        readers = mlx_names.restore(settings["model_type"], readers)
+        is_shifted = checkpoint.has_shifted_norms()
+        readers = mlx_names.restore(settings["model_type"], readers, has_shifted_norms=is_shifted)
         prefixes = {mlx_names.rename(layer): prefix for layer, prefix in prefixes.items()}
     else:
         config = hf_config.model_config(settings)
@@ -90,6 +91,12 @@ def load(
         hf_experts.warm(layer, chosen, hf_experts.top_k_of(module))
         hf_experts.guard_moves(model, key, layer.device)
         hf_experts.attach(module, layer, watch, is_quantized=_is_quantized(metadata))
+    for key, shape in model.hf_quantizer.tables.items():
+        stored = (
+            f"{prefixes[_decoder_layer(key)].partition('layers.')[0]}{key[key.index('layers.') :]}"
+        )
+        table = ngrams.MappedEmbedding(checkpoint, stored, shape).to(device, chosen)
+        model.set_submodule(key, table)
     _finish(model, name, folder)
     checkpoint.check_unchanged()  # Each layer opened the files anew.
     return model
@@ -195,7 +202,7 @@ class Settings(QuantizationConfigMixin):  # type: ignore[misc]
 
 @register_quantizer(hf_experts.NAME)
 class Quantizer(HfQuantizer):  # type: ignore[misc]
-    """Keeps transformers from loading the experts. It is removed once they are attached."""
+    """Keeps transformers from loading the experts and n-gram tables, until ours are attached."""
 
     is_trainable = False
 
@@ -217,6 +224,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
                 raise ValueError(f"switchglu cannot run {name}: {error}") from error
             self.shapes[name] = rules.shape_of(module)
             hf_experts.drop_weights(module)
+        self.tables = ngrams.drop_tables(model)
         self._other_shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:

@@ -36,7 +36,7 @@ def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
         return settings
     shared = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "dtype")
     text = {key: settings[key] for key in (*shared, "torch_dtype") if key in settings}
-    text |= {k: v for k, v in (settings.get("text_config") or {}).items() if v is not None}
+    text |= {k: v for k, v in (settings.get("text_config") or settings).items() if v is not None}
     if text_type == f"{family}_text":
         return text | {"model_type": text_type}
     # On text alone, the three axes of M-RoPE move together, so this is a model of a plain family.
@@ -49,7 +49,7 @@ def rename(name: str) -> str:
     return name.removeprefix(_TEXT)
 
 
-def restore(family: str, readers: Readers) -> Readers:
+def restore(family: str, readers: Readers, *, has_shifted_norms: bool) -> Readers:
     """Returns the tensors as Hugging Face's checkpoints name and hold them."""
     if any(name.startswith(_TEXT) for name in readers):
         if others := sorted({n.partition(".")[0] for n in readers if not n.startswith(_TEXT)}):
@@ -59,7 +59,7 @@ def restore(family: str, readers: Readers) -> Readers:
             )
         readers = {rename(name): read for name, read in readers.items() if name.startswith(_TEXT)}
     readers, shifted = _join_latent_projections(readers), tuple(_TRAITS[family].shifted)
-    return _unshift_norms(readers, shifted) if shifted else readers
+    return _undo_changes(readers, shifted if has_shifted_norms else ()) if shifted else readers
 
 
 def _join_latent_projections(readers: Readers) -> Readers:
@@ -78,8 +78,10 @@ def _join_latent_projections(readers: Readers) -> Readers:
     return restored
 
 
-def _unshift_norms(readers: Readers, shifted: tuple[str, ...]) -> Readers:
-    """transformers adds 1 to these norms' weights when it runs, and mlx-lm when it converts."""
+def _undo_changes(readers: Readers, shifted: tuple[str, ...]) -> Readers:
+    """mlx-lm transposes a convolution's weights, and adds to the `shifted` norms' the 1 that
+    transformers adds when it runs.
+    """
 
     def restored(name: str) -> Any:
         tensor = readers[name]()
