@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "checkpoint/names.h"
@@ -27,7 +28,7 @@ class RandomWeights {
     const int hidden_size = model.hidden_size;
     add_matrix(
         "model.embed_tokens", formats.others, {model.vocab_size, hidden_size},
-        kEmbeddingDeviation * std::sqrt(static_cast<float>(hidden_size)) / model.embedding_scale);
+        embedding_deviation_ * std::sqrt(static_cast<float>(hidden_size)) / model.embedding_scale);
     if (!settings.ties_embeddings())
       add_matrix("lm_head", formats.others, {model.vocab_size, hidden_size});
     add_experts();
@@ -40,8 +41,6 @@ class RandomWeights {
   [[nodiscard]] const Weights& get() const { return weights_.weights(); }
 
  private:
-  static constexpr float kEmbeddingDeviation = 16;
-
   struct Size {
     int rows, columns;
     bool has_bias = false;
@@ -61,10 +60,10 @@ class RandomWeights {
     weights_.add_copy(name, formats_.dtype, {std::ssize(values)}, stored.data());
   }
 
-  /// A tied head would predict each token to follow itself, so that decoding kept to the same few
-  /// experts. Random signs in the final norm prevent that, and its size makes the logits about 1.
+  /// A tied head would predict each token to follow itself, with logits far past any soft cap.
+  /// Random signs in the final norm prevent that, and its size makes the logits about 1.
   void untie_head(const std::string& norm) {
-    const float size = model_.embedding_scale / kEmbeddingDeviation /
+    const float size = model_.embedding_scale / embedding_deviation_ /
                        std::sqrt(static_cast<float>(model_.hidden_size));
     std::vector<float> values(get().at(norm).shape.elements());
     for (float& value : values) value = seeds_.below(2) == 0 ? size : -size;
@@ -73,13 +72,16 @@ class RandomWeights {
 
   void add(const std::string& name, const TensorSpec& tensor) {
     // Random factors of the whole residual would compound from layer to layer.
-    if (tensor.name == "layer_scalar") return add_values(name, {1});
-    if (tensor.kind == TensorSpec::Kind::kMatrix)
-      return add_matrix(name, formats_.others, {tensor.rows, tensor.columns, tensor.needs_bias});
-    const Shape shape = tensor.kind == TensorSpec::Kind::kTaps
-                            ? Shape{tensor.rows, 1, tensor.columns}
-                            : Shape{tensor.rows};
-    weights_.add_factors(name, formats_.dtype, shape, seeds_.bits());
+    if (tensor.name == "layer_scalar") {
+      add_values(name, {1});
+    } else if (tensor.kind == TensorSpec::Kind::kMatrix) {
+      add_matrix(name, formats_.others, {tensor.rows, tensor.columns, tensor.needs_bias});
+    } else {
+      const Shape shape = tensor.kind == TensorSpec::Kind::kTaps
+                              ? Shape{tensor.rows, 1, tensor.columns}
+                              : Shape{tensor.rows};
+      weights_.add_factors(name, formats_.dtype, shape, seeds_.bits());
+    }
   }
 
   void add_glu(const std::string& name, int experts, int intermediate_size, bool has_bias = false) {
@@ -142,6 +144,7 @@ class RandomWeights {
   /// It is far smaller than a real one, and so lies in memory.
   void add_ngram_table(const std::string& name, const NgramSpec& spec) {
     constexpr int kHeadRows = 10'007;
+    const int head_columns = spec.columns / spec.heads();
     const auto add_constants = [&](const char* suffix, int count, const auto& value) {
       std::vector<std::int64_t> values(count);
       for (int i = 0; i < count; ++i) values[i] = value(i);
@@ -151,8 +154,7 @@ class RandomWeights {
                   [&](int) { return static_cast<std::int64_t>(seeds_.bits() >> 24 | 1); });
     add_constants("ngram_heads_vocab_sizes", spec.heads(), [](int) { return +kHeadRows; });
     add_constants("ngram_heads_offsets", spec.heads(), [](int head) { return head * kHeadRows; });
-    add_matrix(name + ".ngram_embedding", floats_,
-               {spec.heads() * kHeadRows, spec.columns / spec.heads()});
+    add_matrix(name + ".ngram_embedding", floats_, {spec.heads() * kHeadRows, head_columns});
   }
 
   const ModelConfig& settings_;
@@ -164,6 +166,8 @@ class RandomWeights {
   const bool is_parallel_ =
       std::holds_alternative<ParallelSpec>(model_.layers.front().feed_forward);
   const int dense_layers_ = count_dense_layers(settings_);
+  /// The layers have the same weights, so what they add grows in step with their number.
+  const float embedding_deviation_ = std::max(16.0F, static_cast<float>(model_.layers.size()) - 32);
   SyntheticWeights weights_;
   Random seeds_{0};
 };

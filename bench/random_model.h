@@ -17,7 +17,8 @@ struct ModelFormats {
 ///
 /// Each layer has a router of its own. Its other weights have the first layer's values, but their
 /// own memory. The embedding outweighs what the layers add, so that different tokens go to
-/// unrelated experts; otherwise random layers make all tokens alike.
+/// unrelated experts; otherwise random layers make all tokens alike. An n-gram table has only
+/// about ten thousand rows for each head.
 Model random_model(std::string_view config, const ModelFormats& formats,
                    const ModelOptions& options);
 

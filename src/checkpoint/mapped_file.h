@@ -18,8 +18,8 @@ class MappedFile {
 
   [[nodiscard]] std::string_view bytes() const { return bytes_; }
   [[nodiscard]] bool holds(const void* byte) const {
-    return std::less_equal<const void*>()(bytes_.data(), byte) &&
-           std::less<const void*>()(byte, bytes_.data() + bytes_.size());
+    return std::less_equal<>()(bytes_.data(), byte) &&
+           std::less<>()(byte, bytes_.data() + bytes_.size());
   }
   /// Says that some of its bytes will be read at random, so that the system does not read ahead.
   void expect_random_reads(const void* first, std::size_t count) const;

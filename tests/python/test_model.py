@@ -9,6 +9,7 @@ import pytest
 
 import samples
 from switchglu import Model, _core
+from switchglu.cli.bench_model import Source
 from switchglu.cli.shapes import MODELS
 
 GPT_OSS = samples.REFERENCE / "models" / "gpt_oss"
@@ -207,14 +208,34 @@ def test_a_random_model_spreads_its_tokens(name, device, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_random_model_of_full_depth_decodes_varied_tokens_in_float16(name, device):
-    """A model that repeated one token would keep its few experts in the cache."""
-    sizes = SHRUNKEN | {"num_hidden_layers": MODELS[name]["num_hidden_layers"], "num_experts": 16}
-    batcher = _core.Batcher(random_model(name, device, "float16", **sizes), 256, 1)
-    batcher.submit(_core.Request(list(range(20)), 8, 0, None, None, None, None, True, None))
-    tokens = [token for _ in range(8) for _, token, _ in batcher.step()]
-    assert len(tokens) == 8
-    assert len(set(tokens)) > 4
+def test_a_random_model_of_full_depth_stays_spread_and_finite(name, device, monkeypatch):
+    """Routing at random, 64 tokens would use nearly all of 32 experts."""
+    sizes = {"num_hidden_layers": MODELS[name]["num_hidden_layers"], "num_experts": 32}
+    model = random_model(name, device, "float16", **SHRUNKEN | sizes)
+    monkeypatch.setenv("SWITCHGLU_PROFILE", "1")
+    batcher = _core.Batcher(model, 256, 1)
+    batcher.submit(_core.Request(list(range(64)), 4, 0, None, None, None, None, True, None))
+    assert [batcher.step()[0][2] for _ in range(4)] == [None, None, None, "length"]
+    assert batcher.profile()["prefill"]["distinct_experts"] > 0.8 * 32
+
+
+def test_a_random_model_with_a_tied_head_does_not_repeat_a_token(device):
+    batcher = _core.Batcher(random_model("gemma-4-26b-a4b", device, **SHRUNKEN), 256, 1)
+    following = []
+    for token in range(20):
+        batcher.submit(_core.Request([token], 1, 0, None, None, None, None, True, None))
+        following.append(batcher.step()[0][1])
+    assert sum(token == new for token, new in enumerate(following)) <= 2
+    assert len(set(following)) > 15
+
+
+@pytest.mark.parametrize("mode", ["affine", "mxfp4"])
+@pytest.mark.parametrize("name", ["qwen4-35b-a3b", "gemma-4-26b-a4b", "glm-4.5-air"])
+def test_the_bench_command_loads_a_random_model_by_name(name, mode, monkeypatch):
+    sizes = SHRUNKEN | {"num_hidden_layers": 4, "vocab_size": 500}
+    monkeypatch.setitem(MODELS, name, MODELS[name] | sizes)
+    model = Source(name.upper(), "cpu", None, None, None, mode, False, None).load()
+    assert model.family == MODELS[name]["model_type"]
 
 
 def test_what_does_not_fit_is_refused_with_the_numbers(device):

@@ -20,7 +20,7 @@ def model_config(settings: dict[str, Any]) -> Any:
         raise ValueError(f"transformers {transformers.__version__} has no model_type {family!r}")
     kind = transformers.CONFIG_MAPPING[family]
     try:
-        return kind.from_dict(_mended(kind, settings))
+        return kind.from_dict(_mended(kind, _with_rotary_share(settings)))
     except Exception as error:
         # Those of its validators share no base class.
         raise ValueError(f"transformers refuses config.json: {error}") from error
@@ -47,6 +47,16 @@ def generation_config(settings: dict[str, Any]) -> Any:
         if key.endswith(("_id", "_tokens", "_length", "top_k", "num_beams")):
             settings[key] = _whole(value)
     return transformers.GenerationConfig.from_dict(settings)
+
+
+def _with_rotary_share(settings: dict[str, Any]) -> dict[str, Any]:
+    """MiniMax-M2 is published with `rotary_dim`, which transformers 5.17 ignores."""
+    levels = (settings, settings.get("rope_parameters") or {})
+    is_stated = any(level.get("partial_rotary_factor") for level in levels)
+    if settings["model_type"] != "minimax_m2" or is_stated or not settings.get("rotary_dim"):
+        return settings
+    head_dim = settings.get("head_dim") or transformers.MiniMaxM2Config.head_dim
+    return settings | {"partial_rotary_factor": settings["rotary_dim"] / head_dim}
 
 
 def _mended(kind: Any, settings: dict[str, Any]) -> dict[str, Any]:
