@@ -9,6 +9,7 @@ import pytest
 
 import samples
 from switchglu import Model, _core
+from switchglu.cli.bench_model import Source
 from switchglu.cli.shapes import MODELS
 
 GPT_OSS = samples.REFERENCE / "models" / "gpt_oss"
@@ -128,7 +129,7 @@ def test_a_bad_request_is_refused(prompt, keywords, message):
 @pytest.mark.parametrize(
     ("weights", "config", "message"),
     [
-        ({}, {"model_type": "llama"}, '"llama": expected one of gpt_oss, granitemoe, mixtral'),
+        ({}, {"model_type": "llama"}, '"llama": expected one of gemma4, .*, mixtral'),
         ({}, {"model_type": None}, "no config.json with a model_type"),
         ({}, {"num_hidden_layers": 3, "layer_types": None}, "model.layers.2 is missing"),
         ({}, {"num_hidden_layers": 1, "layer_types": None}, "layers.1.* has no place in a gpt_oss"),
@@ -137,7 +138,7 @@ def test_a_bad_request_is_refused(prompt, keywords, message):
         ({}, {"hidden_size": 256}, "embed_tokens"),
         ({}, {"num_key_value_heads": 3}, "a divisor of num_attention_heads"),
         ({}, {"num_attention_heads": 2}, "q_proj.weight has 256 rows: expected 128"),
-        ({}, {"head_dim": 24}, "a multiple of 16 up to 128"),
+        ({}, {"head_dim": 24}, "a multiple of 16 up to 512"),
         ({}, {"rms_norm_eps": -1}, "rms_norm_eps is -1"),
         ({}, {"sliding_window": 0}, "sliding_window is 0"),
         ({}, {"layer_types": ["full_attention", "linear"]}, r"layer_types.1 is .linear"),
@@ -183,15 +184,18 @@ def test_a_model_outlives_its_files(tmp_path):
     assert (model.logits([5, 6]) == Model.load(GPT_OSS).logits([5, 6])).all()
 
 
-def random_model(name, device, **sizes):
+def random_model(name, device, dtype=None, **sizes):
     format = ("affine", 4, 64)
     config = json.dumps(MODELS[name] | {"vocab_size": 500, "num_hidden_layers": 2} | sizes)
-    return _core.Model.of_seed(config, device, None, format, format, False, None, None)
+    return _core.Model.of_seed(config, device, dtype, format, format, False, None, None)
+
+
+SHRUNKEN = {"hidden_size": 128, "moe_intermediate_size": 128, "intermediate_size": 128}
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_random_model_spreads_its_tokens(name, device, monkeypatch):
-    model = random_model(name, device, hidden_size=128, moe_intermediate_size=128)
+    model = random_model(name, device, **SHRUNKEN, num_hidden_layers=4)
     monkeypatch.setenv("SWITCHGLU_PROFILE", "1")
     batcher = _core.Batcher(model, 512, 1)
     batcher.submit(_core.Request(list(range(400)), 2, None, None, None, None, None, False, None))
@@ -201,6 +205,37 @@ def test_a_random_model_spreads_its_tokens(name, device, monkeypatch):
     assert prefill["distinct_experts"] > 0.95 * MODELS[name]["num_experts"]
     assert decode["distinct_experts"] == MODELS[name]["num_experts_per_tok"]
     assert all(decode[stage] > 0 for stage in ("attention", "router", "experts", "head"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_random_model_of_full_depth_stays_spread_and_finite(name, device, monkeypatch):
+    """Routing at random, 64 tokens would use nearly all of 32 experts."""
+    sizes = {"num_hidden_layers": MODELS[name]["num_hidden_layers"], "num_experts": 32}
+    model = random_model(name, device, "float16", **SHRUNKEN | sizes)
+    monkeypatch.setenv("SWITCHGLU_PROFILE", "1")
+    batcher = _core.Batcher(model, 256, 1)
+    batcher.submit(_core.Request(list(range(64)), 4, 0, None, None, None, None, True, None))
+    assert [batcher.step()[0][2] for _ in range(4)] == [None, None, None, "length"]
+    assert batcher.profile()["prefill"]["distinct_experts"] > 0.8 * 32
+
+
+def test_a_random_model_with_a_tied_head_does_not_repeat_a_token(device):
+    batcher = _core.Batcher(random_model("gemma-4-26b-a4b", device, **SHRUNKEN), 256, 1)
+    following = []
+    for token in range(20):
+        batcher.submit(_core.Request([token], 1, 0, None, None, None, None, True, None))
+        following.append(batcher.step()[0][1])
+    assert sum(token == new for token, new in enumerate(following)) <= 2
+    assert len(set(following)) > 15
+
+
+@pytest.mark.parametrize("mode", ["affine", "mxfp4"])
+@pytest.mark.parametrize("name", ["qwen4-35b-a3b", "gemma-4-26b-a4b", "glm-4.5-air"])
+def test_the_bench_command_loads_a_random_model_by_name(name, mode, monkeypatch):
+    sizes = SHRUNKEN | {"num_hidden_layers": 4, "vocab_size": 500}
+    monkeypatch.setitem(MODELS, name, MODELS[name] | sizes)
+    model = Source(name.upper(), "cpu", None, None, None, mode, False, None).load()
+    assert model.family == MODELS[name]["model_type"]
 
 
 def test_what_does_not_fit_is_refused_with_the_numbers(device):
