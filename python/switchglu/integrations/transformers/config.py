@@ -8,7 +8,12 @@ from typing import Any
 
 import transformers
 
+from ... import _core
+
 _QUANTIZATION = ("quantization", "quantization_config")
+_WITH_ROTARY_DIM = {
+    each.name for each in _core.families() if each.mlx and "rotary_dim" in each.mlx.needs
+}
 
 
 def model_config(settings: dict[str, Any]) -> Any:
@@ -20,7 +25,7 @@ def model_config(settings: dict[str, Any]) -> Any:
         raise ValueError(f"transformers {transformers.__version__} has no model_type {family!r}")
     kind = transformers.CONFIG_MAPPING[family]
     try:
-        return kind.from_dict(_mended(kind, _with_rotary_share(settings)))
+        return kind.from_dict(_mended(kind, _with_rotary_share(kind, settings)))
     except Exception as error:
         # Those of its validators share no base class.
         raise ValueError(f"transformers refuses config.json: {error}") from error
@@ -49,13 +54,13 @@ def generation_config(settings: dict[str, Any]) -> Any:
     return transformers.GenerationConfig.from_dict(settings)
 
 
-def _with_rotary_share(settings: dict[str, Any]) -> dict[str, Any]:
+def _with_rotary_share(kind: Any, settings: dict[str, Any]) -> dict[str, Any]:
     """MiniMax-M2 is published with `rotary_dim`, which transformers 5.17 ignores."""
     levels = (settings, settings.get("rope_parameters") or {})
     is_stated = any(level.get("partial_rotary_factor") for level in levels)
-    if settings["model_type"] != "minimax_m2" or is_stated or not settings.get("rotary_dim"):
+    if kind.model_type not in _WITH_ROTARY_DIM or is_stated or not settings.get("rotary_dim"):
         return settings
-    head_dim = settings.get("head_dim") or transformers.MiniMaxM2Config.head_dim
+    head_dim = settings.get("head_dim") or kind.head_dim
     return settings | {"partial_rotary_factor": settings["rotary_dim"] / head_dim}
 
 
