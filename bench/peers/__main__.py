@@ -21,7 +21,9 @@ def parse_arguments() -> argparse.Namespace:
         description="Time switchglu, the floor and other libraries on one layer with cold weights.",
     )
     add = parser.add_argument
-    add("--shape", choices=SHAPES, default=DEFAULT_SHAPE)
+    # The peers' arms have no GeGLU.
+    shapes = [name for name, shape in SHAPES.items() if shape.activation != "geglu"]
+    add("--shape", choices=shapes, default=DEFAULT_SHAPE)
     add("--tokens", help="counts, separated by commas")
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="of x")
     add("--bits", type=int, choices=[4, 8], default=4, help="of affine weights")
