@@ -51,10 +51,8 @@ class DeltaRule : public OnEveryTarget {
         positions_[slot] += count;
         segments.tokens += count;
       }
-      std::vector<std::byte> narrow(rows.size() * size_of(dtype_));
-      for (std::int64_t i = 0; i < std::ssize(rows); ++i)
-        write_float(narrow.data(), dtype_, i, rows[i]);
-      const bench::Array x = copy_of({narrow.data(), dtype_, {std::ssize(rows)}});
+      bench::Array x(device_, dtype_, {std::ssize(rows)});
+      x.write(rows);
       const auto device_list = upload<Segment>(device_, list);
       const auto device_of_token = upload<int>(device_, of_token);
       segments.list = device_list.get();

@@ -31,10 +31,9 @@ class Indexer : public OnEveryTarget {
   }
 
   static bench::Array array_of(const std::vector<float>& values, DType dtype) {
-    std::vector<std::byte> bytes(values.size() * size_of(dtype));
-    for (std::int64_t i = 0; i < std::ssize(values); ++i)
-      write_float(bytes.data(), dtype, i, values[i]);
-    return copy_of({bytes.data(), dtype, {std::ssize(values)}});
+    bench::Array array(GetParam().device, dtype, {std::ssize(values)});
+    array.write(values);
+    return array;
   }
 
   template <class Op>
