@@ -200,8 +200,10 @@ TEST_P(DeltaRule, MatchesFloat64InChunksAndInSingleTokens) {
                                               {{1, 1}, {2, 5}, {0, 1}},
                                               {{1, 1}, {0, 1}, {2, 1}},
                                               {{0, 64}, {1, 31}, {2, 3}}};
-  for (const auto& [heads, taps] :
-       {std::pair{DeltaHeads{2, 4, 128, 128}, 4}, {{1, 5, 48, 80}, 2}, {{3, 3, 16, 16}, 1}}) {
+  for (const auto& [heads, taps] : {std::pair{DeltaHeads{2, 4, 128, 128}, 4},
+                                    {{1, 5, 48, 80}, 2},
+                                    {{3, 3, 16, 16}, 1},
+                                    {{2, 6, 64, 32}, kMaxTaps}}) {
     for (const DType dtype : kFloatTypes) {
       SCOPED_TRACE(testing::Message() << to_string(dtype) << ", keys of " << heads.key_dim);
       Layer layer(heads, taps, dtype);

@@ -51,6 +51,9 @@ struct ChunkedParams {
 /// One key head of one chunk.
 template <class X>
 class ChunkPreparation {
+  static constexpr int kWarpTokens = kChunkTokens / kChunkedWarps;
+  static constexpr int kLaneColumns = kMaxDeltaDim / kWarpSize;
+
  public:
   struct alignas(16) Shared {
     X vectors[2][kChunkTokens][kHeadStride / 2];        ///< Q and K
@@ -61,7 +64,7 @@ class ChunkPreparation {
       : params_(params), first_(first_token), shared_(shared) {}
 
   __device__ void run() const {
-    convolve();
+    for (int part = 0; part < 2 + heads_.group(); ++part) prepare_vectors(part);
     __syncthreads();
     multiply();
     __syncthreads();
@@ -70,42 +73,70 @@ class ChunkPreparation {
   }
 
  private:
-  /// A warp takes one vector of one token at a time.
-  __device__ void convolve() const {
-    constexpr int kLaneColumns = kMaxDeltaDim / kWarpSize;
-    for (int part = 0; part < 2 + heads_.group(); ++part) {
-      const bool is_value = part >= 2;
-      const int head = key_head_ * heads_.group() + part - 2;
-      const int number =
-          is_value ? 2 * heads_.key_heads + head : part * heads_.key_heads + key_head_;
-      const int channel = is_value ? heads_.value_channel(head) : number * heads_.key_dim;
-      const int size = is_value ? heads_.value_dim : heads_.key_dim;
-#pragma unroll 2
-      for (int row = warp_; row < kChunkTokens; row += kChunkedWarps) {
-        float values[kLaneColumns];
-        float squares = 0;
+  /// Convolves this lane's columns of the warp's tokens, with all of the loads in flight at once.
+  /// Columns past `size` are zeros.
+  __device__ __forceinline__ void convolve(float (&sums)[kWarpTokens][kLaneColumns], int channel,
+                                           int size) const {
+    constexpr int kEarlier = kMaxTaps - 1;
+    const Convolution& convolution = op_.convolution;
+    const int last_tap = convolution.taps - 1;
+    X inputs[kEarlier + kWarpTokens][kLaneColumns] = {};
 #pragma unroll
-        for (int i = 0; i < kLaneColumns; ++i) {
-          const int column = i * kWarpSize + lane_;
-          const float sum = row < count_ && column < size
-                                ? op_.convolution.value<X>(segment_, first_ - segment_.first + row,
-                                                           channel + column)
-                                : 0;
-          values[i] = sum * ptx::sigmoid(sum);
-          squares += values[i] * values[i];
-        }
-        // The queries' 1 / sqrt(key_dim) waits for the result, so that float16 keeps their digits.
-        const float factor =
-            is_value ? 1 : rsqrtf(CooperativeWarp::sum(squares) + GatedDeltaRule::kUnitEpsilon);
+    for (int i = -kEarlier; i < kWarpTokens; ++i) {
+      const int row = warp_ * kWarpTokens + i;
+      if (i < -last_tap || row >= count_) continue;
+      const X* from = convolution.inputs<X>(segment_, first_ - segment_.first + row, last_tap);
 #pragma unroll
-        for (int i = 0; i < kLaneColumns; ++i) {
-          const X value = from_float<X>(values[i] * factor);
-          if (!is_value) shared_.vectors[part][row][i * kWarpSize + lane_] = value;
-          if (row < count_) params_.vector<X>(first_ + row, number)[i * kWarpSize + lane_] = value;
-        }
+      for (int j = 0; j < kLaneColumns; ++j) {
+        if (from != nullptr && column_of(j) < size)
+          inputs[kEarlier + i][j] = from[channel + column_of(j)];
+      }
+    }
+#pragma unroll
+    for (int age = 0; age < kMaxTaps; ++age) {
+      if (age > last_tap) break;
+      const float* weights =
+          convolution.weights + (last_tap - age) * convolution.channels + channel;
+#pragma unroll
+      for (int j = 0; j < kLaneColumns; ++j) {
+        const float weight = weights[min(column_of(j), size - 1)];
+#pragma unroll
+        for (int i = 0; i < kWarpTokens; ++i)
+          sums[i][j] += weight * to_float(inputs[kEarlier + i - age][j]);
       }
     }
   }
+
+  /// Makes the warp's tokens' q for `part` 0, their k for 1, and then each head's v.
+  __device__ __forceinline__ void prepare_vectors(int part) const {
+    const bool is_value = part >= 2;
+    const int head = key_head_ * heads_.group() + part - 2;
+    const int number = is_value ? 2 * heads_.key_heads + head : part * heads_.key_heads + key_head_;
+    float values[kWarpTokens][kLaneColumns] = {};
+    convolve(values, is_value ? heads_.value_channel(head) : number * heads_.key_dim,
+             is_value ? heads_.value_dim : heads_.key_dim);
+#pragma unroll
+    for (int i = 0; i < kWarpTokens; ++i) {
+      const int row = warp_ * kWarpTokens + i;
+      float squares = 0;
+#pragma unroll
+      for (float& value : values[i]) {
+        value = row < count_ ? value * ptx::sigmoid(value) : 0;
+        squares += value * value;
+      }
+      // The queries' 1 / sqrt(key_dim) waits for the result, so that float16 keeps their digits.
+      const float factor =
+          is_value ? 1 : rsqrtf(CooperativeWarp::sum(squares) + GatedDeltaRule::kUnitEpsilon);
+#pragma unroll
+      for (int j = 0; j < kLaneColumns; ++j) {
+        const X value = from_float<X>(values[i][j] * factor);
+        if (!is_value) shared_.vectors[part][row][column_of(j)] = value;
+        if (row < count_) params_.vector<X>(first_ + row, number)[column_of(j)] = value;
+      }
+    }
+  }
+
+  __device__ int column_of(int j) const { return j * kWarpSize + lane_; }
 
   /// A warp has 16 rows of one of the two products.
   __device__ void multiply() const {
