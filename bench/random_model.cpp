@@ -154,7 +154,8 @@ class RandomWeights {
                   [&](int) { return static_cast<std::int64_t>(seeds_.bits() >> 24 | 1); });
     add_constants("ngram_heads_vocab_sizes", spec.heads(), [](int) { return +kHeadRows; });
     add_constants("ngram_heads_offsets", spec.heads(), [](int head) { return head * kHeadRows; });
-    add_matrix(name + ".ngram_embedding", floats_, {spec.heads() * kHeadRows, head_columns});
+    add_matrix(name + ".ngram_embedding", floats_,
+               {round_up(spec.heads() * kHeadRows, spec.row_multiple), head_columns});
   }
 
   const ModelConfig& settings_;

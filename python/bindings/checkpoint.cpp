@@ -206,6 +206,16 @@ nb::dict plan_call(const ExpertsSpec& layer, std::int64_t tokens, int top_k, std
   return to_dict(experts.explain(plan, tokens, options));
 }
 
+/// Opens it to be read from end to end.
+NgramTable open_ngram_table(const OpenCheckpoint& checkpoint, const std::string& name) {
+  const ModelSpec model(checkpoint.get().config());
+  for (const LayerSpec& layer : model.layers) {
+    if (layer.ngrams)
+      return {checkpoint.get(), name, *layer.ngrams, MappedTable::Access::kSequential};
+  }
+  refuse("{} has no place in a model without ple_layer_ids", name);
+}
+
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
@@ -218,6 +228,7 @@ void bind_checkpoint(nb::module_& module) {
       .def_prop_ro("rows", &MappedTable::rows)
       .def_prop_ro("columns", &MappedTable::columns)
       .def("gather", gather_rows);
+  nb::class_<NgramTable>(module, "NgramTable").def_prop_ro("table", &NgramTable::table);
 
   using Self = const OpenCheckpoint&;
   nb::class_<OpenCheckpoint>(module, "Checkpoint")
@@ -234,13 +245,11 @@ void bind_checkpoint(nb::module_& module) {
            })
       .def("tensors", &OpenCheckpoint::tensors)
       .def("has_shifted_norms", [](Self self) { return has_shifted_norms(self.get()); })
-      .def(
-          "table",
-          [](Self self, const std::string& name, int columns, bool is_sequential) {
-            using enum MappedTable::Access;
-            return MappedTable(self.get(), name, columns, is_sequential ? kSequential : kRandom);
-          },
-          nb::arg("name"), nb::arg("columns"), nb::arg("is_sequential"))
+      .def("table",
+           [](Self self, const std::string& name, int columns) {
+             return MappedTable(self.get(), name, columns, MappedTable::Access::kRandom);
+           })
+      .def("ngram_table", open_ngram_table)
       .def("read",
            [](OpenCheckpoint& self, std::string_view name) {
              return self.get().read_consistently([&] { return self.read(name); });

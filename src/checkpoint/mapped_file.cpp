@@ -27,7 +27,21 @@ namespace {
   refuse("{} cannot be read: {}", path.string(), std::generic_category().message(error));
 }
 
-class Descriptor {
+/// Returns what a write changes.
+auto contents_of(const struct stat& status) {
+  return std::tuple(status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+}
+
+/// Returns what tells one version of a file from another. Unlike the modification time, the change
+/// time cannot be set back.
+auto version_of(const struct stat& status) {
+  return std::tuple(status.st_dev, status.st_ino, status.st_ctim.tv_sec, status.st_ctim.tv_nsec,
+                    contents_of(status));
+}
+
+}  // namespace
+
+class MappedFile::Descriptor {
  public:
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   explicit Descriptor(const std::filesystem::path& path)
@@ -43,15 +57,6 @@ class Descriptor {
  private:
   int number_;
 };
-
-/// Returns what tells one version of a file from another. Unlike the modification time, the change
-/// time cannot be set back.
-auto version_of(const struct stat& status) {
-  return std::tuple(status.st_dev, status.st_ino, status.st_size, status.st_ctim.tv_sec,
-                    status.st_ctim.tv_nsec, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-}
-
-}  // namespace
 
 struct MappedFile::Mapping {
   std::filesystem::path path;
@@ -91,11 +96,21 @@ void MappedFile::release() const {
   if (mapping_->pages) madvise(mapping_->pages.get(), bytes_.size(), MADV_DONTNEED);
 }
 
+MappedFile MappedFile::kept_open() const {
+  MappedFile copy = *this;
+  copy.kept_ = std::make_shared<Descriptor>(mapping_->path);
+  check_unchanged();  // so that the path has led to the file that is mapped
+  return copy;
+}
+
 void MappedFile::check_unchanged() const {
   const Mapping& mapping = *mapping_;
   struct stat status{};
-  if (stat(mapping.path.c_str(), &status) != 0 ||
-      version_of(status) != version_of(mapping.status)) {
+  if (kept_) {
+    if (fstat(kept_->number(), &status) != 0 || contents_of(status) != contents_of(mapping.status))
+      refuse("{} was written to while it was in use: load the model again", mapping.path.string());
+  } else if (stat(mapping.path.c_str(), &status) != 0 ||
+             version_of(status) != version_of(mapping.status)) {
     refuse("{} changed while it was being read: try again once nothing is writing to it",
            mapping.path.string());
   }

@@ -27,11 +27,16 @@ class MappedFile {
   void release() const;
   /// Refuses a file that was written to, replaced or removed since it was mapped.
   void check_unchanged() const;
+  /// Returns a copy for a reader that outlasts loading. It refuses only a file that was written to,
+  /// since the mapping survives whatever happens to the file's name, owner or mode.
+  [[nodiscard]] MappedFile kept_open() const;
 
  private:
+  class Descriptor;
   struct Mapping;
 
   std::shared_ptr<const Mapping> mapping_;
+  std::shared_ptr<const Descriptor> kept_;
   std::string_view bytes_;
 };
 

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 #include <utility>
 
 #include "checkpoint/import.h"
@@ -28,6 +29,10 @@ using importers::require;
 /// The table's shards have no scales of their own in FP8, so every row gets this one.
 constexpr float kUnitScale = 1;
 constexpr std::string_view kTable = ".ngram_embedding";
+constexpr const char* kMultipliers = ".layer_multipliers";
+constexpr const char* kHeadSizes = ".ngram_heads_vocab_sizes";
+constexpr const char* kHeadOffsets = ".ngram_heads_offsets";
+constexpr std::array kConstants{kMultipliers, kHeadSizes, kHeadOffsets};
 
 std::vector<std::int64_t> read_constants(const Weights& weights, const std::string& name,
                                          std::int64_t count) {
@@ -56,16 +61,22 @@ MappedTable::MappedTable(const Checkpoint& checkpoint, const std::string& name, 
     if (!factor && weights.contains(scale))
       factor = import_floats(weights, scale, 1, {{1}, {}}).front();
   }
+  std::set<std::string, std::less<>> modules{name};
   if (weights.contains(name + ".weight")) {
     add_shard(checkpoint, name, factor, access);
-    return;
+  } else {
+    const std::string stem =
+        name + (entries_under(weights, name + ".shards").empty() ? ".shard_" : ".shards.");
+    const auto shard = [&] { return stem + std::to_string(shards_.size()); };
+    do {
+      modules.insert(shard());
+      add_shard(checkpoint, shard(), factor, access);
+    } while (weights.contains(shard() + ".weight"));
   }
-  const std::string stem =
-      name + (entries_under(weights, name + ".shards").empty() ? ".shard_" : ".shards.");
-  const auto shard = [&] { return stem + std::to_string(shards_.size()); };
-  do {
-    add_shard(checkpoint, shard(), factor, access);
-  } while (weights.contains(shard() + ".weight"));
+  for (const auto& [tensor, rank] : entries_under(checkpoint.catalog(), name)) {
+    if (!modules.contains(tensor.substr(0, tensor.rfind('.'))))
+      refuse("{} has no place in a table whose parts end after {}", tensor, shards_.size());
+  }
 }
 
 void MappedTable::add_shard(const Checkpoint& checkpoint, const std::string& name,
@@ -112,14 +123,21 @@ void MappedTable::add_shard(const Checkpoint& checkpoint, const std::string& nam
     shard.table.stored.*member = importers::bytes_of(part);
     if (const std::optional<MappedFile> file = checkpoint.file_of(*part)) {
       if (access == Access::kRandom) file->expect_random_reads(part->data, part->bytes());
-      if (shard.files.empty() || !shard.files.back().holds(part->data))
-        shard.files.push_back(*file);
+      shard.files.push_back(keep(*file));
     } else {
       shard.table.stored.*member = copies_.emplace_back(importers::host_bytes(part)).data();
     }
   }
   rows_ += spec.rows;
   shards_.push_back(shard);
+}
+
+std::size_t MappedTable::keep(const MappedFile& file) {
+  for (std::size_t index = 0; index < files_.size(); ++index) {
+    if (files_[index].holds(file.bytes().data())) return index;
+  }
+  files_.push_back(file.kept_open());
+  return files_.size() - 1;
 }
 
 const MappedTable::Shard& MappedTable::shard_of(std::int64_t row) const {
@@ -155,29 +173,38 @@ void MappedTable::gather(std::span<const std::int64_t> indices, DType dtype, voi
       for (int j = 0; j < Dequantize::kVector; ++j) write_float(rows, dtype, at + j, values[j]);
     }
   }
-  std::ranges::sort(touched);
-  touched.erase(std::ranges::unique(touched).begin(), touched.end());
-  for (const Shard* shard : touched) {
-    for (const MappedFile& file : shard->files) file.check_unchanged();
-  }
+  std::set<std::size_t> files;
+  for (const Shard* shard : touched) files.insert(shard->files.begin(), shard->files.end());
+  for (const std::size_t index : files) files_[index].check_unchanged();
 }
 
-NgramTable::NgramTable(const Checkpoint& checkpoint, const std::string& name, const NgramSpec& spec)
+NgramTable::NgramTable(const Checkpoint& checkpoint, const std::string& name, const NgramSpec& spec,
+                       MappedTable::Access access)
     : spec_(spec),
-      multipliers_(read_constants(checkpoint.tensors(), name + ".layer_multipliers", spec.longest)),
-      head_sizes_(
-          read_constants(checkpoint.tensors(), name + ".ngram_heads_vocab_sizes", spec.heads())),
-      head_offsets_(
-          read_constants(checkpoint.tensors(), name + ".ngram_heads_offsets", spec.heads())),
-      table_(checkpoint, name + std::string(kTable), spec.columns / spec.heads(),
-             MappedTable::Access::kRandom) {
+      multipliers_(read_constants(checkpoint.tensors(), name + kMultipliers, spec.longest)),
+      head_sizes_(read_constants(checkpoint.tensors(), name + kHeadSizes, spec.heads())),
+      head_offsets_(read_constants(checkpoint.tensors(), name + kHeadOffsets, spec.heads())),
+      table_(checkpoint, name + std::string(kTable), spec.columns / spec.heads(), access) {
+  const std::string table = name + std::string(kTable);
+  for (const auto& [tensor, rank] : entries_under(checkpoint.catalog(), name)) {
+    const bool is_constant = std::ranges::count(kConstants, tensor.substr(name.size())) > 0;
+    if (!is_constant && !tensor.starts_with(table + "."))
+      refuse("{} has no place beside an n-gram table", tensor);
+  }
+  std::int64_t used = 0;
   for (int head = 0; head < spec.heads(); ++head) {
     const std::int64_t size = head_sizes_[head];
     const std::int64_t offset = head_offsets_[head];
     if (size < 1 || offset < 0 || offset > table_.rows() - size) {
-      refuse("{}{} has {} rows in {} parts, but its head {} needs {} from row {} on", name, kTable,
+      refuse("{} has {} rows in {} parts, but its head {} needs {} from row {} on", table,
              table_.rows(), table_.shard_count(), head, size, offset);
     }
+    used = std::max(used, offset + size);
+  }
+  // A row that one shard lacks would move all the later ones, and the padding would hide that.
+  if (const std::int64_t padded = round_up(used, spec.row_multiple); table_.rows() != padded) {
+    refuse("{} has {} rows, but its heads and make_ngram_vocab_size_divisible_by call for {}",
+           table, table_.rows(), padded);
   }
 }
 

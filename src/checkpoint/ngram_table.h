@@ -35,22 +35,26 @@ class MappedTable {
   [[nodiscard]] int columns() const { return columns_; }
   [[nodiscard]] std::size_t shard_count() const { return shards_.size(); }
 
-  /// Writes the rows `indices` as `dtype`. Refuses a file that has changed since it was opened.
+  /// Writes the rows `indices` as `dtype`. Refuses a file that has been written to since it was
+  /// opened.
   void gather(std::span<const std::int64_t> indices, DType dtype, void* rows) const;
 
  private:
   struct Shard {
     std::int64_t first_row;
     Dequantize table;
-    std::vector<MappedFile> files = {};
+    std::vector<std::size_t> files = {};  ///< indices into `files_`
   };
 
   void add_shard(const Checkpoint& checkpoint, const std::string& name, std::optional<float> factor,
                  Access access);
+  /// Returns the index in `files_`, after appending the file if it is new.
+  std::size_t keep(const MappedFile& file);
   [[nodiscard]] const Shard& shard_of(std::int64_t row) const;
 
   int columns_;
   std::vector<Shard> shards_;
+  std::vector<MappedFile> files_;
   std::int64_t rows_ = 0;
   std::vector<std::vector<std::byte>> copies_;
 };
@@ -59,10 +63,13 @@ class MappedTable {
 class NgramTable {
  public:
   /// Reads the hash's constants and the table's shapes under `name`.
-  NgramTable(const Checkpoint& checkpoint, const std::string& name, const NgramSpec& spec);
+  NgramTable(const Checkpoint& checkpoint, const std::string& name, const NgramSpec& spec,
+             MappedTable::Access access = MappedTable::Access::kRandom);
+
+  [[nodiscard]] const MappedTable& table() const { return table_; }
 
   /// Writes the embedding of each of a sequence's `ids` from `first` on, as rows of `dtype`.
-  /// Refuses a file that has changed since the model was loaded.
+  /// Refuses a file that has been written to since the model was loaded.
   void look_up(std::span<const int> ids, int first, DType dtype, void* rows) const;
 
  private:

@@ -189,9 +189,10 @@ ModelRunner::ModelRunner(const nn::Decoder& decoder, const GenerationConfig& def
       shape_(cache_shape(decoder, pages, sequences)),
       scratch_(nullptr, decoder, largest_, shape_, options) {
   const Device device = decoder.device();
-  nn::check_room(
-      fmt::format("a cache of {} tokens and its scratch memory", std::int64_t{pages} * kPageTokens),
-      cache_bytes() + scratch_bytes(), device);
+  nn::check_room(fmt::format("a cache of {} tokens {}and its scratch memory",
+                             std::int64_t{pages} * kPageTokens,
+                             sequences > 1 ? fmt::format("for {} sequences ", sequences) : ""),
+                 cache_bytes() + scratch_bytes(), device);
   scratch_memory_ = allocate(device, scratch_bytes());
   scratch_ = Scratch(scratch_memory_.get(), decoder, largest_, shape_, options);
   cache_ = allocate(device, cache_bytes());

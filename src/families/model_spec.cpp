@@ -29,7 +29,9 @@ void read_ngrams(const ModelConfig& config, ModelSpec& model) {
   const NgramSpec spec{config.setting({"ngram_size"}).count(kMaxSize),
                        config.setting({"heads_per_ngram"}).count(kMaxHeadsPerSize),
                        config.find({"ple_embed_dim"}).count(kMaxWidth, model.hidden_size),
-                       config.setting({"ple_conv_kernel_size"}).count(kMaxTaps), end.integer()};
+                       config.setting({"ple_conv_kernel_size"}).count(kMaxTaps),
+                       end.integer(),
+                       config.setting({"make_ngram_vocab_size_divisible_by"}).count(INT32_MAX)};
   if (spec.longest < 2) config.setting({"ngram_size"}).reject("at least 2");
   if (spec.columns % (spec.heads() * kHiddenVector) != 0) {
     config.find({"ple_embed_dim"})

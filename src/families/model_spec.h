@@ -80,7 +80,8 @@ struct NgramSpec {
   int heads_per_size = 0;  ///< each of which hashes to one row of the table
   int columns = 0;         ///< of all those rows together
   int taps = 0;
-  int end_token = 0;  ///< that no n-gram reaches past
+  int end_token = 0;     ///< that no n-gram reaches past
+  int row_multiple = 1;  ///< to which the table is padded
 
   [[nodiscard]] int heads() const { return (longest - 1) * heads_per_size; }
 };

@@ -36,6 +36,10 @@ TEMPLATES = {
     )
     + OPENING
     + "{% if enable_thinking is false %}<think></think>{% endif %}",
+    # As Gemma 4, it does the same with other tags.
+    "thought": turns(
+        "m.content if m.reasoning_content is defined else m.content.split('<channel|>')[-1]"
+    ),
     "always_thinking": turns() + OPENING + "<think>\n\n",
     # As Granite, it writes the documents' texts without their titles, and its controls as JSON.
     "documents": "{% for d in documents or [] %}{{ d.text }}\n{% endfor %}"
@@ -178,6 +182,7 @@ def test_ordinary_conversation_has_the_ids_of_transformers(
         ("plain", [system("a"), developer("b")], "a<|im_end|><|im_start|>system\nb"),
         ("thinking", [assistant("Close it with </think>.")], "Close it with </think>."),
         ("thinking", [assistant("<think>a</think>b</think>c")], "assistant\nb</think>c"),
+        ("thought", [assistant("<|channel>thought\na<channel|>b")], "assistant\nb"),
         ("plain", [assistant("<think>a</think>b")], "<think>a</think>b"),
         ("plain", [assistant("a", refusal="b", annotations=[], id="m1")], "a\nb"),
         ("json", [user("a", mood="calm")], '"mood": "calm"'),

@@ -199,19 +199,20 @@ def test_norms_that_fit_neither_convention_need_a_setting(saved, tmp_path):
 def test_the_converter_never_holds_the_ngram_table(saved, tmp_path, monkeypatch):
     monkeypatch.setattr("switchglu.convert.conversion._CHUNK", 1 << 14)
     _, source, out = saved("qwen4_exp")
-    padding = np.tile(np.linspace(-1, 1, 64, dtype=np.float32), (1 << 16, 1))
+    large = np.tile(np.linspace(-1, 1, 64, dtype=np.float32), (1 << 16, 1))
 
     def as_one_large_tensor(tensors):
-        rows = [tensors.pop(name) for name in sorted(shards_of(tensors))]
-        tensors[f"{TABLE}.ngram_embedding.weight"] = np.concatenate([*rows, padding])
+        rows = np.concatenate([tensors.pop(name) for name in sorted(shards_of(tensors))])
+        tensors[f"{TABLE}.ngram_embedding.weight"] = np.concatenate([rows, large[len(rows) :]])
 
-    edited(source, tmp_path, tensors=as_one_large_tensor, split_ngram_parts=1)
+    settings = {"split_ngram_parts": 1, "make_ngram_vocab_size_divisible_by": len(large)}
+    edited(source, tmp_path, tensors=as_one_large_tensor, **settings)
     tracemalloc.start()
     command(str(tmp_path), tmp_path / "out")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert 0 < peak < padding.nbytes / 2
-    assert len(tensors_of(tmp_path / "out")[f"{MLX_TABLE}.shards.0.scales"]) > len(padding)
+    assert 0 < peak < large.nbytes / 2
+    assert len(tensors_of(tmp_path / "out")[f"{MLX_TABLE}.shards.0.scales"]) == len(large)
     np.testing.assert_array_equal(*(Model.load(f).logits(PROMPT) for f in (tmp_path / "out", out)))
 
 
@@ -221,10 +222,10 @@ LAYER = "model.language_model.layers.0"
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
-        (f"{TABLE}.ngram_embedding.shard_2.weight", None, r"has \d+ rows, but its heads need"),
+        (f"{TABLE}.ngram_embedding.shard_3.weight", None, r"in 3 parts, but its head"),
         (f"{TABLE}.layer_multipliers", None, "has no .*layer_multipliers"),
         (f"{TABLE}.layer_multipliers", np.ones(3, np.float32), "is float32: expected int64"),
-        (f"{TABLE}.ngram_heads_offsets", np.zeros(3, np.int64), "do not fit .* heads_per_ngram"),
+        (f"{TABLE}.ngram_heads_offsets", np.zeros(3, np.int64), "has 3 values, but config.json"),
         (f"{LAYER}.linear_attn.dt_bias", None, "has no .*dt_bias"),
         (f"{LAYER}.ple.norm_key.weight", np.ones(8, np.float32), r"has shape \[8\].* \[512\]"),
         (f"{LAYER}.input_layernorm.weight", np.ones(128, np.float32), "has no place"),
@@ -238,6 +239,12 @@ def test_the_converter_refuses_a_broken_source(name, value, words, saved, tmp_pa
     with pytest.raises(ValueError, match=words):
         command(str(edited(saved("qwen4_exp")[1], tmp_path, tensors=change)), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_converter_takes_no_real_layer_for_a_draft(saved, tmp_path):
+    source = edited(saved("glm4_moe")[1], tmp_path, num_hidden_layers=1, num_nextn_predict_layers=0)
+    with pytest.raises(ValueError, match=r"layers\.1\..* has no place"):
+        command(str(source), tmp_path / "out")
 
 
 def nvfp4_table(table):

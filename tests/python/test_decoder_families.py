@@ -162,6 +162,7 @@ def test_a_draft_head_is_skipped(family, name, saved, tmp_path):
         ("gemma4", {"use_bidirectional_attention": "all"}, "bidirectional"),
         ("gemma4", {"per_layer_config": {"1": {"sliding_window": 9}}}, "only the heads may differ"),
         ("gemma4", {"top_k_experts": 7}, "top_k"),
+        ("glm4_moe", {"num_hidden_layers": 2}, r"layers\.3\..* has no place"),
         ("glm4_moe", {"use_qk_norm": False}, "k_norm.weight has no place"),
         ("glm4_moe", {"model_type": "llama4"}, "SWITCHGLU_VLLM=1.*from_pretrained"),
     ],
@@ -244,16 +245,20 @@ def test_the_ngram_table_stays_in_its_file(saved, tmp_path):
     theirs, folder = saved("qwen4_exp")
 
     def enlarge(tensors):
-        tensors[f"{TABLE}.ngram_embedding.shard_4.weight"] = np.full(
-            (2**17, 64), np.nan, np.float32
-        )
+        for first in [name for name in tensors if name.endswith(".shard_0.weight")]:
+            stem = first.removesuffix("0.weight")
+            rows = 2**17 - sum(len(tensors[f"{stem}{number}.weight"]) for number in range(4))
+            tensors[f"{stem}4.weight"] = np.full((rows, 64), np.nan, np.float32)
 
-    ours = Model.load(edited(folder, tmp_path, tensors=enlarge))
+    settings = {"make_ngram_vocab_size_divisible_by": 2**17}
+    ours = Model.load(edited(folder, tmp_path, tensors=enlarge, **settings))
     assert ours.weight_bytes == Model.load(folder).weight_bytes
+    (tmp_path / "model.safetensors").chmod(0o600)
+    moved = (tmp_path / "model.safetensors").rename(tmp_path / "moved")
     assert_same(ours, theirs, (70,), 4)
-    with (tmp_path / "model.safetensors").open("r+b") as file:
+    with moved.open("r+b") as file:
         file.truncate(1000)
-    with pytest.raises(ValueError, match="changed while it was being read"):
+    with pytest.raises(ValueError, match="was written to while it was in use"):
         ours.logits(PROMPT[:5])
 
 
@@ -279,7 +284,10 @@ def test_an_ngram_table_in_fp8(saved, tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
-        ("ngram_embedding.shard_2.weight", None, r"has \d+ rows in 2 parts, but its head"),
+        ("ngram_embedding.shard_2.weight", None, r"shard_3\.weight has no place"),
+        ("ngram_embedding.shard_3.weight", None, r"has \d+ rows in 3 parts, but its head"),
+        ("ngram_embedding.shard_0.weight", lambda rows: rows[1:], "divisible_by call for"),
+        ("unknown", np.ones(1, np.float32), "unknown has no place"),
         ("ngram_embedding.shard_1.weight", np.ones((5, 8), np.float32), "expected 64 columns"),
         ("layer_multipliers", None, "layer_multipliers is missing"),
         ("ngram_heads_vocab_sizes", np.zeros(16, np.int64), "its head 0 needs 0"),
@@ -288,8 +296,9 @@ def test_an_ngram_table_in_fp8(saved, tmp_path):
 )
 def test_a_broken_ngram_table_is_refused(name, value, words, saved, tmp_path):
     def change(tensors):
-        del tensors[f"{TABLE}.{name}"]
-        tensors.update({} if value is None else {f"{TABLE}.{name}": value})
+        stored = tensors.pop(f"{TABLE}.{name}", None)
+        if value is not None:
+            tensors[f"{TABLE}.{name}"] = value(stored) if callable(value) else value
 
     with pytest.raises(ValueError, match=words):
         Model.load(edited(saved("qwen4_exp")[1], tmp_path, tensors=change))

@@ -156,7 +156,7 @@ def test_hub(tmp_path):
             assert "2 layers of experts" in texts.run("inspect", "owner/tiny", env=env).stdout
         finally:
             hub.shutdown()
-    assert "expected one of gpt_oss" in other.stderr
+    assert "gpt_oss, granitemoe" in other.stderr
     assert [path.name for path in tmp_path.glob("hub/*llama/snapshots/*/*")] == ["config.json"]
     assert "owner/absent is not a folder, and the hub has no such model" in texts.error_line(absent)
     (snapshot,) = tmp_path.glob("hub/*tiny/snapshots/*")

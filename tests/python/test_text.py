@@ -389,6 +389,23 @@ def test_think_tags(thinker, prompt, text, reasoning, content):
     assert join(*deltas) == (reasoning, content)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasoning", "content"),
+    [
+        ("model\n", "<|channel>thought\nOne.\nTwo.\n<channel|>Yes.", "One.\nTwo.", "Yes."),
+        ("model\n", "<|channel>thought\n<channel|>thought\n", "", "thought\n"),
+        ("model\n", "<|channel>thoughtful<channel|>Yes", "thoughtful", "Yes"),
+        ("model\n", "<|channel>thought\nthought\nCut", "thought\nCut", ""),
+        ("model\n<|channel>thought\n<channel|>", "Yes<channel|>", "", "Yes<channel|>"),
+    ],
+)
+def test_gemmas_thought_channel(prompt, text, reasoning, content, tmp_path):
+    inner = qwen_tokenizer()
+    inner.add_special_tokens(["<|channel>", "<channel|>"])
+    gemma = saved(tmp_path, inner)
+    assert join(*play(gemma, gemma.encode(text), prompt)[1]) == (reasoning, content)
+
+
 def test_text_that_spells_a_think_tag_is_text(thinker, byte_level):
     line = "<think> is an XML tag"
     for tokenizer in (thinker, byte_level):

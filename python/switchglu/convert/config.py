@@ -87,6 +87,14 @@ class Config:
             raise ValueError(f"config.json's {key} is {count}: expected at least {least}")
         return count
 
+    @property
+    def draft_layers(self) -> int:
+        """How many layers after the last may predict further tokens."""
+        if not self.tensors.has_draft_layers:
+            return 0
+        keys = ("num_nextn_predict_layers", "num_mtp_layers")
+        return next((self.count(key, 0) for key in keys if self.text.get(key) is not None), 1)
+
     def has_bias(self, module: str) -> bool:
         """Whether the model gives `module`, as mlx-lm names it, a learned bias."""
         optional = (names for key, names in self.tensors.biased_if.items() if self.text.get(key))

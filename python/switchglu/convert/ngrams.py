@@ -18,18 +18,7 @@ class TableShard(NamedTuple):
 
 def table_shards(checkpoint: _core.Checkpoint, config: Config, module: str) -> list[TableShard]:
     """Divides the table under `module` into `split_ngram_parts`, however the source divides it."""
-    longest = config.count("ngram_size")
-    heads = (longest - 1) * config.count("heads_per_ngram")
-    columns = config.count("ple_embed_dim" if config.text.get("ple_embed_dim") else "hidden_size")
-    table = checkpoint.table(f"{module}.ngram_embedding", columns // heads, is_sequential=True)
-
-    multipliers, sizes, offsets = (checkpoint.read(f"{module}.{name}") for name in CONSTANTS)
-    if (multipliers.shape, sizes.shape, offsets.shape) != ((longest,), (heads,), (heads,)):
-        raise ValueError(
-            f"the constants of {module} do not fit config.json's ngram_size and heads_per_ngram"
-        )
-    if (needed := int((offsets + sizes).max())) > table.rows:
-        raise ValueError(f"{module} has {table.rows} rows, but its heads need {needed}")
+    table = checkpoint.ngram_table(module).table
     if (parts := config.count("split_ngram_parts")) > table.rows:
         raise ValueError(
             f"config.json's split_ngram_parts is {parts}: expected at most the {table.rows} rows "

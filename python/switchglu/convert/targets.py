@@ -148,7 +148,7 @@ class Targets:
         if match := _LAYER.fullmatch(name):
             layer, part = f"model.layers.{match[1]}", match[2]
             if int(match[1]) >= self._config.layers:
-                if tensor_map.has_draft_layers:
+                if int(match[1]) < self._config.layers + self._config.draft_layers:
                     return None
             elif are_experts:
                 if _EXPERTS.fullmatch(part):

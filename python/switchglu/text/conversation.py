@@ -12,7 +12,11 @@ from typing import Any
 _FIXED = {"messages", "add_generation_prompt", "tools"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _DOCUMENT_LABELS = ("title", "doc_id", "id")
-_LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>\n*(.*)", re.DOTALL)
+# These find an answer's opening block, by the closing tag that a template looks for.
+_LEADING_REASONING = {
+    "</think>": re.compile(r"\s*<think>(.*?)</think>\n*(.*)", re.DOTALL),
+    "<channel|>": re.compile(r"\s*<\|channel>thought(.*?)<channel\|>\n*(.*)", re.DOTALL),
+}
 _WORD = re.compile(r"[\w-]{1,32}", re.ASCII)
 _MAX_DEPTH = 32
 
@@ -117,20 +121,21 @@ def read_conversation(
         raise ValueError("documents is not a list of objects, such as [{'text': '...'}]")
 
     checked = read_messages(messages)
-    splits_reasoning = "reasoning_content" in template and "</think>" in template
-    if splits_reasoning:
-        checked = [_split_reasoning(message) for message in checked]
+    splits_reasoning = False
+    for tag, block in _LEADING_REASONING.items():
+        if "reasoning_content" in template and tag in template:
+            checked, splits_reasoning = [_split_reasoning(each, block) for each in checked], True
     named = {f"messages[{index}]": message for index, message in enumerate(checked)}
     return Conversation(named, given, has_reasoning_tokens or splits_reasoning, template)
 
 
-def _split_reasoning(message: dict[str, str]) -> dict[str, str]:
-    """Moves an answer's opening <think> block to reasoning_content.
+def _split_reasoning(message: dict[str, str], block: re.Pattern[str]) -> dict[str, str]:
+    """Moves an answer's opening `block` to reasoning_content.
 
-    Qwen3's template would do so itself, but it cannot see the tags once they are escaped.
+    Qwen3's and Gemma's templates would do so themselves, but cannot see the tags once they are escaped.
     """
     is_answer = message["role"] == "assistant" and "reasoning_content" not in message
-    if is_answer and (match := _LEADING_REASONING.match(message["content"])):
+    if is_answer and (match := block.match(message["content"])):
         return message | {"reasoning_content": match[1].strip("\n"), "content": match[2]}
     return message
 

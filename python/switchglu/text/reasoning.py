@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from .tokenizer import THINK_TAGS, Tokenizer
 
-_OPEN, _CLOSE = THINK_TAGS
+_THOUGHT_TAGS = ("<|channel>", "<channel|>")
+_THOUGHT = "thought\n"
+_OPENINGS = (THINK_TAGS[0], _THOUGHT_TAGS[0])
 _START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
 _HARMONY = (_START, _CHANNEL, _MESSAGE, "<|end|>", "<|call|>", "<|return|>")
 _CHANNEL_NAMES = ("analysis", "commentary", "final")
@@ -55,7 +57,7 @@ class ThinkTags(Splitter):
     def __init__(self, markers: dict[int, str], tokenizer: Tokenizer, prompt: list[int]) -> None:
         super().__init__(markers)
         last = next((token for token in reversed(prompt) if tokenizer.decode([token]).strip()), -1)
-        self.is_reasoning = self.must_reason = markers.get(last) == _OPEN
+        self.is_reasoning = self.must_reason = markers.get(last) in _OPENINGS
         self._may_open = last not in markers  # A template turns reasoning off with an empty block.
         self._after_tag = self.is_reasoning
         self._held = ""  # White space that a tag may follow.
@@ -73,14 +75,35 @@ class ThinkTags(Splitter):
         return super().add(text)
 
     def mark(self, marker: str) -> Delta | None:
-        if not (self._may_open if marker == _OPEN else self.is_reasoning):
+        if not (self._may_open if marker in _OPENINGS else self.is_reasoning):
             return None
-        self.is_reasoning = marker == _OPEN
+        self.is_reasoning = marker in _OPENINGS
         self._held, self._may_open, self._after_tag = "", False, True
         return Delta()
 
     def flush(self) -> Delta:
         return super().add(self._held)
+
+
+class ThoughtChannel(ThinkTags):
+    """Gemma 4's way, which has other tags, and the line `thought` after the first."""
+
+    def __init__(self, markers: dict[int, str], tokenizer: Tokenizer, prompt: list[int]) -> None:
+        super().__init__(markers, tokenizer, prompt)
+        self._name: str | None = "" if self.is_reasoning else None  # What may still be that line.
+
+    def add(self, text: str) -> Delta:
+        if self._name is not None:
+            self._name += text
+            if self._name != _THOUGHT and _THOUGHT.startswith(self._name):
+                return Delta()
+            text, self._name = self._name.removeprefix(_THOUGHT), None
+        return super().add(text)
+
+    def mark(self, marker: str) -> Delta | None:
+        if (marked := super().mark(marker)) is not None:
+            self._name = "" if self.is_reasoning else None
+        return marked
 
 
 class Harmony(Splitter):
@@ -171,4 +194,6 @@ def choose_splitter(tokenizer: Tokenizer, prompt: list[int]) -> Splitter:
         return Harmony(markers, tokenizer, prompt)
     if len(markers := find(THINK_TAGS)) == len(THINK_TAGS):
         return ThinkTags(markers, tokenizer, prompt)
+    if len(markers := find(_THOUGHT_TAGS)) == len(_THOUGHT_TAGS):
+        return ThoughtChannel(markers, tokenizer, prompt)
     return Splitter({})

@@ -34,8 +34,10 @@ Loader::Loader(const Checkpoint& checkpoint, const ModelOptions& options)
       body_(first_present(kBodies)),
       embedding_(body_ + std::string(kEmbedding)),
       head_(first_present(kHeads)),
-      spec_(checkpoint.config(),
-            [&](int layer) { return has(feed_forward_name(layer) + ".gate_proj"); }) {
+      spec_(checkpoint.config(), [&](int layer) {
+        const std::string name = feed_forward_name(layer);
+        return has(name + ".gate_proj") || has(name + ".down_proj");
+      }) {
   checkpoint.config().check_scheme();
   // Like transformers, it does not tie a head that has weights of its own.
   // safetensors' `save_model` keeps only the head of the two.
@@ -113,7 +115,10 @@ void Loader::check_all_known() const {
     for (const std::string& name : known_modules(index)) known.insert(name);
   }
   if (spec_.family.tensors.has_draft_layers) {
-    for (int index = count; has(layer_name(index)); ++index) known.insert(layer_name(index));
+    const Json stated = checkpoint_.config().find({"num_nextn_predict_layers", "num_mtp_layers"});
+    const int drafts = stated ? stated.integer() : 1;
+    for (int index = count; index - count < drafts && has(layer_name(index)); ++index)
+      known.insert(layer_name(index));
   }
   for (const auto& [name, rank] : entries_under(checkpoint_.catalog(), body_)) {
     if (is_leftover(name)) continue;

@@ -34,7 +34,7 @@ class MappedEmbedding(torch.nn.Module):  # type: ignore[misc]
 
     def __init__(self, checkpoint: _core.Checkpoint, name: str, shape: tuple[int, int]) -> None:
         super().__init__()
-        self._table = checkpoint.table(name, shape[1], is_sequential=False)
+        self._table = checkpoint.table(name, shape[1])
         if self._table.rows != shape[0]:
             raise ValueError(f"{name} has {self._table.rows} rows: config.json gives {shape[0]}")
         self._shape = shape
