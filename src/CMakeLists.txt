@@ -39,12 +39,14 @@ target_sources(switchglu PRIVATE
   checkpoint/projection.cpp
   checkpoint/safetensors.cpp
   checkpoint/scheme.cpp
+  checkpoint/shifted_norms.cpp
   nn/chunks.cpp
   nn/decoder/connections.cpp
   nn/decoder/decoder.cpp
   nn/decoder/delta_net.cpp
   nn/decoder/feed_forward.cpp
   nn/decoder/loader.cpp
+  nn/decoder/ngram_layer.cpp
   nn/decoder/part_weights.cpp
   nn/decoder/self_attention.cpp
   nn/experts.cpp

@@ -11,6 +11,7 @@
 #include "checkpoint/import.h"
 #include "checkpoint/ngram_table.h"
 #include "checkpoint/plain.h"
+#include "checkpoint/shifted_norms.h"
 #include "core/refuse.h"
 #include "formats/quantizer.h"
 #include "nn/experts.h"

@@ -26,9 +26,4 @@ using PlainTensors = std::map<std::string, std::variant<TensorView, PlainMatrix>
 /// since it is too large to be read whole: see `MappedTable`. Reads next to no data.
 PlainTensors plain_tensors(const Checkpoint& checkpoint);
 
-/// Returns whether a conversion to MLX's layout has added 1 to the norms of `MlxTraits::shifted`.
-/// Where the family's converters differ, `preshifted_norm_weights` in config.json says, or else the
-/// mean of those weights. Refuses a mean that fits neither.
-bool has_shifted_norms(const Checkpoint& checkpoint);
-
 }  // namespace switchglu

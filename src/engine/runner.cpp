@@ -66,7 +66,7 @@ Step::Step(void* buffer, const Size& step_size, const nn::Decoder& decoder)
     return nn::Paging{arena.take<RopeAppend::Token>(batch.tokens),
                       arena.take<QueryTile>(batch.tile_count)};
   };
-  batch.whole = take_paging();
+  batch.full = take_paging();
   if (slides(decoder)) batch.windowed = take_paging();
   batch.ngrams =
       arena.take<std::byte>(batch.tokens * static_cast<std::int64_t>(decoder.ngram_bytes()));
@@ -96,7 +96,7 @@ void Step::fill(std::span<const Chunk> chunks, const nn::Decoder& decoder) const
       }
       for (const int each : pages) batch.page_tables[page++] = each;
     };
-    add_paging(batch.whole, chunk.allocation->pages);
+    add_paging(batch.full, chunk.allocation->pages);
     add_paging(batch.windowed, chunk.allocation->window_pages);
     std::ranges::copy(chunk.ids.subspan(chunk.position), batch.ids + token);
     std::fill_n(batch.token_segments + token, segment.count, number);

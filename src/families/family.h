@@ -71,7 +71,7 @@ struct DecoderTraits {
     kHyperConnections,  ///< Qwen4's several streams, to which n-gram embeddings may add
   };
   /// Whether most layers are gated delta-nets, and how those store their input projections.
-  enum class DeltaNet : std::uint8_t { kNone, kApart, kByKeyHead };
+  enum class DeltaNet : std::uint8_t { kNone, kSeparate, kByKeyHead };
 
   QkNorm qk_norm = QkNorm::kNone;
   bool norms_on_request = false;  ///< QK-norm only with `use_qk_norm`

@@ -58,12 +58,12 @@ class TensorList {
   }
 
   void add(const NgramSpec& spec) {
-    add("ple", {{"key_proj", kMatrix, streams_, spec.columns},
+    add("ple", {{"key_proj", kMatrix, residual_size_, spec.columns},
                 {"value_proj", kMatrix, hidden_, spec.columns},
-                {"norm_key.weight", kNorm, streams_},
-                {"norm_query.weight", kNorm, streams_},
-                {"norm_conv.weight", kNorm, streams_},
-                {"conv1d.weight", kTaps, streams_, spec.taps}});
+                {"norm_key.weight", kNorm, residual_size_},
+                {"norm_query.weight", kNorm, residual_size_},
+                {"norm_conv.weight", kNorm, residual_size_},
+                {"conv1d.weight", kTaps, residual_size_, spec.taps}});
   }
 
   void add_norms(std::initializer_list<const char*> modules) {
@@ -83,10 +83,10 @@ class TensorList {
   }
 
   void add_hyper_connection(const char* module, bool injects) {
-    add(module, {{"hc_norm.weight", kNorm, streams_},
-                 {"input_mix_weight_down", kMatrix, model_.low_rank, streams_},
-                 {"input_mix_weight_up", kMatrix, streams_, model_.low_rank}});
-    if (injects) add(module, {{"block_inject_weight", kMatrix, model_.streams, streams_}});
+    add(module, {{"hc_norm.weight", kNorm, residual_size_},
+                 {"input_mix_weight_down", kMatrix, model_.low_rank, residual_size_},
+                 {"input_mix_weight_up", kMatrix, residual_size_, model_.low_rank}});
+    if (injects) add(module, {{"block_inject_weight", kMatrix, model_.streams, residual_size_}});
   }
 
   std::vector<TensorSpec> tensors;
@@ -101,7 +101,7 @@ class TensorList {
 
   const ModelSpec& model_;
   const int hidden_ = model_.hidden_size;
-  const int streams_ = model_.streams * hidden_;  ///< the columns of all of them
+  const int residual_size_ = model_.streams * hidden_;
 };
 
 }  // namespace

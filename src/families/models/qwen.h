@@ -68,7 +68,7 @@ inline std::vector<Family> qwen() {
   const DecoderTraits hybrid{.qk_norm = QkNorm::kEachHead,
                              .reads_partial_rotary = true,
                              .norms_add_one = true,
-                             .delta_net = DecoderTraits::DeltaNet::kApart,
+                             .delta_net = DecoderTraits::DeltaNet::kSeparate,
                              .has_output_gate = true};
   DecoderTraits by_key_head = hybrid;
   by_key_head.delta_net = DecoderTraits::DeltaNet::kByKeyHead;

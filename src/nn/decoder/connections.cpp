@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "ops/hyper_connection.h"
 #include "ops/norm.h"
 
 namespace switchglu::nn {
@@ -70,32 +69,6 @@ PartWeights read_weights(const Loader& loader, int number, Device device) {
 
 }  // namespace hyper
 
-namespace ngrams {
-
-enum Array : std::uint8_t { kQueryNorm, kKeyNorm, kTermNorm, kTaps };
-
-/// Its one projection has each stream's key, and then the value.
-PartWeights read_weights(const LayerTensors& tensors, Device device) {
-  return {{tensors.linear({"key_proj", "value_proj"})},
-          {tensors.array("norm_query.weight"), tensors.array("norm_key.weight"),
-           tensors.array("norm_conv.weight"), tensors.array("conv1d.weight")},
-          device};
-}
-
-}  // namespace ngrams
-
-InjectAndNorm inject_and_norm(const Forward& pass, const Streams& streams, const Residual& residual,
-                              const float* weights, float epsilon, void* normed) {
-  return {.streams = streams,
-          .residual = residual.values,
-          .dtype = pass.dtype,
-          .added = residual.has_result ? residual.y[0] : nullptr,
-          .injections = residual.injections,
-          .weights = weights,
-          .epsilon = epsilon,
-          .normed = normed};
-}
-
 }  // namespace
 
 PreNorm::PreNorm(const Loader& loader, int number, Device device)
@@ -114,11 +87,11 @@ void PreNorm::forward(const Forward& pass, const Residual& residual, const int* 
                       .columns = columns_,
                       .residual = residual.values,
                       .dtype = pass.dtype,
-                      .x = residual.has_result ? residual.y[0] : nullptr,
+                      .x = residual.has_result ? residual.y : nullptr,
                       .x_scale = result_scale_,
                       .weights = weights_.array(0),
                       .epsilon = epsilon_,
-                      .y = residual.x[0]});
+                      .y = residual.x});
 }
 
 Sandwich::Sandwich(const Loader& loader, int number, Device device)
@@ -131,23 +104,37 @@ Sandwich::Sandwich(const Loader& loader, int number, Device device)
 
 void Sandwich::forward(const Forward& pass, const Residual& residual, const int* rows) const {
   using enum sandwich::Array;
-  const auto term = [&](int index) -> SandwichNorm::Term {
-    const float* weights = weights_.array(kFirstTerm + index);
-    return {weights == nullptr ? nullptr : residual.y[index], weights};
+  const auto term = [&](const void* y, int array) -> SandwichNorm::Term {
+    const float* weights = weights_.array(array);
+    return {weights == nullptr ? nullptr : y, weights};
   };
-  const auto input = [&](int index) -> SandwichNorm::Input {
-    return {residual.x[index], weights_.array(kInput + index)};
+  const auto input = [&](void* x, int array) {
+    return SandwichNorm::Input{x, weights_.array(array)};
   };
-  pass.run(SandwichNorm{.count = pass.batch.tokens,
-                        .rows = rows,
-                        .columns = columns_,
-                        .residual = residual.values,
-                        .dtype = pass.dtype,
-                        .terms = {term(0), term(1)},
-                        .sum_weights = weights_.array(kSum),
-                        .scale = layer_scalar_,
-                        .inputs = {input(0), input(1), input(2)},
-                        .epsilon = epsilon_});
+  pass.run(
+      SandwichNorm{.count = pass.batch.tokens,
+                   .rows = rows,
+                   .columns = columns_,
+                   .residual = residual.values,
+                   .dtype = pass.dtype,
+                   .terms = {term(residual.y, kFirstTerm), term(residual.experts_y, kSecondTerm)},
+                   .sum_weights = weights_.array(kSum),
+                   .scale = layer_scalar_,
+                   .inputs = {input(residual.x, kInput), input(residual.experts_x, kExpertsInput),
+                              input(residual.router_x, kRouterInput)},
+                   .epsilon = epsilon_});
+}
+
+InjectAndNorm inject_and_norm(const Forward& pass, const Streams& streams, const Residual& residual,
+                              const float* weights, float epsilon, void* normed) {
+  return {.streams = streams,
+          .residual = residual.values,
+          .dtype = pass.dtype,
+          .added = residual.has_result ? residual.y : nullptr,
+          .injections = residual.injections,
+          .weights = weights,
+          .epsilon = epsilon,
+          .normed = normed};
 }
 
 struct HyperConnection::Workspace {
@@ -193,7 +180,7 @@ void HyperConnection::forward(const Forward& pass, const Residual& residual,
                            down.columns(pass, workspace.low, rank_), workspace.activated,
                            residual.injections});
   up.forward(rest, workspace.activated, workspace.gates, nullptr);
-  rest.run(MixStreams{streams, pass.dtype, workspace.normed, workspace.gates, residual.x[0]});
+  rest.run(MixStreams{streams, pass.dtype, workspace.normed, workspace.gates, residual.x});
 }
 
 Connection make_connection(const Loader& loader, int number, Device device) {
@@ -202,69 +189,6 @@ Connection make_connection(const Loader& loader, int number, Device device) {
     case ModelSpec::Residual::kHyperConnections: return HyperConnection(loader, number, device);
     default: return PreNorm(loader, number, device);
   }
-}
-
-struct NgramLayer::Workspace {
-  Workspace(const NgramLayer& part, const Forward& pass)
-      : arena(pass.context.workspace),
-        queries(pass.take_rows(arena, std::int64_t{part.streams_} * part.columns_)),
-        projected(pass.take_rows(arena, part.weights_.linear(0).outputs())),
-        terms(pass.take_rows(arena, std::int64_t{part.streams_} * part.columns_)) {}
-
-  Arena arena;
-  void* queries;
-  void* projected;
-  void* terms;
-};
-
-NgramLayer::NgramLayer(const NgramSpec& spec, const LayerTensors& tensors, Device device)
-    : spec_(spec),
-      streams_(tensors.model().streams),
-      columns_(tensors.model().hidden_size),
-      epsilon_(tensors.model().norm_epsilon),
-      table_(tensors.ngram_table(spec)),
-      weights_(ngrams::read_weights(tensors.under("ple"), device)) {}
-
-void* NgramLayer::take_state(const Forward& pass, Arena& cache) const {
-  const std::int64_t slots = pass.cache.slots;
-  const Convolution convolution{.taps = spec_.taps, .dilation = spec_.longest};
-  return pass.take(cache, slots * convolution.history_length() * streams_ * columns_);
-}
-
-std::size_t NgramLayer::workspace_bytes(const Forward& pass) const {
-  return Workspace(*this, pass).arena.used() + weights_.workspace_bytes(pass);
-}
-
-void NgramLayer::forward(const Forward& pass, void* history, const Residual& residual,
-                         const void* embeddings) const {
-  using enum ngrams::Array;
-  Workspace workspace(*this, pass);
-  const Forward rest = pass.after(workspace.arena);
-  const Streams streams{pass.batch.tokens, streams_, columns_};
-  const int channels = streams_ * columns_;
-  const Linear linear = weights_.linear(0);
-  const Convolution convolution{.x = {workspace.terms, channels},
-                                .channels = channels,
-                                .taps = spec_.taps,
-                                .dilation = spec_.longest,
-                                .weights = weights_.array(kTaps),
-                                .history = history};
-
-  rest.run(inject_and_norm(pass, streams, residual, weights_.array(kQueryNorm), epsilon_,
-                           workspace.queries));
-  linear.forward(rest, embeddings, workspace.projected, nullptr);
-  rest.run(GateNgrams{.streams = streams,
-                      .residual = residual.values,
-                      .dtype = pass.dtype,
-                      .queries = workspace.queries,
-                      .keys = linear.columns(pass, workspace.projected, 0),
-                      .values = linear.columns(pass, workspace.projected, channels),
-                      .key_weights = weights_.array(kKeyNorm),
-                      .term_weights = weights_.array(kTermNorm),
-                      .epsilon = epsilon_,
-                      .normed_terms = workspace.terms});
-  rest.run(AddConvolved{streams, residual.values, pass.dtype, convolution, pass.batch.segments()});
-  rest.run(SaveHistory{convolution, pass.batch.segments(), pass.dtype});
 }
 
 }  // namespace switchglu::nn

@@ -29,13 +29,11 @@ struct Decoder::Workspace {
     const std::int64_t streams = std::int64_t{pass.batch.tokens} * spec.streams;
     residual.values = arena.take<float>(streams * spec.hidden_size);
     if (spec.low_rank > 0) residual.injections = arena.take<float>(streams);
-    const auto take = [&](auto& arrays) {
-      const bool needs_all = spec.residual == ModelSpec::Residual::kSandwich;
-      for (void*& array : std::span(arrays).first(needs_all ? arrays.size() : 1))
-        array = pass.take_rows(arena, spec.hidden_size);
-    };
-    take(residual.x);
-    take(residual.y);
+    for (void** array : {&residual.x, &residual.y})
+      *array = pass.take_rows(arena, spec.hidden_size);
+    if (spec.residual != ModelSpec::Residual::kSandwich) return;
+    for (void** array : {&residual.experts_x, &residual.experts_y, &residual.router_x})
+      *array = pass.take_rows(arena, spec.hidden_size);
   }
 
   Arena arena;
@@ -219,10 +217,9 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   if (batch.logit_count == 0) return;
   parts.batch.tokens = batch.logit_count;
   connect(2 * count, batch.logit_rows);
-  run_gemm(
-      pass.backend,
-      {head_.matrices.front(), batch.logit_count, dtype_, residual.x[0], logits, DType::kFloat32},
-      parts.context);
+  run_gemm(pass.backend,
+           {head_.matrices.front(), batch.logit_count, dtype_, residual.x, logits, DType::kFloat32},
+           parts.context);
   if (spec_.logit_cap > 0)
     parts.run(SoftCap{std::int64_t{batch.logit_count} * spec_.vocab_size, spec_.logit_cap, logits});
 }

@@ -17,6 +17,7 @@
 #include "nn/decoder/connections.h"
 #include "nn/decoder/feed_forward.h"
 #include "nn/decoder/mixers.h"
+#include "nn/decoder/ngram_layer.h"
 #include "ops/norm.h"
 
 namespace switchglu::nn {

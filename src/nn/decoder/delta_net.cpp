@@ -86,7 +86,7 @@ void DeltaNet::forward(const Forward& pass, const State& state, const Residual& 
   const auto columns = [&](int first) { return input.columns(pass, workspace.projected, first); };
   const int b = heads.channels() + heads.value_size();
 
-  input.forward(rest, residual.x[0], workspace.projected, &output.first());
+  input.forward(rest, residual.x, workspace.projected, &output.first());
   rest.run(GatedDeltaRule{.heads = heads,
                           .dtype = pass.dtype,
                           .segments = pass.batch.segments(),
@@ -105,7 +105,7 @@ void DeltaNet::forward(const Forward& pass, const State& state, const Residual& 
                           .gate_is_sigmoid = spec_.gate_is_sigmoid,
                           .states = state.recurrent,
                           .y = workspace.y});
-  output.forward(rest, workspace.y, residual.y[0], next);
+  output.forward(rest, workspace.y, residual.y, next);
 }
 
 }  // namespace switchglu::nn

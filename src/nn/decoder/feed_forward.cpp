@@ -34,18 +34,17 @@ void FeedForward::forward(const Forward& pass, int layer, const Residual& residu
     const bool is_beside = mlp_.has_value();
     const Moe::Plan plan = moe_->plan(tokens, pass.dtype, pass.context);
     const TopKOutput routing =
-        moe_->route(residual.x[is_beside ? 2 : 0], tokens, plan, pass.context);
+        moe_->route(is_beside ? residual.router_x : residual.x, tokens, plan, pass.context);
     if (pass.observer != nullptr) pass.observer->routed(layer, routing, tokens);
     pass.begin(Observer::Stage::kExperts, layer);
-    moe_->apply(residual.x[is_beside ? 1 : 0], tokens, residual.y[is_beside ? 1 : 0], plan,
-                pass.context);
+    moe_->apply(is_beside ? residual.experts_x : residual.x, tokens,
+                is_beside ? residual.experts_y : residual.y, plan, pass.context);
   } else {
     pass.begin(Observer::Stage::kExperts, layer);
   }
   if (mlp_) {
-    mlp_->forward(
-        {.dtype = pass.dtype, .routing = {.top_k = 1}, .x = residual.x[0], .y = residual.y[0]},
-        tokens, mlp_->plan({tokens, 1, pass.dtype}, pass.context), pass.context);
+    mlp_->forward({.dtype = pass.dtype, .routing = {.top_k = 1}, .x = residual.x, .y = residual.y},
+                  tokens, mlp_->plan({tokens, 1, pass.dtype}, pass.context), pass.context);
   }
 }
 

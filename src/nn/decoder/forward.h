@@ -2,7 +2,6 @@
 
 // What the parts of a model share in a forward pass.
 
-#include <array>
 #include <cstddef>
 #include <span>
 
@@ -37,7 +36,7 @@ struct Batch {
   int* ids = nullptr;
   Segment* segment_list = nullptr;
   int* token_segments = nullptr;
-  Paging whole = {}, windowed = {};
+  Paging full = {}, windowed = {};
   int* logit_rows = nullptr;    ///< the tokens whose logits are wanted
   std::byte* ngrams = nullptr;  ///< [table][token]: the rows that the host has looked up
   /// The runner appends the penalized tokens, so that only one array has a varying length and no
@@ -95,9 +94,10 @@ struct Forward {
 /// What passes from one part of a model to the next.
 struct Residual {
   float* values = nullptr;  ///< [token][stream][hidden]
-  /// The next part's input. Experts beside an MLP take the second, and their router the third.
-  std::array<void*, 3> x = {};
-  std::array<void*, 2> y = {};  ///< its results, likewise
+  void* x = nullptr;        ///< the next part's input
+  void* y = nullptr;        ///< its result
+  /// Experts beside an MLP have an input and a result of their own, and their router an input.
+  void *experts_x = nullptr, *experts_y = nullptr, *router_x = nullptr;
   float* injections = nullptr;  ///< [token][stream]: what each stream will take of y
   bool has_result = false;      ///< whether y still has to be added
 };

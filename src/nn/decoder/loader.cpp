@@ -7,7 +7,7 @@
 
 #include "checkpoint/import.h"
 #include "checkpoint/importers/importers.h"
-#include "checkpoint/plain.h"
+#include "checkpoint/shifted_norms.h"
 #include "core/refuse.h"
 #include "ops/rearrange.h"
 #include "ops/top_k.h"

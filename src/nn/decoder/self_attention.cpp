@@ -97,10 +97,10 @@ void SelfAttention::forward(const Forward& pass, const State& state, const Resid
   const auto columns = [&](int first) { return input.columns(pass, workspace.projected, first); };
   const int keys = spec_.q_proj_size();
   const int values = spec_.values_are_keys ? keys : keys + spec_.kv_size();
-  const Paging& paging = spec_.slides() ? batch.windowed : batch.whole;
+  const Paging& paging = spec_.slides() ? batch.windowed : batch.full;
   const KvCache cache{spec_.heads, pass.dtype, state.pages};
 
-  input.forward(rest, residual.x[0], workspace.projected, &output.first());
+  input.forward(rest, residual.x, workspace.projected, &output.first());
   rest.run(RopeAppend{.cache = cache,
                       .parts = {{columns(0), weights_.array(kQNorm), spec_.has_output_gate ? 2 : 1},
                                 {columns(keys), weights_.array(kKNorm)},
@@ -133,7 +133,7 @@ void SelfAttention::forward(const Forward& pass, const State& state, const Resid
                      .y = workspace.y,
                      .gates = spec_.has_output_gate ? columns(spec_.heads.head_dim) : Strided{},
                      .selection = selection});
-  output.forward(rest, workspace.y, residual.y[0], next);
+  output.forward(rest, workspace.y, residual.y, next);
 }
 
 }  // namespace switchglu::nn
