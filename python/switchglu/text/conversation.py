@@ -132,7 +132,7 @@ def read_conversation(
 def _split_reasoning(message: dict[str, str], block: re.Pattern[str]) -> dict[str, str]:
     """Moves an answer's opening `block` to reasoning_content.
 
-    Qwen3's and Gemma's templates would do so themselves, but cannot see the tags once they are escaped.
+    A template would do so itself, but it cannot see the tags once they are escaped.
     """
     is_answer = message["role"] == "assistant" and "reasoning_content" not in message
     if is_answer and (match := block.match(message["content"])):
