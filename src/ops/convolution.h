@@ -26,17 +26,16 @@ struct Convolution {
   /// would lie before the sequence.
   template <class X>
   [[nodiscard]] SWITCHGLU_INLINE const X* inputs(const Segment& segment, int index, int tap) const {
-    const int source = index - (taps - 1 - tap) * dilation;
-    if (source >= 0) return x.row<X>(segment.first + source);
-    return segment.position + source < 0 ? nullptr : saved<X>(segment, source);
+    const int source = source_of(index, tap);
+    return segment.position + source < 0 ? nullptr : row<X>(segment, source);
   }
 
   template <class X>
   [[nodiscard]] SWITCHGLU_INLINE float value(const Segment& segment, int index, int channel) const {
     float sum = 0;
     for (int tap = 0; tap < taps; ++tap) {
-      if (const X* row = inputs<X>(segment, index, tap))
-        sum += weights[tap * channels + channel] * to_float(row[channel]);
+      if (const int source = source_of(index, tap); segment.position + source >= 0)
+        sum += weights[tap * channels + channel] * to_float(row<X>(segment, source)[channel]);
     }
     return sum;
   }
@@ -59,6 +58,16 @@ struct Convolution {
   }
 
  private:
+  [[nodiscard]] SWITCHGLU_INLINE int source_of(int index, int tap) const {
+    return index - (taps - 1 - tap) * dilation;
+  }
+
+  /// Returns the inputs of token number `index` of the segment, or from its history if negative.
+  template <class X>
+  [[nodiscard]] SWITCHGLU_INLINE const X* row(const Segment& segment, int index) const {
+    return index >= 0 ? x.row<X>(segment.first + index) : saved<X>(segment, index);
+  }
+
   template <class X>
   [[nodiscard]] SWITCHGLU_INLINE X* saved(const Segment& segment, int index) const {
     const int length = history_length();

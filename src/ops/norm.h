@@ -36,7 +36,8 @@ struct Embedding {
     const int vector = index % row_vectors();
     const auto values = table.values<Codec>(std::int64_t{ids[token]} * row_vectors() + vector);
     for (int stream = 0; stream < streams; ++stream) {
-      float* to = residual + (token * streams + stream) * columns + vector * kHiddenVector;
+      float* to = residual + (std::int64_t{token} * streams + stream) * columns +
+                  std::int64_t{vector} * kHiddenVector;
       for (int i = 0; i < kHiddenVector; ++i) to[i] = scale * values[i];
     }
   }

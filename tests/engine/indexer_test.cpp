@@ -124,12 +124,15 @@ TEST_P(Indexer, AttentionReadsNothingButWhatIsSelected) {
     for (const DType dtype : kFloatTypes) {
       for (const int count : {1, 3}) {
         const KvCache sizes{{8, 1, head_dim}};
-        const int first =
-            kLength - 1 - count;  // All these tokens are in the same unfinished group.
-        std::vector<int> positions;
-        for (int i = 0; i < kBudget * kGroup; ++i)
-          positions.push_back(i / kGroup * 9 * kGroup + i % kGroup);
-        for (int i = first / kGroup * kGroup; i < first + count; ++i) positions.push_back(i);
+        // All these tokens are in the same unfinished group.
+        const int first = kLength - 1 - count;
+        std::vector<int> positions(std::size_t{kBudget} * kGroup + first % kGroup + count);
+        std::ranges::generate(positions, [i = -1]() mutable {
+          ++i;
+          return i / kGroup * 9 * kGroup + i % kGroup;
+        });
+        std::iota(positions.begin() + std::ptrdiff_t{kBudget} * kGroup, positions.end(),
+                  first - first % kGroup);
 
         // The order of a page's keys is the device's own, so only its values can be poisoned.
         std::vector<float> cache(std::size_t{kPages} * 2 * sizes.tile_elements(), NAN);
