@@ -37,7 +37,8 @@ bool prefers_skinny(const Gemm& gemm, bool batch_invariant);
 /// Returns the most tokens that the `stream` kernel takes where a prefill kernel can take the rest.
 int max_stream_tokens(std::int64_t experts, int top_k, const Gpu& gpu);
 
-/// Under an `expert_map` it may take up to this many, for which every workspace has room.
+/// Under an `expert_map`, `stream` may take up to this many tokens. Every workspace has room for
+/// them.
 inline constexpr int kMaxMappedStreamTokens = 512;
 
 /// Returns the most pairs in one M-tile.

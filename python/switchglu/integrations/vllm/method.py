@@ -17,7 +17,7 @@ GROUPED = ("scales", "qzeros", "weight_scale", "weight_zero_point")
 # The library takes shapes from the tensors, and finds its own scales for activations. These tiny
 # parameters stay with vLLM, whose reload may load the last of them after the layer is packed.
 UNUSED = ("weight_shape", "input_scale", "input_global_scale")
-ALIGNMENT = 256
+ALIGNMENT = 256  # Each parameter starts at a multiple of this many bytes in their one allocation.
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,9 @@ def _expert_parameters(layer: Any) -> dict[str, Any]:
 
 
 def _move_to_one_allocation(parameters: list[Any]) -> None:
-    """PyTorch puts small tensors, such as scales, in segments with other modules' weights. Freeing
+    """Makes the parameters views of one new buffer.
+
+    PyTorch puts small tensors, such as scales, in segments with other modules' weights. Freeing
     them would leave a hole there, whereas this allocation goes back to the driver whole.
     """
     sizes = [math.ceil(each.nbytes / ALIGNMENT) * ALIGNMENT for each in parameters]

@@ -91,14 +91,13 @@ def check_format(layer: Any, method_name: str) -> None:
 def check_speed(moe: Any, form: Any, capability: tuple[int, int]) -> None:
     """Declines a layer on a GPU where vLLM's own kernel may be quicker. `form` is its `Format`."""
     is_nearly_dense = moe.num_experts <= FEW_EXPERTS and moe.intermediate_size >= WIDE_EXPERT
-    # vLLM then takes its Triton kernels, which have been timed as slower on such a layer.
+    # For block FP8 without expert parallelism, vLLM takes its Triton kernels, which are slower.
     takes_triton = form.is_block_fp8 and not moe.use_ep
+    may_lose = form.act_bits and is_nearly_dense and not takes_triton
     decline_if(
         {
             "the kernels have only been timed on Hopper": capability != HOPPER,
-            "vLLM may be quicker on few wide experts with 8-bit activations": form.act_bits
-            and is_nearly_dense
-            and not takes_triton,
+            "vLLM may be quicker on few wide experts with 8-bit activations": may_lose,
             "only vLLM runs int8 weights on 8-bit tensor cores": form.is_int8,
         }
     )
