@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import tempfile
 from contextlib import ExitStack
 from multiprocessing.connection import wait
@@ -11,6 +10,7 @@ from typing import Any
 
 from .engine import WORKLOADS, Engine
 from .models import MODELS
+from .report import print_header, print_row
 
 PLUGIN = {"stock": "0", "switchglu": "1"}
 # Routing counts as spread if each expert gets between these multiples of its share of a prefill.
@@ -33,6 +33,8 @@ def descriptions(engines: dict[str, Engine]) -> dict[str, Any]:
     """Raises `EOFError` as soon as either engine fails, since the other would wait for it."""
     names = {engine.pipe: name for name, engine in engines.items()}
     found = {}
+    for engine in engines.values():
+        engine.request("describe")
     while names:
         for pipe in wait(list(names)):
             name = names.pop(pipe)  # type: ignore[call-overload]
@@ -49,16 +51,6 @@ def check(name: str, description: dict[str, Any]) -> None:
         raise SystemExit("the routing is not spread over the experts")
 
 
-def print_row(title: str, stock: list[float], ours: list[float], form: str) -> None:
-    cells = [
-        f"{statistics.median(each):{form}}"
-        + (f" ({min(each):{form}} to {max(each):{form}})" if len(each) > 1 else "")
-        for each in (stock, ours)
-    ]
-    ratio = statistics.median(ours) / statistics.median(stock)
-    print(f"| {title} | {cells[0]} | {cells[1]} | {ratio:.3f} |", flush=True)
-
-
 def compare(model: str, rounds: int) -> None:
     with ExitStack() as stack:
         engines = start(MODELS[model], stack)
@@ -66,7 +58,7 @@ def compare(model: str, rounds: int) -> None:
         for name, description in found.items():
             check(name, description)
 
-        print(f"\n| {model} | Stock | switchglu | Ratio |\n| --- | ---: | ---: | ---: |")
+        print_header(model, "Stock")
         for title, stock in found["stock"]["loading"].items():
             print_row(title, [stock], [found["switchglu"]["loading"][title]], ".2f")
         for workload in WORKLOADS:

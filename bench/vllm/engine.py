@@ -24,18 +24,22 @@ SETTINGS = {
 
 
 class Engine:
-    """It starts in the background. It first replies with what `_Server.describe` returns."""
+    """It starts in the background, with any `settings` beside those above."""
 
-    def __init__(self, folder: Path, plugin: str) -> None:
+    def __init__(self, folder: Path, plugin: str, **settings: Any) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, folder, plugin))
+        self._process = context.Process(target=_serve, args=(theirs, folder, plugin, settings))
         self._process.start()
         theirs.close()
 
+    def request(self, method: str, *arguments: Any) -> None:
+        """Calls a method of `_Server`, whose result will arrive in the pipe."""
+        self.pipe.send((method, arguments))
+
     def rate(self, workload: str) -> float:
         """Returns the tokens a second."""
-        self.pipe.send(workload)
+        self.request("rate", WORKLOADS[workload])
         return float(self.pipe.recv())
 
     def stop(self) -> None:
@@ -48,10 +52,10 @@ class Engine:
 
 
 class _Server:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         from vllm import LLM
 
-        self._llm = LLM(str(folder), **SETTINGS)
+        self._llm = LLM(str(folder), **SETTINGS | settings)
         self._random = np.random.default_rng(0)
 
     def describe(self) -> dict[str, Any]:
@@ -95,11 +99,11 @@ class _Server:
         return seconds
 
 
-def _serve(pipe: Any, folder: Path, plugin: str) -> None:
+def _serve(pipe: Any, folder: Path, plugin: str, settings: dict[str, Any]) -> None:
     os.setsid()
     os.dup2(2, 1)  # vLLM logs on standard output, which is for the report.
     os.environ["SWITCHGLU_VLLM"] = plugin
-    server = _Server(folder)
-    pipe.send(server.describe())
+    server = _Server(folder, settings)
     while True:
-        pipe.send(server.rate(WORKLOADS[pipe.recv()]))
+        method, arguments = pipe.recv()
+        pipe.send(getattr(server, method)(*arguments))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from switchglu.cli import shapes
+
 QWEN3_30B = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -59,4 +61,30 @@ MODELS: dict[str, dict[str, Any]] = {
     "awq": QWEN3_30B | {"quantization_config": AWQ, "dtype": "float16"},
     "fp8": QWEN3_30B | {"quantization_config": FP8},
     "gpt-oss": GPT_OSS_20B,
+}
+
+
+def _like_ours(name: str, architecture: str, text_type: str) -> dict[str, Any]:
+    """One of `switchglu bench`'s models, with 4 bits in groups of 64 for the head too."""
+    group = {"targets": ["Linear", "re:.*lm_head"], "weights": INT4_WEIGHTS | {"group_size": 64}}
+    floats = ["mlp.gate", "router.proj", "shared_expert_gate", "in_proj_a", "in_proj_b"]
+    quantization = {"config_groups": {"group_0": group}, "ignore": [f"re:.*{n}$" for n in floats]}
+    return shapes.MODELS[name] | {
+        "architectures": [architecture],
+        "model_type": text_type,
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+        "quantization_config": INT4 | quantization,
+    }
+
+
+# vLLM has this family's text model only as `qwen4_exp`, which has no defaults for the indexer.
+_QWEN4 = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+_QWEN4 |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+_QWEN4 |= {"ngram_vocab_size_base": 10_007}  # as small as the seeded model's
+
+DECODER_MODELS = {
+    "qwen3.5-35b-a3b": _like_ours("qwen3.5-35b-a3b", "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text"),
+    "qwen4-35b-a3b": _like_ours("qwen4-35b-a3b", "Qwen4ExpForCausalLM", "qwen4_exp_text") | _QWEN4,
+    "gemma-4-26b-a4b": _like_ours("gemma-4-26b-a4b", "Gemma4ForCausalLM", "gemma4_text"),
 }

@@ -31,8 +31,10 @@ void run(const PackedMatrix& weights, const ExpertCall& call, const CallPlan& pl
 
 // The operators.
 
+/// Below this size an operator is quicker on one thread.
+inline constexpr int kWorthElements = 1 << 15;
+
 void run(const Add& op, const OpContext& context);
-void run(const AddRmsNorm& op, const OpContext& context);
 void run(const Argsort& op, const OpContext& context);
 void run(const Attention& op, const OpContext& context);
 void run(const Dequantize& op, const OpContext& context);
@@ -53,8 +55,13 @@ void run(const UnpackedGemm& op, const OpContext& context);
 template <RowOperator Op>
 void run(const Op& op, const OpContext& /*context*/) {
   visit_float(op.dtype, [&]<class X>(X) {
-    parallel_for(op.row_count() > 1, op.row_count(),
-                 [&](int row) { op.template run<OneThread, X>(row); });
+    if constexpr (VectorOperator<Op>) {
+      parallel_for(op.row_count() * op.row_columns() > kWorthElements, op.row_count(),
+                   [&](int row) { op.template run<WholeRow, X>(row); });
+    } else {
+      parallel_for(op.row_count() > 1, op.row_count(),
+                   [&](int row) { op.template run<OneThread, X>(row); });
+    }
   });
 }
 

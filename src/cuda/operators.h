@@ -7,7 +7,7 @@
 #include "cuda/params.h"
 #include "cuda/runtime.h"
 #include "ops/backend.h"
-#include "ops/sequences.h"
+#include "ops/row_operator.h"
 
 namespace switchglu::cuda {
 
@@ -31,7 +31,6 @@ void launch(const PackedMatrix& weights, const ExpertCall& call, const CallPlan&
 // The operators.
 
 void launch(const Add& op, const OpContext& context, const Gpu& gpu);
-void launch(const AddRmsNorm& op, const OpContext& context, const Gpu& gpu);
 void launch(const Argsort& op, const OpContext& context, const Gpu& gpu);
 void launch(const Attention& op, const OpContext& context, const Gpu& gpu);
 void launch(const Dequantize& op, const OpContext& context, const Gpu& gpu);

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "ops/row_operator.h"
 #include "ops/sequences.h"
 
 namespace switchglu {
@@ -58,18 +59,20 @@ struct KeySelection {
   /// [token][budget + 1]: the first place of each whole group in order, and then of any unfinished
   /// one. It is null where attention sees every position.
   const int* places = nullptr;
-  int group_tokens = 1;
+  int group_bits = 0;  ///< a group's tokens are two to this power
   int budget = 0;
+
+  [[nodiscard]] SWITCHGLU_INLINE int group_tokens() const { return 1 << group_bits; }
 
   /// Returns a token's position among those that it sees.
   [[nodiscard]] SWITCHGLU_INLINE int packed_position(int position) const {
-    const int dropped = (position + 1) / group_tokens - budget;
-    return places == nullptr || dropped <= 0 ? position : position - dropped * group_tokens;
+    const int dropped = ((position + 1) >> group_bits) - budget;
+    return places == nullptr || dropped <= 0 ? position : position - dropped * group_tokens();
   }
   /// Returns the place of what a token sees at a packed position.
   [[nodiscard]] SWITCHGLU_INLINE int place(int token, int packed) const {
-    return places[std::int64_t{token} * (budget + 1) + packed / group_tokens] +
-           packed % group_tokens;
+    return places[std::int64_t{token} * (budget + 1) + (packed >> group_bits)] +
+           (packed & (group_tokens() - 1));
   }
 };
 

@@ -1,13 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
+#include "ops/row_operator.h"
 #include "ops/sequences.h"
 
 namespace switchglu {
 
-inline constexpr int kMaxTaps = 8;
+inline constexpr int kMaxTaps = 4;
 
 /// A causal, depthwise convolution over time, as part of an operator. Each sequence's slot has its
 /// last inputs in a ring, at their positions modulo the ring's length.
@@ -19,8 +21,13 @@ struct Convolution {
   const float* weights = nullptr;  ///< [tap][channel]; the last tap is the token's own
   void* history = nullptr;         ///< [slot][history_length][channel], of x's type
 
-  /// The ring has a place more than a token reads, so that a lone token can be saved meanwhile.
-  [[nodiscard]] SWITCHGLU_INLINE int history_length() const { return (taps - 1) * dilation + 1; }
+  /// The ring has a place more than a token reads, so that a lone token can be saved meanwhile. Its
+  /// length is a power of two.
+  [[nodiscard]] SWITCHGLU_INLINE int history_length() const {
+    int length = kMaxTaps;
+    while (length <= (taps - 1) * dilation) length *= 2;
+    return length;
+  }
 
   /// Returns the inputs that a tap of token number `index` of the segment sees, or null where they
   /// would lie before the sequence.
@@ -30,14 +37,26 @@ struct Convolution {
     return segment.position + source < 0 ? nullptr : row<X>(segment, source);
   }
 
+  /// Returns one channel's sum over all the taps but the token's own. With the loop's fixed bound,
+  /// a GPU has all of the loads in flight at once.
   template <class X>
-  [[nodiscard]] SWITCHGLU_INLINE float value(const Segment& segment, int index, int channel) const {
-    float sum = 0;
-    for (int tap = 0; tap < taps; ++tap) {
-      if (const int source = source_of(index, tap); segment.position + source >= 0)
-        sum += weights[tap * channels + channel] * to_float(row<X>(segment, source)[channel]);
+  [[nodiscard]] SWITCHGLU_INLINE float earlier_taps(const Segment& segment, int index,
+                                                    int channel) const {
+    std::array<X, kMaxTaps - 1> values{};
+    std::array<float, kMaxTaps - 1> factors{};
+    for (int tap = 0; tap < kMaxTaps - 1; ++tap) {
+      const int source = source_of(index, tap);
+      const X* from = row<X>(segment, source) + channel;
+      const bool is_seen = source < index && segment.position + source >= 0;
+      values[tap] = is_seen ? *from : X{};
+      factors[tap] = is_seen ? weights[tap * channels + channel] : 0;
     }
+    float sum = 0;
+    for (int tap = 0; tap < kMaxTaps - 1; ++tap) sum += factors[tap] * to_float(values[tap]);
     return sum;
+  }
+  [[nodiscard]] SWITCHGLU_INLINE float own_weight(int channel) const {
+    return weights[(taps - 1) * channels + channel];
   }
 
   /// Saves the segment's last inputs of `count` channels, once nothing needs their history.
@@ -53,8 +72,8 @@ struct Convolution {
 
   /// Saves one channel of a segment of one token.
   template <class X>
-  SWITCHGLU_INLINE void save_channel(const Segment& segment, int channel) const {
-    saved<X>(segment, 0)[channel] = x.row<X>(segment.first)[channel];
+  SWITCHGLU_INLINE void save_channel(const Segment& segment, int channel, X value) const {
+    saved<X>(segment, 0)[channel] = value;
   }
 
  private:
@@ -72,7 +91,8 @@ struct Convolution {
   [[nodiscard]] SWITCHGLU_INLINE X* saved(const Segment& segment, int index) const {
     const int length = history_length();
     return static_cast<X*>(history) +
-           (std::int64_t{segment.slot} * length + (segment.position + index) % length) * channels;
+           (std::int64_t{segment.slot} * length + ((segment.position + index) & (length - 1))) *
+               channels;
   }
 };
 

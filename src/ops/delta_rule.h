@@ -72,10 +72,17 @@ struct GatedDeltaRule {
     return sigmoid(to_float(b.row<X>(token)[head]));
   }
 
+  /// A head's weights for its decay.
+  struct Decay {
+    float rate, bias;
+  };
+  [[nodiscard]] SWITCHGLU_INLINE Decay decay_of(int head) const {
+    return {expf(a_log[head]), dt_bias[head]};
+  }
   template <class X>
-  [[nodiscard]] SWITCHGLU_INLINE float log_decay(int token, int head) const {
-    const float step = to_float(a.row<X>(token)[head]) + dt_bias[head];
-    return -expf(a_log[head]) * (fmaxf(step, 0) + log1pf(expf(-fabsf(step))));
+  [[nodiscard]] SWITCHGLU_INLINE float log_decay(int token, int head, Decay decay) const {
+    const float step = to_float(a.row<X>(token)[head]) + decay.bias;
+    return -decay.rate * (fmaxf(step, 0) + log1pf(expf(-fabsf(step))));
   }
 };
 

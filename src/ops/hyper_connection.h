@@ -7,10 +7,13 @@
 //     normed = norm(streams);   low | injection logits = GEMM(normed);   gates = GEMM(silu(low))
 //     x = mean(sigmoid(gates) * normed);   streams += injection * part(x)
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 
 #include "ops/convolution.h"
+#include "ops/norm.h"
 
 namespace switchglu {
 
@@ -29,6 +32,8 @@ struct Streams {
 
 /// Adds the last part's result to each stream, and normalizes each on its own.
 struct InjectAndNorm {
+  static constexpr int kMaxColumns = kMaxHiddenSize;
+
   Streams streams;
   const int* rows = nullptr;  ///< the input token for each of `normed`'s, or null for 0, 1, 2, ...
   float* residual = nullptr;
@@ -40,23 +45,25 @@ struct InjectAndNorm {
   void* normed = nullptr;
 
   [[nodiscard]] int row_count() const { return streams.tokens * streams.count; }
+  [[nodiscard]] int row_columns() const { return streams.columns; }
 
-  template <class Group, class X>
-  SWITCHGLU_INLINE void run(int row) const {
-    const int columns = streams.columns;
-    const int stream = row % streams.count;
-    const int token = rows == nullptr ? row / streams.count : rows[row / streams.count];
-    float* values = residual + streams.offset(token, stream);
+  template <class Row, class X>
+  SWITCHGLU_INLINE void run(int number) const {
+    const Row row{streams.columns};
+    const int stream = number % streams.count;
+    const int token = rows == nullptr ? number / streams.count : rows[number / streams.count];
+    float* own = residual + streams.offset(token, stream);
+    const auto factors = row.read(weights + streams.offset(0, stream));
+    row.wait();
+    auto values = row.read(own);
     if (added != nullptr) {
-      const X* from = Strided{added, columns}.row<X>(token);
+      const auto result = row.read(Strided{added, streams.columns}.row<X>(token));
       const float injection = injections[token * streams.count + stream];
-      for_each_column<Group>(columns, [&](int i) { values[i] += injection * to_float(from[i]); });
+      values = row.write(own, [&](int i) { return values(i) + injection * result(i); });
     }
-    const float factor = inverse_rms<Group>(columns, epsilon, [&](int i) { return values[i]; });
-    const float* own = weights + streams.offset(0, stream);
-    X* to = static_cast<X*>(normed) + std::int64_t{row} * columns;
-    for_each_column<Group>(columns,
-                           [&](int i) { to[i] = from_float<X>(values[i] * factor * own[i]); });
+    const float inverse = row.inverse_rms(values, epsilon);
+    row.write(static_cast<X*>(normed) + std::int64_t{number} * streams.columns,
+              [&](int i) { return values(i) * inverse * factors(i); });
   }
 };
 
@@ -88,7 +95,7 @@ struct ActivateLowRank {
 
 /// x = the mean over the streams of sigmoid(gates) * normed
 struct MixStreams {
-  static constexpr int kRowColumns = 256;  ///< so that one token occupies several groups
+  static constexpr int kMaxColumns = 1024;  ///< so a token may take several rows
 
   Streams streams;
   DType dtype = DType::kFloat32;
@@ -97,23 +104,32 @@ struct MixStreams {
   void* x = nullptr;
 
   [[nodiscard]] SWITCHGLU_INLINE int token_rows() const {
-    return ceil_div(streams.columns, +kRowColumns);
+    return ceil_div(streams.columns, +kMaxColumns);
   }
   [[nodiscard]] int row_count() const { return streams.tokens * token_rows(); }
+  [[nodiscard]] int row_columns() const { return std::min(streams.columns, +kMaxColumns); }
 
-  template <class Group, class X>
-  SWITCHGLU_INLINE void run(int row) const {
-    const int token = row / token_rows();
-    const int first = row % token_rows() * kRowColumns;
-    X* to = static_cast<X*>(x) + std::int64_t{token} * streams.columns + first;
-    for_each_column<Group>(std::min(streams.columns - first, +kRowColumns), [&](int i) {
+  /// Each number of streams has its own code, which keeps them all in registers.
+  template <class Row, class X, int kStreams = 1>
+  SWITCHGLU_INLINE void run(int number) const {
+    if constexpr (kStreams < kMaxStreams) {
+      if (streams.count > kStreams) return run<Row, X, kStreams + 1>(number);
+    }
+    const int token = number / token_rows();
+    const int first = number % token_rows() * kMaxColumns;
+    const Row row{std::min(streams.columns - first, +kMaxColumns)};
+    row.wait();
+    std::array<typename Row::template Values<X>, kStreams> values{}, logits{};
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const std::int64_t at = streams.offset(token, stream) + first;
+      values[stream] = row.read(static_cast<const X*>(normed) + at);
+      logits[stream] = row.read(static_cast<const X*>(gates) + at);
+    }
+    row.write(static_cast<X*>(x) + std::int64_t{token} * streams.columns + first, [&](int i) {
       float sum = 0;
-      for (int stream = 0; stream < streams.count; ++stream) {
-        const std::int64_t at = streams.offset(token, stream) + first + i;
-        sum += sigmoid(to_float(static_cast<const X*>(gates)[at])) *
-               to_float(static_cast<const X*>(normed)[at]);
-      }
-      to[i] = from_float<X>(sum / static_cast<float>(streams.count));
+      for (int stream = 0; stream < kStreams; ++stream)
+        sum += Row::sigmoid(logits[stream](i)) * values[stream](i);
+      return sum * (1.0F / kStreams);
     });
   }
 };
@@ -121,6 +137,8 @@ struct MixStreams {
 /// Adds an n-gram embedding's value to each stream, gated by how well its key matches the stream.
 /// It also writes that term normalized, for `AddConvolved`.
 struct GateNgrams {
+  static constexpr int kMaxColumns = kMaxHiddenSize;
+
   Streams streams;
   float* residual = nullptr;
   DType dtype = DType::kFloat32;
@@ -133,54 +151,60 @@ struct GateNgrams {
   void* normed_terms = nullptr;
 
   [[nodiscard]] int row_count() const { return streams.tokens * streams.count; }
+  [[nodiscard]] int row_columns() const { return streams.columns; }
 
-  template <class Group, class X>
-  SWITCHGLU_INLINE void run(int row) const {
-    const int columns = streams.columns;
-    const std::int64_t own = streams.offset(0, row % streams.count);
-    const std::int64_t at = std::int64_t{row} * columns;
-    const X* query = static_cast<const X*>(queries) + at;
-    const X* key = keys.row<X>(row / streams.count) + own;
-    const X* value = values.row<X>(row / streams.count);
+  template <class Row, class X>
+  SWITCHGLU_INLINE void run(int number) const {
+    const Row row{streams.columns};
+    const int token = number / streams.count;
+    const std::int64_t own = streams.offset(0, number % streams.count);
+    const std::int64_t at = std::int64_t{number} * streams.columns;
+    const auto key_factors = row.read(key_weights + own);
+    const auto term_factors = row.read(term_weights + own);
+    row.wait();
+    const auto query = row.read(static_cast<const X*>(queries) + at);
+    const auto key = row.read(keys.row<X>(token) + own);
+    const auto value = row.read(values.row<X>(token));
+    const auto stream = row.read(residual + at);
 
-    const float match =
-        sum_columns<Group>(
-            columns,
-            [&](int i) { return to_float(key[i]) * key_weights[own + i] * to_float(query[i]); }) *
-        inverse_rms<Group>(columns, epsilon, [&](int i) { return to_float(key[i]); }) /
-        sqrtf(static_cast<float>(columns));
+    const float match = row.sum([&](int i) { return key(i) * key_factors(i) * query(i); }) *
+                        row.inverse_rms(key, epsilon) / sqrtf(static_cast<float>(streams.columns));
     constexpr float kLeastMatch = 1e-6F;
     const float root = sqrtf(fabsf(match) < kLeastMatch ? kLeastMatch : fabsf(match));
     const float gate = sigmoid(match == 0 ? 0 : copysignf(root, match));
 
-    const auto term = [&](int i) { return gate * to_float(value[i]); };
-    const float factor = inverse_rms<Group>(columns, epsilon, term);
-    for_each_column<Group>(columns, [&](int i) {
-      residual[at + i] += term(i);
-      static_cast<X*>(normed_terms)[at + i] =
-          from_float<X>(term(i) * factor * term_weights[own + i]);
-    });
+    const auto term = [&](int i) { return gate * value(i); };
+    const float inverse = row.inverse_rms(term, epsilon);
+    row.write(residual + at, [&](int i) { return stream(i) + term(i); });
+    row.write(static_cast<X*>(normed_terms) + at,
+              [&](int i) { return term(i) * inverse * term_factors(i); });
   }
 };
 
 /// residual += silu(convolution)
 struct AddConvolved {
-  Streams streams;
+  static constexpr int kRowChannels = 256;
+
   float* residual = nullptr;
   DType dtype = DType::kFloat32;
   Convolution convolution;
   Segments segments;
 
-  [[nodiscard]] int row_count() const { return streams.tokens * streams.count; }
+  [[nodiscard]] SWITCHGLU_INLINE int token_rows() const {
+    return ceil_div(convolution.channels, +kRowChannels);
+  }
+  [[nodiscard]] int row_count() const { return segments.tokens * token_rows(); }
 
   template <class Group, class X>
   SWITCHGLU_INLINE void run(int row) const {
-    const int token = row / streams.count;
+    const int token = row / token_rows();
+    const int first = row % token_rows() * kRowChannels;
     const Segment& segment = segments.at(token);
-    const int first = row % streams.count * streams.columns;
-    float* to = residual + std::int64_t{row} * streams.columns;
-    for_each_column<Group>(streams.columns, [&](int i) {
-      to[i] += silu(convolution.value<X>(segment, token - segment.first, first + i));
+    float* to = residual + std::int64_t{token} * convolution.channels + first;
+    for_each_column<Group>(std::min(convolution.channels - first, +kRowChannels), [&](int i) {
+      const float own =
+          convolution.own_weight(first + i) * to_float(convolution.x.row<X>(token)[first + i]);
+      to[i] += silu(convolution.earlier_taps<X>(segment, token - segment.first, first + i) + own);
     });
   }
 };

@@ -9,8 +9,10 @@
 // yet whole.
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
+#include "ops/radix_select.h"
 #include "ops/rope.h"
 
 namespace switchglu {
@@ -101,8 +103,9 @@ struct IndexAppend {
   SWITCHGLU_INLINE void norm_and_rotate(const X* from, const float* weights, int position,
                                         X* to) const {
     const int size = index.shape.head_dim;
-    const float factor =
-        inverse_rms<Group>(size, epsilon, [&](int i) { return to_float(from[i]); });
+    float squares = 0;
+    for_each_column<Group>(size, [&](int i) { squares += to_float(from[i]) * to_float(from[i]); });
+    const float factor = 1 / sqrtf(Group::sum(squares) / static_cast<float>(size) + epsilon);
     for_each_column<Group>(size / 2, [&](int pair) {
       const auto [low, high] = rotary.columns_of(pair, size);
       const auto [new_low, new_high] = rotary.angle(position, pair)
@@ -121,6 +124,10 @@ struct SelectKeys {
   int max_groups = 0;  ///< of any sequence
   int* places = nullptr;
 
+  [[nodiscard]] KeySelection result() const {
+    return {places, std::countr_zero(static_cast<unsigned>(index.shape.group_tokens)),
+            index.shape.budget};
+  }
   /// Returns how many tokens' scores the workspace holds. A longer step takes several rounds.
   [[nodiscard]] int round_tokens() const {
     constexpr int kScores = 1 << 24;
@@ -135,8 +142,9 @@ struct SelectKeys {
     return groups > index.shape.budget ? groups : 0;
   }
 
+  /// The group's threads share `bins`.
   template <class Group>
-  SWITCHGLU_INLINE void select(int token, const float* scores) const {
+  SWITCHGLU_INLINE void select(int token, const float* scores, RadixBins& bins) const {
     const int budget = index.shape.budget;
     const Segment& segment = index.segments.at(token);
     const int position = index.segments.position_of(token);
@@ -150,34 +158,33 @@ struct SelectKeys {
       return;
     }
 
-    // Scores are not negative, so their bits are in their order. A thread has neighbouring groups.
-    const auto key = [&](int group) {
-      return static_cast<int>(bits_of(scores[group]) & 0x7FFFFFFF);
-    };
+    // Scores are not negative, so their bits are in their order. The best has the least key.
+    const auto key = [&](int group) { return ~(bits_of(scores[group]) << 1); };
+    RadixSelect<Group> radix(bins, 32, budget);
+    while (!radix.is_done()) {
+      radix.find_digit([&](const auto& count) {
+        for_each_column<Group>(groups, [&](int group) { count(key(group), 1); });
+      });
+    }
+    const std::uint32_t worst = radix.bound();
+    const auto ties = static_cast<int>(radix.still_wanted());
+
+    // A thread lists neighbouring groups, after those that the lower ranks keep.
     const int share = ceil_div(groups, +Group::kSize);
     const int first = std::min(Group::rank() * share, groups);
     const int end = std::min(first + share, groups);
-    const auto count_above = [&](int bound) {
-      int count = 0;
-      for (int group = first; group < end; ++group) count += key(group) > bound ? 1 : 0;
-      return count;
+    int better = 0;
+    int equal = 0;
+    const auto count = [&](int group) {
+      better += key(group) < worst ? 1 : 0;
+      equal += key(group) == worst ? 1 : 0;
     };
-    const auto total = [](int count) {
-      return static_cast<int>(Group::sum(static_cast<float>(count)));
-    };
-    int least = 0;  // of the keys that are kept, found a bit at a time
-    for (int bit = 1 << 30; bit > 0; bit /= 2) {
-      if (total(count_above((least | bit) - 1)) >= budget) least |= bit;
-    }
-    const int own_above = count_above(least);
-    const int ties = budget - total(own_above);
-    int above = Group::exclusive_sum(own_above);
-    int equal = Group::exclusive_sum(count_above(least - 1) - own_above);
-    for (int group = first; group < end; ++group) {
-      if (key(group) > least || (key(group) == least && equal < ties))
-        list[above + std::min(equal, ties)] = index.place_of(segment, group);
-      above += key(group) > least ? 1 : 0;
-      equal += key(group) == least ? 1 : 0;
+    for (int group = first; group < end; ++group) count(group);
+    better = Group::exclusive_sum(better);
+    equal = Group::exclusive_sum(equal);
+    for (int group = first; group < end; count(group++)) {
+      if (key(group) < worst || (key(group) == worst && equal < ties))
+        list[better + std::min(equal, ties)] = index.place_of(segment, group);
     }
   }
 };

@@ -9,13 +9,14 @@
 #include <cstdint>
 
 #include "formats/quantizer.h"
-#include "ops/sequences.h"
+#include "ops/row_operator.h"
 
 namespace switchglu {
 
 /// The hidden size is a multiple of the first, and at most the second.
 inline constexpr int kHiddenVector = Dequantize::kVector;
 inline constexpr int kMaxHiddenSize = 8192;
+static_assert(kHiddenVector % kRowVector == 0);
 
 /// residual[i] = scale * table[ids[i]], in each of the residual's streams.
 struct Embedding {
@@ -44,8 +45,9 @@ struct Embedding {
 };
 
 /// Fused add and RMSNorm: residual += x_scale * x, and then y = weights * residual / rms(residual).
-/// All arrays are aligned to a vector.
 struct AddRmsNorm {
+  static constexpr int kMaxColumns = kMaxHiddenSize;
+
   int count = 0;              ///< of y's rows
   const int* rows = nullptr;  ///< the input row for each of them, or null for 0, 1, 2, ...
   int columns = 0;
@@ -57,9 +59,23 @@ struct AddRmsNorm {
   float epsilon = 0;
   void* y = nullptr;
 
-  /// Returns where the inputs for a row of y start.
-  [[nodiscard]] SWITCHGLU_INLINE int input_offset(int row) const {
-    return (rows == nullptr ? row : rows[row]) * columns;
+  [[nodiscard]] int row_count() const { return count; }
+  [[nodiscard]] int row_columns() const { return columns; }
+
+  template <class Row, class X>
+  SWITCHGLU_INLINE void run(int number) const {
+    const Row row{columns};
+    const std::int64_t at = std::int64_t{rows == nullptr ? number : rows[number]} * columns;
+    const auto factors = row.read(weights);
+    row.wait();
+    auto values = row.read(residual + at);
+    if (x != nullptr) {
+      const auto added = row.read(static_cast<const X*>(x) + at);
+      values = row.write(residual + at, [&](int i) { return values(i) + x_scale * added(i); });
+    }
+    const float inverse = row.inverse_rms(values, epsilon);
+    row.write(static_cast<X*>(y) + std::int64_t{number} * columns,
+              [&](int i) { return values(i) * inverse * factors(i); });
   }
 };
 
@@ -69,13 +85,12 @@ struct AddRmsNorm {
 ///
 /// Then each of the next part's inputs is its weights times norm(residual).
 struct SandwichNorm {
-  struct Term {
-    const void* x = nullptr;  ///< null for none
-    const float* weights = nullptr;
-  };
-  struct Input {
+  static constexpr int kMaxColumns = kMaxHiddenSize;
+
+  /// A result or an input, with the weights of its norm. Those are null for none.
+  struct Normed {
     void* x = nullptr;
-    const float* weights = nullptr;  ///< null for none
+    const float* weights = nullptr;
   };
 
   int count = 0;              ///< of the inputs' rows
@@ -83,48 +98,56 @@ struct SandwichNorm {
   int columns = 0;
   float* residual = nullptr;
   DType dtype = DType::kFloat32;
-  std::array<Term, 2> terms = {};
-  const float* sum_weights = nullptr;  ///< null where the sum is not normalized again
+  std::array<Normed, 2> terms = {};
+  const float* sum_weights = nullptr;  ///< only a sum of two terms is normalized again
   float scale = 1;
-  std::array<Input, 3> inputs = {};
+  std::array<Normed, 3> inputs = {};
   float epsilon = 0;
 
   [[nodiscard]] int row_count() const { return count; }
+  [[nodiscard]] int row_columns() const { return columns; }
 
-  template <class Group, class X>
-  SWITCHGLU_INLINE void run(int row) const {
-    const std::int64_t at = std::int64_t{rows == nullptr ? row : rows[row]} * columns;
-    float* values = residual + at;
-    if (terms[0].x != nullptr) add_terms<Group, X>(at);
-    const float factor = inverse_rms<Group>(columns, epsilon, [&](int i) { return values[i]; });
-    for (const Input& input : inputs) {
-      if (input.weights == nullptr) continue;
-      X* to = static_cast<X*>(input.x) + std::int64_t{row} * columns;
-      for_each_column<Group>(
-          columns, [&](int i) { to[i] = from_float<X>(values[i] * factor * input.weights[i]); });
+  template <class Row, class X>
+  SWITCHGLU_INLINE void run(int number) const {
+    const Row row{columns};
+    const auto values =
+        add_terms<X>(row, std::int64_t{rows == nullptr ? number : rows[number]} * columns);
+    const std::array weights{row.read(inputs[0].weights), row.read(inputs[1].weights),
+                             row.read(inputs[2].weights)};
+    const float inverse = row.inverse_rms(values, epsilon);
+    for (std::size_t input = 0; input < inputs.size(); ++input) {
+      if (inputs[input].weights == nullptr) continue;
+      row.write(static_cast<X*>(inputs[input].x) + std::int64_t{number} * columns,
+                [&](int i) { return values(i) * inverse * weights[input](i); });
     }
   }
 
  private:
-  template <class Group, class X>
-  SWITCHGLU_INLINE void add_terms(std::int64_t at) const {
-    const auto normalized = [&](const Term& term) {
-      const X* x = term.x == nullptr ? nullptr : static_cast<const X*>(term.x) + at;
-      const float factor = x == nullptr ? 0 : inverse_rms<Group>(columns, epsilon, [&](int i) {
-        return to_float(x[i]);
-      });
-      return [x, factor, weights = term.weights](int i) {
-        return x == nullptr ? 0 : to_float(x[i]) * factor * weights[i];
-      };
+  /// Returns the new residual.
+  template <class X, class Row>
+  [[nodiscard]] SWITCHGLU_INLINE auto add_terms(const Row& row, std::int64_t at) const {
+    const std::array weights{row.read(terms[0].weights), row.read(terms[1].weights),
+                             row.read(sum_weights)};
+    row.wait();
+    const auto values = row.read(residual + at);
+    const auto read = [&](const Normed& term) {
+      return row.read(term.weights == nullptr ? nullptr : static_cast<const X*>(term.x) + at);
     };
-    const auto first = normalized(terms[0]);
-    const auto second = normalized(terms[1]);
+    const std::array results{read(terms[0]), read(terms[1])};
+    const auto normed = [&](const auto& term, const auto& factors) {
+      const float inverse = row.inverse_rms(term, epsilon);
+      return [&term, &factors, inverse](int i) { return term(i) * inverse * factors(i); };
+    };
+    const auto add = [&](const auto& term) {
+      return row.write(residual + at, [&](int i) { return scale * (values(i) + term(i)); });
+    };
+
+    if (terms[0].weights == nullptr) return values;
+    const auto first = normed(results[0], weights[0]);
+    if (terms[1].weights == nullptr) return add(first);
+    const auto second = normed(results[1], weights[1]);
     const auto sum = [&](int i) { return first(i) + second(i); };
-    const float factor = sum_weights == nullptr ? 1 : inverse_rms<Group>(columns, epsilon, sum);
-    for_each_column<Group>(columns, [&](int i) {
-      const float weight = sum_weights == nullptr ? 1 : factor * sum_weights[i];
-      residual[at + i] = scale * (residual[at + i] + weight * sum(i));
-    });
+    return add(normed(sum, weights[2]));
   }
 };
 

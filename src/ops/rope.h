@@ -165,12 +165,16 @@ class RopeHead {
   std::array<Pair, kPerThread> weights_{};
 };
 
-/// Calls `visit` with the `kMaxDim` that serves a head size. Small heads need fewer registers.
-template <class Visit>
+/// The values of `kMaxDim`. Smaller heads need fewer registers.
+inline constexpr std::array kRopeDims{128, 256, kMaxHeadDim};
+
+/// Calls `visit` with the least of them that holds a head.
+template <std::size_t kIndex = 0, class Visit>
 auto visit_max_dim(int head_dim, const Visit& visit) {
-  constexpr int kUsual = 128;
-  return head_dim <= kUsual ? visit(std::integral_constant<int, kUsual>())
-                            : visit(std::integral_constant<int, kMaxHeadDim>());
+  if constexpr (kIndex + 1 < kRopeDims.size()) {
+    if (head_dim > kRopeDims[kIndex]) return visit_max_dim<kIndex + 1>(head_dim, visit);
+  }
+  return visit(std::integral_constant<int, kRopeDims[kIndex]>());
 }
 
 }  // namespace switchglu

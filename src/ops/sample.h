@@ -19,6 +19,7 @@
 
 #include "core/floats.h"
 #include "core/random.h"
+#include "ops/radix_select.h"
 
 namespace switchglu {
 
@@ -77,11 +78,11 @@ struct Sample {
 };
 
 struct SampleScratch {
-  std::array<std::uint32_t, 256> bins;
+  RadixBins bins;
   std::array<float, 1024> bucket_max;
 };
 
-/// A cooperative group's work on one row. The group's 64-bit `max` must also be a barrier.
+/// A cooperative group's work on one row.
 template <class Group>
 class RowSampler {
  public:
@@ -113,13 +114,10 @@ class RowSampler {
 
  private:
   static constexpr float kMinTemperature = 1e-5F;
-  static constexpr int kDigitBits = 8;
   static constexpr int kSurprisalBits = 3 * kDigitBits;
   /// A token that is e to this power less likely than the likeliest is never drawn.
   static constexpr float kMaxNats = 32;
-  static constexpr int kBins = 1 << kDigitBits;
   static constexpr int kBuckets = SampleScratch().bucket_max.size();
-  static_assert(SampleScratch().bins.size() == kBins);
 
   /// The first token with the highest score.
   struct Argmax {
@@ -211,32 +209,15 @@ class RowSampler {
         });
   }
 
-  /// Radix-selects the least surprisal up to which the weights add up to `wanted`. The weights are
-  /// integers, so the order of the additions changes nothing.
+  /// Keeps the least surprisals whose weights add up to `wanted`. Each digit filters out buckets.
   template <bool kOnlyMaxima, class Weight>
   SWITCHGLU_INLINE void radix_select(std::uint32_t wanted, const Weight& weight) {
-    auto& bins = scratch_.bins;
-    std::uint32_t digits = 0;
-    for (int shift = kSurprisalBits - kDigitBits; shift >= 0; shift -= kDigitBits) {
-      for (int bin = Group::rank(); bin < kBins; bin += Group::kSize) bins[bin] = 0;
-      Group::sync();
-      for_each_kept<kOnlyMaxima>([&](float logit, int /*token*/) {
-        const std::uint32_t surprisal = fixed_point(nats(logit)) >> shift;
-        if (surprisal / kBins == digits) Group::atomic_add(bins[surprisal % kBins], weight(logit));
+    for (RadixSelect<Group> select(scratch_.bins, kSurprisalBits, wanted); !select.is_done();) {
+      select.find_digit([&](const auto& count) {
+        for_each_kept<kOnlyMaxima>(
+            [&](float logit, int /*token*/) { count(fixed_point(nats(logit)), weight(logit)); });
       });
-      Group::sync();
-      // Each thread sums the bins before its own, and the last with too little in them wins.
-      std::uint64_t last = 0;
-      std::uint32_t before = 0;
-      for (int bin = Group::rank(), summed = 0; bin < kBins; bin += Group::kSize) {
-        for (; summed < bin; ++summed) before += bins[summed];
-        if (before < wanted) last = static_cast<std::uint64_t>(bin) << 32 | before;
-      }
-      last = Group::max(last);
-      const auto bin = static_cast<std::uint32_t>(last >> 32);
-      wanted -= static_cast<std::uint32_t>(last);
-      digits = digits * kBins + bin;
-      max_surprisal_ = std::min(max_surprisal_, ((digits + 1) << shift) - 1);
+      max_surprisal_ = std::min(max_surprisal_, select.bound());
     }
   }
 

@@ -109,7 +109,13 @@ class TopKSelector {
     Slice<float> scores;
     Slice<Key> keys;
     Slice<int> ranks;
+    Slice<float> scales;
+    // All the loads come first, so that their latencies overlap.
     load(scores, op_.logits, op_.dtype, token_ * op_.stride);
+    if (op_.expert_scales != nullptr) load(scales, op_.expert_scales, DType::kFloat32, 0);
+    const bool has_gate = op_.shared.count > 0 && op_.shared.is_gated;
+    const float gate =
+        has_gate ? read_float(op_.logits, op_.dtype, token_ * op_.stride + op_.experts) : 0;
     const bool is_softmax = rule_.scoring == Scoring::kSoftmax;
     is_softmax ? score_softmax(scores, keys) : score_each(scores, keys);
     if (rule_.top_groups < rule_.groups) reject_groups(keys);
@@ -119,8 +125,8 @@ class TopKSelector {
       take_best(keys, [&](int item, int) { ranks[item] = k; });
     }
     if (is_softmax && !kIsShort) exponentiate(scores, ranks);
-    write_routed(scores, ranks);
-    if (op_.shared.count > 0) write_shared();
+    write_routed(scores, scales, ranks);
+    if (op_.shared.count > 0) write_shared(has_gate ? scoring::sigmoid(gate) : 1);
   }
 
  private:
@@ -267,7 +273,8 @@ class TopKSelector {
     }
   }
 
-  SWITCHGLU_INLINE void write_routed(const Slice<float>& scores, const Slice<int>& ranks) const {
+  SWITCHGLU_INLINE void write_routed(const Slice<float>& scores, const Slice<float>& scales,
+                                     const Slice<int>& ranks) const {
     float sum = 0;
     if (rule_.normalize) {
       for_each([&](int item, int) { sum += ranks[item] != kNone ? scores[item] : 0; });
@@ -281,17 +288,14 @@ class TopKSelector {
       if (ranks[item] == kNone) return;
       row.ids[ranks[item]] = expert;
       row.scores[ranks[item]] =
-          scores[item] * factor * (op_.expert_scales == nullptr ? 1 : op_.expert_scales[expert]);
+          scores[item] * factor * (op_.expert_scales == nullptr ? 1 : scales[item]);
     });
   }
 
-  SWITCHGLU_INLINE void write_shared() const {
-    const auto [first, count, is_gated] = op_.shared;
-    const std::int64_t gate = token_ * op_.stride + op_.experts;
-    const float score = is_gated ? scoring::sigmoid(read_float(op_.logits, op_.dtype, gate)) : 1;
+  SWITCHGLU_INLINE void write_shared(float score) const {
     const TopKOutput row = row_of(op_.shared_output);
-    for (int k = Group::rank(); k < count; k += Group::kSize) {
-      row.ids[k] = first + k;
+    for (int k = Group::rank(); k < op_.shared.count; k += Group::kSize) {
+      row.ids[k] = op_.shared.first + k;
       row.scores[k] = score;
     }
   }

@@ -30,7 +30,8 @@ class DeltaRule : public OnEveryTarget {
           taps_(taps),
           dtype_(dtype),
           states_(device_, DType::kFloat32, {kSlots, heads.value_heads, heads.state_size()}),
-          history_(device_, dtype, {kSlots, taps, heads.channels()}) {
+          history_(device_, dtype,
+                   {kSlots, Convolution{.taps = taps}.history_length(), heads.channels()}) {
       // The heads remember from thousands of tokens down to none.
       for (int head = 0; head < heads.value_heads; ++head)
         a_log_.push_back(-8 +
@@ -203,7 +204,7 @@ TEST_P(DeltaRule, MatchesFloat64InChunksAndInSingleTokens) {
   for (const auto& [heads, taps] : {std::pair{DeltaHeads{2, 4, 128, 128}, 4},
                                     {{1, 5, 48, 80}, 2},
                                     {{3, 3, 16, 16}, 1},
-                                    {{2, 6, 64, 32}, kMaxTaps}}) {
+                                    {{2, 6, 64, 32}, 3}}) {
     for (const DType dtype : kFloatTypes) {
       SCOPED_TRACE(testing::Message() << to_string(dtype) << ", keys of " << heads.key_dim);
       Layer layer(heads, taps, dtype);

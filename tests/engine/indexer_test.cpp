@@ -3,6 +3,7 @@
 #include "ops/indexer.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -171,7 +172,7 @@ TEST_P(Indexer, AttentionReadsNothingButWhatIsSelected) {
                      .y = y.mutable_view().data};
         run_operator(op);
         EXPECT_TRUE(std::isnan(y.read().front())) << "dense attention meets the poison";
-        op.selection = {device_places.get(), kGroup, kBudget};
+        op.selection = {device_places.get(), std::countr_zero(unsigned{kGroup}), kBudget};
         run_operator(op);
         expect_close(y.read(), expected, dtype);
       }

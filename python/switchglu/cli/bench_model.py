@@ -28,12 +28,12 @@ _READ_RATE_SECONDS = 5
 class Source:
     name: str
     device: str
-    dtype: options.DType | None
-    bits: int | None
-    group_size: int | None
-    mode: str | None
-    batch_invariant: bool
-    act_bits: int | None
+    dtype: options.DType | None = None
+    bits: int | None = None
+    group_size: int | None = None
+    mode: str | None = None
+    batch_invariant: bool = False
+    act_bits: int | None = None
 
     def load(self) -> _core.Model:
         if not is_random_model(self.name):

@@ -121,8 +121,10 @@ void run(const SelectKeys& op, const OpContext& context) {
       kernels.score_groups(op, token, group, std::min(group + kTaskGroups, op.scored_groups(token)),
                            scores_of(token));
     });
-    parallel_for(count > 1, count,
-                 [&](int i) { op.select<OneThread>(first + i, scores_of(first + i)); });
+    parallel_for(count > 1, count, [&](int i) {
+      RadixBins bins;
+      op.select<OneThread>(first + i, scores_of(first + i), bins);
+    });
   }
 }
 

@@ -93,9 +93,10 @@ class RecurrentDeltaRule {
   }
 
   void load_values(int head) {
+    const GatedDeltaRule::Decay decay = op_.decay_of(head);
     for (int token = 0; token < count_; ++token) {
       convolve(token, heads_.value_channel(head), heads_.value_dim, values_[token]);
-      const float log_decay = op_.log_decay<X>(segment_.first + first_ + token, head);
+      const float log_decay = op_.log_decay<X>(segment_.first + first_ + token, head, decay);
       decays_[token] = log_decay < kLeastLogDecay ? 0 : expf(log_decay);
       strengths_[token] = op_.strength<X>(segment_.first + first_ + token, head);
     }

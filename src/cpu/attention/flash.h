@@ -116,9 +116,9 @@ class FlashAttention {
     const int start = number * kPageTokens;
     const int tokens = std::min(tile_.position - start + 1, +kPageTokens);
     const auto for_each_group = [&](const auto& visit) {
-      for (int first = 0; first < tokens; first += selection.group_tokens) {
+      for (int first = 0; first < tokens; first += selection.group_tokens()) {
         const int place = selection.place(tile_.first, start + first);
-        visit(first, std::min(tokens - first, selection.group_tokens), place / kPageTokens,
+        visit(first, std::min(tokens - first, selection.group_tokens()), place / kPageTokens,
               place % kPageTokens);
       }
     };

@@ -18,32 +18,7 @@ namespace switchglu::cpu {
 
 namespace {
 
-// Below these sizes an operator is quicker on one thread.
-constexpr int kWorthElements = 1 << 15;
-
-template <class X>
-void normalize(const AddRmsNorm& op, int row) {
-  const int columns = op.columns;
-  float* residual = op.residual + op.input_offset(row);
-  if (op.x != nullptr) {
-    const X* x = static_cast<const X*>(op.x) + op.input_offset(row);
-    const float scale = op.x_scale;
-#pragma omp simd
-    for (int i = 0; i < columns; ++i) residual[i] += scale * to_float(x[i]);
-  }
-  std::array<float, kHiddenVector> squares{};
-  for (const float* at = residual; at < residual + columns; at += kHiddenVector) {
-    for (int i = 0; i < kHiddenVector; ++i) squares[i] += at[i] * at[i];
-  }
-  const float mean =
-      std::accumulate(squares.begin(), squares.end(), 0.0F) / static_cast<float>(columns);
-  const float inverse_rms = 1 / std::sqrt(mean + op.epsilon);
-  const float* weights = op.weights;
-  X* y = static_cast<X*>(op.y) + std::int64_t{row} * columns;
-#pragma omp simd
-  for (int i = 0; i < columns; ++i) y[i] = from_float<X>(residual[i] * inverse_rms * weights[i]);
-}
-
+/// Below this size a copy is quicker on one thread.
 constexpr std::int64_t kWorthBytes = 1 << 17;
 
 }  // namespace
@@ -53,13 +28,6 @@ void run(const Embedding& op, const OpContext& /*context*/) {
   visit_codec(op.table.format, [&]<class Codec>(Codec) {
     parallel_for(vectors * kHiddenVector > kWorthElements, vectors,
                  [&](int i) { op.write<Codec>(i); });
-  });
-}
-
-void run(const AddRmsNorm& op, const OpContext& /*context*/) {
-  visit_float(op.dtype, [&]<class X>(X) {
-    parallel_for(op.count * op.columns > kWorthElements, op.count,
-                 [&](int row) { normalize<X>(op, row); });
   });
 }
 

@@ -45,17 +45,31 @@ struct AttentionParams {
   float* partials = nullptr;  ///< [tile][head][split], where there are several splits
 };
 
-/// Writes two columns of a head's result, times their gates if it has those.
-template <class X>
-__device__ void write_pair(const Attention& attention, int token, int head, int column,
-                           float2 values) {
+/// Multiplies `kPairs` pairs of a head's columns, which lie `kStep` apart, by any gates, and writes
+/// them.
+template <class X, int kStep, int kPairs>
+__device__ __forceinline__ void write_pairs(const Attention& attention, int token, int head,
+                                            int first_column, float2 (&values)[kPairs]) {
   const Heads& heads = attention.cache.heads;
   if (attention.gates.data != nullptr) {
-    const X* gates = attention.gates_of<X>(token, head) + column;
-    values = times(values, {ptx::sigmoid(to_float(gates[0])), ptx::sigmoid(to_float(gates[1]))});
+    const auto* from = reinterpret_cast<const Packed2<X>*>(attention.gates_of<X>(token, head));
+    Packed2<X> gates[kPairs];
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i)
+      gates[i] = from[min(first_column + i * kStep, heads.head_dim - 2) / 2];
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 logits = gates[i].floats();
+      values[i] = times(values[i], {ptx::sigmoid(logits.x), ptx::sigmoid(logits.y)});
+    }
   }
-  X* y = static_cast<X*>(attention.y) + (token * heads.num_heads + head) * heads.head_dim + column;
-  *reinterpret_cast<Packed2<X>*>(y) = pack2<X>(values.x, values.y);
+  auto* to = reinterpret_cast<Packed2<X>*>(static_cast<X*>(attention.y) + first_column +
+                                           (token * heads.num_heads + head) * heads.head_dim);
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    if (first_column + i * kStep < heads.head_dim)
+      to[i * kStep / 2] = pack2<X>(values[i].x, values[i].y);
+  }
 }
 
 /// Four columns of a partial. Logits are to base 2.
@@ -106,8 +120,8 @@ struct Partial {
   template <class X>
   __device__ void finish(const Attention& attention, int token, int head, int column) {
     const float4 values = normalized(attention, head);
-    write_pair<X>(attention, token, head, column, {values.x, values.y});
-    write_pair<X>(attention, token, head, column + 2, {values.z, values.w});
+    float2 pairs[] = {{values.x, values.y}, {values.z, values.w}};
+    write_pairs<X, 2>(attention, token, head, column, pairs);
   }
 };
 
@@ -142,9 +156,9 @@ struct AttentionShape {
   static constexpr int kWarpKeys = kKeys / kKeyWarps;
   static constexpr int kWarpColumns = kHeadDim / kColumnWarps;
 
-  /// The queries stay in registers if those hold them beside the accumulators, and otherwise in
-  /// shared memory. float32 need not be quick, and reads them from global memory for each tile.
-  static constexpr bool kKeepsQueries = kHeadBytes / 8 + kWarpColumns / 2 <= 128;
+  /// The queries stay in registers, or for wide heads in shared memory. float32 need not be quick,
+  /// and reads those from global memory for each tile.
+  static constexpr bool kKeepsQueries = !kIsWide;
   static constexpr bool kStagesQueries = !kKeepsQueries && sizeof(X) == 2;
 
   static constexpr int kStride = (kHeadDim + 8) * sizeof(X);  // spreads eight tokens over all banks
@@ -477,21 +491,25 @@ class FlashAttention {
       const int row = first_row_ + warp_row_ + lane_ / 4 + 8 * half;
       if (row >= rows_) continue;
       const int head = attention_.head_of(kv_head_, row);
+      const int column = first_column_ + lane_ % 4 * 2;
       const float factor =
-          Partial{{1, 1, 1, 1}, row_max_[half], total}.normalized(attention_, head).x;
+          is_split() ? 1
+                     : Partial{{1, 1, 1, 1}, row_max_[half], total}.normalized(attention_, head).x;
+      float2 sums[kWarpColumns / 8];
+#pragma unroll
+      for (int i = 0; i < kWarpColumns / 8; ++i)
+        sums[i] =
+            times({accumulators_[i][2 * half], accumulators_[i][2 * half + 1]}, {factor, factor});
+      if (!is_split()) {
+        write_pairs<X, 8>(attention_, token_of(row), head, column, sums);
+        continue;
+      }
+      float* to = split_of(head);
 #pragma unroll
       for (int i = 0; i < kWarpColumns / 8; ++i) {
-        const int column = first_column_ + 8 * i + lane_ % 4 * 2;
-        const float2 sums{accumulators_[i][2 * half], accumulators_[i][2 * half + 1]};
-        if (column >= head_dim_) continue;
-        if (is_split()) {
-          *reinterpret_cast<float2*>(split_of(head) + column) = sums;
-        } else {
-          write_pair<X>(attention_, token_of(row), head, column, times(sums, {factor, factor}));
-        }
+        if (column + 8 * i < head_dim_) *reinterpret_cast<float2*>(to + column + 8 * i) = sums[i];
       }
-      if (is_split() && first_column_ + lane_ % 4 == 0)
-        *reinterpret_cast<float2*>(split_of(head) + head_dim_) = {row_max_[half], total};
+      if (column == 0) *reinterpret_cast<float2*>(to + head_dim_) = {row_max_[half], total};
     }
   }
 

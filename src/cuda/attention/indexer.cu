@@ -20,7 +20,8 @@ namespace {
 constexpr int kScoreWarps = 4;
 constexpr int kWarpGroups = 16;
 constexpr int kHeadsAtOnce = 4;
-using SelectBlock = CooperativeThreads<256>;
+/// A prompt has tokens enough to fill the GPU with small blocks.
+using SmallBlock = CooperativeThreads<256>;
 
 /// One round of a step's tokens.
 struct IndexerParams {
@@ -54,10 +55,20 @@ __device__ void score_tile(const IndexerParams& params, int first_token, int cou
   const X* low_key = index.key<X>(segment, min(first_group + lane / 4, groups - 1));
   const X* high_key = index.key<X>(segment, min(first_group + lane / 4 + 8, groups - 1));
   const int token = first_token + min(lane / 4, count - 1);
+  if (count == 1) {  // A decoding token's keys come from DRAM, and no other token shares them.
+    constexpr int kLineColumns = 128 / sizeof(X);
+    for (int column = lane % 4 * kLineColumns; column < index.shape.head_dim;
+         column += 4 * kLineColumns) {
+      for (const X* key : {low_key, high_key})
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(key + column));
+    }
+  }
+  ptx::pdl_wait();
+
   float scores[4] = {};
   for (int first_head = 0; first_head < index.shape.heads; first_head += kHeadsAtOnce) {
     float dots[kHeadsAtOnce][4] = {};
-#pragma unroll 4
+#pragma unroll 8
     for (int column = 0; column < index.shape.head_dim; column += 16) {
       const FourColumns<X> low = load(low_key, column);
       const FourColumns<X> high = load(high_key, column);
@@ -88,7 +99,6 @@ template <class X>
 __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
     score_kernel(const __grid_constant__ IndexerParams params) {
   ptx::pdl_trigger();
-  ptx::pdl_wait();
   int token = params.first_token + blockIdx.y * params.block_tokens;
   const int end = min(token + params.block_tokens, params.end_token);
   while (token < end) {
@@ -101,15 +111,18 @@ __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
     }
     token += count;
   }
+  ptx::pdl_wait();  // It may have had nothing to score.
 }
 
 /// A block owns a token.
-__global__ void __launch_bounds__(SelectBlock::kSize)
+template <class Block>
+__global__ void __launch_bounds__(Block::kSize)
     select_kernel(const __grid_constant__ IndexerParams params) {
+  __shared__ RadixBins bins;
   ptx::pdl_trigger();
   ptx::pdl_wait();
   const int token = params.first_token + blockIdx.x;
-  params.op.select<SelectBlock>(token, params.scores_of(token));
+  params.op.select<Block>(token, params.scores_of(token), bins);
 }
 
 KernelFn<IndexerParams> score_kernel_for(DType dtype) {
@@ -135,13 +148,18 @@ void launch(const SelectKeys& op, const OpContext& context, const Gpu& gpu) {
     if (op.max_groups > op.index.shape.budget)
       launcher(score_kernel_for(op.dtype),
                {{group_blocks, token_blocks}, {kScoreWarps * kWarpSize}}, params);
-    launcher(select_kernel, {{count}, {SelectBlock::kSize}}, params);
+    if (count > gpu.sm_count) {
+      launcher(select_kernel<SmallBlock>, {{count}, {SmallBlock::kSize}}, params);
+    } else {
+      launcher(select_kernel<CooperativeBlock>, {{count}, {CooperativeBlock::kSize}}, params);
+    }
   }
 }
 
 void prepare_indexer(const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) prepare(score_kernel_for(dtype), gpu);
-  prepare(select_kernel, gpu);
+  prepare(select_kernel<SmallBlock>, gpu);
+  prepare(select_kernel<CooperativeBlock>, gpu);
 }
 
 }  // namespace switchglu::cuda

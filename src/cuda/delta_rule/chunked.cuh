@@ -169,8 +169,8 @@ class ChunkPreparation {
   __device__ void solve(int head) const {
     const bool exists = lane_ < count_;
     const float strength = exists ? op_.strength<X>(first_ + lane_, head) : 0;
-    const float log_decay =
-        warp_inclusive_sum(exists ? op_.log_decay<X>(first_ + lane_, head) : 0.0F);
+    const float log_decay = warp_inclusive_sum(
+        exists ? op_.log_decay<X>(first_ + lane_, head, op_.decay_of(head)) : 0.0F);
     if (exists) params_.log_decay(first_ + lane_, head) = log_decay;
     float column[kChunkTokens];
 #pragma unroll
@@ -444,15 +444,18 @@ __global__ void __launch_bounds__(kChunkedThreads)
   const int head = blockIdx.y * kChunkedWarps + warp_index();
   ptx::pdl_wait_and_trigger();
   if (head >= op.heads.value_heads) return;
-  const X* results = Strided{op.y, op.heads.value_size()}.row<X>(token) + head * op.heads.value_dim;
-  const float factor = rsqrtf(op.heads.key_dim);
-  float values[4];
+  const int size = op.heads.value_dim;
+  const int column = min(4 * lane_index(), size - 4);
+  const X* results = Strided{op.y, op.heads.value_size()}.row<X>(token) + head * size;
+  const X* z = op.z.row<X>(token) + head * size;
+  const float factor = 4 * lane_index() < size ? rsqrtf(op.heads.key_dim) : 0;
+  Four values, gates;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int column = 4 * lane_index() + i;
-    values[i] = column < op.heads.value_dim ? factor * to_float(results[column]) : 0;
+    values[i] = factor * to_float(results[column + i]);
+    gates[i] = op.norm[column + i] * output_gate(op, to_float(z[column + i]));
   }
-  write_gated<X>(op, token, head, values);
+  write_gated<X>(op, token, head, values, gates);
 }
 
 }  // namespace switchglu::cuda

@@ -67,7 +67,8 @@ void launch(const GatedDeltaRule& op, const OpContext& context, const Gpu& gpu) 
   const int recurrent = may_chunk ? segments.decode_tokens : segments.count;
   if (recurrent > 0) {
     launcher(recurrent_kernel_for(op.dtype),
-             {{op.heads.value_heads, recurrent}, {kRecurrentWarps * kWarpSize}}, op);
+             {{op.heads.group(), op.heads.key_heads, recurrent}, {kRecurrentWarps * kWarpSize}},
+             op);
   }
   if (recurrent < segments.count) launch_chunked(op, launcher, context.workspace);
   if (segments.decode_tokens < segments.count)

@@ -9,31 +9,43 @@
 //     keys   |  warp 0   |
 //       |    |   ...     |     The warps' parts of k S and q S meet in shared memory. The result
 //       v    |  warp 15  |     needs no second pass: q S' = decay * q S + (q . k) * delta.
+//
+// The state, the weights and the convolution's history come from DRAM, and all are read ahead of
+// the PDL wait. After it, a thread has one round of loads from the L2 cache.
 
 #include "cuda/ops/groups.cuh"
 #include "ops/delta_rule.h"
 
 namespace switchglu::cuda {
 
-/// A warp writes a token's `values` of one head, four columns to a lane, normalized and gated.
+/// A lane's columns of a head.
+struct alignas(16) Four : std::array<float, 4> {};
+
+/// A whole warp calls this.
+__device__ inline float dot(const Four& a, const Four& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum += a[i] * b[i];
+  return CooperativeWarp::sum(sum);
+}
+
+__device__ inline float output_gate(const GatedDeltaRule& op, float logit) {
+  return ptx::sigmoid(logit) * (op.gate_is_sigmoid ? 1 : logit);
+}
+
+/// A warp writes a token's `values` of one head, normalized and times the `gates`, which include
+/// the norm's weights. Values past the head are zeros.
 template <class X>
-__device__ void write_gated(const GatedDeltaRule& op, int token, int head,
-                            const float (&values)[4]) {
+__device__ void write_gated(const GatedDeltaRule& op, int token, int head, const Four& values,
+                            const Four& gates) {
+  struct alignas(4 * sizeof(X)) Rounded : std::array<X, 4> {};
   const int size = op.heads.value_dim;
-  const int column = 4 * lane_index();
-  float squares = 0;
+  const float factor = rsqrtf(__fdividef(dot(values, values), size) + op.epsilon);
+  Rounded rounded;
 #pragma unroll
-  for (const float value : values) squares += value * value;
-  const float factor = rsqrtf(CooperativeWarp::sum(squares) / size + op.epsilon);
-  if (column >= size) return;
-  const X* z = op.z.row<X>(token) + head * size + column;
-  X* y = static_cast<X*>(op.y) + std::int64_t{token} * op.heads.value_size() + head * size + column;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float logit = to_float(z[i]);
-    const float gate = ptx::sigmoid(logit) * (op.gate_is_sigmoid ? 1 : logit);
-    y[i] = from_float<X>(values[i] * factor * op.norm[column + i] * gate);
-  }
+  for (int i = 0; i < 4; ++i) rounded[i] = from_float<X>(values[i] * factor * gates[i]);
+  X* y = static_cast<X*>(op.y) + std::int64_t{token} * op.heads.value_size() + head * size;
+  if (4 * lane_index() < size) reinterpret_cast<Rounded*>(y)[lane_index()] = rounded;
 }
 
 inline constexpr int kRecurrentWarps = 16;
@@ -42,23 +54,28 @@ template <class X>
 class RecurrentDeltaRule {
   static constexpr int kWarpKeys = kMaxDeltaDim / kRecurrentWarps;
   static_assert(kMaxDeltaDim == 4 * kWarpSize && kDeltaDimMultiple % kWarpKeys == 0);
-  enum Part : std::uint8_t { kQuery, kKey, kValue, kGates };
+  /// A thread also looks after one column of one of these.
+  enum Part : std::uint8_t { kQuery, kKey, kValue, kGate };
+
+  /// Columns past the head's size are zeros.
+  struct Row {
+    Four lanes[kWarpSize];
+
+    __device__ float& operator[](int column) { return lanes[column / 4][column % 4]; }
+  };
 
  public:
-  struct alignas(16) Four {
-    float values[4];
-  };
   struct Shared {
-    Four inputs[3][kWarpSize];  ///< after the convolution; zeros past the head's size
-    Four key_sums[kRecurrentWarps][kWarpSize], query_sums[kRecurrentWarps][kWarpSize];
+    Row inputs[kGate + 1];
+    Row key_sums[kRecurrentWarps], query_sums[kRecurrentWarps];
+    Row deltas, results;
     float decay, strength;
   };
 
   __device__ RecurrentDeltaRule(const GatedDeltaRule& op, Shared& shared)
-      : op_(op), segment_(op.segments.list[blockIdx.y]), shared_(shared) {}
+      : op_(op), segment_(op.segments.list[blockIdx.z]), shared_(shared) {}
 
-  __device__ void run() {
-    // The last step wrote the state, and so it may be read ahead of the wait.
+  __device__ __forceinline__ void run() {
     const bool has_state = 4 * lane_ < heads_.value_dim && warp_ * kWarpKeys < heads_.key_dim;
     float* stored =
         op_.state_of(segment_, head_) + warp_ * kWarpKeys * heads_.value_dim + 4 * lane_;
@@ -68,119 +85,121 @@ class RecurrentDeltaRule {
 #pragma unroll
     for (int key = 0; key < kWarpKeys; ++key)
       state_[key] = has_state && segment_.position > 0 ? *row(key) : Four{};
-    ptx::pdl_wait();
+    const bool convolves = has_column_ && part_ != kGate;
+    float weight = 0;  // of the token's own tap, or of the norm
+    if (has_column_) weight = convolves ? op_.convolution.own_weight(channel_) : op_.norm[column_];
+    const GatedDeltaRule::Decay decay = op_.decay_of(head_);
 
 #pragma unroll 1
     for (int index = 0; index < segment_.count; ++index) {
-      load_inputs(index);
+      const int token = segment_.first + index;
+      const float earlier =
+          convolves ? op_.convolution.earlier_taps<X>(segment_, index, channel_) : 0;
+      ptx::pdl_wait();
+      part_ == kGate ? load_gates(token, weight, decay) : convolve(token, weight, earlier);
       __syncthreads();
-      advance(segment_.first + index);
+      advance(token);
     }
 #pragma unroll
     for (int key = 0; key < kWarpKeys; ++key) {
-      if (has_state) *row(key) = state_[key];
+      const Four& own = state_[key];
+      // nvcc splits a plain assignment into four stores, which takes microseconds.
+      if (has_state) __stcg(reinterpret_cast<float4*>(row(key)), {own[0], own[1], own[2], own[3]});
     }
   }
 
  private:
-  /// A thread convolves one channel. A lone token's place in the history is one that nobody reads.
-  __device__ void load_inputs(int index) const {
-    const int part = threadIdx.x / kMaxDeltaDim;
-    const int column = threadIdx.x % kMaxDeltaDim;
-    const int token = segment_.first + index;
-    if (part == kGates) {
-      if (column == 0) shared_.decay = expf(op_.log_decay<X>(token, head_));
-      if (column == kWarpSize) shared_.strength = op_.strength<X>(token, head_);
-      return;
-    }
-    const int key_head = head_ / heads_.group();
-    const int channel = column + (part == kValue ? heads_.value_channel(head_)
-                                  : part == kKey ? heads_.key_channel(key_head)
-                                                 : heads_.query_channel(key_head));
-    float value = 0;
-    if (column < (part == kValue ? heads_.value_dim : heads_.key_dim)) {
-      value = op_.convolution.value<X>(segment_, index, channel);
-      if (segment_.count == 1 && (part == kValue || head_ % heads_.group() == 0))
-        op_.convolution.save_channel<X>(segment_, channel);
-    }
-    shared_.inputs[part][column / 4].values[column % 4] = value * ptx::sigmoid(value);
+  __device__ int first_channel() const {
+    if (part_ == kValue) return heads_.value_channel(head_);
+    return part_ == kKey ? heads_.key_channel(blockIdx.y) : heads_.query_channel(blockIdx.y);
   }
 
-  __device__ static float dot(const Four& a, const Four& b) {
+  /// A lone token's place in the history is one that nobody reads.
+  __device__ __forceinline__ void convolve(int token, float weight, float earlier) const {
+    const Convolution& convolution = op_.convolution;
+    const X input = has_column_ ? convolution.x.row<X>(token)[channel_] : X{};
+    if (has_column_ && segment_.count == 1 && (part_ == kValue || blockIdx.x == 0))
+      convolution.save_channel(segment_, channel_, input);
+    const float value = earlier + weight * to_float(input);
+    shared_.inputs[part_][column_] = value * ptx::sigmoid(value);
+  }
+
+  __device__ __forceinline__ void load_gates(int token, float norm,
+                                             GatedDeltaRule::Decay decay) const {
+    const X logit = has_column_ ? op_.z.row<X>(token)[head_ * heads_.value_dim + column_] : X{};
+    if (column_ == 0) shared_.strength = op_.strength<X>(token, head_);
+    if (column_ == kWarpSize) shared_.decay = __expf(op_.log_decay<X>(token, head_, decay));
+    shared_.inputs[kGate][column_] = norm * output_gate(op_, to_float(logit));
+  }
+
+  /// Returns the sum of the warps' parts in this thread's column.
+  __device__ float sum_of(Row (&parts)[kRecurrentWarps]) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sum += a.values[i] * b.values[i];
-    return CooperativeWarp::sum(sum);
-  }
-
-  __device__ Four sum_of_warps(const Four (&parts)[kRecurrentWarps][kWarpSize]) const {
-    Four sum{};
-#pragma unroll
-    for (int warp = 0; warp < kRecurrentWarps; ++warp) {
-      const Four part = parts[warp][lane_];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sum.values[i] += part.values[i];
-    }
+    for (Row& part : parts) sum += part[column_];
     return sum;
   }
 
-  /// It reads the inputs only before its barrier, so the next token's can follow at once.
-  __device__ void advance(int token) {
-    const Four query = shared_.inputs[kQuery][lane_];
-    const Four key = shared_.inputs[kKey][lane_];
-    const Four value = shared_.inputs[kValue][lane_];
+  /// It reads no inputs after its last barrier, so the next token's can follow at once.
+  __device__ __forceinline__ void advance(int token) {
+    const Four gates = shared_.inputs[kGate].lanes[lane_];
     const float decay = shared_.decay;
-    const float strength = shared_.strength;
-    const float key_factor = rsqrtf(dot(key, key) + GatedDeltaRule::kUnitEpsilon);
-    const float query_factor =
-        rsqrtf((dot(query, query) + GatedDeltaRule::kUnitEpsilon) * heads_.key_dim);
-    const float overlap = dot(query, key) * key_factor;
-
     float keys[kWarpKeys];
     Four key_sum{}, query_sum{};
 #pragma unroll
     for (int k = 0; k < kWarpKeys; ++k) {
-      const int at = warp_ * kWarpKeys + k;
-      keys[k] = shared_.inputs[kKey][at / 4].values[k % 4] * key_factor;
-      const float own_query = shared_.inputs[kQuery][at / 4].values[k % 4];
+      keys[k] = shared_.inputs[kKey][warp_ * kWarpKeys + k];
+      const float own_query = shared_.inputs[kQuery][warp_ * kWarpKeys + k];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        key_sum.values[i] += keys[k] * state_[k].values[i];
-        query_sum.values[i] += own_query * state_[k].values[i];
+        key_sum[i] += keys[k] * state_[k][i];
+        query_sum[i] += own_query * state_[k][i];
       }
     }
-    shared_.key_sums[warp_][lane_] = key_sum;
-    shared_.query_sums[warp_][lane_] = query_sum;
+    shared_.key_sums[warp_].lanes[lane_] = key_sum;
+    shared_.query_sums[warp_].lanes[lane_] = query_sum;
     __syncthreads();
 
-    Four delta = sum_of_warps(shared_.key_sums);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      delta.values[i] = strength * (value.values[i] - decay * delta.values[i]);
-#pragma unroll
-      for (int k = 0; k < kWarpKeys; ++k)
-        state_[k].values[i] = decay * state_[k].values[i] + keys[k] * delta.values[i];
+    if (part_ == kValue) {
+      const Four query = shared_.inputs[kQuery].lanes[lane_];
+      const Four key = shared_.inputs[kKey].lanes[lane_];
+      const float key_factor = rsqrtf(dot(key, key) + GatedDeltaRule::kUnitEpsilon);
+      const float query_factor =
+          rsqrtf((dot(query, query) + GatedDeltaRule::kUnitEpsilon) * heads_.key_dim);
+      const float overlap = dot(query, key) * key_factor;
+      const float recalled = decay * key_factor * sum_of(shared_.key_sums);
+      const float delta = shared_.strength * (shared_.inputs[kValue][column_] - recalled);
+      shared_.deltas[column_] = key_factor * delta;
+      shared_.results[column_] =
+          query_factor * (decay * sum_of(shared_.query_sums) + overlap * delta);
     }
-    if (warp_ != kRecurrentWarps - 1) return;
-    Four result = sum_of_warps(shared_.query_sums);
+    __syncthreads();
+
+    if (warp_ == 0) write_gated<X>(op_, token, head_, shared_.results.lanes[lane_], gates);
+    const Four deltas = shared_.deltas.lanes[lane_];
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      result.values[i] = query_factor * (decay * result.values[i] + overlap * delta.values[i]);
-    write_gated<X>(op_, token, head_, result.values);
+    for (int k = 0; k < kWarpKeys; ++k) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) state_[k][i] = decay * state_[k][i] + keys[k] * deltas[i];
+    }
   }
 
   const GatedDeltaRule& op_;
   const DeltaHeads& heads_ = op_.heads;
   const Segment segment_;
   Shared& shared_;
-  const int head_ = blockIdx.x;
+  const int head_ = blockIdx.y * gridDim.x + blockIdx.x;  // y is the key head
   const int warp_ = warp_index();
   const int lane_ = lane_index();
+  const int part_ = warp_ * kWarpSize / kMaxDeltaDim;
+  const int column_ = threadIdx.x % kMaxDeltaDim;
+  const bool has_column_ = column_ < (part_ < kValue ? heads_.key_dim : heads_.value_dim);
+  const int channel_ = first_channel() + column_;
   Four state_[kWarpKeys];
 };
 
 template <class X>
-__global__ void __launch_bounds__(kRecurrentWarps* kWarpSize)
+__global__ void __launch_bounds__(kRecurrentWarps* kWarpSize, 2)
     recurrent_kernel(const __grid_constant__ GatedDeltaRule op) {
   __shared__ typename RecurrentDeltaRule<X>::Shared shared;
   ptx::pdl_trigger();

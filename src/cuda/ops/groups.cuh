@@ -57,14 +57,15 @@ struct CooperativeThreads {
   __device__ static float sum(float value) {
     return block_reduce(value, [](float a, float b) { return a + b; });
   }
-  __device__ static int exclusive_sum(int value) {
-    __shared__ int warps[kWarpSize];
-    const int within = warp_inclusive_sum(value);
+  template <class Integer>
+  __device__ static Integer exclusive_sum(Integer value) {
+    __shared__ Integer warps[kWarpSize];
+    const Integer within = warp_inclusive_sum(value);
     if (lane_index() == kWarpSize - 1) warps[threadIdx.x / kWarpSize] = within;
     __syncthreads();
-    const int earlier = lane_index() < threadIdx.x / kWarpSize ? warps[lane_index()] : 0;
+    const Integer earlier = lane_index() < threadIdx.x / kWarpSize ? warps[lane_index()] : 0;
     __syncthreads();
-    return warp_reduce(earlier, [](int a, int b) { return a + b; }) + within - value;
+    return __reduce_add_sync(ptx::kFullMask, earlier) + within - value;
   }
   __device__ static void atomic_add(std::uint32_t& bin, std::uint32_t weight) {
     atomicAdd(&bin, weight);

@@ -104,25 +104,21 @@ Sandwich::Sandwich(const Loader& loader, int number, Device device)
 
 void Sandwich::forward(const Forward& pass, const Residual& residual, const int* rows) const {
   using enum sandwich::Array;
-  const auto term = [&](const void* y, int array) -> SandwichNorm::Term {
-    const float* weights = weights_.array(array);
-    return {weights == nullptr ? nullptr : y, weights};
+  const auto normed = [&](void* x, int array) {
+    return SandwichNorm::Normed{x, weights_.array(array)};
   };
-  const auto input = [&](void* x, int array) {
-    return SandwichNorm::Input{x, weights_.array(array)};
-  };
-  pass.run(
-      SandwichNorm{.count = pass.batch.tokens,
-                   .rows = rows,
-                   .columns = columns_,
-                   .residual = residual.values,
-                   .dtype = pass.dtype,
-                   .terms = {term(residual.y, kFirstTerm), term(residual.experts_y, kSecondTerm)},
-                   .sum_weights = weights_.array(kSum),
-                   .scale = layer_scalar_,
-                   .inputs = {input(residual.x, kInput), input(residual.experts_x, kExpertsInput),
-                              input(residual.router_x, kRouterInput)},
-                   .epsilon = epsilon_});
+  pass.run(SandwichNorm{
+      .count = pass.batch.tokens,
+      .rows = rows,
+      .columns = columns_,
+      .residual = residual.values,
+      .dtype = pass.dtype,
+      .terms = {normed(residual.y, kFirstTerm), normed(residual.experts_y, kSecondTerm)},
+      .sum_weights = weights_.array(kSum),
+      .scale = layer_scalar_,
+      .inputs = {normed(residual.x, kInput), normed(residual.experts_x, kExpertsInput),
+                 normed(residual.router_x, kRouterInput)},
+      .epsilon = epsilon_});
 }
 
 InjectAndNorm inject_and_norm(const Forward& pass, const Streams& streams, const Residual& residual,

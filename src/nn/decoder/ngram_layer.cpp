@@ -76,7 +76,7 @@ void NgramLayer::forward(const Forward& pass, void* history, const Residual& res
                       .term_weights = weights_.array(kTermNorm),
                       .epsilon = epsilon_,
                       .normed_terms = workspace.terms});
-  rest.run(AddConvolved{streams, residual.values, pass.dtype, convolution, pass.batch.segments()});
+  rest.run(AddConvolved{residual.values, pass.dtype, convolution, pass.batch.segments()});
   rest.run(SaveHistory{convolution, pass.batch.segments(), pass.dtype});
 }
 

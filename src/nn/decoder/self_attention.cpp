@@ -119,7 +119,7 @@ void SelfAttention::forward(const Forward& pass, const State& state, const Resid
                          weights_.array(kIndexQNorm), weights_.array(kIndexKNorm), epsilon_,
                          pass.ropes[spec_.rope]});
     rest.run(select);
-    selection = {select.places, spec_.index->group_tokens, spec_.index->budget};
+    selection = select.result();
   }
   rest.run(Attention{.cache = cache,
                      .window = spec_.window,
