@@ -92,6 +92,13 @@ void MappedFile::expect_random_reads(const void* first, std::size_t count) const
     madvise(static_cast<char*>(mapping_->pages.get()) + begin, end - begin, MADV_RANDOM);
 }
 
+void MappedFile::prefetch(const void* first, std::size_t count) const {
+  const auto offset = static_cast<std::size_t>(static_cast<const char*>(first) - bytes_.data());
+  const std::size_t skipped = offset % static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  madvise(static_cast<char*>(mapping_->pages.get()) + offset - skipped, skipped + count,
+          MADV_WILLNEED);
+}
+
 void MappedFile::release() const {
   if (mapping_->pages) madvise(mapping_->pages.get(), bytes_.size(), MADV_DONTNEED);
 }

@@ -23,6 +23,8 @@ class MappedFile {
   }
   /// Says that some of its bytes will be read at random, so that the system does not read ahead.
   void expect_random_reads(const void* first, std::size_t count) const;
+  /// Starts to read some of its bytes from the disk, and does not wait for them.
+  void prefetch(const void* first, std::size_t count) const;
   /// Takes its pages out of the process's resident memory, until they are read again.
   void release() const;
   /// Refuses a file that was written to, replaced or removed since it was mapped.

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <set>
 #include <utility>
 
@@ -123,7 +124,7 @@ void MappedTable::add_shard(const Checkpoint& checkpoint, const std::string& nam
     shard.table.stored.*member = importers::bytes_of(part);
     if (const std::optional<MappedFile> file = checkpoint.file_of(*part)) {
       if (access == Access::kRandom) file->expect_random_reads(part->data, part->bytes());
-      shard.files.push_back(keep(*file));
+      shard.parts.push_back({keep(*file), importers::bytes_of(part), row_bytes});
     } else {
       shard.table.stored.*member = copies_.emplace_back(importers::host_bytes(part)).data();
     }
@@ -144,37 +145,58 @@ const MappedTable::Shard& MappedTable::shard_of(std::int64_t row) const {
   return *std::prev(std::ranges::upper_bound(shards_, row, {}, &Shard::first_row));
 }
 
+void MappedTable::prefetch(std::int64_t row) const {
+  const Shard& shard = shard_of(row);
+  for (const auto& [file, data, row_bytes] : shard.parts)
+    files_[file].prefetch(data + (row - shard.first_row) * row_bytes, row_bytes);
+}
+
+void MappedTable::read(std::int64_t row, DType dtype, void* rows, std::int64_t place) const {
+  const int vectors = columns_ / Dequantize::kVector;
+  const Shard& shard = shard_of(row);
+  const Dequantize& table = shard.table;
+  for (int vector = 0; vector < vectors; ++vector) {
+    const std::int64_t index = (row - shard.first_row) * vectors + vector;
+    const auto values = visit_codec(table.format, [&]<class Codec>(Codec) {
+      if constexpr (std::is_same_v<Codec, Fp8>) {
+        Dequantize alone = table;
+        alone.stored.codes += index * Dequantize::kVector;
+        alone.stored.scales = reinterpret_cast<const std::byte*>(&kUnitScale);
+        return alone.values<Codec>(0);
+      } else {
+        return table.values<Codec>(index);
+      }
+    });
+    const std::int64_t at = (place * vectors + vector) * Dequantize::kVector;
+    for (int j = 0; j < Dequantize::kVector; ++j) write_float(rows, dtype, at + j, values[j]);
+  }
+}
+
+/// Each row may wait for the disk. So a prompt's rows are read side by side, and a token's are
+/// prefetched once one of them has waited. Before that, the system calls would cost more than the
+/// reads.
 void MappedTable::gather(std::span<const std::int64_t> indices, DType dtype, void* rows) const {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::int64_t kMaxSerialRows = 64;
+  constexpr std::chrono::microseconds kDiskTime{20};
+  std::set<std::size_t> files;
   for (const std::int64_t row : indices) {
     if (row < 0 || row >= rows_) refuse("the table has {} rows, and so no row {}", rows_, row);
+    for (const MappedPart& part : shard_of(row).parts) files.insert(part.file);
   }
-  const int vectors = columns_ / Dequantize::kVector;
   const std::int64_t count = std::ssize(indices);
-  std::vector<const Shard*> touched(count);
-  // Each row may wait for the disk, so a prompt's rows are read side by side.
-#pragma omp parallel for num_threads(thread_count()) schedule(dynamic, 16) if (count > 64)
-  for (std::int64_t i = 0; i < count; ++i) {
-    const std::int64_t row = indices[i];
-    const Shard& shard = *(touched[i] = &shard_of(row));
-    const Dequantize& table = shard.table;
-    for (int vector = 0; vector < vectors; ++vector) {
-      const std::int64_t index = (row - shard.first_row) * vectors + vector;
-      const auto values = visit_codec(table.format, [&]<class Codec>(Codec) {
-        if constexpr (std::is_same_v<Codec, Fp8>) {
-          Dequantize alone = table;
-          alone.stored.codes += index * Dequantize::kVector;
-          alone.stored.scales = reinterpret_cast<const std::byte*>(&kUnitScale);
-          return alone.values<Codec>(0);
-        } else {
-          return table.values<Codec>(index);
-        }
-      });
-      const std::int64_t at = (i * vectors + vector) * Dequantize::kVector;
-      for (int j = 0; j < Dequantize::kVector; ++j) write_float(rows, dtype, at + j, values[j]);
-    }
+  std::int64_t done = 0;
+  while (count <= kMaxSerialRows && done < count) {
+    const Clock::time_point start = Clock::now();
+    read(indices[done], dtype, rows, done);
+    ++done;
+    if (Clock::now() - start < kDiskTime) continue;
+    for (const std::int64_t row : indices.subspan(done)) prefetch(row);
+    break;
   }
-  std::set<std::size_t> files;
-  for (const Shard* shard : touched) files.insert(shard->files.begin(), shard->files.end());
+#pragma omp parallel for num_threads(thread_count()) \
+    schedule(dynamic, 16) if (count > kMaxSerialRows)
+  for (std::int64_t i = done; i < count; ++i) read(indices[i], dtype, rows, i);
   for (const std::size_t index : files) files_[index].check_unchanged();
 }
 

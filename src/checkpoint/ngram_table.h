@@ -40,10 +40,16 @@ class MappedTable {
   void gather(std::span<const std::int64_t> indices, DType dtype, void* rows) const;
 
  private:
+  /// One of a shard's arrays that lies in a file.
+  struct MappedPart {
+    std::size_t file;  ///< in `files_`
+    const std::byte* data;
+    std::int64_t row_bytes;
+  };
   struct Shard {
     std::int64_t first_row;
     Dequantize table;
-    std::vector<std::size_t> files = {};  ///< indices into `files_`
+    std::vector<MappedPart> parts = {};
   };
 
   void add_shard(const Checkpoint& checkpoint, const std::string& name, std::optional<float> factor,
@@ -51,6 +57,9 @@ class MappedTable {
   /// Returns the index in `files_`, after appending the file if it is new.
   std::size_t keep(const MappedFile& file);
   [[nodiscard]] const Shard& shard_of(std::int64_t row) const;
+  void prefetch(std::int64_t row) const;
+  /// Writes a row as number `place` of `rows`.
+  void read(std::int64_t row, DType dtype, void* rows, std::int64_t place) const;
 
   int columns_;
   std::vector<Shard> shards_;

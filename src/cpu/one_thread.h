@@ -43,6 +43,10 @@ struct WholeRow {
   static Values<T> read(const T* from) {
     return {from};
   }
+  template <class T>
+  static Values<T> read_any(const T* from) {
+    return {from};
+  }
   template <class T, class Function>
   Values<T> write(T* to, const Function& values) const {  // NOLINT(*-use-nodiscard)
 #pragma omp simd

@@ -90,7 +90,8 @@ struct DecoderTraits {
   bool has_output_gate = false;         ///< after attention, with its logits inside `q_proj`
   bool has_indexer = false;
   /// Gemma's attention has heads and a RoPE for each type of layer, a V norm, and no scale.
-  bool has_global_heads = false;
+  /// These are its defaults for those, as JSON. The converter does not fill them in.
+  std::string_view layer_types = {};
 };
 
 /// The modules of a layer, by mlx-lm's names from inside the layer. checkpoint/names.h knows

@@ -85,7 +85,9 @@ std::vector<bool> read_sliding_layers(const ModelConfig& config, const DecoderTr
 
 int read_window(const ModelConfig& config, const DecoderTraits& traits) {
   const int usual = traits.window > 0 ? traits.window : kMaxContext;
-  return std::min(config.setting({"sliding_window"}).count(INT32_MAX, usual), kMaxContext);
+  const Json window = config.find_or_default("sliding_window");
+  if (window.is_null()) window.reject("a number of tokens, since some layers slide");
+  return std::min(window.count(INT32_MAX, usual), kMaxContext);
 }
 
 std::vector<bool> read_linear_layers(const ModelConfig& config, const DecoderTraits& traits,
@@ -103,7 +105,7 @@ std::vector<bool> read_linear_layers(const ModelConfig& config, const DecoderTra
 
 DeltaNetSpec read_delta_net(const ModelConfig& config, const DecoderTraits& traits) {
   const auto count = [&](std::string_view key, int limit) {
-    return config.setting({key}).count(limit);
+    return config.find_or_default(key).count(limit);
   };
   DeltaNetSpec spec{.heads = {count("linear_num_key_heads", kMaxHeads),
                               count("linear_num_value_heads", kMaxHeads),
@@ -130,7 +132,7 @@ DeltaNetSpec read_delta_net(const ModelConfig& config, const DecoderTraits& trai
 
 IndexShape read_index(const ModelConfig& config, const RopeSpec& rope) {
   const auto count = [&](std::string_view key, int limit) {
-    return config.setting({key}).count(limit);
+    return config.find_or_default(key).count(limit);
   };
   count("indexer_kv_heads", 1);
   IndexShape shape{count("indexer_n_heads", kMaxIndexHeads), count("indexer_head_dim", kMaxHeadDim),
@@ -164,9 +166,7 @@ void read_own_heads(const ModelConfig& config, int hidden_size, int layer, bool 
       }
     }
   } else if (!slides) {
-    head_dim = config.find({"global_head_dim"});
-    if (!head_dim)
-      head_dim = Json::parse(R"({"head_dim": 512})", "the family's defaults")["head_dim"];
+    head_dim = config.setting({"global_head_dim"});
     if (const Json global = config.find({"num_global_key_value_heads"});
         global && spec.values_are_keys)
       kv_heads = global;
@@ -224,7 +224,7 @@ std::vector<decltype(LayerSpec::mixer)> read_mixers(const ModelConfig& config, i
   const std::vector<bool> is_linear = read_linear_layers(config, traits, layers);
   if (traits.needs_rope_scaling && !config.find({"rope_scaling", "rope_parameters"}))
     config.find({"rope_scaling"}).reject("an object");
-  if (!traits.has_global_heads) ropes = {RopeSpec::read(config, usual.heads.head_dim, trained)};
+  if (traits.layer_types.empty()) ropes = {RopeSpec::read(config, usual.heads.head_dim, trained)};
   if (traits.has_indexer) usual.index = read_index(config, ropes.front());
 
   std::vector<decltype(LayerSpec::mixer)> mixers;
@@ -235,7 +235,7 @@ std::vector<decltype(LayerSpec::mixer)> read_mixers(const ModelConfig& config, i
     }
     AttentionSpec spec = usual;
     if (slides[layer]) spec.window = read_window(config, traits);
-    if (traits.has_global_heads) {
+    if (!traits.layer_types.empty()) {
       read_own_heads(config, hidden_size, layer, slides[layer], spec);
       spec.rope =
           index_of(RopeSpec::read(config, spec.heads.head_dim, trained, slides[layer]), ropes);

@@ -123,7 +123,11 @@ bool ModelConfig::ties_embeddings() const {
 }
 
 Json ModelConfig::default_of(std::string_view key) const {
-  return Json::parse(family().defaults, "the family's defaults")[key];
+  constexpr const char* kSource = "the family's defaults";
+  if (const auto& decoder = family().decoder; decoder && !decoder->layer_types.empty()) {
+    if (Json value = Json::parse(decoder->layer_types, kSource)[key]) return value;
+  }
+  return Json::parse(family().defaults, kSource)[key];
 }
 
 Json ModelConfig::setting(std::initializer_list<std::string_view> keys) const {

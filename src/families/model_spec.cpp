@@ -26,12 +26,13 @@ void read_ngrams(const ModelConfig& config, ModelSpec& model) {
   if (!end.is_number() || end.integer() < 0) end.reject("a token, at which the n-grams restart");
   constexpr int kMaxSize = 8;
   constexpr int kMaxHeadsPerSize = 64;
-  const NgramSpec spec{config.setting({"ngram_size"}).count(kMaxSize),
-                       config.setting({"heads_per_ngram"}).count(kMaxHeadsPerSize),
-                       config.find({"ple_embed_dim"}).count(kMaxWidth, model.hidden_size),
-                       config.setting({"ple_conv_kernel_size"}).count(kMaxTaps),
-                       end.integer(),
-                       config.setting({"make_ngram_vocab_size_divisible_by"}).count(INT32_MAX)};
+  const NgramSpec spec{
+      config.find_or_default("ngram_size").count(kMaxSize),
+      config.find_or_default("heads_per_ngram").count(kMaxHeadsPerSize),
+      config.find({"ple_embed_dim"}).count(kMaxWidth, model.hidden_size),
+      config.find_or_default("ple_conv_kernel_size").count(kMaxTaps),
+      end.integer(),
+      config.find_or_default("make_ngram_vocab_size_divisible_by").count(INT32_MAX)};
   if (spec.longest < 2) config.setting({"ngram_size"}).reject("at least 2");
   if (spec.columns % (spec.heads() * kHiddenVector) != 0) {
     config.find({"ple_embed_dim"})
@@ -99,8 +100,8 @@ ModelSpec::ModelSpec(const ModelConfig& config, const std::function<bool(int lay
   residual = traits.residual;
   if (residual == Residual::kSandwich) read_gemma(config, *this);
   if (residual == Residual::kHyperConnections) {
-    streams = config.setting({"hc_count"}).count(kMaxStreams);
-    low_rank = config.setting({"hc_lowrank"}).count(kMaxWidth);
+    streams = config.find_or_default("hc_count").count(kMaxStreams);
+    low_rank = config.find_or_default("hc_lowrank").count(kMaxWidth);
     read_ngrams(config, *this);
   }
 }

@@ -122,11 +122,7 @@ RopeSpec RopeSpec::read(const ModelConfig& config, int head_dim, int trained) {
 }
 
 RopeSpec RopeSpec::read(const ModelConfig& config, int head_dim, int trained, bool is_sliding) {
-  constexpr std::string_view kUsual = R"({
-    "sliding_attention": {"rope_theta": 1e4},
-    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}})";
-  const Json each =
-      either(config.find({"rope_parameters"}), Json::parse(kUsual, "the family's defaults"));
+  const Json each = config.setting({"rope_parameters"});
   const Json own = each[is_sliding ? "sliding_attention" : "full_attention"];
   if (!own) own.reject("an object");
   const Json share = own["partial_rotary_factor"];

@@ -65,7 +65,7 @@ struct AddRmsNorm {
   template <class Row, class X>
   SWITCHGLU_INLINE void run(int number) const {
     const Row row{columns};
-    const std::int64_t at = std::int64_t{rows == nullptr ? number : rows[number]} * columns;
+    const int at = (rows == nullptr ? number : rows[number]) * columns;
     const auto factors = row.read(weights);
     row.wait();
     auto values = row.read(residual + at);
@@ -112,8 +112,8 @@ struct SandwichNorm {
     const Row row{columns};
     const auto values =
         add_terms<X>(row, std::int64_t{rows == nullptr ? number : rows[number]} * columns);
-    const std::array weights{row.read(inputs[0].weights), row.read(inputs[1].weights),
-                             row.read(inputs[2].weights)};
+    const std::array weights{row.read_any(inputs[0].weights), row.read_any(inputs[1].weights),
+                             row.read_any(inputs[2].weights)};
     const float inverse = row.inverse_rms(values, epsilon);
     for (std::size_t input = 0; input < inputs.size(); ++input) {
       if (inputs[input].weights == nullptr) continue;
@@ -126,12 +126,12 @@ struct SandwichNorm {
   /// Returns the new residual.
   template <class X, class Row>
   [[nodiscard]] SWITCHGLU_INLINE auto add_terms(const Row& row, std::int64_t at) const {
-    const std::array weights{row.read(terms[0].weights), row.read(terms[1].weights),
-                             row.read(sum_weights)};
+    const std::array weights{row.read_any(terms[0].weights), row.read_any(terms[1].weights),
+                             row.read_any(sum_weights)};
     row.wait();
     const auto values = row.read(residual + at);
     const auto read = [&](const Normed& term) {
-      return row.read(term.weights == nullptr ? nullptr : static_cast<const X*>(term.x) + at);
+      return row.read_any(term.weights == nullptr ? nullptr : static_cast<const X*>(term.x) + at);
     };
     const std::array results{read(terms[0]), read(terms[1])};
     const auto normed = [&](const auto& term, const auto& factors) {

@@ -31,7 +31,8 @@ inline constexpr int kRowVector = 8;
 /// The device calls `run<Row, X>(row)`. A `Row(columns)` has these members, in which `values` and
 /// `term` are functions of an index that only the `Row` interprets:
 ///
-///     read(from)                    returns the `Values` there; for null, ones not to be used
+///     read(from)                    returns the `Values` there
+///     read_any(from)                also takes null, whose values must not be used
 ///     write(to, values)             stores values, and returns them as they were stored
 ///     sum(term)                     a reduction, whose result every thread gets
 ///     inverse_rms(values, epsilon)  1 / sqrt(mean(values^2) + epsilon)

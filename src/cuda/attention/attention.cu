@@ -31,6 +31,8 @@ __global__ void __launch_bounds__(kWarpSize)
       .template finish<X>(attention, tile.first, head, column);
 }
 
+using enum AttentionKind;
+
 constexpr int kMaxSplits = 32;
 constexpr std::array kHeadDims{64, 128, 256, kMaxHeadDim};
 
@@ -40,20 +42,20 @@ struct AttentionKernel {
 };
 
 /// Returns the kernel of the least size that holds the head.
-template <class X, bool kIsDecode, std::size_t kIndex = 0>
+template <class X, AttentionKind kKind, std::size_t kIndex = 0>
 AttentionKernel kernel_of_type(int head_dim) {
   constexpr int kHeadDim = kHeadDims[kIndex];
   if constexpr (kHeadDim < kMaxHeadDim) {
-    if (head_dim > kHeadDim) return kernel_of_type<X, kIsDecode, kIndex + 1>(head_dim);
+    if (head_dim > kHeadDim) return kernel_of_type<X, kKind, kIndex + 1>(head_dim);
   }
-  using Shape = AttentionShape<X, kHeadDim, kIsDecode>;
-  return {attention_kernel<X, kHeadDim, kIsDecode>, Shape::kRows, Shape::kKeys, Shape::kThreads,
+  using Shape = AttentionShape<X, kHeadDim, kKind>;
+  return {attention_kernel<X, kHeadDim, kKind>, Shape::kRows, Shape::kKeys, Shape::kThreads,
           Shape::kSharedBytes};
 }
 
-template <bool kIsDecode>
+template <AttentionKind kKind>
 AttentionKernel kernel_for(DType dtype, int head_dim) {
-  return visit_float(dtype, [&]<class X>(X) { return kernel_of_type<X, kIsDecode>(head_dim); });
+  return visit_float(dtype, [&]<class X>(X) { return kernel_of_type<X, kKind>(head_dim); });
 }
 
 KernelFn<AttentionParams> merge_kernel_for(DType dtype) {
@@ -76,8 +78,10 @@ std::size_t workspace_of(const Attention& op, const Gpu& gpu) {
 void launch(const Attention& op, const OpContext& context, const Gpu& gpu) {
   const Launcher launcher{gpu, context.stream};
   const Heads& heads = op.cache.heads;
-  const AttentionKernel decode = kernel_for<true>(op.cache.dtype, heads.head_dim);
-  const AttentionKernel prefill = kernel_for<false>(op.cache.dtype, heads.head_dim);
+  const bool is_indexed = op.selection.places != nullptr;
+  const AttentionKernel decode =
+      (is_indexed ? kernel_for<kGather> : kernel_for<kDecode>)(op.cache.dtype, heads.head_dim);
+  const AttentionKernel prefill = kernel_for<kPrefill>(op.cache.dtype, heads.head_dim);
   const auto launch = [&](const AttentionKernel& kernel, int blocks, int tiles,
                           const AttentionParams& params) {
     launcher(kernel.kernel,
@@ -103,7 +107,6 @@ void launch(const Attention& op, const OpContext& context, const Gpu& gpu) {
   if (tiles == 0) return;
   const int tokens = op.decode_tokens == op.tile_count ? 1 : kPageTokens;
   // Under batch invariance, a token's kernel must not depend on the rest of its tile.
-  const bool is_indexed = op.selection.places != nullptr;
   const bool has_dense_tiles = !is_indexed || !context.batch_invariant;
   const AttentionParams params{.attention = op,
                                .first_tile = decode_tokens,
@@ -117,8 +120,8 @@ void launch(const Attention& op, const OpContext& context, const Gpu& gpu) {
 void prepare_attention(const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
     for (const int size : kHeadDims) {
-      prepare(kernel_for<true>(dtype, size).kernel, gpu);
-      prepare(kernel_for<false>(dtype, size).kernel, gpu);
+      for (const auto kernel : {kernel_for<kPrefill>, kernel_for<kDecode>, kernel_for<kGather>})
+        prepare(kernel(dtype, size).kernel, gpu);
     }
     prepare(merge_kernel_for(dtype), gpu);
   }

@@ -14,8 +14,8 @@
 // heads divide the result's columns rather than the keys, and each computes all of its rows'
 // logits.
 //
-// Indexed attention takes the decoding kernel for every token past its budget, which gathers only
-// the selected keys and values.
+// Indexed attention takes a form of the decoding kernel for every token past its budget, which
+// gathers only the selected keys and values.
 //
 // A position that a row does not see adds exactly nothing, so a prefill block's bits do not depend
 // on the batch.
@@ -139,9 +139,13 @@ struct KeySplits {
 
 inline constexpr int kWarpRows = 16;
 
+/// The last is the decoding kernel on selected keys.
+enum class AttentionKind : std::uint8_t { kPrefill, kDecode, kGather };
+
 /// `kHeadDim` is the model's, or the next larger one that has a kernel.
-template <class X, int kHeadDim, bool kIsDecode>
+template <class X, int kHeadDim, AttentionKind kKind>
 struct AttentionShape {
+  static constexpr bool kIsDecode = kKind != AttentionKind::kPrefill;
   static constexpr bool kIsWide = kHeadDim > 128;
   static constexpr int kRowWarps = kIsDecode ? 1 : 4;
   static constexpr int kKeyWarps = kIsDecode && !kIsWide ? 4 : 1;
@@ -171,9 +175,10 @@ struct AttentionShape {
 };
 
 /// One block.
-template <class X, int kHeadDim, bool kIsDecode>
+template <class X, int kHeadDim, AttentionKind kKind>
 class FlashAttention {
-  using Shape = AttentionShape<X, kHeadDim, kIsDecode>;
+  using Shape = AttentionShape<X, kHeadDim, kKind>;
+  static constexpr bool kIsDecode = Shape::kIsDecode, kGathers = kKind == AttentionKind::kGather;
   static constexpr int kKeys = Shape::kKeys, kWarpKeys = Shape::kWarpKeys;
   static constexpr int kRows = Shape::kRows, kStride = Shape::kStride;
   static constexpr int kWarpColumns = Shape::kWarpColumns;
@@ -194,13 +199,14 @@ class FlashAttention {
     const int end = min(begin + splits.length, splits.end);
     if (begin >= end) return;
     const X* keys = keys_of(begin);
-    if (kIsDecode && !gathers() && begin + warp_ < end) prefetch_tile(begin + warp_);
+    if (kKind == AttentionKind::kDecode && begin + warp_ < end) prefetch_tile(begin + warp_);
+    find_rows();
     ptx::pdl_wait();
 
     if constexpr (Shape::kStagesQueries) stage_queries();
     load_tile(keys_, keys, begin, false);
     load_tile(values_, keys, begin, true);
-    load_queries();
+    if constexpr (Shape::kKeepsQueries) read_queries<kHeadDim>(queries_, 0);
 #pragma unroll 1
     for (int number = begin; number < end; ++number) {
       keys = number + 1 < end ? keys_of(number + 1) : nullptr;
@@ -225,19 +231,18 @@ class FlashAttention {
   }
 
  private:
-  __device__ bool gathers() const { return kIsDecode && attention_.selection.places != nullptr; }
-
   __device__ bool belongs_to_other_kernel() const {
+    if (kKind == AttentionKind::kDecode) return false;
     const QueryTile& whole = attention_.tiles[tile_number_];
     const int last = whole.position + whole.count - 1;
     const bool is_dense = attention_.selection.packed_position(last) == last;
-    return kIsDecode ? is_dense && params_.leaves_dense_tiles : !is_dense;
+    return kGathers ? is_dense && params_.leaves_dense_tiles : !is_dense;
   }
 
-  /// The decoding kernel takes one token, at its position among those that it sees.
+  /// The gathering kernel takes one token, at its position among those that it sees.
   __device__ QueryTile own_tile() const {
     const QueryTile tile = attention_.tiles[tile_number_];
-    if (!kIsDecode) return tile;
+    if (!kGathers) return tile;
     const int token = blockIdx.x / params_.splits % params_.tile_tokens;
     return {tile.first + token, token < tile.count ? 1 : 0,
             attention_.selection.packed_position(tile.position + token), tile.page_table};
@@ -278,7 +283,7 @@ class FlashAttention {
                                             bool is_values) const {
     const int count = last_position_ + 1 - number * kKeys;
     const int skipped = is_values ? attention_.cache.tile_elements() : 0;
-    if (keys != nullptr && gathers()) {
+    if (keys != nullptr && kGathers) {
       load_rows<kKeys>(to, count, [&](int row) {
         const int place =
             attention_.selection.place(tile_.first, number * kKeys + min(row, count - 1));
@@ -318,21 +323,19 @@ class FlashAttention {
   template <int kColumns>
   __device__ __forceinline__ void read_queries(Packed2<X>* to, int column) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const X* row = query_of(my_row(half));
-#pragma unroll
-      for (int i = 0; i < kColumns / 8; ++i) {
-        to[2 * i + half] = reinterpret_cast<const Packed2<X>*>(
-            row + min(column + 8 * i, head_dim_ - 8))[lane_ % 4];
-      }
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const X* from = query_rows_[i % 2] + min(column + i / 2 * 8, head_dim_ - 8);
+      to[i] = reinterpret_cast<const Packed2<X>*>(from)[lane_ % 4];
     }
   }
 
-  __device__ __forceinline__ void load_queries() {
+  /// Its divisions come ahead of the PDL wait.
+  __device__ __forceinline__ void find_rows() {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
       positions_[half] = attention_.position_of(tile_, my_row(half));
-    if constexpr (Shape::kKeepsQueries) read_queries<kHeadDim>(queries_, 0);
+      query_rows_[half] = query_of(my_row(half));
+    }
   }
 
   __device__ __forceinline__ void multiply_keys(float (&logits)[kWarpKeys / 8][4]) {
@@ -534,18 +537,19 @@ class FlashAttention {
 
   Packed2<X> queries_[Shape::kKeepsQueries ? kHeadDim / 4 : 8];
   int positions_[2];
+  const X* query_rows_[2];
   float accumulators_[kWarpColumns / 8][4] = {};
   float row_max_[2] = {-FLT_MAX, -FLT_MAX};
   float row_sum_[2] = {};
 };
 
-template <class X, int kHeadDim, bool kIsDecode,
-          class Shape = AttentionShape<X, kHeadDim, kIsDecode>>
+template <class X, int kHeadDim, AttentionKind kKind,
+          class Shape = AttentionShape<X, kHeadDim, kKind>>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     attention_kernel(const __grid_constant__ AttentionParams params) {
   extern __shared__ __align__(128) std::byte attention_tiles[];
   ptx::pdl_trigger();
-  FlashAttention<X, kHeadDim, kIsDecode>(params, ptx::shared_address(attention_tiles)).run();
+  FlashAttention<X, kHeadDim, kKind>(params, ptx::shared_address(attention_tiles)).run();
 }
 
 }  // namespace switchglu::cuda

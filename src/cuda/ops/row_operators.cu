@@ -39,7 +39,11 @@ struct RegisterRow {
 
   template <class T>
   __device__ Values<T> read(const T* from) const {
-    return from == nullptr ? Values<T>{} : reinterpret_cast<const Values<T>*>(from)[vector];
+    return reinterpret_cast<const Values<T>*>(from)[vector];
+  }
+  template <class T>
+  __device__ Values<T> read_any(const T* from) const {
+    return from == nullptr ? Values<T>{} : read(from);
   }
   template <class T, class Function>
   __device__ Values<T> write(T* to, const Function& value) const {

@@ -13,6 +13,12 @@ inline std::vector<Family> gemma() {
                   "post_feedforward_layernorm",
                   "post_feedforward_layernorm_1",
                   "post_feedforward_layernorm_2"};
+  constexpr std::string_view kLayerTypes = R"({
+    "global_head_dim": 512,
+    "rope_parameters": {
+      "sliding_attention": {"rope_theta": 1e4},
+      "full_attention": {
+        "rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})";
   const Family text{
       .name = "gemma4_text",
       .defaults = R"({
@@ -26,7 +32,7 @@ inline std::vector<Family> gemma() {
       .decoder = DecoderTraits{.qk_norm = QkNorm::kEachHead,
                                .sliding = DecoderTraits::Sliding::kFiveInSix,
                                .residual = DecoderTraits::Residual::kSandwich,
-                               .has_global_heads = true},
+                               .layer_types = kLayerTypes},
       .tensors = {.modules = attention_modules() + qk_norm_modules() + mlp_modules("mlp") + own,
                   .required = Names{"self_attn.q_proj", "self_attn.o_proj"} + mlp_modules("mlp"),
                   .experts = "experts.switch_glu",
