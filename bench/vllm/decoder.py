@@ -33,7 +33,9 @@ def compare(name: str, engine: Engine, rounds: int) -> None:
     theirs, ours = [], []
     for _ in range(1 + rounds):
         theirs.append(engine.rate("1 stream"))
-        ours.append(workload.run(batcher, settings.max_tokens)[1] or 0)
+        _, rate = workload.run(batcher, settings.max_tokens)
+        assert rate is not None  # End tokens are ignored.
+        ours.append(rate)
     print_row(name, theirs[1:], ours[1:], ",.0f")  # The first turn warms up.
 
 

@@ -40,7 +40,10 @@ class Engine:
     def rate(self, workload: str) -> float:
         """Returns the tokens a second."""
         self.request("rate", WORKLOADS[workload])
-        return float(self.pipe.recv())
+        try:
+            return float(self.pipe.recv())
+        except (EOFError, ConnectionError):
+            raise SystemExit("vLLM has stopped: its log above says why") from None
 
     def stop(self) -> None:
         """Ends the process and the workers that it has started."""

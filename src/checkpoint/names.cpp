@@ -288,8 +288,8 @@ std::vector<std::string> layer_prefixes(const Catalog& catalog) {
   }
   if (ordered.empty()) {
     refuse(
-        "there are no experts under any prefix: expected tensors such as PREFIX.gate_proj.weight "
-        "or PREFIX.gate_up_proj of rank 3, or experts.0.gate_proj.weight");
+        "there are no experts under any prefix, as in a dense model: expected tensors such as "
+        "PREFIX.gate_proj.weight or PREFIX.gate_up_proj of rank 3, or experts.0.gate_proj.weight");
   }
   std::vector<std::string> prefixes;
   prefixes.reserve(ordered.size());

@@ -172,31 +172,34 @@ void MappedTable::read(std::int64_t row, DType dtype, void* rows, std::int64_t p
   }
 }
 
-/// Each row may wait for the disk. So a prompt's rows are read side by side, and a token's are
-/// prefetched once one of them has waited. Before that, the system calls would cost more than the
-/// reads.
-void MappedTable::gather(std::span<const std::int64_t> indices, DType dtype, void* rows) const {
+/// Prefetching costs more than reading a row that is in memory, so it waits for a slow row.
+void MappedTable::read_few(std::span<const std::int64_t> indices, DType dtype, void* rows) const {
   using Clock = std::chrono::steady_clock;
-  constexpr std::int64_t kMaxSerialRows = 64;
   constexpr std::chrono::microseconds kDiskTime{20};
+  bool has_prefetched = false;
+  for (std::int64_t i = 0; i < std::ssize(indices); ++i) {
+    const Clock::time_point start = Clock::now();
+    read(indices[i], dtype, rows, i);
+    if (has_prefetched || Clock::now() - start < kDiskTime) continue;
+    for (const std::int64_t row : indices.subspan(i + 1)) prefetch(row);
+    has_prefetched = true;
+  }
+}
+
+void MappedTable::gather(std::span<const std::int64_t> indices, DType dtype, void* rows) const {
+  constexpr std::size_t kFewRows = 64;
   std::set<std::size_t> files;
   for (const std::int64_t row : indices) {
     if (row < 0 || row >= rows_) refuse("the table has {} rows, and so no row {}", rows_, row);
     for (const MappedPart& part : shard_of(row).parts) files.insert(part.file);
   }
-  const std::int64_t count = std::ssize(indices);
-  std::int64_t done = 0;
-  while (count <= kMaxSerialRows && done < count) {
-    const Clock::time_point start = Clock::now();
-    read(indices[done], dtype, rows, done);
-    ++done;
-    if (Clock::now() - start < kDiskTime) continue;
-    for (const std::int64_t row : indices.subspan(done)) prefetch(row);
-    break;
+  if (indices.size() <= kFewRows) {
+    read_few(indices, dtype, rows);
+  } else {
+    // Each row may wait for the disk, so a prompt's rows are read side by side.
+#pragma omp parallel for num_threads(thread_count()) schedule(dynamic, 16)
+    for (std::int64_t i = 0; i < std::ssize(indices); ++i) read(indices[i], dtype, rows, i);
   }
-#pragma omp parallel for num_threads(thread_count()) \
-    schedule(dynamic, 16) if (count > kMaxSerialRows)
-  for (std::int64_t i = done; i < count; ++i) read(indices[i], dtype, rows, i);
   for (const std::size_t index : files) files_[index].check_unchanged();
 }
 

@@ -60,6 +60,7 @@ class MappedTable {
   void prefetch(std::int64_t row) const;
   /// Writes a row as number `place` of `rows`.
   void read(std::int64_t row, DType dtype, void* rows, std::int64_t place) const;
+  void read_few(std::span<const std::int64_t> indices, DType dtype, void* rows) const;
 
   int columns_;
   std::vector<Shard> shards_;

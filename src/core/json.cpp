@@ -169,13 +169,14 @@ bool Json::flag(bool otherwise) const {
 }
 
 void Json::reject(std::string_view expected) const {
+  const char* absent = is_null_ ? "null" : "missing";
   refuse("{}: {} is {:.80}: expected {}", document_ ? document_->file : "JSON", key_,
-         value_ == nullptr ? "missing" : value_->dump(-1, ' ', /*ensure_ascii=*/true), expected);
+         value_ == nullptr ? absent : value_->dump(-1, ' ', /*ensure_ascii=*/true), expected);
 }
 
 int Json::count(int limit, std::optional<int> otherwise) const {
   if (!*this && otherwise) return *otherwise;
-  const int value = integer();
+  const int value = *this ? integer() : 0;
   if (value < 1 || value > limit) reject(fmt::format("a whole number from 1 to {}", limit));
   return value;
 }

@@ -90,8 +90,9 @@ struct DecoderTraits {
   bool has_output_gate = false;         ///< after attention, with its logits inside `q_proj`
   bool has_indexer = false;
   /// Gemma's attention has heads and a RoPE for each type of layer, a V norm, and no scale.
-  /// These are its defaults for those, as JSON. The converter does not fill them in.
-  std::string_view layer_types = {};
+  bool has_global_heads = false;
+  /// More defaults, as JSON, which unlike the family's the converter does not fill in.
+  std::string_view attention_defaults = "{}";
 };
 
 /// The modules of a layer, by mlx-lm's names from inside the layer. checkpoint/names.h knows

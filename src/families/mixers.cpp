@@ -224,7 +224,7 @@ std::vector<decltype(LayerSpec::mixer)> read_mixers(const ModelConfig& config, i
   const std::vector<bool> is_linear = read_linear_layers(config, traits, layers);
   if (traits.needs_rope_scaling && !config.find({"rope_scaling", "rope_parameters"}))
     config.find({"rope_scaling"}).reject("an object");
-  if (traits.layer_types.empty()) ropes = {RopeSpec::read(config, usual.heads.head_dim, trained)};
+  if (!traits.has_global_heads) ropes = {RopeSpec::read(config, usual.heads.head_dim, trained)};
   if (traits.has_indexer) usual.index = read_index(config, ropes.front());
 
   std::vector<decltype(LayerSpec::mixer)> mixers;
@@ -235,7 +235,7 @@ std::vector<decltype(LayerSpec::mixer)> read_mixers(const ModelConfig& config, i
     }
     AttentionSpec spec = usual;
     if (slides[layer]) spec.window = read_window(config, traits);
-    if (!traits.layer_types.empty()) {
+    if (traits.has_global_heads) {
       read_own_heads(config, hidden_size, layer, slides[layer], spec);
       spec.rope =
           index_of(RopeSpec::read(config, spec.heads.head_dim, trained, slides[layer]), ropes);

@@ -124,8 +124,8 @@ bool ModelConfig::ties_embeddings() const {
 
 Json ModelConfig::default_of(std::string_view key) const {
   constexpr const char* kSource = "the family's defaults";
-  if (const auto& decoder = family().decoder; decoder && !decoder->layer_types.empty()) {
-    if (Json value = Json::parse(decoder->layer_types, kSource)[key]) return value;
+  if (const auto& decoder = family().decoder) {
+    if (Json value = Json::parse(decoder->attention_defaults, kSource)[key]) return value;
   }
   return Json::parse(family().defaults, kSource)[key];
 }

@@ -146,10 +146,12 @@ std::optional<Format> QuantizationPolicy::format_for(TensorRole role, std::strin
 
   // The experts are most of a model, so to leave them would be to ignore the request.
   if (role == TensorRole::kExperts) {
-    refuse(
-        "the experts of {} have rows of {} weights, which are not whole groups of {}: give a group "
-        "size that divides that",
-        name, columns, format.group_size);
+    const int least = format.info().group_sizes.front();
+    refuse("the experts of {} have rows of {} weights, which are not whole groups of {}: {}", name,
+           columns, format.group_size,
+           columns % least == 0
+               ? fmt::format("give a group size that divides that, such as {}", least)
+               : fmt::format("{} has no groups that fit", format.info().mode));
   }
   return std::nullopt;
 }

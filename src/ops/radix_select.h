@@ -15,7 +15,6 @@ namespace switchglu {
 inline constexpr int kDigitBits = 8;
 using RadixBins = std::array<std::uint32_t, 1 << kDigitBits>;
 
-/// The group's 64-bit `max` must also be a barrier.
 template <class Group>
 class RadixSelect {
  public:
@@ -24,7 +23,8 @@ class RadixSelect {
       : bins_(bins), shift_(key_bits), wanted_(wanted) {}
 
   [[nodiscard]] SWITCHGLU_INLINE bool is_done() const { return shift_ == 0; }
-  /// Returns the greatest key that the digits so far allow, and in the end the result.
+  /// Returns the greatest key that the digits so far allow, and in the end the result. At least one
+  /// digit must have been found.
   [[nodiscard]] SWITCHGLU_INLINE std::uint32_t bound() const {
     return ((digits_ + 1) << shift_) - 1;
   }

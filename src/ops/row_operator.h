@@ -10,7 +10,7 @@
 
 namespace switchglu {
 
-/// A cooperative group calls `run<Group, X>(row)`, and reads and writes an element at a time.
+/// Unless the operator is a `VectorOperator` too, a cooperative group calls `run<Group, X>(row)`.
 template <class Op>
 concept RowOperator = requires(const Op& op) {
   { op.row_count() } -> std::same_as<int>;
@@ -23,10 +23,12 @@ SWITCHGLU_INLINE void for_each_column(int count, const Visit& visit) {
   for (int i = Group::rank(); i < count; i += Group::kSize) visit(i);
 }
 
+/// So many 16-bit values make one 16-byte load.
 inline constexpr int kRowVector = 8;
 
-/// Its rows are whole, aligned vectors of `kRowVector` columns, of which a GPU's thread keeps one
-/// in registers. So all of a row's loads are in flight at once, and none is repeated.
+/// A vector operator's rows are whole, aligned vectors of `kRowVector` columns, of which a GPU's
+/// thread keeps one in registers. So all of a row's loads are in flight at once, and none is
+/// repeated.
 ///
 /// The device calls `run<Row, X>(row)`. A `Row(columns)` has these members, in which `values` and
 /// `term` are functions of an index that only the `Row` interprets:

@@ -148,7 +148,7 @@ def test_a_bad_request_is_refused(prompt, keywords, message):
         ({}, {"hidden_size": 190}, "a multiple of 8"),
         ({}, {"rope_theta": 1, "rope_scaling": {"type": "default"}}, "a number above 1"),
         ({"model.embed_tokens.bias": np.ones(448, np.float32)}, {}, "no place in an embedding"),
-        ({}, {"rope_scaling": None}, "rope_scaling is missing"),
+        ({}, {"rope_scaling": None}, "rope_scaling is null"),
         ({}, {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({f"{LAYER}.self_attn.sinks": None}, {}, "self_attn.sinks is missing"),
         ({f"{LAYER}.self_attn.q_norm.weight": np.ones(64, np.float32)}, {}, "q_norm.weight has no"),

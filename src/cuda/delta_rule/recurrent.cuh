@@ -54,7 +54,7 @@ template <class X>
 class RecurrentDeltaRule {
   static constexpr int kWarpKeys = kMaxDeltaDim / kRecurrentWarps;
   static_assert(kMaxDeltaDim == 4 * kWarpSize && kDeltaDimMultiple % kWarpKeys == 0);
-  /// A thread also looks after one column of one of these.
+  /// A quarter of the block's threads loads each of a token's inputs, a column to a thread.
   enum Part : std::uint8_t { kQuery, kKey, kValue, kGate };
 
   /// Columns past the head's size are zeros.
@@ -114,7 +114,8 @@ class RecurrentDeltaRule {
     return part_ == kKey ? heads_.key_channel(blockIdx.y) : heads_.query_channel(blockIdx.y);
   }
 
-  /// A lone token's place in the history is one that nobody reads.
+  /// A decoding token also saves its input. That cannot race with the other blocks' reads, because
+  /// the history's ring has a spare place.
   __device__ __forceinline__ void convolve(int token, float weight, float earlier) const {
     const Convolution& convolution = op_.convolution;
     const X input = has_column_ ? convolution.x.row<X>(token)[channel_] : X{};
@@ -140,7 +141,8 @@ class RecurrentDeltaRule {
     return sum;
   }
 
-  /// It reads no inputs after its last barrier, so the next token's can follow at once.
+  /// Updates the state and writes the token's result. The shared inputs are not read after the last
+  /// barrier, so the next token may overwrite them at once.
   __device__ __forceinline__ void advance(int token) {
     const Four gates = shared_.inputs[kGate].lanes[lane_];
     const float decay = shared_.decay;

@@ -72,6 +72,7 @@ struct RegisterRow {
 template <class Op, class X>
 __global__ void __launch_bounds__(Op::kMaxColumns / kRowVector)
     vector_kernel(const __grid_constant__ Op op) {
+  static_assert(Op::kMaxColumns <= CooperativeBlock::kSize * kRowVector);
   ptx::pdl_trigger();
   op.template run<RegisterRow, X>(blockIdx.x);
 }

@@ -13,7 +13,7 @@ inline std::vector<Family> gemma() {
                   "post_feedforward_layernorm",
                   "post_feedforward_layernorm_1",
                   "post_feedforward_layernorm_2"};
-  constexpr std::string_view kLayerTypes = R"({
+  constexpr std::string_view kAttention = R"({
     "global_head_dim": 512,
     "rope_parameters": {
       "sliding_attention": {"rope_theta": 1e4},
@@ -32,7 +32,8 @@ inline std::vector<Family> gemma() {
       .decoder = DecoderTraits{.qk_norm = QkNorm::kEachHead,
                                .sliding = DecoderTraits::Sliding::kFiveInSix,
                                .residual = DecoderTraits::Residual::kSandwich,
-                               .layer_types = kLayerTypes},
+                               .has_global_heads = true,
+                               .attention_defaults = kAttention},
       .tensors = {.modules = attention_modules() + qk_norm_modules() + mlp_modules("mlp") + own,
                   .required = Names{"self_attn.q_proj", "self_attn.o_proj"} + mlp_modules("mlp"),
                   .experts = "experts.switch_glu",
