@@ -139,7 +139,7 @@ def entry(**fields):
         (file_bytes([]), "holds a JSON array"),
         (file_bytes(b'{"t":' + b"[" * 100_000), "nests more than 64 levels"),
         (file_bytes({"t": 1}), "t is 1: expected an object"),
-        (entry(dtype=None), "t.dtype is missing"),
+        (entry(dtype=None), "t.dtype is null"),
         (entry(shape=[4.5]), "t.shape is [4.5]: expected a list of whole numbers"),
         (entry(shape=[-4]), "t.shape is [-4]"),
         (entry(shape=[2**40, 2**40]), "t.shape is"),
