@@ -119,7 +119,9 @@ struct MixStreams {
     const int first = number % token_rows() * kMaxColumns;
     const Row row{std::min(streams.columns - first, +kMaxColumns)};
     row.wait();
-    std::array<typename Row::template Values<X>, kStreams> values{}, logits{};
+    using Each = std::array<typename Row::template Values<X>, kStreams>;
+    Each values{};
+    Each logits{};
     for (int stream = 0; stream < kStreams; ++stream) {
       const std::int64_t at = streams.offset(token, stream) + first;
       values[stream] = row.read(static_cast<const X*>(normed) + at);

@@ -64,7 +64,8 @@ class RecurrentDeltaRule {
       Floats<Simd> sum{};
       for (int tap = 0; tap < convolution.taps; ++tap) {
         if (inputs[tap] == nullptr) continue;
-        sum = Simd::fma(load<Simd>(convolution.weights + tap * convolution.channels + channel + i),
+        const float* weights = convolution.weights + std::ptrdiff_t{tap} * convolution.channels;
+        sum = Simd::fma(load<Simd>(weights + channel + i),
                         load_as_floats<Simd, X>(inputs[tap] + channel + i), sum);
       }
       store<Simd>(&to[i], sum * Sigmoid<Simd>{}(sum));
@@ -108,24 +109,24 @@ class RecurrentDeltaRule {
     constexpr int kColumns = kVectors * kLanes;
     const int size = heads_.key_dim;
     for (; column + kColumns <= heads_.value_dim; column += kColumns) {
-      float* panel = state + column * size;
+      float* panel = state + std::ptrdiff_t{column} * size;
       for (int token = 0; token < count_; ++token) {
         const Row& key = keys_[token];
         const Floats<Simd> decay = broadcast<Simd>(decays_[token]);
         float* values = &values_[token][column];
         Floats<Simd> deltas[kVectors] = {};
-        for (int k = 0; k < size; ++k) {
-          for (int i = 0; i < kVectors; ++i) {
+        for (std::ptrdiff_t k = 0; k < size; ++k) {
+          for (std::ptrdiff_t i = 0; i < kVectors; ++i) {
             deltas[i] = Simd::fma(broadcast<Simd>(key[k]),
                                   load<Simd>(panel + k * kColumns + i * kLanes), deltas[i]);
           }
         }
-        for (int i = 0; i < kVectors; ++i)
+        for (std::ptrdiff_t i = 0; i < kVectors; ++i)
           deltas[i] = (load<Simd>(values + i * kLanes) - decay * deltas[i]) * strengths_[token];
 
         Floats<Simd> results[kVectors] = {};
-        for (int k = 0; k < size; ++k) {
-          for (int i = 0; i < kVectors; ++i) {
+        for (std::ptrdiff_t k = 0; k < size; ++k) {
+          for (std::ptrdiff_t i = 0; i < kVectors; ++i) {
             float* at = panel + k * kColumns + i * kLanes;
             const Floats<Simd> updated =
                 Simd::fma(broadcast<Simd>(key[k]), deltas[i], decay * load<Simd>(at));
@@ -133,7 +134,7 @@ class RecurrentDeltaRule {
             results[i] = Simd::fma(broadcast<Simd>(queries_[token][k]), updated, results[i]);
           }
         }
-        for (int i = 0; i < kVectors; ++i) store<Simd>(values + i * kLanes, results[i]);
+        for (std::ptrdiff_t i = 0; i < kVectors; ++i) store<Simd>(values + i * kLanes, results[i]);
       }
     }
     if constexpr (kVectors > 1) advance<1>(state, column);
