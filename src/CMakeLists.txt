@@ -24,10 +24,14 @@ target_sources(switchglu PRIVATE
   checkpoint/declared_layer.cpp
   checkpoint/export.cpp
   checkpoint/fault_guard.cpp
+  checkpoint/gguf/config.cpp
+  checkpoint/gguf/file.cpp
+  checkpoint/gguf/tensors.cpp
   checkpoint/import.cpp
   checkpoint/import_block.cpp
   checkpoint/importers/floats.cpp
   checkpoint/importers/gate_up.cpp
+  checkpoint/importers/ggml.cpp
   checkpoint/importers/importers.cpp
   checkpoint/importers/integers.cpp
   checkpoint/importers/mlx.cpp

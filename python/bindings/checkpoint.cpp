@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "bindings.h"
+#include "checkpoint/gguf/model.h"
 #include "checkpoint/import.h"
 #include "checkpoint/ngram_table.h"
 #include "checkpoint/plain.h"
@@ -231,10 +232,16 @@ void bind_checkpoint(nb::module_& module) {
       .def("gather", gather_rows);
   nb::class_<NgramTable>(module, "NgramTable").def_prop_ro("table", &NgramTable::table);
 
+  module.def("is_gguf", [](const nb::bytes& path) { return gguf::is_gguf(to_path(path)); });
+  module.def("gguf_tokenizer",
+             [](const nb::bytes& path) { return gguf::read_tokenizer(to_path(path)); });
+
   using Self = const OpenCheckpoint&;
   nb::class_<OpenCheckpoint>(module, "Checkpoint")
       .def(nb::init<const nb::bytes&>())
       .def_prop_ro("top_k", [](Self self) { return self.get().config().top_k(); })
+      .def_prop_ro("context_length",
+                   [](Self self) { return ModelSpec(self.get().config()).context_length; })
       .def("layers", [](Self self) { return list_layers(self.get()); })
       .def("spec",
            [](Self self, std::string_view prefix) {

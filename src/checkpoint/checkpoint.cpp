@@ -7,6 +7,9 @@
 #include <system_error>
 #include <utility>
 
+#include "checkpoint/gguf/file.h"
+#include "checkpoint/gguf/model.h"
+#include "checkpoint/series.h"
 #include "core/parse.h"
 #include "core/refuse.h"
 
@@ -46,23 +49,6 @@ std::set<fs::path> shards_in_index(const Json& weight_map, const fs::path& folde
   return shards;
 }
 
-/// Returns the names of all the shards of a series, from one such as
-/// "model-00001-of-00003.safetensors".
-std::vector<std::string> series_of(std::string_view name) {
-  constexpr std::string_view kPattern = "-00000-of-00000.safetensors";
-  constexpr std::size_t kDigits = 5;
-  if (name.size() < kPattern.size()) return {std::string(name)};
-  const std::string_view stem = name.substr(0, name.size() - kPattern.size());
-  const std::string_view tail = name.substr(stem.size() + 1 + kDigits);
-  const auto count = parse_number<int>(tail.substr(std::string_view("-of-").size(), kDigits));
-  std::vector<std::string> series{std::string(name)};
-  if (!tail.starts_with("-of-") || !count) return series;
-  for (int number = 1; number <= *count; ++number) {
-    series.push_back(fmt::format("{}-{:05}{}", stem, number, tail));
-  }
-  return series;
-}
-
 std::set<std::string> safetensors_in(const fs::path& folder) {
   std::error_code error;
   std::set<std::string> names;
@@ -87,7 +73,7 @@ std::set<fs::path> shards_in_folder(const fs::path& folder) {
   std::set<fs::path> shards;
   for (const std::string& name : names) {
     if ((has_model && !is_model_file(name)) || shards.contains(folder / name)) continue;
-    for (const std::string& shard : series_of(name)) shards.insert(folder / shard);
+    for (const std::string& shard : series_of(name, kExtension)) shards.insert(folder / shard);
   }
   // transformers reads only model.safetensors, and mlx-lm the files that add to it too. One that
   // repeats its tensors, such as model.fp16.safetensors, is another copy.
@@ -108,6 +94,10 @@ Checkpoint::Checkpoint(const fs::path& path) {
   if (path.native().find('\0') != std::string::npos) refuse("the path has a null character in it");
   if (path.filename() == "config.json")
     refuse("{} holds no weights: give its folder", path.string());
+  if (gguf::is_gguf(path)) {
+    open_gguf(path);
+    return;
+  }
   std::error_code ignored;
   const bool is_folder = fs::is_directory(path, ignored);
   const fs::path folder = is_folder ? path : path.parent_path();
@@ -131,6 +121,23 @@ Checkpoint::Checkpoint(const fs::path& path) {
   }
   const Json config = describes_itself ? Json() : sidecar("config.json");
   config_ = config ? Config::of_model(config, quantizer_settings()) : Config::of_layer(metadata_);
+}
+
+void Checkpoint::open_gguf(const fs::path& path) {
+  const gguf::Files files(path);
+  config_ = Config::of_model(gguf::read_config(files));
+  gguf::Tensors translated(files, config_);
+  add(translated.readable, translated.foreign, path);
+  copies_ = std::move(translated.copies);
+  files_ = files.parts;
+}
+
+std::string Checkpoint::module_of(std::string_view prefix, bool is_block) const {
+  constexpr std::string_view kBlock = "blk.";
+  if (!config_.is_gguf() || !prefix.starts_with(kBlock)) return std::string(prefix);
+  const std::string& experts = config_.family().tensors.experts;
+  return fmt::format("model.layers.{}.{}", prefix.substr(kBlock.size()),
+                     is_block ? experts.substr(0, experts.find('.')) : experts);
 }
 
 Json Checkpoint::quantizer_settings() const {
@@ -191,18 +198,22 @@ void Checkpoint::add_indexed(const fs::path& index, bool may_be_stale) {
 }
 
 void Checkpoint::add(Safetensors shard, const fs::path& path) {
+  add(shard.tensors, shard.foreign, path);
+  if (files_.empty()) metadata_ = shard.metadata;
+  files_.push_back(shard.file);
+}
+
+void Checkpoint::add(Weights& tensors, ForeignTensors& foreign, const fs::path& path) {
   const auto enter = [&](const std::string& name, int rank) {
     if (!catalog_.emplace(name, rank).second) {
       refuse("the tensor {} is in {} and in another file of the checkpoint", name, path.string());
     }
   };
-  for (const auto& [name, tensor] : shard.tensors) enter(name, tensor.shape.rank());
-  for (const auto& [name, tensor] : shard.foreign) enter(name, tensor.rank);
+  for (const auto& [name, tensor] : tensors) enter(name, tensor.shape.rank());
+  for (const auto& [name, tensor] : foreign) enter(name, tensor.rank);
   // Merging moves the nodes themselves, so the catalog's views of their names stay valid.
-  tensors_.merge(shard.tensors);
-  foreign_.merge(shard.foreign);
-  if (files_.empty()) metadata_ = shard.metadata;
-  files_.push_back(shard.file);
+  tensors_.merge(tensors);
+  foreign_.merge(foreign);
 }
 
 void Checkpoint::check_readable(std::string_view prefix) const {

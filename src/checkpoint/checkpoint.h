@@ -15,7 +15,7 @@ namespace switchglu {
 /// headers and configuration.
 class Checkpoint {
  public:
-  /// `path` is a folder, its index, or one .safetensors file.
+  /// `path` is a folder, its index, one .safetensors file, or any part of a GGUF file.
   explicit Checkpoint(const std::filesystem::path& path);
   /// Over tensors that outlive it.
   Checkpoint(Weights tensors, Config config);
@@ -35,6 +35,10 @@ class Checkpoint {
   [[nodiscard]] const Config& config() const { return config_; }
   /// Another JSON file in its folder, or an absent value.
   [[nodiscard]] Json sidecar(std::string_view name) const;
+
+  /// Returns the name here of a GGUF file's "blk.N": of its experts, or of their block with the
+  /// router. Any other prefix is its own name.
+  [[nodiscard]] std::string module_of(std::string_view prefix, bool is_block) const;
 
   /// Refuses a tensor under `prefix` that `tensors` lacks, though a file or the index lists it.
   void check_readable(std::string_view prefix) const;
@@ -74,10 +78,14 @@ class Checkpoint {
  private:
   void add_indexed(const std::filesystem::path& index, bool may_be_stale);
   void add(Safetensors shard, const std::filesystem::path& path);
+  /// Moves the entries out of both maps.
+  void add(Weights& tensors, ForeignTensors& foreign, const std::filesystem::path& path);
+  void open_gguf(const std::filesystem::path& path);
   [[nodiscard]] Json quantizer_settings() const;
 
   std::optional<std::filesystem::path> folder_;
   std::vector<MappedFile> files_;
+  std::vector<std::vector<std::byte>> copies_;  ///< the data of any tensors that no file holds
   Weights tensors_;
   ForeignTensors foreign_;
   /// The tensors that the index lists and no shard has, each with its refusal.

@@ -222,7 +222,14 @@ void check_none_lost(const Config& config, const ProjectionNames& names) {
 
 std::vector<std::string> list_layers(const Checkpoint& checkpoint) {
   checkpoint.config().check_scheme();
-  return layer_prefixes(checkpoint.catalog());
+  std::vector<std::string> prefixes = layer_prefixes(checkpoint.catalog());
+  if (!checkpoint.config().is_gguf()) return prefixes;
+  for (std::string& prefix : prefixes) {
+    const std::size_t number = prefix.find_first_of("0123456789");
+    if (number == std::string::npos) continue;
+    prefix = "blk." + prefix.substr(number, prefix.find('.', number) - number);
+  }
+  return prefixes;
 }
 
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options) {
@@ -239,8 +246,9 @@ StoredGlu import_glu(const Weights& weights, const LayerNames& names, const Conf
       activation, config, options);
 }
 
-StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
+StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view name,
                      const LoadOptions& options) {
+  const std::string prefix = checkpoint.module_of(name, false);
   const Config config = checkpoint.config().with(options);
   config.check_scheme();
   if (const auto fused = find_fused(checkpoint.catalog(), prefix)) {

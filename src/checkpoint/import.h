@@ -20,7 +20,7 @@ std::vector<std::string> list_layers(const Checkpoint& checkpoint);
 StoredGlu import_glu(const Weights& weights, std::string_view prefix, const LoadOptions& options);
 
 /// Does the same, with what the checkpoint's configuration says wherever `options` is silent.
-StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view prefix,
+StoredGlu import_glu(const Checkpoint& checkpoint, std::string_view name,
                      const LoadOptions& options);
 
 /// Validates the modules `names`, which are one expert or a layer of them.

@@ -171,8 +171,9 @@ StoredBlock import_block(const Weights& weights, std::string_view prefix, const 
   return import_block(Checkpoint(weights, Config()), prefix, rule, options);
 }
 
-StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
+StoredBlock import_block(const Checkpoint& checkpoint, std::string_view name,
                          const std::optional<RoutingRule>& rule, const LoadOptions& options) {
+  const std::string prefix = checkpoint.module_of(name, true);
   if (options.experts) refuse("a block's router needs all its experts: only a layer takes a range");
   const Config config = checkpoint.config().with(options);
   config.check_scheme();

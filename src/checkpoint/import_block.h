@@ -27,7 +27,7 @@ struct StoredBlock {
 /// refused. The result points into the weights' memory.
 StoredBlock import_block(const Weights& weights, std::string_view prefix, const RoutingRule& rule,
                          const LoadOptions& options);
-StoredBlock import_block(const Checkpoint& checkpoint, std::string_view prefix,
+StoredBlock import_block(const Checkpoint& checkpoint, std::string_view name,
                          const std::optional<RoutingRule>& rule, const LoadOptions& options);
 
 }  // namespace switchglu

@@ -6,6 +6,7 @@
 #include "checkpoint/import.h"
 #include "checkpoint/importers/importers.h"
 #include "checkpoint/ngram_table.h"
+#include "core/refuse.h"
 
 namespace switchglu {
 namespace {
@@ -43,6 +44,8 @@ PlainMatrix describe(const Module& module, const DeclaredFormat& declared) {
 }  // namespace
 
 PlainTensors plain_tensors(const Checkpoint& checkpoint) {
+  if (checkpoint.config().is_gguf())
+    refuse("a GGUF file runs as it is, but is not converted: give the model's safetensors files");
   Weights rest = without_experts(checkpoint);
   checkpoint.check_readable("");
   std::erase_if(rest, [](const auto& entry) { return is_in_ngram_table(entry.first); });

@@ -45,7 +45,9 @@ void check_shapes(const Module& module, bool is_stacked) {
     Shape groups = rows;
     groups.push_back(module.scales->shape.rank() == 0 ? 1 : module.scales->shape[-1]);
     check_shape(module.scales, groups, module.weight);
-    check_shape(module.offsets, groups, module.scales);
+    // The importers of super-blocks check their own integers.
+    if (!module.format || !module.format->info().has_super_blocks())
+      check_shape(module.offsets, groups, module.scales);
   }
   if (module.global_scale) check_global_scale(module.global_scale, is_stacked ? shape[0] : 1);
 }

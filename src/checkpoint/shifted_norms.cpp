@@ -24,7 +24,7 @@ double mean_of(const Weights& weights, const Names& endings) {
 
 bool has_shifted_norms(const Checkpoint& checkpoint) {
   const Family& family = checkpoint.config().family();
-  if (!family.mlx || family.mlx->shifted.empty()) return false;
+  if (checkpoint.config().is_gguf() || !family.mlx || family.mlx->shifted.empty()) return false;
   // The converters that add the 1 also rename the experts.
   const std::string experts = fmt::format(".{}.", family.tensors.experts);
   const auto is_renamed = [&](const auto& entry) {

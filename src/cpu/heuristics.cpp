@@ -55,7 +55,7 @@ constexpr std::array kCandidates{
               [](const MatrixSpec& spec, const ExpertCall& call) {
                 // In short groups, combining the digits costs more than they save.
                 return has_vnni() &&
-                       (spec.format.group_size >= 32 || !has_tokens_per_expert(spec, call, 8));
+                       (spec.format.scale_columns() >= 32 || !has_tokens_per_expert(spec, call, 8));
               },
               "the codes fit the processor's integer products"},
     Candidate{"int8/avx512", Isa::kAvx512, &avx512_kernels, &vnni_int8_codecs,

@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::int64_t kPrefetchBytes = 4096;
 
-/// Copies `count` elements of 1, 2 or 4 bytes, or of none. Strides are in bytes.
+/// Copies `count` elements of 1, 2, 4 or 8 bytes, or of none. Strides are in bytes.
 void copy_strided(const std::byte* from, std::int64_t from_stride, std::byte* to,
                   std::int64_t to_stride, std::int64_t element_bytes, std::int64_t count) {
   const auto copy = [&]<class T>(T) {
@@ -26,6 +26,7 @@ void copy_strided(const std::byte* from, std::int64_t from_stride, std::byte* to
   copy(std::uint8_t{});
   copy(std::uint16_t{});
   copy(std::uint32_t{});
+  copy(std::uint64_t{});
 }
 
 /// Copies four words of each of four rows to four lanes of the vectors `to`.
@@ -124,6 +125,12 @@ void pack_trailer(const StoredMatrix& matrix, const Layout& layout, std::byte* e
   write_float(expert + layout.global_scale_at, DType::kFloat32, 0, matrix.global_scale);
 }
 
+int word_bytes_of(const Format& format) {
+  const CodecInfo& codec = format.info();
+  if (codec.code_type) return codec.bits / 8;
+  return format.scale_columns() * codec.bits % kWordBits == 0 ? 4 : 2;
+}
+
 }  // namespace
 
 Layout::Layout(const MatrixSpec& spec)
@@ -132,8 +139,9 @@ Layout::Layout(const MatrixSpec& spec)
       tiles(ceil_div(rows, kTileRows)),
       blocks(ceil_div(rows, kBlockRows)),
       group_columns(spec.format.info().is_scaled() ? spec.format.group_size : columns),
-      span_columns(std::min(group_columns, kMaxSpan)),
-      word_bytes(spec.format.info().code_type ? spec.format.info().bits / 8 : 4),
+      span_columns(std::min(spec.format.info().is_scaled() ? spec.format.scale_columns() : columns,
+                            kMaxSpan)),
+      word_bytes(word_bytes_of(spec.format)),
       offsets_at(kTileRows * static_cast<int>(spec.format.scale_bytes())),
       codes_at(offsets_at + kTileRows * spec.format.packed_offset_bits() / 8),
       group_bytes(codes_at + std::int64_t{kTileRows} * group_columns * spec.format.info().bits / 8),

@@ -9,7 +9,7 @@
 //   subtile   16 x 64 codes, already in the fragment order of an MMA's A operand
 //
 // Zero points take the offsets' place. A row's byte holds those of two groups, and a symmetric
-// format has none.
+// format has none. A super-block is one K-tile, with its integers in the offsets' place.
 //
 // An N-tile's last K-tile drops its second subtile if that is empty. Codes wider than 8 bits have
 // one subtile to a K-tile. Rows and columns are padded with zero bits.
@@ -91,6 +91,17 @@ struct KTileLayout {
   int codes_start = 0;
   int bytes = 0;
 
+  /// The types only give the sizes of formats/super_block.h.
+  static constexpr KTileLayout of_super_blocks(int code_bits) {
+    return {code_bits, SuperBlock::kColumns, DType::kUInt32, DType::kUInt64};
+  }
+  static KTileLayout of(const Format& format) {
+    const int code_bits = format.info().bits;
+    if (format.info().has_super_blocks()) return of_super_blocks(code_bits);
+    return {code_bits, format.group_size, format.scale_type,
+            format.packed_offset_bits() > 0 ? std::optional(format.offset_type) : std::nullopt};
+  }
+
   [[nodiscard]] constexpr bool has_zero_points() const { return offset_type == DType::kUInt8; }
 };
 
@@ -98,9 +109,7 @@ struct KTileLayout {
 struct Layout {
   Layout() = default;
   explicit Layout(const MatrixSpec& spec)
-      : k_tile(spec.format.info().bits, spec.format.group_size, spec.format.scale_type,
-               spec.format.packed_offset_bits() > 0 ? std::optional(spec.format.offset_type)
-                                                    : std::nullopt),
+      : k_tile(KTileLayout::of(spec.format)),
         n(static_cast<int>(spec.rows)),
         k(static_cast<int>(spec.columns)),
         n_tiles(ceil_div(n, kTileN)),

@@ -21,6 +21,7 @@ struct Staged {
   int rows;
   bool is_scattered;
   DType magnitude_type;  ///< of the scales, or of unscaled weights
+  SuperBlock super_block;
   std::byte* out;
   std::int8_t* row_exponents;
   float* float_biases;  ///< or null
@@ -120,30 +121,37 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   }
 }
 
+/// Returns the largest of this lane's share of a row's scales, and of its offsets over 2^bits.
+__device__ float largest_magnitude(const Staged& staged, int row) {
+  const Layout& layout = staged.layout;
+  const KTileLayout& k_tile = layout.k_tile;
+  const StoredMatrix& from = staged.from;
+  const int sub_block = staged.super_block.sub_block;
+  const bool is_scaled = k_tile.codes_start > 0;
+  const bool has_offsets = k_tile.codes_start > k_tile.offsets_start && !k_tile.has_zero_points();
+  const int count = sub_block != 0 ? layout.k / sub_block
+                    : is_scaled    ? layout.k >> k_tile.group_shift
+                                   : layout.k;
+  float largest = 0;
+  for (int i = lane_index(); i < count && row < staged.rows; i += kWarpSize) {
+    const std::int64_t at = std::int64_t{row} * count + i;
+    const auto [scale, offset] =
+        sub_block != 0
+            ? staged.super_block.load(from.scales, from.offsets, at)
+            : ScaleAndOffset{
+                  read_float(is_scaled ? from.scales : from.codes, staged.magnitude_type, at),
+                  has_offsets ? read_float(from.offsets, k_tile.offset_type, at) : 0};
+    largest = fmaxf(largest, fmaxf(fabsf(scale), ldexpf(fabsf(offset), -k_tile.bits)));
+  }
+  return largest;
+}
+
 /// A warp writes a row's exponent and its learned bias, and the first also the global scale.
 __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ Staged staged) {
   constexpr int kMin = -100;  // so that a row scale, and its inverse, are normal in float32
   constexpr int kMax = 120;
-  const Layout& layout = staged.layout;
-  const KTileLayout& k_tile = layout.k_tile;
   const int row = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
-  const auto largest_of = [&](const std::byte* values, DType dtype, std::int64_t first, int count) {
-    float largest = 0;
-    for (int i = lane_index(); i < count && row < staged.rows; i += kWarpSize) {
-      largest = fmaxf(largest, fabsf(read_float(values, dtype, first + i)));
-    }
-    return largest;
-  };
-  const int groups = layout.k >> k_tile.group_shift;
-  float largest = k_tile.codes_start == 0 ? largest_of(staged.from.codes, staged.magnitude_type,
-                                                       std::int64_t{row} * layout.k, layout.k)
-                                          : largest_of(staged.from.scales, staged.magnitude_type,
-                                                       first_group(staged, row), groups);
-  if (k_tile.codes_start > k_tile.offsets_start && !k_tile.has_zero_points()) {
-    const float offset =
-        largest_of(staged.from.offsets, k_tile.offset_type, first_group(staged, row), groups);
-    largest = fmaxf(largest, ldexpf(offset, -k_tile.bits));
-  }
+  const float largest = largest_magnitude(staged, row);
   const int exponent =
       static_cast<int>(__reduce_max_sync(ptx::kFullMask, bits_of(largest)) >> 23) - 126;
   if (lane_index() != 0) return;
@@ -285,6 +293,7 @@ void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byt
   staged.layout = layout;
   staged.is_scattered = is_scattered(spec.format);
   staged.magnitude_type = codec.is_scaled() ? spec.format.scale_type : codec.code_type.value();
+  staged.super_block = codec.super_block;
   for (const OwnedMatrix& stored : experts) {
     const WeightParts parts({spec, std::exchange(out, out + slot_bytes)});
     for (int first = 0; first < layout.n; first += max_rows) {

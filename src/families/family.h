@@ -134,6 +134,15 @@ struct MlxTraits {
   std::string_view text_type = {};
 };
 
+/// How llama.cpp's converter stores the family in a GGUF file.
+struct GgufTraits {
+  std::string_view architecture;
+  /// Settings that llama.cpp assumes unless the file says otherwise, as JSON.
+  std::string_view assumes = "{}";
+  bool interleaves_rope = false;   ///< by permuting the rows of q and k
+  bool tiles_value_heads = false;  ///< see `DeltaHeads`
+};
+
 /// What is left unset is not supported for the family.
 struct Family {
   std::string_view name;  ///< the `model_type`
@@ -147,11 +156,13 @@ struct Family {
   std::optional<DecoderTraits> decoder = {};
   TensorMap tensors = {};
   std::optional<MlxTraits> mlx = {};
+  std::optional<GgufTraits> gguf = {};
 
-  /// Returns a family that differs from this one only in its name.
+  /// Returns a family that differs from this one only in its name, and has no GGUF files.
   [[nodiscard]] Family renamed(std::string_view other) const {
     Family family = *this;
     family.name = other;
+    family.gguf.reset();
     return family;
   }
 };

@@ -23,6 +23,10 @@ void check_head_size(std::string_view what, int size, int multiple, int limit) {
   }
 }
 
+GgufTraits gguf_traits(const ModelConfig& config) {
+  return config.is_gguf() ? config.family().gguf.value_or(GgufTraits{}) : GgufTraits{};
+}
+
 /// A null is a size that the family's code derives from the others.
 Heads read_heads(const ModelConfig& config, int hidden_size, const Json& kv_heads,
                  const Json& head_dim) {
@@ -112,7 +116,9 @@ DeltaNetSpec read_delta_net(const ModelConfig& config, const DecoderTraits& trai
                               count("linear_key_head_dim", kMaxDeltaDim),
                               count("linear_value_head_dim", kMaxDeltaDim)},
                     .taps = count("linear_conv_kernel_dim", kMaxTaps),
-                    .is_by_key_head = traits.delta_net == DecoderTraits::DeltaNet::kByKeyHead};
+                    .is_by_key_head = traits.delta_net == DecoderTraits::DeltaNet::kByKeyHead &&
+                                      !config.is_gguf()};
+  spec.heads.is_tiled = gguf_traits(config).tiles_value_heads;
   if (spec.heads.value_heads % spec.heads.key_heads != 0)
     config.setting({"linear_num_value_heads"}).reject("a multiple of linear_num_key_heads");
   for (const int size : {spec.heads.key_dim, spec.heads.value_dim})
@@ -216,7 +222,8 @@ std::vector<decltype(LayerSpec::mixer)> read_mixers(const ModelConfig& config, i
       .has_sinks = std::ranges::count(family.tensors.modules, "self_attn.sinks") > 0,
       .needs_qkv_bias = config.has_bias("self_attn.q_proj"),
       .needs_output_bias = config.has_bias("self_attn.o_proj"),
-      .has_output_gate = traits.has_output_gate};
+      .has_output_gate = traits.has_output_gate,
+      .interleaves_rope = gguf_traits(config).interleaves_rope};
   usual.scale = traits.reads_multipliers ? positive("attention_multiplier", 1)
                                          : 1 / std::sqrt(static_cast<float>(usual.heads.head_dim));
   const int layers = config.find({"num_hidden_layers"}).count(kMaxLayers);

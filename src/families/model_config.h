@@ -34,6 +34,8 @@ class ModelConfig {
   [[nodiscard]] const Family& family_with(bool (*has)(const Family&),
                                           std::string_view otherwise) const;
 
+  /// Returns whether it was made of a GGUF file, whose tensors are as `GgufTraits` says.
+  [[nodiscard]] bool is_gguf() const { return model_["is_gguf"].flag(false); }
   /// Returns whether either level says that the head is the embedding.
   [[nodiscard]] bool ties_embeddings() const;
   /// Returns whether the model gives a learned bias to `module`, as the family's `TensorMap` names

@@ -42,6 +42,8 @@ struct AttentionSpec {
   bool has_sinks = false;
   bool needs_qkv_bias = false, needs_output_bias = false;
   bool has_output_gate = false;
+  /// Whether the checkpoint has the two rows of each RoPE pair side by side.
+  bool interleaves_rope = false;
   bool norms_values = false;     ///< without weights
   bool values_are_keys = false;  ///< as they are before their norm and RoPE
   std::optional<IndexShape> index = {};

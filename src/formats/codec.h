@@ -6,9 +6,8 @@
 //     weight = global scale * (scale[group] * Code::value(code) + offset[group])
 //
 // A back end has one converter for each family of codes and one loader for the scales, so no kernel
-// names a format. A codebook is a new family of codes. Super-blocks are a new scheme, which leaves
-// the formula alone. `load_group` reads a scheme from the unpacked layout, and each back end's
-// loader reads it from the packed one.
+// names a format. A codebook is a new family of codes. `load_group` reads a scheme from the
+// unpacked layout, and each back end's loader reads it from the packed one.
 
 #include <array>
 #include <string_view>
@@ -17,11 +16,6 @@
 #include "formats/matrix.h"
 
 namespace switchglu {
-
-struct ScaleAndOffset {
-  float scale = 1;
-  float offset = 0;
-};
 
 /// The scheme of plain floating-point weights. The other schemes override some of its members.
 struct NoScales {
@@ -34,6 +28,7 @@ struct NoScales {
   static constexpr bool kHasZeroPoints = false;
   /// Whether each matrix has a float32 scale of its own.
   static constexpr bool kHasGlobalScale = false;
+  static constexpr SuperBlock kSuperBlock{};
 
   SWITCHGLU_INLINE static ScaleAndOffset load_group(const Format& /*format*/,
                                                     const StoredMatrix& /*matrix*/,
@@ -89,11 +84,25 @@ struct TwoLevelScales : GroupScales<Types, GroupSizes...> {
   static constexpr bool kHasGlobalScale = true;
 };
 
+/// See super_block.h. `load_group` counts sub-blocks.
+template <int SubBlock, int Middle>
+struct SuperBlockScales : GroupScales<TypeList<Float16>, SuperBlock::kColumns> {
+  static constexpr bool kHasOffsets = true;
+  static constexpr SuperBlock kSuperBlock{SubBlock, Middle};
+
+  SWITCHGLU_INLINE static ScaleAndOffset load_group(const Format& /*format*/,
+                                                    const StoredMatrix& matrix,
+                                                    std::int64_t sub_block) {
+    return SuperBlock{SubBlock, Middle}.load(matrix.scales, matrix.offsets, sub_block);
+  }
+};
+
 /// Each file in codecs/ derives from this, and adds `kMode`, the format's name in a checkpoint.
 template <class ElementCode, class ScaleScheme>
 struct BasicCodec : ScaleScheme {
   using Code = ElementCode;
   static constexpr bool kIsScaled = ScaleScheme::ScaleTypes::kSize > 0;
+  static constexpr bool kHasSuperBlocks = ScaleScheme::kSuperBlock.sub_block != 0;
 
   // These switch on kernels that take long to compile and that most formats do not need.
 

@@ -3,6 +3,7 @@
 #include "formats/codecs/affine.h"
 #include "formats/codecs/fp8.h"
 #include "formats/codecs/int4.h"
+#include "formats/codecs/k_quants.h"
 #include "formats/codecs/mxfp4.h"
 #include "formats/codecs/mxfp8.h"
 #include "formats/codecs/nvfp4.h"
@@ -17,7 +18,8 @@ using Codecs = TypeList<                                               //
     Mxfp8,                                                             //
     Nvfp4,                                                             //
     Fp8,                                                               //
-    Unquantized<BFloat16>, Unquantized<Float16>, Unquantized<float>>;
+    Unquantized<BFloat16>, Unquantized<Float16>, Unquantized<float>,   //
+    Q2K, Q3K, Q4K, Q5K, Q6K>;
 
 /// Calls `visitor(Codec{})` with the format's codec.
 template <class Visitor>

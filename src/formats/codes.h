@@ -11,7 +11,8 @@ namespace switchglu {
 
 enum class CodeFamily : std::uint8_t { kUnsigned, kMiniFloat, kFloat };
 
-template <int Bits>
+/// The codes that share a scale fill whole words of `WordBits`.
+template <int Bits, int WordBits = 32>
 struct UnsignedCode {
   static constexpr CodeFamily kFamily = CodeFamily::kUnsigned;
   static constexpr int kBits = Bits;

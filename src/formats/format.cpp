@@ -44,7 +44,8 @@ std::vector<CodecInfo> describe(TypeList<Codec...> /*codecs*/) {
                     .global_scale_divisor = global_scale_divisor<Codec>(),
                     .has_unpacked_ops = Codec::kHasUnpackedOps,
                     .has_gpu_float32 = Codec::kHasGpuFloat32,
-                    .has_gpu_fp8 = Codec::kHasGpuFp8}...};
+                    .has_gpu_fp8 = Codec::kHasGpuFp8,
+                    .super_block = Codec::kSuperBlock}...};
 }
 
 template <class T>
@@ -68,7 +69,10 @@ std::span<const CodecInfo> codecs() {
   return table;
 }
 
-std::size_t Format::scale_bytes() const { return info().is_scaled() ? size_of(scale_type) : 0; }
+std::size_t Format::scale_bytes() const {
+  if (info().has_super_blocks()) return SuperBlock::kScaleBytes;
+  return info().is_scaled() ? size_of(scale_type) : 0;
+}
 std::size_t Format::offset_bytes() const { return info().has_offsets ? size_of(offset_type) : 0; }
 
 int Format::packed_offset_bits() const {
@@ -108,6 +112,7 @@ Format make_format(std::string_view mode, int bits, int group_size, DType dtype)
     format.group_size = contains(codec->group_sizes, 64) ? 64 : codec->group_sizes.front();
     format.scale_type = contains(codec->scale_types, dtype) ? dtype : codec->scale_types.front();
     if (codec->has_offsets) format.offset_type = format.scale_type;
+    if (codec->has_super_blocks()) format.offset_type = DType::kUInt64;
   }
   if (group_size != 0) {
     if (!contains(codec->group_sizes, group_size)) {

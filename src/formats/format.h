@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/super_block.h"
 #include "switchglu/tensor.h"
 
 namespace switchglu {
@@ -26,7 +27,9 @@ struct CodecInfo {
   bool has_unpacked_ops;
   bool has_gpu_float32;
   bool has_gpu_fp8;
+  SuperBlock super_block;
 
+  [[nodiscard]] bool has_super_blocks() const { return super_block.sub_block != 0; }
   [[nodiscard]] bool is_scaled() const { return !scale_types.empty(); }
 };
 
@@ -46,11 +49,15 @@ struct Format {
   std::size_t codec = 0;                ///< in `Codecs`
   int group_size = 0;                   ///< 0 if unscaled
   DType scale_type = DType::kFloat32;   ///< float32 if unscaled
-  DType offset_type = DType::kFloat32;  ///< float32 without offsets; uint8 for zero points
+  DType offset_type = DType::kFloat32;  ///< float32 without offsets; unsigned for integers
   /// Whether every zero point is `kSymmetricZeroPoint`, so that the packed layouts hold none.
   bool is_symmetric = false;
 
   [[nodiscard]] const CodecInfo& info() const { return codecs()[codec]; }
+  /// Returns how many weights share a scale and an offset: those of a sub-block, or else a group.
+  [[nodiscard]] int scale_columns() const {
+    return info().has_super_blocks() ? info().super_block.sub_block : group_size;
+  }
   /// These return the bytes of one group's scale and of its offset, or 0 where the codec has none.
   [[nodiscard]] std::size_t scale_bytes() const;
   [[nodiscard]] std::size_t offset_bytes() const;

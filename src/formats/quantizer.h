@@ -42,8 +42,10 @@ struct Dequantize {
   template <class Codec>
   [[nodiscard]] SWITCHGLU_INLINE std::array<float, kVector> values(std::int64_t index) const {
     using Code = Codec::Code;
-    const auto [scale, offset] = Codec::load_group(
-        format, stored, Codec::kIsScaled ? index * kVector / format.group_size : 0);
+    constexpr int kSubBlock = Codec::kSuperBlock.sub_block;
+    const int columns = Codec::kHasSuperBlocks ? kSubBlock : format.group_size;
+    const auto [scale, offset] =
+        Codec::load_group(format, stored, Codec::kIsScaled ? index * kVector / columns : 0);
     std::array<float, kVector> result{};
     for (int i = 0; i < kVector; ++i) {
       const std::uint32_t code = read_code(stored.codes + index * Code::kBits, Code::kBits, i);

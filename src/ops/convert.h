@@ -249,6 +249,7 @@ struct MeasureScales {
   Extent extent;  ///< of one column
   std::int64_t groups;
   Format format;
+  SuperBlock super_block;
   StoredMatrix matrix;
   float offset_factor;  ///< 2^-bits, or 0 without floating-point offsets
   float divided;        ///< the least magnitude for which prefill divides a row
@@ -260,11 +261,8 @@ struct MeasureScales {
           float largest = 0;
           float least = FLT_MAX;
           for (std::int64_t i = row * groups; i < (row + 1) * groups; ++i) {
-            const float offset =
-                offset_factor == 0 ? 0 : read_float(matrix.offsets, format.offset_type, i);
-            const float magnitude =
-                std::max(fabsf(to_float(load_unaligned<T>(matrix.scales + i * sizeof(T)))),
-                         fabsf(offset) * offset_factor);
+            const auto [scale, offset] = load<T>(i);
+            const float magnitude = std::max(fabsf(scale), fabsf(offset) * offset_factor);
             largest = std::max(largest, magnitude);
             least = std::min(least, magnitude < kNegligible ? FLT_MAX : magnitude);
           }
@@ -272,6 +270,14 @@ struct MeasureScales {
           atomic_max(range->spread, largest / least);
           if (largest >= divided) atomic_max(range->divided_spread, largest / least);
         });
+  }
+
+ private:
+  template <class T>
+  [[nodiscard]] SWITCHGLU_INLINE ScaleAndOffset load(std::int64_t group) const {
+    if (super_block.sub_block != 0) return super_block.load(matrix.scales, matrix.offsets, group);
+    return {to_float(load_unaligned<T>(matrix.scales + group * sizeof(T))),
+            offset_factor == 0 ? 0 : read_float(matrix.offsets, format.offset_type, group)};
   }
 };
 

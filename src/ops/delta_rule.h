@@ -24,9 +24,18 @@ struct DeltaHeads {
   int value_heads = 0;
   int key_dim = 0;
   int value_dim = 0;
+  /// Whether neighbouring value heads take the key heads in turn, as in ggml, or share one.
+  bool is_tiled = false;
 
   /// Returns how many value heads share a key head.
   [[nodiscard]] SWITCHGLU_INLINE int group() const { return value_heads / key_heads; }
+  /// Returns number `index` of those.
+  [[nodiscard]] SWITCHGLU_INLINE int value_head(int key_head, int index) const {
+    return is_tiled ? index * key_heads + key_head : key_head * group() + index;
+  }
+  [[nodiscard]] SWITCHGLU_INLINE int key_head_of(int head) const {
+    return is_tiled ? head % key_heads : head / group();
+  }
   [[nodiscard]] SWITCHGLU_INLINE int key_size() const { return key_heads * key_dim; }
   [[nodiscard]] SWITCHGLU_INLINE int value_size() const { return value_heads * value_dim; }
   [[nodiscard]] SWITCHGLU_INLINE int state_size() const { return key_dim * value_dim; }

@@ -183,10 +183,10 @@ StoredProjection in_float32(const StoredProjection& projection) {
         OwnedMatrix floats = matrix;
         floats.global_scale = 1;
         std::byte* values = floats.allocate(&StoredMatrix::codes, spec.expert_bytes());
+        const int columns = std::max(format.scale_columns(), 1);
         visit_codec(format, [&]<class Codec>(Codec) {
           for (std::int64_t at = 0; at < spec.rows * spec.columns; ++at) {
-            const auto [scale, offset] =
-                Codec::load_group(format, matrix, at / std::max(format.group_size, 1));
+            const auto [scale, offset] = Codec::load_group(format, matrix, at / columns);
             const float code = Codec::Code::value(read_code(matrix.codes, Codec::Code::kBits, at));
             const std::int64_t column = at % spec.columns;
             write_float(values, DType::kFloat32, order.empty() ? at : at - column + order[column],

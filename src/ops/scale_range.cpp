@@ -75,7 +75,8 @@ bool ScaleRange::exceeds(DType dtype, const Format& format) const {
   // E4M3 scales give weights that float16 holds exactly. So do float16 scales but for a rounding,
   // unless a row has to be divided. A row that is divided keeps 10 binades for its smaller groups.
   if (format.scale_type == DType::kE4M3) return false;
-  if (format.scale_type == DType::kFloat16) return divided_spread > 0x1p10F;
+  if (format.scale_type == DType::kFloat16 && !format.info().has_super_blocks())
+    return divided_spread > 0x1p10F;
   // Symmetric weights are dequantized in float16 too, whatever the type of their scales.
   if (format.is_symmetric) return spread > 0x1p10F;
   // Other scales are applied in float32, which puts a row's largest at the top of float16's range.
@@ -105,8 +106,9 @@ void Screening::measure(const MatrixSpec& spec, const OwnedMatrix& matrix) {
   const bool subtracts = codec.has_zero_points && !spec.format.is_symmetric;
   convert(matrix.device,
           MeasureScales{.extent = {spec.rows, 1},
-                        .groups = spec.groups(),
+                        .groups = spec.columns / spec.format.scale_columns(),
                         .format = spec.format,
+                        .super_block = codec.super_block,
                         .matrix = matrix.view(),
                         .offset_factor = has_floats ? std::ldexp(1.0F, -codec.bits) : 0,
                         .divided = subtracts ? 0x1p6F : 0x1p-5F,

@@ -75,15 +75,21 @@ Values Matrix::map_row(std::int64_t index, const Weight& weight) const {
   Values weights(spec_.columns);
   visit_codec(format, [&]<class Codec>(Codec) {
     using Code = Codec::Code;
-    const std::int64_t run = Codec::kIsScaled ? format.group_size : spec_.columns;
+    const std::int64_t run = Codec::kIsScaled ? format.scale_columns() : spec_.columns;
     for (std::int64_t first = 0, group = 0; first < spec_.columns; first += run, ++group) {
-      const double scale =
-          Codec::kIsScaled ? read_float(matrix.scales, format.scale_type, group) : 1;
+      double scale = 1;
       double offset = -0.0;
-      if constexpr (Codec::kHasZeroPoints) {
-        offset = -scale * static_cast<int>(matrix.offsets[group]);
-      } else if constexpr (Codec::kHasOffsets) {
-        offset = read_float(matrix.offsets, format.offset_type, group);
+      if constexpr (Codec::kHasSuperBlocks) {
+        const ScaleAndOffset exact = Codec::load_group(format, matrix, group);
+        scale = exact.scale;
+        offset = exact.offset;
+      } else if constexpr (Codec::kIsScaled) {
+        scale = read_float(matrix.scales, format.scale_type, group);
+        if constexpr (Codec::kHasZeroPoints) {
+          offset = -scale * static_cast<int>(matrix.offsets[group]);
+        } else if constexpr (Codec::kHasOffsets) {
+          offset = read_float(matrix.offsets, format.offset_type, group);
+        }
       }
       for (std::int64_t column = first; column < first + run; ++column) {
         const double value = Code::value(read_code(matrix.codes, Code::kBits, column));

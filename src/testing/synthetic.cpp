@@ -107,6 +107,21 @@ void fill_groups(std::byte* scales, std::byte* offsets, std::int64_t count, cons
   });
 }
 
+/// Every bit of the integers is random, and any minimums about centre the weights.
+void fill_super_blocks(std::byte* scales, std::byte* integers, std::int64_t count,
+                       const Format& format, float deviation, std::uint64_t seed) {
+  const SuperBlock block = format.info().super_block;
+  const Moments codes = moments_of_codes(format);
+  const float largest = block.has_minimums() ? std::ldexp(1.0F, 32 / block.sub_blocks()) : 128;
+  fill_in_parallel(count, seed, [&](Random& random, std::int64_t index) {
+    const float d = deviation / codes.deviation / largest * random.uniform(0.75F, 2);
+    write_float(scales, DType::kFloat16, 2 * index, d);
+    write_float(scales, DType::kFloat16, 2 * index + 1, block.has_minimums() ? d * codes.mean : 0);
+    const std::uint64_t bits = random.bits();
+    std::memcpy(integers + index * SuperBlock::kIntegerBytes, &bits, sizeof bits);
+  });
+}
+
 }  // namespace
 
 GluSpec make_glu_spec(const Format& format, std::int64_t experts, std::int64_t hidden_size,
@@ -170,6 +185,13 @@ void SyntheticWeights::add_projection(std::string_view name, const MatrixSpec& s
   const Shape words = rows_of(spec.row_bytes() / 4);
   fill_codes(add_tensor(path + "weight", DType::kUInt32, words), words.elements(), codec, seed);
   const Shape groups = rows_of(spec.groups());
+  if (codec.has_super_blocks()) {
+    fill_super_blocks(
+        add_tensor(path + "super_scales", DType::kFloat16, rows_of(2 * spec.groups())),
+        add_tensor(path + "sub_scales", DType::kUInt64, groups), groups.elements(), format,
+        deviation, seed + 2);
+    return;
+  }
   std::byte* scales = add_tensor(path + "scales", storage_of(format.scale_type), groups);
   const std::string offsets_name = path + (codec.has_zero_points ? "zero_points" : "biases");
   std::byte* offsets =

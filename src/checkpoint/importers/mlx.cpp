@@ -62,11 +62,12 @@ int bits_of(const Format& format) { return format.info().bits; }
 int group_size_of(const Format& format) { return format.group_size; }
 std::string_view mode_of(const Format& format) { return format.info().mode; }
 
-/// Returns every choice that the codecs allow, but for the offsets' type or zero points.
+/// Returns every choice that the codecs allow, but for the offsets' type, zero points or
+/// super-blocks.
 Formats all_formats() {
   Formats formats;
   for (const CodecInfo& codec : codecs()) {
-    if (codec.has_zero_points) continue;
+    if (codec.has_zero_points || codec.has_super_blocks()) continue;
     if (!codec.is_scaled()) formats.push_back({.codec = codec.index});
     for (const int group_size : codec.group_sizes) {
       for (const DType scale_type : codec.scale_types) {
@@ -163,12 +164,26 @@ Format solve_unscaled(const Module& module, const DeclaredFormat& declared,
   return formats.front();
 }
 
-Format solve_scaled(const Module& module, const DeclaredFormat& declared, const Columns& columns) {
-  Formats formats = scaled_candidates(module, declared);
+void check_columns(const Module& module, const Columns& columns) {
   if (module.columns && *module.columns != columns.count) {
     refuse("{} has {} columns: expected {}, like {}", module.weight.name, *module.columns,
            columns.count, columns.origin);
   }
+}
+
+Format checked_super_blocks(const Module& module, const Format& format,
+                            const DeclaredFormat& declared, const Columns& columns) {
+  check_columns(module, columns);
+  if (declared.mode.value_or(std::string(mode_of(format))) != mode_of(format) ||
+      declared.bits.value_or(bits_of(format)) != bits_of(format) || declared.group_size) {
+    refuse("{} is {}, but another format is declared for it", module.weight.name, mode_of(format));
+  }
+  return format;
+}
+
+Format solve_scaled(const Module& module, const DeclaredFormat& declared, const Columns& columns) {
+  Formats formats = scaled_candidates(module, declared);
+  check_columns(module, columns);
   // Fractions match no format, and they show in a message how far off the shapes are.
   const auto count = static_cast<double>(columns.count);
   const double group_size = count / static_cast<double>(module.scales->shape[-1]);
@@ -246,6 +261,8 @@ Columns solve_columns(const Module& module, const DeclaredFormat& declared) {
 }
 
 Format solve_format(const Module& module, const DeclaredFormat& declared, const Columns& columns) {
+  if (module.format && module.format->info().has_super_blocks())
+    return checked_super_blocks(module, *module.format, declared, columns);
   Format format = module.scales ? solve_scaled(module, declared, columns)
                                 : solve_unscaled(module, declared, columns);
   const CodecInfo& codec = format.info();

@@ -61,7 +61,8 @@ void check_one_grid(const Source& source, const Part& weight) {
 }  // namespace
 
 std::int64_t count_stacked(const Source& stack) {
-  const Part codes = stack.find(stack.first_of({"qweight", "weight_packed", "weight"}));
+  const Part codes =
+      stack.find(stack.first_of({ggml_suffix(stack), "qweight", "weight_packed", "weight"}));
   if (!codes) refuse("{} is missing", codes.name);
   if (codes->shape.rank() != 3) {
     refuse("{} has shape {}: expected [experts, rows, columns]", codes.name,

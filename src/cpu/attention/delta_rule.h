@@ -34,23 +34,26 @@ class RecurrentDeltaRule {
       : op_(op), segment_(segment), key_head_(key_head) {}
 
   void run() {
-    const int first_head = key_head_ * heads_.group();
-    if (segment_.position == 0)
-      std::fill_n(op_.state_of(segment_, first_head), heads_.group() * heads_.state_size(), 0.0F);
+    for (int i = 0; i < heads_.group() && segment_.position == 0; ++i)
+      std::fill_n(op_.state_of(segment_, heads_.value_head(key_head_, i)), heads_.state_size(),
+                  0.0F);
     for (first_ = 0; first_ < segment_.count; first_ += kTokens) {
       count_ = std::min(segment_.count - first_, +kTokens);
       load_queries_and_keys();
-      for (int head = first_head; head < first_head + heads_.group(); ++head) {
+      for (int i = 0; i < heads_.group(); ++i) {
+        const int head = heads_.value_head(key_head_, i);
         load_values(head);
         advance(op_.state_of(segment_, head));
         write(head);
       }
     }
-    const Convolution& convolution = op_.convolution;
-    convolution.save<OneThread, X>(segment_, heads_.query_channel(key_head_), heads_.key_dim);
-    convolution.save<OneThread, X>(segment_, heads_.key_channel(key_head_), heads_.key_dim);
-    convolution.save<OneThread, X>(segment_, heads_.value_channel(first_head),
-                                   heads_.group() * heads_.value_dim);
+    const auto save = [&](int channel, int count) {
+      op_.convolution.save<OneThread, X>(segment_, channel, count);
+    };
+    save(heads_.query_channel(key_head_), heads_.key_dim);
+    save(heads_.key_channel(key_head_), heads_.key_dim);
+    for (int i = 0; i < heads_.group(); ++i)
+      save(heads_.value_channel(heads_.value_head(key_head_, i)), heads_.value_dim);
   }
 
  private:

@@ -25,23 +25,24 @@ struct Decoder;
 
 /// Masks a code where it lies in its word, and converts that: two instructions. Only the code that
 /// reaches a word's sign bit has to be shifted.
-template <class Simd, int kBits>
-struct Decoder<Simd, UnsignedCode<kBits>> {
-  static constexpr int kStep = 32 / std::gcd(32, kBits);
-  static constexpr int kWordBytes = 4;
+template <class Simd, int kBits, int kWord>
+struct Decoder<Simd, UnsignedCode<kBits, kWord>> {
+  static constexpr int kStep = kWord / std::gcd(kWord, kBits);
+  static constexpr int kWordBytes = kWord / 8;
   static constexpr int kHeld = 0;
 
   static constexpr float factor(int i) {
-    const int shift = i * kBits % 32;
-    return shift + kBits < 32 ? static_cast<float>(1U << shift) : 1;
+    const int shift = i * kBits % kWord;
+    return shift + kBits < kWord ? static_cast<float>(1U << shift) : 1;
   }
 
   SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, std::ptrdiff_t i) {
-    const std::ptrdiff_t word = i * kBits / 32;
-    const auto shift = static_cast<std::uint32_t>(i * kBits % 32);
-    if (shift + kBits < 32) return from_integers<Simd>(load_word(words, word) & kMasks[i]);
+    const std::ptrdiff_t word = i * kBits / kWord;
+    const auto shift = static_cast<std::uint32_t>(i * kBits % kWord);
+    if (shift + kBits < kWord) return from_integers<Simd>(load_word(words, word) & kMasks[i]);
     Words<Simd> code = load_word(words, word) >> shift;
-    if (shift + kBits > 32) code = (code | load_word(words, word + 1) << (32 - shift)) & kMasks[0];
+    if (shift + kBits > kWord)
+      code = (code | load_word(words, word + 1) << (kWord - shift)) & kMasks[0];
     return from_integers<Simd>(code);
   }
 
@@ -49,8 +50,8 @@ struct Decoder<Simd, UnsignedCode<kBits>> {
   SWITCHGLU_INLINE static void each_column(const Visitor& visitor) {
     std::ptrdiff_t i = 0;
 #pragma GCC unroll 8
-    for (std::ptrdiff_t word = 0; word < kStep * kBits / 32; ++word) {
-      const std::ptrdiff_t last = (32 * word + 31) / kBits;
+    for (std::ptrdiff_t word = 0; word < kStep * kBits / kWord; ++word) {
+      const std::ptrdiff_t last = (kWord * word + kWord - 1) / kBits;
       // Were this unrolled, compilers would keep the masks in registers and the sums on the stack.
 #pragma GCC unroll 1
       for (; i < last; ++i) {
@@ -59,12 +60,12 @@ struct Decoder<Simd, UnsignedCode<kBits>> {
           return from_integers<Simd>(load_word(words, word) & mask);
         });
       }
-      const auto shift = static_cast<std::uint32_t>(last * kBits % 32);
+      const auto shift = static_cast<std::uint32_t>(last * kBits % kWord);
       visitor(i++, [&](const std::byte* words) {
         Words<Simd> code = load_word(words, word) >> shift;
         // The word after a step's last is masked away, and is still within the expert.
-        if constexpr (32 % kBits != 0)
-          code = (code | load_word(words, word + 1) << (32 - shift)) & kMasks[0];
+        if constexpr (kWord % kBits != 0)
+          code = (code | load_word(words, word + 1) << (kWord - shift)) & kMasks[0];
         return from_integers<Simd>(code);
       });
     }
@@ -72,12 +73,14 @@ struct Decoder<Simd, UnsignedCode<kBits>> {
 
  private:
   SWITCHGLU_INLINE static Words<Simd> load_word(const std::byte* words, std::ptrdiff_t word) {
-    return load_unaligned<Words<Simd>>(words + word * kTileRows * kWordBytes);
+    const std::byte* from = words + word * kTileRows * kWordBytes;
+    if constexpr (kWord == 16) return Simd::extend(reinterpret_cast<const std::uint16_t*>(from));
+    return load_unaligned<Words<Simd>>(from);
   }
 
   static constexpr std::array<std::uint32_t, kStep> kMasks = [] {
     std::array<std::uint32_t, kStep> masks{};
-    for (int i = 0; i < kStep; ++i) masks[i] = ((1U << kBits) - 1) << (i * kBits % 32);
+    for (int i = 0; i < kStep; ++i) masks[i] = ((1U << kBits) - 1) << (i * kBits % kWord);
     return masks;
   }();
 };

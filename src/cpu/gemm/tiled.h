@@ -83,8 +83,9 @@ void stage(const Layout& layout, const void* values, DType dtype, int first, int
   copy_as_floats<Simd>(values, dtype, count, row + first);
   if constexpr (Codec::kIsScaled) {
     using Decode = Decoder<Simd, typename Codec::Code>;
-    static_assert(Codec::kGroupSizes[0] % Decode::kStep == 0);
-    static_assert(Codec::kGroupSizes[0] % Simd::kLanes == 0);
+    constexpr int kLeast =
+        Codec::kHasSuperBlocks ? Codec::kSuperBlock.sub_block : Codec::kGroupSizes[0];
+    static_assert(kLeast % Decode::kStep == 0 && kLeast % Simd::kLanes == 0);
     float* sums = row + layout.columns + first / layout.span_columns;
     for (float* span = row + first; span < row + first + count; span += layout.span_columns) {
       Floats<Simd> lanes{};
@@ -321,11 +322,57 @@ SWITCHGLU_INLINE void load_zero_points(const BlockCursor& cursor, const Layout& 
   }
 }
 
+/// A super-block's scales and integers for a block's rows. See formats/super_block.h.
+template <class Simd, SuperBlock kBlock>
+class SuperBlockRows {
+ public:
+  SWITCHGLU_INLINE void read(const BlockCursor& cursor, const Layout& layout) {
+    [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
+      for (int v = 0; v < kVectors; ++v) {
+        using Halves = Vector<std::uint16_t, 2 * Simd::kLanes>;
+        const auto both =
+            load_unaligned<Halves>(cursor.row(v * Simd::kLanes, SuperBlock::kScaleBytes));
+        const auto widen = [](const auto& halves) {
+          return load_as_floats<Simd, Float16>(&halves);
+        };
+        d_[v] = widen(__builtin_shufflevector(both, both, 2 * kLane...));
+        dmin_[v] = widen(__builtin_shufflevector(both, both, 2 * kLane + 1 ...));
+
+        const std::byte* words =
+            cursor.row(v * Simd::kLanes, SuperBlock::kIntegerBytes) + layout.offsets_at;
+        const auto first = load_unaligned<Words<Simd>>(words);
+        const auto second = load_unaligned<Words<Simd>>(words + sizeof first);
+        low_[v] = __builtin_shufflevector(first, second, 2 * kLane...);
+        high_[v] = __builtin_shufflevector(first, second, 2 * kLane + 1 ...);
+      }
+    }(std::make_integer_sequence<int, Simd::kLanes>());
+  }
+
+  SWITCHGLU_INLINE void expand(int sub_block, Span& span) const {
+#pragma GCC unroll 16
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats<Simd> scale =
+          d_[v] * from_integers<Simd>(kBlock.scale_of(low_[v], high_[v], sub_block));
+      store<Simd>(&span.scales[v * Simd::kLanes], scale);
+      store<Simd>(&span.offsets[v * Simd::kLanes],
+                  kBlock.has_minimums()
+                      ? -dmin_[v] * from_integers<Simd>(kBlock.minimum_of(high_[v], sub_block))
+                      : scale * static_cast<float>(-kBlock.middle));
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kBlockRows / Simd::kLanes;
+
+  std::array<Floats<Simd>, kVectors> d_, dmin_;
+  std::array<Words<Simd>, kVectors> low_, high_;
+};
+
 /// Calls `visitor(span, cursor)` for a block's spans in turn, with the cursor at their codes.
 template <class Simd, class Codec, class Visitor>
 SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) {
   const Layout layout = block.layout;
-  const Format format = block.spec.format;
+  [[maybe_unused]] const Format format = block.spec.format;
 
   BlockCursor cursor{.stops_in_l2 = layout.prefetch_stops_in_l2};
   for (int tile = 0; tile < kBlockTiles; ++tile) {
@@ -344,24 +391,31 @@ SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) 
   };
   __builtin_prefetch(block.expert + layout.global_scale_at);
 
+  constexpr int kSpan = Codec::kHasSuperBlocks ? Codec::kSuperBlock.sub_block : kMaxSpan;
+  [[maybe_unused]] SuperBlockRows<Simd, Codec::kSuperBlock> super_blocks;
   for (int group = 0; group < layout.columns; group += layout.group_columns) {
-    if constexpr (Codec::kIsScaled) {
+    if constexpr (Codec::kHasSuperBlocks) {
+      look_ahead();
+      cursor.prefetch(kTileRows * (SuperBlock::kScaleBytes + SuperBlock::kIntegerBytes));
+      super_blocks.read(cursor, layout);
+    } else if constexpr (Codec::kIsScaled) {
       look_ahead();
       cursor.prefetch(kCacheLine);
       if (layout.codes_at > kCacheLine) cursor.prefetch(2 * kCacheLine);
       load_factors<Simd, Codec>(cursor, 0, format.scale_type, span.scales);
-    }
-    if constexpr (Codec::kHasZeroPoints) {
-      load_zero_points<Simd>(cursor, layout, span);
-    } else if constexpr (Codec::kHasOffsets) {
-      load_factors<Simd, Codec>(cursor, layout.offsets_at, format.offset_type, span.offsets);
+      if constexpr (Codec::kHasZeroPoints) {
+        load_zero_points<Simd>(cursor, layout, span);
+      } else if constexpr (Codec::kHasOffsets) {
+        load_factors<Simd, Codec>(cursor, layout.offsets_at, format.offset_type, span.offsets);
+      }
     }
     cursor.at += layout.codes_at;
 
     const int group_end = group + layout.group_columns;
     for (span.begin = group; span.begin < group_end; span.begin = span.end, ++span.sum_at) {
-      span.end = std::min(span.begin + kMaxSpan, group_end);
+      span.end = std::min(span.begin + kSpan, group_end);
       if constexpr (!Codec::kIsScaled) look_ahead();
+      if constexpr (Codec::kHasSuperBlocks) super_blocks.expand((span.begin - group) / kSpan, span);
       visitor(span, cursor);
       cursor.at += std::ptrdiff_t{span.end - span.begin} * kColumnBytes<typename Codec::Code>;
     }

@@ -10,6 +10,7 @@
 
 #include "cuda/operators.h"
 #include "cuda/ops/groups.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "ops/indexer.h"
 
@@ -59,8 +60,7 @@ __device__ void score_tile(const IndexerParams& params, int first_token, int cou
     constexpr int kLineColumns = 128 / sizeof(X);
     for (int column = lane % 4 * kLineColumns; column < index.shape.head_dim;
          column += 4 * kLineColumns) {
-      for (const X* key : {low_key, high_key})
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(key + column));
+      for (const X* key : {low_key, high_key}) ptx::prefetch_line(key + column);
     }
   }
   ptx::pdl_wait();

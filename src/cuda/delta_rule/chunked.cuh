@@ -69,7 +69,7 @@ class ChunkPreparation {
     multiply();
     __syncthreads();
     for (int i = warp_; i < heads_.group(); i += kChunkedWarps)
-      solve(key_head_ * heads_.group() + i);
+      solve(heads_.value_head(key_head_, i));
   }
 
  private:
@@ -110,7 +110,7 @@ class ChunkPreparation {
   /// Makes the warp's tokens' q for `part` 0, their k for 1, and then each head's v.
   __device__ __forceinline__ void prepare_vectors(int part) const {
     const bool is_value = part >= 2;
-    const int head = key_head_ * heads_.group() + part - 2;
+    const int head = heads_.value_head(key_head_, part - 2);
     const int number = is_value ? 2 * heads_.key_heads + head : part * heads_.key_heads + key_head_;
     float values[kWarpTokens][kLaneColumns] = {};
     convolve(values, is_value ? heads_.value_channel(head) : number * heads_.key_dim,
@@ -310,10 +310,9 @@ class ChunkScan {
       }
     };
     if (count > 0) {
-      const int key_head = head_ / heads_.group();
-      copy(kQueries, kHeadStride, [&](int token) { return params_.vector<X>(token, key_head); });
+      copy(kQueries, kHeadStride, [&](int token) { return params_.vector<X>(token, key_head_); });
       copy(kKeys, kHeadStride,
-           [&](int token) { return params_.vector<X>(token, heads_.key_heads + key_head); });
+           [&](int token) { return params_.vector<X>(token, heads_.key_heads + key_head_); });
       copy(kValues, kNarrowStride, [&](int token) {
         return params_.vector<X>(token, 2 * heads_.key_heads + head_) + blockIdx.x * kColumns;
       });
@@ -423,6 +422,7 @@ class ChunkScan {
   const std::uint32_t shared_;
   const Segment segment_ = op_.segments.list[op_.segments.decode_tokens + blockIdx.z];
   const int head_ = blockIdx.y;
+  const int key_head_ = heads_.key_head_of(head_);
   const int warp_ = warp_index();
   const int lane_ = lane_index();
   float state_[kMaxDeltaDim / 8][4] = {};

@@ -190,7 +190,7 @@ class RecurrentDeltaRule {
   const DeltaHeads& heads_ = op_.heads;
   const Segment segment_;
   Shared& shared_;
-  const int head_ = blockIdx.y * gridDim.x + blockIdx.x;  // y is the key head
+  const int head_ = heads_.value_head(blockIdx.y, blockIdx.x);
   const int warp_ = warp_index();
   const int lane_ = lane_index();
   const int part_ = warp_ * kWarpSize / kMaxDeltaDim;

@@ -55,7 +55,9 @@ struct GemmConfig {
 
   /// The type of the usual scales, or of unscaled weights themselves.
   static constexpr DType kMagnitudeType = [] {
-    if constexpr (Codec::kIsScaled) {
+    if constexpr (Codec::kHasSuperBlocks) {
+      return DType::kFloat32;  // A sub-block's scale is the product of two.
+    } else if constexpr (Codec::kIsScaled) {
       return usual_scale_type<X>(typename Codec::ScaleTypes{});
     } else {
       return kDTypeOf<typename Codec::Code::Type>;
@@ -63,10 +65,12 @@ struct GemmConfig {
   }();
 
   /// A *scale step* is this many columns, after which the scales are applied.
-  static constexpr int kScaleK = scale_step(Codec::kGroupSizes, GroupSize);
+  static constexpr int kScaleK = Codec::kHasSuperBlocks ? Codec::kSuperBlock.sub_block
+                                                        : scale_step(Codec::kGroupSizes, GroupSize);
 
   /// Returns the layout of a K-tile, with as many constants in it as the kernel has.
   SWITCHGLU_INLINE static KTileLayout k_tile(const Layout& layout) {
+    if constexpr (Codec::kHasSuperBlocks) return KTileLayout::of_super_blocks(kBits);
     constexpr DType kOffsetType = kLoadsZeroPoints ? DType::kUInt8 : kMagnitudeType;
     constexpr KTileLayout kFixed(
         kBits, GroupSize, kMagnitudeType,
@@ -114,7 +118,33 @@ struct ScaleFragment {
   std::uint32_t zero_points[kNTiles][kSteps];  ///< the even row's in the low half
 
   __device__ ScaleFragment(const KTileLayout& k_tile, std::uint32_t k_tiles, int n_tile_stride,
-                           int first_step) {
+                           int first_step)
+    requires Codec::kHasSuperBlocks
+  {
+    constexpr SuperBlock kBlock = Codec::kSuperBlock;
+    const int pair = lane_index() / 4;
+#pragma unroll
+    for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
+      const std::uint32_t start = k_tiles + n_tile * n_tile_stride;
+      const uint2 halves = ptx::shared<uint2>(start)[pair];
+      const uint4 integers = ptx::shared<uint4>(start + k_tile.offsets_start)[pair];
+      const float2 even = Packed2<Float16>{halves.x}.floats();
+      const float2 odd = Packed2<Float16>{halves.y}.floats();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int index = first_step + step;
+        const ScaleAndOffset a = kBlock.expand(even.x, even.y, integers.x, integers.y, index);
+        const ScaleAndOffset b = kBlock.expand(odd.x, odd.y, integers.z, integers.w, index);
+        scales[n_tile][step] = {a.scale, b.scale};
+        offsets[n_tile][step] = {a.offset, b.offset};
+      }
+    }
+  }
+
+  __device__ ScaleFragment(const KTileLayout& k_tile, std::uint32_t k_tiles, int n_tile_stride,
+                           int first_step)
+    requires(!Codec::kHasSuperBlocks)
+  {
     const int shift = k_tile.group_shift - std::countr_zero(unsigned{Config::kScaleK});
     const int first_row = lane_index() / 4 * 2;
     const auto load = [&](Values& values, int at, DType dtype) {

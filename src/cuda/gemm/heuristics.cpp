@@ -114,7 +114,10 @@ TiledLaunch tile_gemv(const GemmParams& gemm, const Format& format, DType dtype,
 
   // A stage holds at most eight scale steps. Each stage has a cost of its own, but a pipeline that
   // is refilled should have two.
-  const int scale_k = scale_step(format.info().group_sizes, specialized_group_size(format, dtype));
+  const CodecInfo& codec = format.info();
+  const int scale_k = codec.has_super_blocks()
+                          ? format.scale_columns()
+                          : scale_step(codec.group_sizes, specialized_group_size(format, dtype));
   const int limit = kMmaTokens * scale_k / tile_k(layout.k_tile.bits);
   const bool is_whole = in_flight == warp_k_tiles;
   const int stage_k_tiles = is_whole ? ceil_div(warp_k_tiles, ceil_div(warp_k_tiles, limit))

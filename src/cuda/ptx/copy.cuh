@@ -89,6 +89,11 @@ __device__ inline void prefetch_l2([[maybe_unused]] const void* from, [[maybe_un
 #endif
 }
 
+/// Prefetches one thread's line of 128 bytes to the L2 cache.
+__device__ inline void prefetch_line(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 /// Loads `kCount` 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of matrix m's row
 /// r.
 template <int kCount, class Word>

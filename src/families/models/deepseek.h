@@ -96,7 +96,8 @@ inline std::vector<Family> deepseek() {
                                .has_selection_bias = true,
                                .has_draft_layers = true,
                                .experts_key = "n_routed_experts"},
-                   .mlx = MlxTraits{.fixed = R"({"rope_scaling": null})"}};
+                   .mlx = MlxTraits{.fixed = R"({"rope_scaling": null})"},
+                   .gguf = GgufTraits{"glm4moe", R"({"norm_topk_prob": false})"}};
   return {v2, v3, kimi, kimi.renamed("deepseek_v32"), v4, glm};
 }
 

@@ -47,6 +47,8 @@ inline std::vector<Family> gemma() {
   Family whole = text.renamed("gemma4");
   whole.tensors.root = "language_model.";
   whole.mlx->text_type = text.name;  // NOLINT(*-unchecked-optional-access): it is set above
+  whole.gguf =
+      GgufTraits{"gemma4", R"({"enable_moe_block": true, "hidden_size_per_layer_input": 0})"};
   return {text, whole};
 }
 

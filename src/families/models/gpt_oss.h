@@ -27,8 +27,9 @@ inline std::vector<Family> gpt_oss() {
                   .biased = Names{"mlp.router"} + mlp_modules("mlp.experts"),
                   .experts_key = "num_local_experts",
                   .intermediate_size_key = "intermediate_size"},
-      .mlx = MlxTraits{
-          .fixed = R"({"attention_bias": true, "swiglu_alpha": 1.702, "swiglu_limit": 7})"}};
+      .mlx = MlxTraits{.fixed =
+                           R"({"attention_bias": true, "swiglu_alpha": 1.702, "swiglu_limit": 7})"},
+      .gguf = GgufTraits{"gpt-oss", R"({"rope_scaling": {"truncate": false}})"}};
   return {gpt_oss,
           {.name = "openai_privacy_filter",
            .experts = {Activation::Kind::kClippedSwiGLU, kConcatenated}}};

@@ -19,7 +19,8 @@ inline std::vector<Family> granite() {
                        .has_sensitive_outputs = true,  // mlx-lm also gives these two 8 bits.
                        .experts_key = "num_local_experts",
                        .intermediate_size_key = "intermediate_size"},
-           .mlx = MlxTraits{.can_tie = true, .reads_head_dim = false}}};
+           .mlx = MlxTraits{.can_tie = true, .reads_head_dim = false},
+           .gguf = GgufTraits{.architecture = "granitemoe", .interleaves_rope = true}}};
 }
 
 }  // namespace switchglu::models

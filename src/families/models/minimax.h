@@ -24,7 +24,8 @@ inline std::vector<Family> minimax() {
                        .experts_key = "num_local_experts",
                        .intermediate_size_key = "intermediate_size"},
            .mlx = MlxTraits{.needs = R"({"shared_intermediate_size": 0, "rotary_dim": null})",
-                            .fixed = R"({"rope_scaling": null, "use_qk_norm": true})"}}};
+                            .fixed = R"({"rope_scaling": null, "use_qk_norm": true})"},
+           .gguf = GgufTraits{"minimax-m2"}}};
 }
 
 }  // namespace switchglu::models

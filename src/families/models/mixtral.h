@@ -23,7 +23,8 @@ inline std::vector<Family> mixtral() {
                   .intermediate_size_key = "intermediate_size"},
       .mlx = MlxTraits{.can_tie = true,
                        .reads_head_dim = false,
-                       .fixed = R"({"rope_scaling": null, "sliding_window": null})"}};
+                       .fixed = R"({"rope_scaling": null, "sliding_window": null})"},
+      .gguf = GgufTraits{.architecture = "llama", .interleaves_rope = true}};
 
   Family phi{
       .name = "phimoe",

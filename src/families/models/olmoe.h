@@ -17,7 +17,8 @@ inline std::vector<Family> olmoe() {
            .tensors = {.modules = modules,
                        .required = modules,
                        .intermediate_size_key = "intermediate_size"},
-           .mlx = MlxTraits{.can_tie = true, .fixed = R"({"clip_qkv": null})"}}};
+           .mlx = MlxTraits{.can_tie = true, .fixed = R"({"clip_qkv": null})"},
+           .gguf = GgufTraits{"olmoe"}}};
 }
 
 }  // namespace switchglu::models

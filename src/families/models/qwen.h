@@ -28,10 +28,12 @@ inline std::vector<Family> qwen() {
                   .biased_if = {{"qkv_bias", qkv_modules()}}},
       .mlx = MlxTraits{.reads_head_dim = false, .fixed = R"({
         "decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": false,
-        "qkv_bias": true, "rope_scaling": null, "use_sliding_window": false})"}};
+        "qkv_bias": true, "rope_scaling": null, "use_sliding_window": false})"},
+      .gguf = GgufTraits{"qwen2moe"}};
 
   constexpr std::string_view kFixed =
       R"({"attention_bias": false, "rope_scaling": null, "use_sliding_window": false})";
+  constexpr std::string_view kNormalizes = R"({"norm_topk_prob": true})";
   const Family qwen3{.name = "qwen3_moe",
                      .defaults = R"({
         "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
@@ -46,7 +48,8 @@ inline std::vector<Family> qwen() {
                                               .slides_on_request = true,
                                               .window = 4096},
                      .tensors = {.modules = normed + mlp_modules("mlp"), .required = normed},
-                     .mlx = MlxTraits{.can_tie = true, .fixed = kFixed}};
+                     .mlx = MlxTraits{.can_tie = true, .fixed = kFixed},
+                     .gguf = GgufTraits{"qwen3moe", kNormalizes}};
 
   // On text alone, the three axes of its RoPE move together, and it is Qwen3-MoE.
   const Family vision{
@@ -60,8 +63,10 @@ inline std::vector<Family> qwen() {
       .router = RouterTraits{},
       .decoder = DecoderTraits{.qk_norm = QkNorm::kEachHead},
       .tensors = {.modules = qwen3.tensors.modules, .required = normed, .root = "language_model."},
-      .mlx = MlxTraits{
-          .needs = R"({"norm_topk_prob": true})", .fixed = kFixed, .text_type = "qwen3_moe"}};
+      .mlx =
+          MlxTraits{
+              .needs = R"({"norm_topk_prob": true})", .fixed = kFixed, .text_type = "qwen3_moe"},
+      .gguf = GgufTraits{"qwen3vlmoe"}};
 
   const Names delta_net = under("linear_attn", {"A_log", "conv1d", "dt_bias", "norm", "out_proj"});
   const Names shifted{"_layernorm.weight", ".q_norm.weight", ".k_norm.weight", "model.norm.weight"};
@@ -72,9 +77,8 @@ inline std::vector<Family> qwen() {
                              .has_output_gate = true};
   DecoderTraits by_key_head = hybrid;
   by_key_head.delta_net = DecoderTraits::DeltaNet::kByKeyHead;
-  const Family next{
-      .name = "qwen3_next",
-      .defaults = R"({
+  const Family next{.name = "qwen3_next",
+                    .defaults = R"({
         "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 5632,
         "num_hidden_layers": 48, "num_attention_heads": 16, "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-06, "rope_theta": 10000.0, "decoder_sparse_step": 1,
@@ -84,13 +88,15 @@ inline std::vector<Family> qwen() {
         "linear_num_value_heads": 32, "num_experts": 512, "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512, "num_experts_per_tok": 10,
         "norm_topk_prob": true})",
-      .router = router,
-      .decoder = by_key_head,
-      .tensors = {.modules = qwen3.tensors.modules + shared_expert + delta_net +
-                             under("linear_attn", {"in_proj_ba", "in_proj_qkvz"}),
-                  .required = {}},
-      .mlx = MlxTraits{
-          .can_tie = true, .shifted = shifted, .needs = R"({"full_attention_interval": 4})"}};
+                    .router = router,
+                    .decoder = by_key_head,
+                    .tensors = {.modules = qwen3.tensors.modules + shared_expert + delta_net +
+                                           under("linear_attn", {"in_proj_ba", "in_proj_qkvz"}),
+                                .required = {}},
+                    .mlx = MlxTraits{.can_tie = true,
+                                     .shifted = shifted,
+                                     .needs = R"({"full_attention_interval": 4})"},
+                    .gguf = GgufTraits{"qwen3next"}};
 
   // Qwen3.6 has this type too.
   const Family qwen3_5{
@@ -113,7 +119,8 @@ inline std::vector<Family> qwen() {
       .mlx = MlxTraits{.can_tie = true,
                        .shifted = shifted,
                        .needs = R"({"full_attention_interval": 4, "rope_parameters": null})",
-                       .text_type = "qwen3_5_moe_text"}};
+                       .text_type = "qwen3_5_moe_text"},
+      .gguf = GgufTraits{.architecture = "qwen35moe", .tiles_value_heads = true}};
 
   DecoderTraits streams = hybrid;
   streams.residual = DecoderTraits::Residual::kHyperConnections;

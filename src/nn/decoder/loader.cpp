@@ -164,6 +164,7 @@ std::size_t Loader::estimate_bytes() const {
 }
 
 DType Loader::dtype() const {
+  if (checkpoint_.config().is_gguf()) return DType::kBFloat16;  // Its norms are always float32.
   const std::string last = spec_.tensors(static_cast<int>(spec_.layers.size())).front().name;
   const auto norm = checkpoint_.tensors().find(join_name(body_, last));
   return norm != checkpoint_.tensors().end() && is_float(norm->second.dtype) ? norm->second.dtype
@@ -198,6 +199,7 @@ LayerTensors Loader::layer(int index) const { return {*this, index}; }
 float Loader::norm_offset(std::string_view name) const {
   const Family& family = spec_.family;
   if (!family.decoder.value_or(DecoderTraits{}).norms_add_one) return 0;
+  if (checkpoint_.config().is_gguf()) return 0;  // llama.cpp's converter has added it.
   if (!has_shifted_norms_ || !family.mlx) return 1;
   const auto is_shifted = [&](const std::string& end) { return name.ends_with(end); };
   return std::ranges::any_of(family.mlx->shifted, is_shifted) ? 0 : 1;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "nn/decoder/mixers.h"
+#include "ops/rearrange.h"
 
 namespace switchglu::nn {
 
@@ -9,6 +10,24 @@ namespace {
 /// The first has q, k, any v, and any indexer's queries and key.
 enum Projection : std::uint8_t { kInput, kOutput };
 enum Array : std::uint8_t { kQNorm, kKNorm, kVNorm, kSinks, kIndexQNorm, kIndexKNorm };
+
+/// Moves the second row of each pair to the second half of its head.
+StoredProjection deinterleaved(const StoredProjection& matrix, int head_dim) {
+  std::vector<std::int32_t> order(matrix.spec.rows);
+  const int half = head_dim / 2;
+  for (int row = 0; row < std::ssize(order); ++row)
+    order[row] = row - row % head_dim + row % half * 2 + row % head_dim / half;
+  return reorder_rows(matrix, order);
+}
+
+SlotContents read_input(const AttentionSpec& spec, const LayerTensors& tensors) {
+  if (!spec.interleaves_rope)
+    return tensors.linear({"q_proj", "k_proj", "v_proj", "indexer.index_qk_proj"});
+  const int size = spec.heads.head_dim;
+  return tensors.fuse("q_proj",
+                      {deinterleaved(tensors.matrix("q_proj"), size),
+                       deinterleaved(tensors.matrix("k_proj"), size), tensors.matrix("v_proj")});
+}
 
 PartWeights read_weights(const AttentionSpec& spec, const LayerTensors& layer, Device device) {
   const LayerTensors tensors = layer.under("self_attn");
@@ -21,8 +40,7 @@ PartWeights read_weights(const AttentionSpec& spec, const LayerTensors& layer, D
     return weights;
   };
   return {
-      {tensors.linear({"q_proj", "k_proj", "v_proj", "indexer.index_qk_proj"}),
-       tensors.linear({"o_proj"})},
+      {read_input(spec, tensors), tensors.linear({"o_proj"})},
       {qk_norm("q_norm.weight", spec.heads.num_heads),
        qk_norm("k_norm.weight", spec.heads.num_kv_heads),
        std::vector<float>(spec.norms_values ? spec.kv_size() : 0, 1), tensors.array("sinks"),

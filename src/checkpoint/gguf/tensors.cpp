@@ -1,0 +1,200 @@
+// From a GGUF file's tensors to those of a checkpoint in MLX's layout.
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "checkpoint/gguf/file.h"
+#include "checkpoint/gguf/model.h"
+#include "checkpoint/names.h"
+#include "core/floats.h"
+#include "core/refuse.h"
+#include "families/model_spec.h"
+#include "switchglu/plan.h"
+
+namespace switchglu::gguf {
+namespace {
+
+using Renamings = std::map<std::string, std::string, std::less<>>;
+
+/// Returns the names inside a layer, of modules or else of whole tensors.
+Renamings layer_names(const Family& family) {
+  const TensorMap& tensors = family.tensors;
+  Renamings names{{"attn_norm", "input_layernorm"},
+                  {"attn_q", "self_attn.q_proj"},
+                  {"attn_k", "self_attn.k_proj"},
+                  {"attn_v", "self_attn.v_proj"},
+                  {"attn_output", "self_attn.o_proj"},
+                  {"attn_q_norm", "self_attn.q_norm"},
+                  {"attn_k_norm", "self_attn.k_norm"},
+                  {"attn_sinks.weight", "self_attn.sinks"},
+                  {"attn_qkv", "linear_attn.in_proj_qkv"},
+                  {"attn_gate", "linear_attn.in_proj_z"},
+                  {"ssm_beta", "linear_attn.in_proj_b"},
+                  {"ssm_alpha", "linear_attn.in_proj_a"},
+                  {"ssm_conv1d", "linear_attn.conv1d"},
+                  {"ssm_a", "linear_attn.A_log"},
+                  {"ssm_dt.bias", "linear_attn.dt_bias"},
+                  {"ssm_norm", "linear_attn.norm"},
+                  {"ssm_out", "linear_attn.out_proj"},
+                  {"post_attention_norm", "post_attention_layernorm"},
+                  {"ffn_norm", "post_attention_layernorm"},
+                  {"ffn_gate_inp", tensors.router},
+                  {"exp_probs_b.bias", tensors.selection_bias},
+                  {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"}};
+  const bool is_plural = std::ranges::count(tensors.modules, "mlp.shared_experts.up_proj") > 0;
+  for (const std::string part : {"gate", "up", "down"}) {
+    names["ffn_" + part] = fmt::format("mlp.{}_proj", part);
+    names["ffn_" + part + "_exps"] = fmt::format("{}.{}_proj", tensors.experts, part);
+    names["ffn_" + part + "_shexp"] =
+        fmt::format("mlp.shared_expert{}.{}_proj", is_plural ? "s" : "", part);
+  }
+  // A fused tensor has gate's half first, whatever the family's own order.
+  if (family.experts.gate_up_order != ExpertTraits::GateUpOrder::kInterleaved)
+    names["ffn_gate_up_exps"] = tensors.experts + ".gate_up_proj";
+  if (family.decoder && family.decoder->residual == DecoderTraits::Residual::kSandwich) {
+    names["ffn_norm"] = "pre_feedforward_layernorm";
+    names.insert({{"pre_ffw_norm_2", "pre_feedforward_layernorm_2"},
+                  {"post_ffw_norm", "post_feedforward_layernorm"},
+                  {"post_ffw_norm_1", "post_feedforward_layernorm_1"},
+                  {"post_ffw_norm_2", "post_feedforward_layernorm_2"},
+                  {"layer_output_scale.weight", "layer_scalar"},
+                  {"ffn_gate_inp.scale", "router.scale"},
+                  {"ffn_down_exps.scale", "router.per_expert_scale"}});
+  }
+  return names;
+}
+
+/// Cuts a name at its first dot.
+std::pair<std::string_view, std::string_view> cut(std::string_view name) {
+  const std::size_t dot = std::min(name.find('.'), name.size());
+  return {name.substr(0, dot), name.substr(std::min(dot + 1, name.size()))};
+}
+
+/// A name that is not known stays, so that the loader refuses it.
+std::string renamed(const Renamings& names, std::string_view name, std::string_view otherwise) {
+  if (const auto whole = names.find(name); whole != names.end()) return whole->second;
+  const auto [module, suffix] = cut(name);
+  const auto found = names.find(module);
+  return found == names.end() ? join_name(otherwise, name) : join_name(found->second, suffix);
+}
+
+Tensor rows_of(Tensor tensor, std::int64_t first, std::int64_t count) {
+  if (!tensor.view) return tensor;
+  TensorView& view = *tensor.view;
+  view.data = static_cast<const std::byte*>(view.data) + view.bytes() / tensor.outermost * first;
+  view.shape = tensor.rank == 1 ? Shape{count} : Shape{count, view.shape[1]};
+  return tensor;
+}
+
+class Translator {
+ public:
+  Translator(const Files& files, const ModelConfig& config, Tensors& result)
+      : files_(files), spec_(config), result_(result) {}
+
+  void add(std::string_view name, const Tensor& tensor) {
+    const auto [first, rest] = cut(name);
+    const auto [number, own] = cut(rest);
+    if (const auto layer = parse_number<unsigned>(number); first == "blk" && layer) {
+      // The layers after the last predict further tokens.
+      if (*layer < spec_.layers.size()) add_to_layer(static_cast<int>(*layer), own, tensor);
+    } else if (first != "rope_freqs" ||
+               !spec_.family.decoder.value_or(DecoderTraits{}).has_global_heads) {
+      const Renamings names{{"token_embd", "model.embed_tokens"},
+                            {"output_norm", "model.norm"},
+                            {"output", "lm_head"}};
+      store(renamed(names, name, "model"), tensor);
+    }
+  }
+
+ private:
+  void add_to_layer(int layer, std::string_view name, Tensor tensor) {
+    const auto [module, suffix] = cut(name);
+    const auto put = [&](std::string_view own, const Tensor& each) {
+      store(fmt::format("model.layers.{}.{}", layer, renamed(names_, own, "")), each);
+    };
+    const auto* attention = std::get_if<AttentionSpec>(&spec_.layers[layer].mixer);
+    const auto* delta_net = std::get_if<DeltaNetSpec>(&spec_.layers[layer].mixer);
+    const auto has_rows = [&](int rows) { return tensor.rank <= 2 && tensor.outermost == rows; };
+
+    if (module == "attn_qkv" && attention != nullptr &&
+        has_rows(attention->q_proj_size() + 2 * attention->kv_size())) {
+      const int queries = attention->q_proj_size();
+      const int keys = attention->kv_size();
+      put(join_name("attn_q", suffix), rows_of(tensor, 0, queries));
+      put(join_name("attn_k", suffix), rows_of(tensor, queries, keys));
+      put(join_name("attn_v", suffix), rows_of(tensor, queries + keys, keys));
+    } else if (module == "ssm_ba" && delta_net != nullptr &&
+               has_rows(2 * delta_net->heads.value_heads)) {
+      put(join_name("ssm_beta", suffix), every_other_run(tensor, delta_net->heads.group(), 0));
+      put(join_name("ssm_alpha", suffix), every_other_run(tensor, delta_net->heads.group(), 1));
+    } else if (const auto [expert, last] = cut(suffix);
+               module.starts_with("ffn_") && parse_number<unsigned>(expert)) {
+      // The first files of Mixtral have a tensor for each expert.
+      put(fmt::format("{}.experts.{}.{}_proj.{}", cut(spec_.family.tensors.experts).first, expert,
+                      module.substr(std::string_view("ffn_").size()), last),
+          tensor);
+    } else {
+      if (tensor.view) undo_conversion(module, *tensor.view);
+      put(name, tensor);
+    }
+  }
+
+  void undo_conversion(std::string_view module, TensorView& view) {
+    const Shape shape = view.shape;
+    if (module == "ffn_gate_inp_shexp" && shape.rank() == 1) view.shape = {1, shape[0]};
+    if (module == "ssm_conv1d" && shape.rank() == 2) view.shape = {shape[0], 1, shape[1]};
+    if (module != "ssm_a" || !is_float(view.dtype) || shape.elements() > kMaxWidth) return;
+    // The file has -exp(A_log).
+    std::byte* logs = result_.copies.emplace_back(shape.elements() * sizeof(float)).data();
+    for (std::int64_t i = 0; i < shape.elements(); ++i) {
+      const float rate = -read_float(view.data, view.dtype, i);
+      write_float(logs, DType::kFloat32, i, std::log(rate == 0 ? FLT_MIN : rate));
+    }
+    view = {logs, DType::kFloat32, shape};
+  }
+
+  /// Copies the even or the odd runs of `length` rows.
+  Tensor every_other_run(const Tensor& tensor, int length, int parity) {
+    Tensor half = rows_of(tensor, 0, tensor.outermost / 2);
+    if (!tensor.view || !half.view) return half;
+    std::vector<std::byte>& copy = result_.copies.emplace_back(half.view->bytes());
+    const std::size_t run = tensor.view->bytes() / tensor.outermost * length;
+    for (std::size_t at = 0; at < copy.size(); at += run)
+      std::memcpy(&copy[at],
+                  static_cast<const std::byte*>(tensor.view->data) + 2 * at + parity * run, run);
+    half.view->data = copy.data();
+    return half;
+  }
+
+  void store(std::string name, const Tensor& tensor) {
+    constexpr std::string_view kWeight = "weight";
+    if (tensor.view && tensor.view->dtype == DType::kUInt8 && name.ends_with(kWeight))
+      name.replace(name.size() - kWeight.size(), kWeight.size(), tensor.type);
+    if (result_.readable.contains(name) || result_.foreign.contains(name))
+      refuse("{} has more than one tensor for {}", files_.name, name);
+    if (tensor.view) {
+      result_.readable.emplace(name, *tensor.view);
+    } else {
+      result_.foreign.emplace(name, ForeignTensor{tensor.type, tensor.rank});
+    }
+  }
+
+  const Files& files_;
+  const ModelSpec spec_;
+  const Renamings names_ = layer_names(spec_.family);
+  Tensors& result_;
+};
+
+}  // namespace
+
+Tensors::Tensors(const Files& files, const ModelConfig& config) {
+  Translator translator(files, config, *this);
+  for (const auto& [name, tensor] : files.tensors) translator.add(name, tensor);
+}
+
+}  // namespace switchglu::gguf

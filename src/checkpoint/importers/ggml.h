@@ -1,0 +1,30 @@
+#pragma once
+
+// ggml's block types. Each maps exactly onto a codec, at most a tenth larger.
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace switchglu::ggml {
+
+struct Type {
+  std::uint32_t id;  ///< in a GGUF file
+  std::string_view name;
+  int weights;  ///< in a block
+  int bytes;
+};
+
+inline constexpr auto kTypes = std::to_array<Type>({{2, "Q4_0", 32, 18},
+                                                    {3, "Q4_1", 32, 20},
+                                                    {6, "Q5_0", 32, 22},
+                                                    {7, "Q5_1", 32, 24},
+                                                    {8, "Q8_0", 32, 34},
+                                                    {10, "Q2_K", 256, 84},
+                                                    {11, "Q3_K", 256, 110},
+                                                    {12, "Q4_K", 256, 144},
+                                                    {13, "Q5_K", 256, 176},
+                                                    {14, "Q6_K", 256, 210},
+                                                    {39, "MXFP4", 32, 17}});
+
+}  // namespace switchglu::ggml
