@@ -56,7 +56,8 @@ struct Generation {
 /// A whole language model. It is immutable, and copies share its weights.
 class Model {
  public:
-  /// Loads a checkpoint folder. Refuses an unknown family, and a model that does not fit.
+  /// Loads a checkpoint folder or a GGUF file. Refuses an unknown family, and a model that does not
+  /// fit.
   static Model load(const std::filesystem::path& path, const ModelOptions& options = {});
   /// `config` is the text of config.json.
   static Model from_weights(const Weights& weights, std::string_view config,
@@ -89,10 +90,28 @@ class Model {
 
  private:
   friend class Batcher;
+  friend class LogitReader;
   struct State;
   explicit Model(std::shared_ptr<const State> state);
 
   std::shared_ptr<const State> state_;
+};
+
+/// Gives the logits at each position of a prompt, in blocks that keep the memory bounded.
+class LogitReader {
+ public:
+  static constexpr int kMostRows = 256;
+
+  /// The positions before `first` are only context.
+  LogitReader(const Model& model, std::span<const int> prompt, int first = 0,
+              const Options& options = Options::from_environment());
+
+  /// Returns [rows, vocab_size] for the next `kMostRows` positions, or for those that are left.
+  [[nodiscard]] std::vector<float> next();
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace switchglu

@@ -1,3 +1,4 @@
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -73,6 +74,22 @@ std::vector<float> logits(const Model& model, const std::vector<int>& prompt) {
   return model.logits(prompt, options);
 }
 
+void init_reader(LogitReader* self, const Model& model, const std::vector<int>& prompt, int first) {
+  new (self) LogitReader(model, prompt, first);
+}
+
+nb::ndarray<nb::numpy, float, nb::ndim<1>> next_logits(LogitReader& reader) {
+  using Logits = std::vector<float>;
+  auto logits = [&] {
+    const nb::gil_scoped_release released;
+    return std::make_unique<Logits>(reader.next());
+  }();
+  Logits& values = *logits;
+  const nb::capsule owner(logits.release(),
+                          [](void* owned) noexcept { delete static_cast<Logits*>(owned); });
+  return {values.data(), {values.size()}, owner};
+}
+
 void init_request(Generation* self, std::vector<int> prompt, int max_tokens,
                   std::optional<float> temperature, std::optional<int> top_k,
                   std::optional<float> top_p, std::optional<float> min_p,
@@ -111,6 +128,10 @@ auto profile(const Batcher& batcher) {
 
 void bind_model(nb::module_& module) {
   module.attr("MAX_SEQUENCES") = BatcherLimits::kMostSequences;
+
+  nb::class_<LogitReader>(module, "LogitReader")
+      .def("__init__", init_reader)
+      .def("next", next_logits);
 
   nb::class_<Model>(module, "Model")
       .def_static("load", load, "path"_a, "device"_a, "dtype"_a.none(), "quantization"_a.none(),

@@ -1,10 +1,22 @@
 """A checkpoint's text files, as editors save them."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
+from . import _core
+
 MAX_FILE_BYTES = 256 << 20
+
+
+def is_gguf(path: Path) -> bool:
+    return _core.is_gguf(os.fsencode(path))
+
+
+def home_of(path: Path) -> Path:
+    """Where a model's settings and tokenizer are. A GGUF file takes nothing from its folder."""
+    return path if path.is_dir() or is_gguf(path) else path.parent
 
 
 def read_text(path: Path) -> str:

@@ -3,13 +3,18 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatch
 from pathlib import Path
 
 from . import _core
 from ._files import read_object
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_GGUF_ID = re.compile(rf"({_ID.pattern}):(\w[\w.-]*)", re.ASCII)
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+# A repository keeps towers for images, draft models and calibration data beside the model.
+_NO_MODEL = ("*mmproj*", "*imatrix*", "mtp-*", "*/mtp-*")
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     _INDEX,
@@ -37,6 +42,8 @@ def find_model(
 ) -> Path:
     """A path that exists wins. Only a string of the form owner/name goes to the hub.
 
+    owner/name:TAG is the repository's GGUF file whose name ends in TAG, such as Q4_K_M.
+
     Weights are downloaded only if config.json allows the `whole` model, or else its layers,
     and passes any `check`. `extra_files` are patterns of further files that the caller reads.
     """
@@ -46,7 +53,9 @@ def find_model(
     if path.exists():
         if revision is not None:
             raise ValueError(f"revision is {revision!r}, but {path} is a path and has none")
-        return path
+        return _only_gguf(path) or path
+    if isinstance(name, str) and (tagged := _GGUF_ID.fullmatch(name)):
+        return _download_gguf(tagged[1], tagged[2], revision)
     if isinstance(name, str) and _ID.fullmatch(name):
         folder = _download(name, ["config.json"], revision)
         if (config := folder / "config.json").exists():
@@ -61,10 +70,58 @@ def find_model(
 
         add([*_SMALL_FILES, *extra_files])
         _add_weights(folder, add)
+        if not config.exists() and not any(folder.glob("*.safetensors")):
+            raise FileNotFoundError(
+                f"{name} has no safetensors: choose a GGUF file as in {name}:Q4_K_M"
+            )
         return folder
     raise FileNotFoundError(
         f"{path} does not exist: expected a folder, or a Hugging Face id such as owner/name"
     )
+
+
+def _models_among(names: Iterable[str]) -> list[str]:
+    """The GGUF files that are a model, or its first part."""
+    return sorted(
+        name
+        for name in names
+        if name.endswith(".gguf")
+        and not _LATER_PART.search(name)
+        and not any(fnmatch(name.lower(), pattern) for pattern in _NO_MODEL)
+    )
+
+
+def _only_gguf(folder: Path) -> Path | None:
+    """The model of a folder that holds GGUF files in the place of safetensors."""
+    if not folder.is_dir() or any(folder.glob("*.safetensors")):
+        return None
+    names = _models_among(path.name for path in folder.iterdir())
+    if len(names) > 1:
+        raise ValueError(f"{folder} holds several models: name one of {', '.join(names)}")
+    return folder / names[0] if names else None
+
+
+def _download_gguf(name: str, tag: str, revision: str | None) -> Path:
+    from huggingface_hub import list_repo_files
+
+    try:
+        files = list_repo_files(name, revision=revision)
+    except Exception:
+        # The cache serves where the hub cannot, and `_download` explains what else is wrong.
+        folder = _download(name, ["*.gguf"], revision, is_cached=True)
+        files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
+    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}(-00001-of-\d{{5}})?(\.gguf)?$", re.I)
+    models = _models_among(files)
+    # Q4_K_M also ends UD-Q4_K_M, which counts only where there is no plain one.
+    found = [file for file in models if ending.search(file)]
+    found = [file for file in found if f"UD-{tag}".lower() not in file.lower()] or found
+    if len(found) != 1:
+        raise FileNotFoundError(
+            f"{name} has {len(found)} GGUF files that end in {tag}: "
+            f"expected one, among {', '.join(found or models) or 'none at all'}"
+        )
+    parts = re.sub(r"-00001(?=-of-\d{5}\.gguf$)", "-?????", glob.escape(found[0]))
+    return _download(name, [parts], revision) / found[0]
 
 
 def _add_weights(folder: Path, add: Callable[[list[str]], None]) -> None:
@@ -82,7 +139,7 @@ def _add_weights(folder: Path, add: Callable[[list[str]], None]) -> None:
         add(["*.safetensors"])
 
 
-def _download(name: str, files: list[str], revision: str | None) -> Path:
+def _download(name: str, files: list[str], revision: str | None, is_cached: bool = False) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     # A pattern's * also matches subfolders, which hold other copies of the weights.
@@ -90,7 +147,11 @@ def _download(name: str, files: list[str], revision: str | None) -> Path:
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=files, ignore_patterns=ignored
+                name,
+                revision=revision,
+                allow_patterns=files,
+                ignore_patterns=ignored,
+                local_files_only=is_cached,
             )
         )
     except errors.RevisionNotFoundError:

@@ -124,7 +124,7 @@ class Model:
         batch_invariant: bool = False,
         act_bits: int | None = None,
     ) -> Self:
-        """Loads a checkpoint folder, or downloads a Hugging Face id of the form owner/name.
+        """Loads a folder or a GGUF file, or downloads owner/name or owner/name:Q4_K_M.
 
         Args:
             device: "cpu", "cuda", "cuda:N" or a `torch.device`.

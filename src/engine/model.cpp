@@ -1,4 +1,4 @@
-// The public `Model` and `Batcher`.
+// The public `Model`, `LogitReader` and `Batcher`.
 
 #include <algorithm>
 #include <mutex>
@@ -105,21 +105,7 @@ std::vector<int> Model::generate(const Generation& generation, const Options& op
 }
 
 std::vector<float> Model::logits(std::span<const int> prompt, const Options& options) const {
-  engine::check_prompt(prompt, vocab_size(), context_length());
-  const auto length = static_cast<int>(prompt.size());
-  engine::ModelRunner runner(*state_, state_->defaults, ceil_div(length, kPageTokens), 1, options);
-  engine::CacheAllocator cache(runner.cache_shape(), state_->spec().window);
-  engine::Allocation allocation;
-  cache.reserve(allocation, length);
-  for (int first = 0; first < length; first += runner.step_tokens()) {
-    const int end = std::min(length, first + runner.step_tokens());
-    cache.begin_step(allocation, end);
-    const engine::Chunk chunk{prompt.first(end), first, &allocation,
-                              end == length ? std::optional(SamplingParams{}) : std::nullopt};
-    runner.run({&chunk, 1});
-    cache.end_step(allocation, end);
-  }
-  return runner.logits();
+  return LogitReader(*this, prompt, static_cast<int>(prompt.size()) - 1, options).next();
 }
 
 std::vector<Plan> Model::plan(std::int64_t tokens, const Options& options) const {
@@ -135,6 +121,57 @@ Device Model::device() const { return state_->device(); }
 DType Model::dtype() const { return state_->dtype(); }
 std::size_t Model::weight_bytes() const { return state_->weight_bytes(); }
 std::size_t Model::token_bytes() const { return state_->token_bytes(); }
+
+struct LogitReader::State {
+  State(const Model& of, std::span<const int> ids, int first_wanted, const Options& options)
+      : model(of),
+        prompt(ids.begin(), ids.end()),
+        length(static_cast<int>(ids.size())),
+        first(first_wanted),
+        runner(*of.state_, of.state_->defaults, ceil_div(length, kPageTokens), 1, options,
+               std::min(length - first, kMostRows)),
+        cache(runner.cache_shape(), of.state_->spec().window) {
+    cache.reserve(allocation, length);
+  }
+
+  Model model;
+  std::vector<int> prompt;
+  int length, first;
+  int position = 0;  ///< the cache has all before it
+  engine::ModelRunner runner;
+  engine::CacheAllocator cache;
+  engine::Allocation allocation;
+};
+
+LogitReader::LogitReader(const Model& model, std::span<const int> prompt, int first,
+                         const Options& options) {
+  engine::check_prompt(prompt, model.vocab_size(), model.context_length());
+  if (first < 0 || first >= std::ssize(prompt))
+    refuse("the first position is {}: expected 0 to {}", first, prompt.size() - 1);
+  state_ = std::make_shared<State>(model, prompt, first, options);
+}
+
+std::vector<float> LogitReader::next() {
+  State& state = *state_;
+  const int start = std::max(state.position, state.first);
+  const int rows = std::min(state.length - start, kMostRows);
+  std::vector<float> logits;
+  while (state.position < start + rows) {
+    const int end = std::min(start + rows, state.position + state.runner.step_tokens());
+    const engine::Chunk chunk{.ids = std::span(state.prompt).first(end),
+                              .position = state.position,
+                              .allocation = &state.allocation,
+                              .sampling = std::nullopt,
+                              .scored = std::max(end - std::max(start, state.position), 0)};
+    state.cache.begin_step(state.allocation, end);
+    state.runner.run({&chunk, 1});
+    state.cache.end_step(state.allocation, end);
+    state.position = end;
+    const std::vector<float> more = state.runner.logits(chunk.scored);
+    logits.insert(logits.end(), more.begin(), more.end());
+  }
+  return logits;
+}
 
 /// Only `step` changes a running sequence, but for the mark of `cancel`, so it need not hold the
 /// lock while the model runs.

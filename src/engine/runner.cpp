@@ -21,7 +21,7 @@ int step_tokens_for(const nn::Decoder& decoder, int pages, int sequences) {
 bool slides(const nn::Decoder& decoder) { return decoder.spec().window < kMaxContext; }
 
 Step::Size largest_step(const nn::Decoder& decoder, const GenerationConfig& config, int pages,
-                        int sequences) {
+                        int sequences, int scored = 0) {
   const int tokens = step_tokens_for(decoder, pages, sequences);
   // A sequence's repeated tokens are distinct, and all of them have a place in the cache.
   const std::int64_t repeated = std::min(std::int64_t{pages} * kPageTokens,
@@ -32,7 +32,8 @@ Step::Size largest_step(const nn::Decoder& decoder, const GenerationConfig& conf
   return {{.tokens = tokens,
            .sequences = sequences,
            .tile_count = tokens / kPageTokens + sequences,
-           .logit_count = sequences},
+           .logit_count = std::max(sequences, std::min(scored, tokens))},
+          sequences,
           slides(decoder) ? 2 * pages : pages,
           static_cast<int>(repeated + sequences * suppressed)};
 }
@@ -47,7 +48,8 @@ Step::Size Step::Size::of(std::span<const Chunk> chunks) {
     if (count == 1 && size.batch.decode_tokens == size.batch.tokens) ++size.batch.decode_tokens;
     size.batch.tokens += count;
     size.batch.tile_count += ceil_div(count, kPageTokens);
-    size.batch.logit_count += chunk.sampling ? 1 : 0;
+    size.samples += chunk.sampling ? 1 : 0;
+    size.batch.logit_count += chunk.sampling ? 1 : chunk.scored;
     size.pages +=
         static_cast<int>(chunk.allocation->pages.size() + chunk.allocation->window_pages.size());
     size.penalized +=
@@ -106,7 +108,10 @@ void Step::fill(std::span<const Chunk> chunks, const nn::Decoder& decoder) const
     tile += ceil_div(segment.count, kPageTokens);
 
     const std::optional<SamplingParams> params = chunk.sampling;
-    if (!params) continue;
+    if (!params) {
+      for (int back = chunk.scored; back > 0; --back) batch.logit_rows[row++] = token - back;
+      continue;
+    }
     sampling[row] = *params;
     if (size.penalized > 0) {
       const auto& [repetition_penalty, repeated, suppressed] = chunk.penalty;
@@ -182,10 +187,10 @@ ModelRunner::Scratch::Scratch(void* buffer, const nn::Decoder& decoder, const St
 }
 
 ModelRunner::ModelRunner(const nn::Decoder& decoder, const GenerationConfig& defaults, int pages,
-                         int sequences, const Options& options)
+                         int sequences, const Options& options, int scored)
     : decoder_(decoder),
       options_(options),
-      largest_(largest_step(decoder, defaults, pages, sequences)),
+      largest_(largest_step(decoder, defaults, pages, sequences, scored)),
       shape_(cache_shape(decoder, pages, sequences)),
       scratch_(nullptr, decoder, largest_, shape_, options) {
   const Device device = decoder.device();
@@ -240,7 +245,7 @@ void ModelRunner::enqueue(const Step& step) {
   pass.observer = profiler_ ? &*profiler_ : nullptr;
   decoder_.forward(pass, cache_.get(), scratch_.logits);
 
-  const int rows = step.batch.logit_count;
+  const int rows = step.size.samples;
   const int vocabulary = decoder_.spec().vocab_size;
   if (step.size.penalized > 0)
     pass.backend.run(
@@ -270,12 +275,11 @@ std::span<const int> ModelRunner::run(std::span<const Chunk> chunks) {
   if (options_.trace) decoder_.trace(size.batch.tokens, options_);
   stream_->synchronize();
   if (profiler_) profiler_->collect(size, profile_);
-  return {static_cast<const int*>(sampled_.get()),
-          static_cast<std::size_t>(size.batch.logit_count)};
+  return {static_cast<const int*>(sampled_.get()), static_cast<std::size_t>(size.samples)};
 }
 
-std::vector<float> ModelRunner::logits() {
-  std::vector<float> logits(decoder_.spec().vocab_size);
+std::vector<float> ModelRunner::logits(int rows) {
+  std::vector<float> logits(static_cast<std::size_t>(rows) * decoder_.spec().vocab_size);
   stream_->copy(logits.data(), scratch_.logits, std::span(logits).size_bytes());
   stream_->synchronize();
   return logits;

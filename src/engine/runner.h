@@ -21,6 +21,7 @@ struct Chunk {
   const Allocation* allocation = nullptr;  ///< with room for them
   std::optional<SamplingParams> sampling;  ///< of the token after them, if that is wanted
   Penalty penalty = {};                    ///< of that token
+  int scored = 0;  ///< without sampling, how many of the last tokens' logits are wanted
 
   [[nodiscard]] int count() const { return static_cast<int>(ids.size()) - position; }
 };
@@ -31,12 +32,13 @@ struct Chunk {
 struct Step {
   struct Size {
     nn::Batch batch;    ///< only its counts
+    int samples = 0;    ///< all the rows of logits, or none
     int pages = 0;      ///< in the tables of both pools
     int penalized = 0;  ///< tokens, of all the sequences together
 
     static Size of(std::span<const Chunk> chunks);
     [[nodiscard]] bool is_decoding() const {
-      return batch.decode_tokens == batch.tokens && batch.logit_count == batch.tokens;
+      return batch.decode_tokens == batch.tokens && samples == batch.tokens;
     }
   };
 
@@ -77,9 +79,10 @@ class Profiler final : public nn::Observer {
 /// business.
 class ModelRunner {
  public:
-  /// Refuses a cache that does not fit. The decoder must outlive this.
+  /// Refuses a cache that does not fit. The decoder must outlive this. A step has at most `scored`
+  /// rows of logits, or one for each sequence.
   ModelRunner(const nn::Decoder& decoder, const GenerationConfig& defaults, int pages,
-              int sequences, const Options& options);
+              int sequences, const Options& options, int scored = 0);
 
   /// Returns the shape of a runner's cache.
   static nn::CacheShape cache_shape(const nn::Decoder& decoder, int pages, int sequences);
@@ -90,8 +93,8 @@ class ModelRunner {
   /// Returns a token for each chunk that samples one. The chunks are of different sequences, with
   /// at most `step_tokens` together.
   std::span<const int> run(std::span<const Chunk> chunks);
-  /// Returns the last step's first row of logits.
-  std::vector<float> logits();
+  /// Returns the last step's first rows of logits.
+  std::vector<float> logits(int rows);
 
   [[nodiscard]] int step_tokens() const { return largest_.batch.tokens; }
   [[nodiscard]] int max_length() const { return shape_.max_length; }

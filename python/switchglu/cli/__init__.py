@@ -12,6 +12,7 @@ from .bench import bench
 from .generate import generate
 from .inspect import inspect
 from .models import ERASE_LINE
+from .perplexity import perplexity
 from .quantize import quantize
 from .serve import serve
 from .terminal import printable
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command()(bench)
 app.command()(generate)
 app.command()(inspect)
+app.command()(perplexity)
 app.command()(quantize)
 app.command()(serve)
 

@@ -1,5 +1,6 @@
 """`switchglu generate`."""
 
+import os
 import re
 import sys
 import time
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 
 from .. import _core
-from .._files import read_text
+from .._files import home_of, is_gguf, read_text
 from .._hub import find_model
 from .._model import Generation, Sampling
 from . import models, options, terminal
@@ -131,7 +132,9 @@ def _read_standard_input(max_bytes: int) -> str:
 
 def _context_length(path: Path) -> int | None:
     """It is None without a config.json, which loading then reports."""
-    config = (path if path.is_dir() else path.parent) / "config.json"
+    if is_gguf(path):
+        return _core.Checkpoint(os.fsencode(path)).context_length
+    config = home_of(path) / "config.json"
     return _core.read_context_length(read_text(config).encode()) if config.is_file() else None
 
 

@@ -10,13 +10,14 @@ from rich.padding import Padding
 from rich.table import Table
 
 from .. import _core
+from .._files import is_gguf
 from .._hub import find_model
 from . import options, terminal
 
 
 def inspect(
     model: Annotated[
-        str, typer.Argument(help="A folder, a .safetensors file or a Hugging Face id.")
+        str, typer.Argument(help="A folder, a .safetensors or .gguf file, or a Hugging Face id.")
     ],
     tokens: options.TokensOption = "1",
     top_k: options.TopKOption = None,
@@ -53,6 +54,8 @@ def inspect(
 
 def _decoder_refusal(path: Path) -> str | None:
     """Why config.json rules out `generate` and `serve`, if it does."""
+    if is_gguf(path):
+        return None  # It has opened, so its metadata describes a model of the decoder's.
     if not (config := path / "config.json").is_file():
         return "a whole model is a folder with a config.json"
     try:

@@ -19,7 +19,7 @@ _STAGES = ("attention", "router", "experts", "head")
 ERASE_LINE = "\r\x1b[K"
 
 ModelOption = Annotated[
-    str, typer.Option("--model", "-m", help="A checkpoint folder or a Hugging Face id.")
+    str, typer.Option("--model", "-m", help="A folder, a .gguf file or a Hugging Face id.")
 ]
 DTypeOption = Annotated[
     options.DType | None,

@@ -2,13 +2,10 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich import progress
 from rich.table import Table
 
 from .._files import read_object
@@ -52,23 +49,12 @@ def quantize(
             "so it will refuse the result or run it wrongly",
             file=sys.stderr,
         )
-    with _bar(conversion.weights) as advance, staged(out, conversion.bytes) as folder:
+    with (
+        terminal.progress_bar("Quantizing", conversion.weights) as advance,
+        staged(out, conversion.bytes) as folder,
+    ):
         conversion.write(folder, advance)
     _show(conversion, out)
-
-
-@contextmanager
-def _bar(total: int) -> Iterator[Callable[[int], None]]:
-    console = terminal.console(stderr=True)
-    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
-    is_hidden = not sys.stderr.isatty()
-    with progress.Progress(
-        "Quantizing", *columns, console=console, transient=True, disable=is_hidden
-    ) as bar:
-        if not is_hidden:
-            console.show_cursor()  # A signal would leave it hidden.
-        task = bar.add_task("", total=total)
-        yield lambda count: bar.advance(task, count)
 
 
 def _show(conversion: Conversion, out: Path) -> None:

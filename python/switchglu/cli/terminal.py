@@ -3,8 +3,11 @@
 import io
 import json
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from rich import progress
 from rich.console import Console
 
 
@@ -20,6 +23,18 @@ def console(*, stderr: bool = False) -> Console:
         stream.reconfigure(errors="backslashreplace")
     width = None if stream.isatty() else 1000
     return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    out = console(stderr=True)
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
+    is_hidden = not sys.stderr.isatty()
+    with progress.Progress(title, *columns, console=out, transient=True, disable=is_hidden) as bar:
+        if not is_hidden:
+            out.show_cursor()  # A signal would leave it hidden.
+        task = bar.add_task("", total=total)
+        yield lambda count: bar.advance(task, count)
 
 
 def print_json(report: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._files import home_of
 from . import marks
 from .conversation import Conversation, read_conversation
 from .reasoning import choose_splitter
@@ -40,9 +41,9 @@ class Prompter:
     """
 
     def __init__(self, path: Path) -> None:
-        folder = path if path.is_dir() else path.parent
-        self.tokenizer = Tokenizer(folder)
-        source = find_template(folder, self.tokenizer.config)
+        home = home_of(path)
+        self.tokenizer = Tokenizer(home)
+        source = find_template(home, self.tokenizer.config)
         self._template = None if source is None else ChatTemplate(source)
         self._control = marks.any_of(self.tokenizer.control.values())
         # Templates cut messages at the think tags, whether or not those are tokens.

@@ -9,7 +9,8 @@ from typing import Any
 
 import tokenizers
 
-from .._files import read_object, read_text
+from .._files import is_gguf, read_object, read_text
+from . import gguf
 
 THINK_TAGS = ("<think>", "</think>")
 
@@ -24,26 +25,18 @@ _REPLACEMENT = "\ufffd"
 
 
 class Tokenizer:
-    """A folder's tokenizer.json. Any number of threads may use it."""
+    """A folder's tokenizer.json, or a GGUF file's tokenizer. Any number of threads may use it."""
 
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} does not exist: text needs the model's tokenizer")
-        source = read_text(path)
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(f"{path} is not a tokenizer: {error}") from error
-        # A file keeps these settings from whatever its maker encoded last.
-        self._inner.no_truncation()
-        self._inner.no_padding()
-
-        self.config = read_object(folder / "tokenizer_config.json")
+    def __init__(self, path: Path) -> None:
+        if is_gguf(path):
+            self._inner, self.config = gguf.read_tokenizer(path)
+        else:
+            self._inner = _read_tokenizer(path / "tokenizer.json")
+            self.config = read_object(path / "tokenizer_config.json")
         self.named = _named_tokens(self.config)  # Such as {"bos_token": "<s>"}.
         # As in transformers, the older file counts only beside a config of the older form.
         if "added_tokens_decoder" not in self.config:
-            self.named |= _named_tokens(read_object(folder / "special_tokens_map.json"))
+            self.named |= _named_tokens(read_object(path / "special_tokens_map.json"))
 
         self._add_listed(self.config.get("added_tokens_decoder"))
         self._added = self._inner.get_added_tokens_decoder()
@@ -97,6 +90,11 @@ class Tokenizer:
     def find(self, token: str) -> int | None:
         number: int | None = self._inner.token_to_id(token)
         return number
+
+    def shares_vocabulary(self, other: "Tokenizer") -> bool:
+        """Whether one's tokens have the same ids in the other, which may have a few more."""
+        ours, theirs = self._inner.get_vocab().items(), other._inner.get_vocab().items()
+        return bool(ours <= theirs or theirs <= ours)
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         """Text that spells a control token becomes that token."""
@@ -154,6 +152,20 @@ class Detokenizer:
     def flush(self) -> str:
         """Gives U+FFFD for a character that was left unfinished."""
         return self._utf8.decode(b"", final=True)
+
+
+def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist: text needs the model's tokenizer")
+    source = read_text(path)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ValueError(f"{path} is not a tokenizer: {error}") from error
+    # A file keeps these settings from whatever its maker encoded last.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special: bool) -> list[int]:

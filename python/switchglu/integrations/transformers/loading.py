@@ -17,7 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ... import _core
 from ..._arguments import dtype_name
-from ..._files import read_object
+from ..._files import home_of, is_gguf, read_object
 from ..._hub import find_model
 from ..._layers import check_act_bits
 from ...torch import SwitchGLU
@@ -53,7 +53,9 @@ def load(
     if dtype is not None and dtype_name(dtype) not in _FLOATS:
         raise ValueError(f"dtype is {dtype_name(dtype)}: expected float32, float16 or bfloat16")
     path = find_model(name, whole=False, revision=revision)
-    folder = path if path.is_dir() else path.parent
+    if is_gguf(path):
+        raise ValueError(f"{path} is a GGUF file, which Model.load reads: expected safetensors")
+    folder = home_of(path)
     checkpoint = _core.Checkpoint(os.fsencode(path))
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} has no config.json, which a whole model needs")
