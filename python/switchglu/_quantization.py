@@ -12,7 +12,6 @@ Role: TypeAlias = Literal[
     "experts",
     "mlp",
     "attention",
-    "attention_output",
     "router",
     "embedding",
     "head",

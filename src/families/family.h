@@ -110,8 +110,8 @@ struct TensorMap {
   bool has_selection_bias = false;
   std::string selection_bias = "mlp.gate.e_score_correction_bias";  ///< where it has one
   bool has_draft_layers = false;  ///< after the last layer, to predict further tokens
-  /// Whether quantizing leaves `o_proj` and the head at least 8 bits.
-  bool has_sensitive_outputs = false;
+  /// Whether attention and the head need 8 bits, as measured on a trained model.
+  bool is_sensitive = false;
   // The keys of config.json that give the experts' sizes.
   std::string experts_key = "num_experts";
   std::string intermediate_size_key = "moe_intermediate_size";

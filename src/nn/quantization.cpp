@@ -21,9 +21,9 @@ namespace switchglu::nn {
 namespace {
 
 /// In the order of `TensorRole`.
-constexpr auto kRoleNames = std::to_array<std::string_view>(
-    {"experts", "mlp", "attention", "attention_output", "router", "embedding", "head",
-     "tied_embedding", "residual_gate", "ngram_table"});
+constexpr auto kRoleNames =
+    std::to_array<std::string_view>({"experts", "mlp", "attention", "router", "embedding", "head",
+                                     "tied_embedding", "residual_gate", "ngram_table"});
 
 /// Returns the relative L2 error that a format leaves in normally distributed weights.
 double typical_error(const CodecInfo& codec) {
@@ -102,8 +102,7 @@ TensorRole parse_tensor_role(std::string_view name) {
 }
 
 QuantizationPolicy::QuantizationPolicy(const Quantization& requested, std::string_view family)
-    : requested_(requested),
-      has_sensitive_outputs_(find_family(family).tensors.has_sensitive_outputs) {
+    : requested_(requested), is_sensitive_(find_family(family).tensors.is_sensitive) {
   if (requested.global_scale) {
     refuse("each matrix of a model gets a global_scale of its own: give none");
   }
@@ -118,10 +117,10 @@ int QuantizationPolicy::min_bits(TensorRole role) const {
   const bool is_fine = codec.has_offsets && codec.bits >= 4;
   switch (role) {
     case TensorRole::kExperts: return 0;
-    case TensorRole::kAttentionOutput: return has_sensitive_outputs_ ? 8 : 4;
+    case TensorRole::kAttention: return is_sensitive_ ? 8 : 4;
     case TensorRole::kNgramTable:
     case TensorRole::kEmbedding: return is_fine ? 4 : 8;
-    case TensorRole::kHead: return is_fine && !has_sensitive_outputs_ ? 4 : 8;
+    case TensorRole::kHead: return is_fine && !is_sensitive_ ? 4 : 8;
     case TensorRole::kTiedEmbedding:
     case TensorRole::kResidualGate: return 8;
     default: return 4;

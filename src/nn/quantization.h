@@ -14,11 +14,10 @@
 namespace switchglu::nn {
 
 enum class TensorRole : std::uint8_t {
-  kExperts,          ///< a projection of the routed experts
-  kMlp,              ///< a projection of a dense MLP or of a shared expert
-  kAttention,        ///< any projection of the token mixer but `o_proj`
-  kAttentionOutput,  ///< `o_proj`
-  kRouter,           ///< a router, or a shared expert's gate
+  kExperts,    ///< a projection of the routed experts
+  kMlp,        ///< a projection of a dense MLP or of a shared expert
+  kAttention,  ///< any projection of the token mixer
+  kRouter,     ///< a router, or a shared expert's gate
   kEmbedding,
   kHead,
   kTiedEmbedding,  ///< an embedding that is also the head
@@ -26,7 +25,7 @@ enum class TensorRole : std::uint8_t {
   kNgramTable,     ///< which only the converter quantizes, since a model leaves it in its file
 };
 
-/// Reads a name such as "attention_output".
+/// Reads a name such as "tied_embedding".
 TensorRole parse_tensor_role(std::string_view name);
 
 class QuantizationPolicy {
@@ -44,7 +43,7 @@ class QuantizationPolicy {
   [[nodiscard]] int min_bits(TensorRole role) const;
 
   Quantization requested_;
-  bool has_sensitive_outputs_;
+  bool is_sensitive_;
 };
 
 /// Refuses the tensor `name` if quantizing it left a relative L2 `error` far above what `format`

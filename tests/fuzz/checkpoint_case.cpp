@@ -78,7 +78,12 @@ class Folder {
                                 "model.safetensors.index.json",
                                 "quantize_config.json",
                                 "tensors"};
-    fs::create_directory(path_);
+    fs::create_directory(folder_);
+    if (text.starts_with("GGUF")) {
+      path_ /= "model.gguf";
+      std::ofstream(path_, std::ios::binary) << text << std::string(2 * kMaxBytes, '!');
+      return;
+    }
     for (const std::string_view name : kNames) {
       const std::size_t at = text.find(fmt::format("@{}\n", name));
       if (at == std::string_view::npos) continue;
@@ -93,13 +98,14 @@ class Folder {
   Folder& operator=(const Folder&) = delete;
   ~Folder() {
     std::error_code ignored;
-    fs::remove_all(path_, ignored);
+    fs::remove_all(folder_, ignored);
   }
 
   [[nodiscard]] const fs::path& path() const { return path_; }
 
  private:
-  fs::path path_ = fs::temp_directory_path() / fmt::format("switchglu-case-{}", getpid());
+  fs::path folder_ = fs::temp_directory_path() / fmt::format("switchglu-case-{}", getpid());
+  fs::path path_ = folder_;
 };
 
 template <class Load>

@@ -6,7 +6,8 @@
 //     mlp.experts.{0,1}.{gate,up,down}_proj.scales F16 44 64 2
 //
 // with the names, the type, a byte to fill the data with, and the shape. The header's offsets then
-// stay right, so that changes reach the importers.
+// stay right, so that changes reach the importers. A string that starts with "GGUF" is such a
+// file's header, and gets data to follow it.
 
 #include <functional>
 #include <string_view>

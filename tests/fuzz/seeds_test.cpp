@@ -32,8 +32,8 @@ TEST(Seeds, EachLoadsAndSurvivesBeingCutShort) {
       EXPECT_NO_THROW(try_checkpoint(text.substr(0, length)));
     }
   }
-  EXPECT_EQ(all.blocks, 5);
-  EXPECT_EQ(all.models, 3);
+  EXPECT_EQ(all.blocks, 7);
+  EXPECT_EQ(all.models, 5);
 }
 
 using Importing = OnEveryTarget;

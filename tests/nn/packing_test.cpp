@@ -52,6 +52,7 @@ TEST_P(Packing, RealShapesGrowByLessThanOneTwentieth) {
       const int bits = codec.is_scaled() ? codec.bits : 0;
       const Format format =
           make_format(codec.mode, bits, 0, codec.code_type.value_or(DType::kFloat16));
+      if (codec.has_super_blocks() && width % format.group_size != 0) continue;
       const MatrixSpec down = make_glu_spec(format, 32, hidden, width, true).down;
       EXPECT_LT(backend.packed_bytes(down), down.expert_bytes() * 21 / 20)
           << to_string(format) << ", width " << width;

@@ -73,6 +73,11 @@ def checkout(tmp_path, page, request, monkeypatch):
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     if HUB_ID in page.read_text():
         shutil.copytree(request.getfixturevalue("granite"), tmp_path / HUB_ID)
+    if "model.gguf" in page.read_text():
+        import gguf_files  # It skips without gguf.
+
+        gguf_files.write_model(tmp_path / "model.gguf", ["Q4_K"], keys=gguf_files.byte_level_keys())
+    (tmp_path / "text.txt").write_text("The sky is blue.")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 

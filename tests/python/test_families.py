@@ -105,7 +105,7 @@ def round_weights(model, family, **how):
         own = {"group_size": {"affine": 64, "nvfp4": 16, "fp8": 64}.get(mode, 32)} | how
         is_table = re.search("embed_tokens|lm_head", name)
         if (is_table and (is_tied or mode != "affine" or bits < 4)) or (
-            family == "granitemoe" and re.search("o_proj|lm_head", name)
+            family == "granitemoe" and re.search("self_attn|lm_head", name)
         ):
             own = own if (mode, bits) == ("affine", 8) else {"bits": 8, "group_size": 64}
         elif bits < 4 and ".experts." not in name:

@@ -21,7 +21,7 @@ MXFP4, MXFP8 = Format(32, 4, "mxfp4"), Format(32, 8, "mxfp8")
     ("requested", "family", "role", "columns", "expected"),
     [
         (MXFP4, "mixtral", "experts", 64, MXFP4),
-        (MXFP4, "mixtral", "attention_output", 64, MXFP4),
+        (MXFP4, "mixtral", "attention", 64, MXFP4),
         (MXFP4, "mixtral", "embedding", 64, AFFINE_8),
         (MXFP4, "mixtral", "head", 96, Format(32, 8)),
         (MXFP8, "mixtral", "head", 64, AFFINE_8),
@@ -30,7 +30,7 @@ MXFP4, MXFP8 = Format(32, 4, "mxfp4"), Format(32, 8, "mxfp8")
         (AFFINE_4, "mixtral", "router", 64, None),
         (AFFINE_4, "mixtral", "mlp", 96, None),
         (AFFINE_4, "granitemoe", "head", 64, AFFINE_8),
-        (AFFINE_4, "granitemoe", "attention_output", 64, AFFINE_8),
+        (AFFINE_4, "granitemoe", "attention", 64, AFFINE_8),
         (Format(64, 3), "mixtral", "experts", 64, Format(64, 3)),
         (Format(64, 3), "mixtral", "attention", 64, AFFINE_4),
         (Format(64, 3), "mixtral", "embedding", 64, AFFINE_8),

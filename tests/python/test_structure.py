@@ -78,11 +78,12 @@ def test_there_is_no_cycle(read):
 
 def test_a_family_is_named_in_one_file():
     paths = [*PACKAGE.rglob("*.py"), *(SOURCE / name for name in includes())]
-    # The benchmark's shapes are published models, and a comment may give an example.
+    # The benchmark's shapes are published models, and a comment may give an example. GGUF calls a
+    # kind of tokenizer after the first model that had it.
     code = {
         path: re.sub(r'//.*|""".*"""', "", path.read_text())
         for path in paths
-        if path.name != "shapes.py"
+        if path.name not in ("shapes.py", "gguf.py")
     }
     for family in _core.families():
         naming = [path for path, text in code.items() if f'"{family.name}"' in text]

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from .._files import read_object, read_text
+from .._files import is_gguf, read_object, read_text
 from .._quantization import Format, check_error
 from ..ops import dequantize, quantize
 from .config import Config
@@ -49,6 +49,8 @@ class Conversion:
     """Making one refuses whatever the headers and config.json can show to be wrong."""
 
     def __init__(self, source: Path, form: Format) -> None:
+        if is_gguf(source):
+            raise ValueError(f"{source} is a GGUF file, which runs as it is: expected safetensors")
         if not (source / "config.json").is_file():
             raise FileNotFoundError(f"{source} is not a folder with a config.json")
         self._source, self._format = source, form

@@ -213,8 +213,6 @@ class Targets:
             return "head" if module == "lm_head" else "embedding"
         if module in (self._tensor_map.router, "mlp.shared_expert_gate"):
             return "router"
-        if module == "self_attn.o_proj":
-            return "attention_output"
         if "hyper_connection" in module:
             return "residual_gate"
         return "mlp" if module.startswith("mlp.") else "attention"

@@ -16,7 +16,7 @@ inline std::vector<Family> granite() {
            .decoder = DecoderTraits{.reads_multipliers = true},
            .tensors = {.experts = "block_sparse_moe.switch_mlp",
                        .router = "block_sparse_moe.router.layer",
-                       .has_sensitive_outputs = true,  // mlx-lm also gives these two 8 bits.
+                       .is_sensitive = true,
                        .experts_key = "num_local_experts",
                        .intermediate_size_key = "intermediate_size"},
            .mlx = MlxTraits{.can_tie = true, .reads_head_dim = false},

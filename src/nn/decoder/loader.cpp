@@ -140,7 +140,6 @@ TensorRole Loader::role_of(std::string_view tensor) const {
     return head_ == embedding_ ? TensorRole::kTiedEmbedding : TensorRole::kEmbedding;
   }
   if (tensor.starts_with(head_)) return TensorRole::kHead;
-  if (contains(".o_proj")) return TensorRole::kAttentionOutput;
   if (contains("hyper_connection")) return TensorRole::kResidualGate;
   if (contains(".self_attn.") || contains(".linear_attn.") || contains(".ple."))
     return TensorRole::kAttention;
