@@ -38,16 +38,14 @@ class Exporter {
       };
       const Shape groups{spec.rows, spec.groups()};
       copy("weight", code_type, {spec.rows, columns}, matrix.codes, matrix.device);
-      if (codec.has_super_blocks()) {
-        copy("super_scales", format.scale_type, {spec.rows, 2 * spec.groups()}, matrix.scales,
-             matrix.device);
-      } else if (codec.is_scaled()) {
-        copy("scales", storage_of(format.scale_type), groups, matrix.scales, matrix.device);
+      if (codec.is_scaled()) {
+        copy(codec.scales_suffix(), format.scale_storage(), {spec.rows, spec.scale_elements()},
+             matrix.scales, matrix.device);
       }
-      const char* integers = codec.has_zero_points ? "zero_points" : "sub_scales";
-      if (codec.has_offsets)
-        copy(is_float(format.offset_type) ? "biases" : integers, format.offset_type, groups,
+      if (codec.has_offsets) {
+        copy(codec.has_zero_points ? "zero_points" : "biases", format.offset_type, groups,
              matrix.offsets, matrix.device);
+      }
       if (spec.has_bias) copy("bias", matrix.bias_type, {spec.rows}, matrix.bias, matrix.device);
       if (codec.has_global_scale)
         copy("global_factor", DType::kFloat32, {}, &matrix.global_scale, {});

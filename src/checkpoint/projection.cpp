@@ -8,6 +8,7 @@
 
 #include "checkpoint/importers/importers.h"
 #include "core/refuse.h"
+#include "ops/backend.h"
 #include "ops/scale_range.h"
 #include "switchglu/plan.h"
 
@@ -45,9 +46,7 @@ void check_shapes(const Module& module, bool is_stacked) {
     Shape groups = rows;
     groups.push_back(module.scales->shape.rank() == 0 ? 1 : module.scales->shape[-1]);
     check_shape(module.scales, groups, module.weight);
-    // The importers of super-blocks check their own integers.
-    if (!module.format || !module.format->info().has_super_blocks())
-      check_shape(module.offsets, groups, module.scales);
+    check_shape(module.offsets, groups, module.scales);
   }
   if (module.global_scale) check_global_scale(module.global_scale, is_stacked ? shape[0] : 1);
 }
@@ -97,16 +96,30 @@ struct Slice {
     } else {
       matrix.*member = importers::bytes_of(part) + index * (part.stride != 0 ? part.stride : bytes);
     }
-    if (!type) return;
-    const TensorView slice{matrix.*member, DType::kUInt8, {bytes}, matrix.device};
+    if (type) check(part, {matrix.*member, DType::kUInt8, {bytes}, matrix.device}, *type);
+  }
+
+  void check(const Part& part, const TensorView& slice, DType type) const {
     if (screening != nullptr) {
-      screening->check_finite(slice, *type);
+      screening->check_finite(slice, type);
     } else if (part.convert || part.stride != 0) {
       const std::string which = count > 1 ? fmt::format("matrix {} of it", index) : "it";
-      check_finite(fmt::format("{}, as {} is converted,", part.name, which), slice, *type);
+      check_finite(fmt::format("{}, as {} is converted,", part.name, which), slice, type);
     } else {
-      check_finite(part.name, slice, *type, index * bytes / size_of(*type));
+      check_finite(part.name, slice, type, index * slice.bytes() / size_of(type));
     }
+  }
+
+  /// Only the start of a super-block's header is floating-point.
+  void check_headers(const MatrixSpec& spec, const OwnedMatrix& matrix) const {
+    const SuperBlock& block = spec.format.info().super_block;
+    const std::int64_t headers = spec.rows * spec.groups();
+    const std::int64_t bytes = block.has_minimums ? 4 : 2;
+    const std::shared_ptr<void> halves = allocate_temporary(matrix.device, headers * bytes);
+    convert(matrix.device, CopyStrided::of_rows(headers, bytes, matrix.scales, block.header_bytes(),
+                                                static_cast<std::byte*>(halves.get()), bytes));
+    check(module.scales, {halves.get(), DType::kUInt8, {headers * bytes}, matrix.device},
+          DType::kFloat16);
   }
 
   [[nodiscard]] float global_scale(const CodecInfo& codec) const {
@@ -125,8 +138,11 @@ struct Slice {
     const Format& format = spec.format;
     OwnedMatrix matrix{{.global_scale = global_scale(format.info())}, module.weight->device};
     if (module.bias) matrix.bias_type = module.bias->dtype;
+    const bool has_headers = format.info().has_super_blocks();
     take(matrix, &StoredMatrix::codes, module.weight, format.info().code_type);
-    take(matrix, &StoredMatrix::scales, module.scales, format.scale_type);
+    take(matrix, &StoredMatrix::scales, module.scales,
+         has_headers ? std::nullopt : std::optional(format.scale_type));
+    if (has_headers) check_headers(spec, matrix);
     take(matrix, &StoredMatrix::offsets, module.offsets,
          is_float(format.offset_type) ? std::optional(format.offset_type) : std::nullopt);
     take(matrix, &StoredMatrix::bias, module.bias, matrix.bias_type);

@@ -7,7 +7,7 @@
 //     group   = 16 scales | 16 offsets | word 0 of the 16 rows | word 1 of the 16 rows | ...
 //
 // Zero points take the offsets' place with a nibble each, and a symmetric format has none. A
-// super-block's scale has 4 bytes, and its integers have the offset's place.
+// super-block's header takes the scale's place, word by word like the codes.
 //
 // A word is 32 bits of a row's bit stream, or 16 where a span needs that, or one code where that is
 // a floating-point type. A lane of a vector therefore follows one row, and a GEMM needs neither

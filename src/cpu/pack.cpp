@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::int64_t kPrefetchBytes = 4096;
 
-/// Copies `count` elements of 1, 2, 4 or 8 bytes, or of none. Strides are in bytes.
+/// Copies `count` elements of 1, 2 or 4 bytes, or of none. Strides are in bytes.
 void copy_strided(const std::byte* from, std::int64_t from_stride, std::byte* to,
                   std::int64_t to_stride, std::int64_t element_bytes, std::int64_t count) {
   const auto copy = [&]<class T>(T) {
@@ -26,7 +26,6 @@ void copy_strided(const std::byte* from, std::int64_t from_stride, std::byte* to
   copy(std::uint8_t{});
   copy(std::uint16_t{});
   copy(std::uint32_t{});
-  copy(std::uint64_t{});
 }
 
 /// Copies four words of each of four rows to four lanes of the vectors `to`.
@@ -89,8 +88,12 @@ void pack_tile(const StoredMatrix& matrix, const Layout& layout, int first_row, 
   if (lanes <= 0) return;
   for (int lane = 0; lane < lanes; ++lane) {
     const std::int64_t first_group = (first_row + lane) * groups;
-    copy_strided(matrix.scales + first_group * scale_bytes, scale_bytes, tile + lane * scale_bytes,
-                 layout.group_bytes, scale_bytes, groups);
+    const std::int64_t word_bytes = std::min<std::int64_t>(scale_bytes, 4);
+    for (std::int64_t at = 0; at < scale_bytes; at += word_bytes) {
+      copy_strided(matrix.scales + first_group * scale_bytes + at, scale_bytes,
+                   tile + at * kTileRows + lane * word_bytes, layout.group_bytes, word_bytes,
+                   groups);
+    }
     copy_strided(matrix.offsets + first_group * offset_bytes, offset_bytes,
                  tile + layout.offsets_at + lane * offset_bytes, layout.group_bytes, offset_bytes,
                  groups);
@@ -186,9 +189,9 @@ OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* packed) {
       unpack_zero_points(layout, packed, to);
       continue;
     }
-    // A group holds several words of each row's codes, but one scale and one offset.
     const std::int64_t group_bytes = row_bytes / groups;
-    const std::int64_t size = part == &StoredMatrix::codes ? layout.word_bytes : group_bytes;
+    const std::int64_t size =
+        part == &StoredMatrix::codes ? layout.word_bytes : std::min<std::int64_t>(group_bytes, 4);
     for (std::int64_t row = 0; row < spec.rows; ++row) {
       const std::byte* from =
           packed + row / kTileRows * layout.tile_bytes + start + row % kTileRows * size;

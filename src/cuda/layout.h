@@ -9,7 +9,7 @@
 //   subtile   16 x 64 codes, already in the fragment order of an MMA's A operand
 //
 // Zero points take the offsets' place. A row's byte holds those of two groups, and a symmetric
-// format has none. A super-block is one K-tile, with its integers in the offsets' place.
+// format has none. A super-block is one K-tile, with its header in the scale's place.
 //
 // An N-tile's last K-tile drops its second subtile if that is empty. Codes wider than 8 bits have
 // one subtile to a K-tile. Rows and columns are padded with zero bits.
@@ -22,7 +22,8 @@
 //   word 0   | ... p2 p1 p0  (right) | ... p2 p1 p0 (left) |      one shift and one mask
 //   word 1   | ...                   | ...                 |      bring out a whole pair
 //
-// The words lie in vectors of 1, 2 or 4, lane by lane, so that loads have no bank conflicts.
+// The words lie in vectors of 1, 2 or 4, lane by lane, so that loads have no bank conflicts. Codes
+// that are looked up have another order: see `looked_up_byte`.
 
 #include <algorithm>
 #include <bit>
@@ -65,6 +66,24 @@ constexpr int scattered_bit(int pair, int bit) {
   return kBits[pair][bit];
 }
 
+/// Returns the place in a subtile of a lane's word, counted in words.
+constexpr int word_index(int bits, int lane, int word) {
+  const int vector = words_per_vector(bits);
+  return (word / vector * 32 + lane) * vector + word % vector;
+}
+
+/// Codes that are looked up keep their bytes whole. Returns the place in a subtile of a row's byte.
+///
+/// Lane 4g + t has a grid's run t / 2 of row 2g + t % 2. Each lane expands its own, and the four
+/// then transpose their bytes. Table codes are stored as that leaves them: byte 2h + r of the
+/// lane's word w is the packed pair of row 2g + r at column 32h + 8w + 2t.
+constexpr int looked_up_byte(CodeFamily family, int bits, int row, int byte) {
+  const int word = byte / 4 % bits;
+  const int owner = byte / 4 / bits * 2 + row % 2;
+  return family == CodeFamily::kGrid ? 4 * word_index(bits, row / 2 * 4 + owner, word) + byte % 4
+                                     : 4 * word_index(bits, row / 2 * 4 + byte % 4, word) + owner;
+}
+
 /// Byte offsets within a K-tile.
 struct KTileLayout {
   KTileLayout() = default;
@@ -91,13 +110,16 @@ struct KTileLayout {
   int codes_start = 0;
   int bytes = 0;
 
-  /// The types only give the sizes of formats/super_block.h.
-  static constexpr KTileLayout of_super_blocks(int code_bits) {
-    return {code_bits, SuperBlock::kColumns, DType::kUInt32, DType::kUInt64};
+  static constexpr KTileLayout of_super_blocks(int code_bits, const SuperBlock& block) {
+    KTileLayout k_tile(code_bits, SuperBlock::kColumns, DType::kFloat16, std::nullopt);
+    k_tile.offsets_start = k_tile.codes_start = kTileN * block.header_bytes();
+    k_tile.bytes = k_tile.codes_start + subtiles_per_k_tile(code_bits) * subtile_bytes(code_bits);
+    return k_tile;
   }
   static KTileLayout of(const Format& format) {
     const int code_bits = format.info().bits;
-    if (format.info().has_super_blocks()) return of_super_blocks(code_bits);
+    if (format.info().has_super_blocks())
+      return of_super_blocks(code_bits, format.info().super_block);
     return {code_bits, format.group_size, format.scale_type,
             format.packed_offset_bits() > 0 ? std::optional(format.offset_type) : std::nullopt};
   }

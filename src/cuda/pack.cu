@@ -14,12 +14,29 @@ namespace {
 constexpr int kThreads = 128;
 constexpr std::int64_t kStagingBytes = 2 << 20;
 
+/// How a subtile holds a codec's codes.
+struct CodeOrder {
+  CodeFamily family;
+  bool is_scattered;
+
+  static CodeOrder of(const Format& format) {
+    return visit_codec(format, []<class Codec>(Codec) {
+      return CodeOrder{Codec::Code::kFamily, kIsScattered<typename Codec::Code>};
+    });
+  }
+
+  __device__ bool is_looked_up() const {
+    return family == CodeFamily::kTable || family == CodeFamily::kGrid;
+  }
+};
+
 /// Some whole N-tiles of one expert, still unpacked, in this device's memory.
 struct Staged {
   Layout layout;
   StoredMatrix from;
   int rows;
-  bool is_scattered;
+  CodeOrder order;
+  int scale_bytes;
   DType magnitude_type;  ///< of the scales, or of unscaled weights
   SuperBlock super_block;
   std::byte* out;
@@ -91,14 +108,30 @@ __device__ void pack_zero_points(const Staged& staged, std::byte* to, int bytes)
   }
 }
 
+/// Packs the block's K-tile of codes that are looked up.
+__device__ void pack_bytes(const Staged& staged, std::byte* to, int bytes) {
+  const int bits = staged.layout.k_tile.bits;
+  const int row_bytes = staged.layout.k * bits / 8;
+  const int width = subtile_bytes(bits) / kTileN;
+  for (int at = threadIdx.x; at < bytes; at += kThreads) {
+    const int subtile = at / subtile_bytes(bits);
+    const int row = blockIdx.y * kTileN + at / width % kTileN;
+    const int byte = (blockIdx.x * subtiles_per_k_tile(bits) + subtile) * width + at % width;
+    const int place = looked_up_byte(staged.order.family, bits, row % kTileN, at % width);
+    to[subtile * subtile_bytes(bits) + place] =
+        row < staged.rows && byte < row_bytes
+            ? staged.from.codes[std::int64_t{row} * row_bytes + byte]
+            : std::byte{};
+  }
+}
+
 /// A block owns one K-tile, and a thread one word at a time.
 __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ Staged staged) {
   const Layout& layout = staged.layout;
   const int k_tile = blockIdx.x;
   const int n_tile = blockIdx.y;
   std::byte* out = staged.out + layout.n_tile_start(n_tile) + k_tile * layout.k_tile.bytes;
-  copy_groups(staged, staged.from.scales, out, layout.k_tile.offsets_start,
-              size_of(layout.k_tile.scale_type));
+  copy_groups(staged, staged.from.scales, out, layout.k_tile.offsets_start, staged.scale_bytes);
   const int offset_bytes = layout.k_tile.codes_start - layout.k_tile.offsets_start;
   if (layout.k_tile.has_zero_points()) {
     pack_zero_points(staged, out + layout.k_tile.offsets_start, offset_bytes);
@@ -110,6 +143,9 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   auto* words = reinterpret_cast<std::uint32_t*>(out + layout.k_tile.codes_start);
   const int subtile_words = subtile_bytes(layout.k_tile.bits) / 4;
   const int bytes = min(layout.k_tile.bytes, layout.n_tile_bytes - k_tile * layout.k_tile.bytes);
+  if (staged.order.is_looked_up()) {
+    return pack_bytes(staged, out + layout.k_tile.codes_start, bytes - layout.k_tile.codes_start);
+  }
   const int vector = words_per_vector(layout.k_tile.bits);
   for (int i = threadIdx.x; i < (bytes - layout.k_tile.codes_start) / 4; i += kThreads) {
     const int subtile = k_tile * subtiles_per_k_tile(layout.k_tile.bits) + i / subtile_words;
@@ -117,7 +153,7 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
     const int word = i % subtile_words / (vector * kWarpSize) * vector + i % vector;
     const std::uint32_t both = gather_half(staged, n_tile, subtile, lane, word, 0) |
                                gather_half(staged, n_tile, subtile, lane, word, 1) << 16;
-    words[i] = staged.is_scattered ? scatter(both) : both;
+    words[i] = staged.order.is_scattered ? scatter(both) : both;
   }
 }
 
@@ -137,7 +173,7 @@ __device__ float largest_magnitude(const Staged& staged, int row) {
     const std::int64_t at = std::int64_t{row} * count + i;
     const auto [scale, offset] =
         sub_block != 0
-            ? staged.super_block.load(from.scales, from.offsets, at)
+            ? staged.super_block.load(from.scales, at)
             : ScaleAndOffset{
                   read_float(is_scaled ? from.scales : from.codes, staged.magnitude_type, at),
                   has_offsets ? read_float(from.offsets, k_tile.offset_type, at) : 0};
@@ -167,11 +203,17 @@ __global__ void __launch_bounds__(kThreads) row_kernel(const __grid_constant__ S
 struct Packed {
   Layout layout;
   const std::byte* n_tiles;
-  bool is_scattered;
+  CodeOrder order;
 
   __device__ const std::byte* k_tile_of(int row, int column) const {
     return n_tiles + layout.n_tile_start(row / kTileN) +
            column / tile_k(layout.k_tile.bits) * layout.k_tile.bytes;
+  }
+
+  __device__ const std::byte* subtile_of(int row, int column) const {
+    const int bits = layout.k_tile.bits;
+    return k_tile_of(row, column) + layout.k_tile.codes_start +
+           column / kSubtileK % subtiles_per_k_tile(bits) * subtile_bytes(bits);
   }
 
   /// Returns bit `bit` of a weight's code.
@@ -181,13 +223,10 @@ struct Packed {
     const int pair = column % kSubtileK / 8 * 2 + row % 2;
     const int position = pair * bits + bit;  // in the left or the right bit stream
     const int word = position / 16;
-    const int place = is_scattered ? scattered_bit(pair % 4, bit) : position % 16;
+    const int place = order.is_scattered ? scattered_bit(pair % 4, bit) : position % 16;
 
-    const int vector = words_per_vector(bits);
-    const int subtile = column / kSubtileK % subtiles_per_k_tile(bits);
-    const auto* words = reinterpret_cast<const std::uint32_t*>(
-        k_tile_of(row, column) + layout.k_tile.codes_start + subtile * subtile_bytes(bits));
-    const std::uint32_t both = words[(word / vector * kWarpSize + lane) * vector + word % vector];
+    const auto* words = reinterpret_cast<const std::uint32_t*>(subtile_of(row, column));
+    const std::uint32_t both = words[word_index(bits, lane, word)];
     return both >> (place + 16 * (column % 2)) % 32 & 1;
   }
 };
@@ -197,6 +236,12 @@ struct CodeByte {
 
   __device__ std::byte operator()(int row, int at) const {
     const int bits = packed.layout.k_tile.bits;
+    if (packed.order.is_looked_up()) {
+      const int width = subtile_bytes(bits) / kTileN;
+      return packed.subtile_of(
+          row, at / width *
+                   kSubtileK)[looked_up_byte(packed.order.family, bits, row % kTileN, at % width)];
+    }
     unsigned byte = 0;
     for (int i = 0; i < 8; ++i)
       byte |= packed.code_bit(row, (8 * at + i) / bits, (8 * at + i) % bits) << i;
@@ -257,10 +302,6 @@ void launch_conversion(const Op& op) {
   check(cudaGetLastError(), "converting weights");
 }
 
-bool is_scattered(const Format& format) {
-  return visit_codec(format, []<class Codec>(Codec) { return kIsScattered<typename Codec::Code>; });
-}
-
 /// Returns `count` rows of a matrix from `first` on, which it copies unless this device holds them.
 OwnedMatrix stage_rows(const MatrixSpec& spec, const OwnedMatrix& matrix, int first, int count) {
   const auto bias_bytes = static_cast<std::int64_t>(spec.has_bias ? size_of(matrix.bias_type) : 0);
@@ -291,7 +332,8 @@ void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byt
   const CodecInfo& codec = spec.format.info();
   Staged staged{};
   staged.layout = layout;
-  staged.is_scattered = is_scattered(spec.format);
+  staged.order = CodeOrder::of(spec.format);
+  staged.scale_bytes = static_cast<int>(spec.format.scale_bytes());
   staged.magnitude_type = codec.is_scaled() ? spec.format.scale_type : codec.code_type.value();
   staged.super_block = codec.super_block;
   for (const OwnedMatrix& stored : experts) {
@@ -314,7 +356,7 @@ void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byt
 
 OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* data) {
   const WeightParts parts({spec, data});
-  const Packed packed{Layout(spec), parts.tiles, is_scattered(spec.format)};
+  const Packed packed{Layout(spec), parts.tiles, CodeOrder::of(spec.format)};
   OwnedMatrix matrix{{}, Device::cuda(current_device())};
   const auto restore = [&]<class ByteOf>(const StoredPart& part, const ByteOf& byte_of) {
     launch_conversion(

@@ -3,16 +3,18 @@
 // A codec describes a format to the loader and to the kernels. It joins an element code from
 // codes.h to a scale scheme:
 //
-//     weight = global scale * (scale[group] * Code::value(code) + offset[group])
+//     weight = global scale * (scale[group] * Element::value(code) + offset[group])
 //
 // A back end has one converter for each family of codes and one loader for the scales, so no kernel
-// names a format. A codebook is a new family of codes. `load_group` reads a scheme from the
-// unpacked layout, and each back end's loader reads it from the packed one.
+// names a format. `load_group` reads a scheme from the unpacked layout, and each back end's loader
+// reads it from the packed one.
 
 #include <array>
 #include <string_view>
+#include <type_traits>
 
 #include "formats/codes.h"
+#include "formats/grid.h"
 #include "formats/matrix.h"
 
 namespace switchglu {
@@ -23,6 +25,7 @@ struct NoScales {
   using ScaleTypes = TypeList<>;
   /// How many consecutive weights of a row may share a scale, in ascending order.
   static constexpr std::array<int, 0> kGroupSizes{};
+  /// Whether weights have offsets. Those of a super-block follow from its header.
   static constexpr bool kHasOffsets = false;
   /// Whether the offsets are stored as integer zero points.
   static constexpr bool kHasZeroPoints = false;
@@ -85,24 +88,54 @@ struct TwoLevelScales : GroupScales<Types, GroupSizes...> {
 };
 
 /// See super_block.h. `load_group` counts sub-blocks.
-template <int SubBlock, int Middle>
+template <SuperBlock Block>
 struct SuperBlockScales : GroupScales<TypeList<Float16>, SuperBlock::kColumns> {
-  static constexpr bool kHasOffsets = true;
-  static constexpr SuperBlock kSuperBlock{SubBlock, Middle};
+  static constexpr bool kHasOffsets = Block.has_offsets();
+  static constexpr SuperBlock kSuperBlock = Block;
 
   SWITCHGLU_INLINE static ScaleAndOffset load_group(const Format& /*format*/,
                                                     const StoredMatrix& matrix,
                                                     std::int64_t sub_block) {
-    return SuperBlock{SubBlock, Middle}.load(matrix.scales, matrix.offsets, sub_block);
+    constexpr SuperBlock kBlock = Block;  // A GPU cannot refer to the host's constant.
+    return kBlock.load(matrix.scales, sub_block);
   }
 };
 
+template <class Code>
+struct ElementOf : std::type_identity<Code> {};
+template <class Grid>
+struct ElementOf<GridCode<Grid>> : std::type_identity<typename GridCode<Grid>::Element> {};
+
 /// Each file in codecs/ derives from this, and adds `kMode`, the format's name in a checkpoint.
-template <class ElementCode, class ScaleScheme>
+template <class StoredCode, class ScaleScheme>
 struct BasicCodec : ScaleScheme {
-  using Code = ElementCode;
+  using Code = StoredCode;
+  /// The code of one weight, which is the stored one unless that is a grid's.
+  using Element = typename ElementOf<Code>::type;  // NOLINT(*-redundant-typename): Clang 14
+  static constexpr bool kHasGrid = Code::kFamily == CodeFamily::kGrid;
   static constexpr bool kIsScaled = ScaleScheme::ScaleTypes::kSize > 0;
   static constexpr bool kHasSuperBlocks = ScaleScheme::kSuperBlock.sub_block != 0;
+  /// Whether the scales' tensor is named after the mode, since shapes cannot tell the format.
+  static constexpr bool kNamesScales = kHasSuperBlocks || Code::kFamily == CodeFamily::kTable;
+
+  /// Returns the element code of weight 8 * `vector` + `i` of a matrix in the unpacked layout.
+  SWITCHGLU_INLINE static std::uint32_t load_code(const StoredMatrix& matrix, std::int64_t vector,
+                                                  int i) {
+    if constexpr (kHasGrid) {
+      constexpr SuperBlock kBlock = ScaleScheme::kSuperBlock;
+      constexpr int kRuns = SuperBlock::kColumns / Code::kRunWeights;
+      const std::int64_t run = vector / 4;
+      const auto words = load_unaligned<std::array<std::uint32_t, Code::kBits>>(
+          matrix.codes + run * 4 * Code::kBits);
+      const std::byte* header = matrix.scales + run / kRuns * kBlock.header_bytes();
+      const std::uint32_t high = Code::high_bits(read_code(header, 32, kBlock.indices_at / 32),
+                                                 kBlock.indices_at, run % kRuns);
+      const auto gather = [](const std::uint32_t* table, std::uint32_t at) { return table[at]; };
+      return Code::expand(words.data(), high, vector % 4, gather) >> 4 * i & 15;
+    } else {
+      return read_code(matrix.codes + vector * Code::kBits, Code::kBits, i);
+    }
+  }
 
   // These switch on kernels that take long to compile and that most formats do not need.
 

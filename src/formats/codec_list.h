@@ -2,6 +2,7 @@
 
 #include "formats/codecs/affine.h"
 #include "formats/codecs/fp8.h"
+#include "formats/codecs/i_quants.h"
 #include "formats/codecs/int4.h"
 #include "formats/codecs/k_quants.h"
 #include "formats/codecs/mxfp4.h"
@@ -19,7 +20,8 @@ using Codecs = TypeList<                                               //
     Nvfp4,                                                             //
     Fp8,                                                               //
     Unquantized<BFloat16>, Unquantized<Float16>, Unquantized<float>,   //
-    Q2K, Q3K, Q4K, Q5K, Q6K>;
+    Q2K, Q3K, Q4K, Q5K, Q6K,                                           //
+    Iq2Xxs, Iq2Xs, Iq2S, Iq3Xxs, Iq3S, Iq4Nl, Iq4Xs>;
 
 /// Calls `visitor(Codec{})` with the format's codec.
 template <class Visitor>

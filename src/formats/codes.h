@@ -1,15 +1,16 @@
 #pragma once
 
 // Element codes: what the bits of one stored weight mean before any scale. Each back end knows how
-// to decode these three families quickly, and every codec is built on one of them.
+// to decode these families quickly, and every codec is built on one of them. grid.h has the last.
 
+#include <array>
 #include <cstdint>
 
 #include "core/floats.h"
 
 namespace switchglu {
 
-enum class CodeFamily : std::uint8_t { kUnsigned, kMiniFloat, kFloat };
+enum class CodeFamily : std::uint8_t { kUnsigned, kMiniFloat, kFloat, kTable, kGrid };
 
 /// The codes that share a scale fill whole words of `WordBits`.
 template <int Bits, int WordBits = 32>
@@ -35,7 +36,12 @@ struct MiniFloatCode {
   }
 };
 
-using E2M1Code = MiniFloatCode<2, 1>;
+/// It is small enough to be looked up like a `TableCode`.
+struct E2M1Code : MiniFloatCode<2, 1> {
+  static constexpr std::array<std::int8_t, 16> kLevels{0, 1,  2,  3,  4,  6,  8,  12,
+                                                       0, -1, -2, -3, -4, -6, -8, -12};
+  static constexpr float kUnit = 0.5F;
+};
 using E4M3Code = MiniFloatCode<4, 3>;
 
 /// float, Float16 or BFloat16 as it is.
@@ -49,6 +55,21 @@ struct FloatCode {
     return to_float(load_unaligned<T>(&code));
   }
 };
+
+/// Picks one of 8 or 16 `Levels::kLevels`, which count in a power of two, `Levels::kUnit`.
+template <class Levels>
+struct TableCode : Levels {
+  static constexpr CodeFamily kFamily = CodeFamily::kTable;
+  static constexpr int kBits = 4;
+
+  SWITCHGLU_INLINE static float value(std::uint32_t code) {
+    static constexpr auto kTable = Levels::kLevels;  // so that a GPU has it too
+    return Levels::kUnit * static_cast<float>(kTable[code % kTable.size()]);
+  }
+};
+
+template <class Code>
+concept HasLevels = requires { Code::kLevels; };
 
 /// Code number `index` of a little-endian bit stream at any alignment. Reads no byte beyond it.
 SWITCHGLU_INLINE std::uint32_t read_code(const std::byte* stream, int bits, std::int64_t index) {

@@ -38,13 +38,14 @@ std::vector<CodecInfo> describe(TypeList<Codec...> /*codecs*/) {
                     .code_type = kCodeType<typename Codec::Code>,
                     .scale_types = dtypes_of(typename Codec::ScaleTypes{}),
                     .group_sizes = {Codec::kGroupSizes.begin(), Codec::kGroupSizes.end()},
-                    .has_offsets = Codec::kHasOffsets,
+                    .has_offsets = Codec::kHasOffsets && !Codec::kHasSuperBlocks,
                     .has_zero_points = Codec::kHasZeroPoints,
                     .has_global_scale = Codec::kHasGlobalScale,
                     .global_scale_divisor = global_scale_divisor<Codec>(),
                     .has_unpacked_ops = Codec::kHasUnpackedOps,
                     .has_gpu_float32 = Codec::kHasGpuFloat32,
                     .has_gpu_fp8 = Codec::kHasGpuFp8,
+                    .names_scales = Codec::kNamesScales,
                     .super_block = Codec::kSuperBlock}...};
 }
 
@@ -70,7 +71,7 @@ std::span<const CodecInfo> codecs() {
 }
 
 std::size_t Format::scale_bytes() const {
-  if (info().has_super_blocks()) return SuperBlock::kScaleBytes;
+  if (info().has_super_blocks()) return info().super_block.header_bytes();
   return info().is_scaled() ? size_of(scale_type) : 0;
 }
 std::size_t Format::offset_bytes() const { return info().has_offsets ? size_of(offset_type) : 0; }
@@ -112,7 +113,6 @@ Format make_format(std::string_view mode, int bits, int group_size, DType dtype)
     format.group_size = contains(codec->group_sizes, 64) ? 64 : codec->group_sizes.front();
     format.scale_type = contains(codec->scale_types, dtype) ? dtype : codec->scale_types.front();
     if (codec->has_offsets) format.offset_type = format.scale_type;
-    if (codec->has_super_blocks()) format.offset_type = DType::kUInt64;
   }
   if (group_size != 0) {
     if (!contains(codec->group_sizes, group_size)) {

@@ -20,21 +20,29 @@ struct CodecInfo {
   std::optional<DType> code_type;  ///< where a code is itself a floating-point `DType`
   std::vector<DType> scale_types;
   std::vector<int> group_sizes;
-  bool has_offsets;
+  bool has_offsets;  ///< that are stored beside the scales
   bool has_zero_points;
   bool has_global_scale;
   float global_scale_divisor;
   bool has_unpacked_ops;
   bool has_gpu_float32;
   bool has_gpu_fp8;
+  bool names_scales;
   SuperBlock super_block;
 
   [[nodiscard]] bool has_super_blocks() const { return super_block.sub_block != 0; }
+  /// Returns the last part of the name of the scales' tensor.
+  [[nodiscard]] std::string scales_suffix() const {
+    return names_scales ? std::string(mode) + "_scales" : "scales";
+  }
   [[nodiscard]] bool is_scaled() const { return !scale_types.empty(); }
 };
 
 /// Returns every codec, in the order of `Codecs`.
 std::span<const CodecInfo> codecs();
+
+/// MLX keeps 8-bit floats as plain bytes.
+constexpr DType storage_of(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 : dtype; }
 
 inline constexpr int kSymmetricZeroPoint = 8;
 
@@ -58,9 +66,13 @@ struct Format {
   [[nodiscard]] int scale_columns() const {
     return info().has_super_blocks() ? info().super_block.sub_block : group_size;
   }
-  /// These return the bytes of one group's scale and of its offset, or 0 where the codec has none.
+  /// These return the bytes of one group's scale or header, and of its offset, or 0 for none.
   [[nodiscard]] std::size_t scale_bytes() const;
   [[nodiscard]] std::size_t offset_bytes() const;
+  /// Returns the type of the scales' tensor.
+  [[nodiscard]] DType scale_storage() const {
+    return info().has_super_blocks() ? DType::kUInt32 : storage_of(scale_type);
+  }
   /// Returns the bits that a group's offset takes once it is packed.
   [[nodiscard]] int packed_offset_bits() const;
   [[nodiscard]] bool has_exact_fp8() const {

@@ -15,9 +15,6 @@ namespace switchglu {
 /// MLX stores a row's bit stream in words of so many bits.
 inline constexpr int kWordBits = 32;
 
-/// MLX keeps 8-bit floats as plain bytes.
-constexpr DType storage_of(DType dtype) { return size_of(dtype) == 1 ? DType::kUInt8 : dtype; }
-
 /// Act-order GPTQ quantizes a matrix's columns in an order of its own. Such a matrix is stored in
 /// that order, so that its groups are contiguous, and its input is permuted to match.
 enum class ColumnOrder : std::uint8_t {
@@ -48,6 +45,10 @@ struct MatrixSpec {
   }
   [[nodiscard]] std::int64_t groups() const {
     return format.group_size == 0 ? 0 : columns / format.group_size;
+  }
+  /// Returns the elements in a row of the scales' tensor.
+  [[nodiscard]] std::int64_t scale_elements() const {
+    return groups() * static_cast<int>(format.scale_bytes() / size_of(format.scale_storage()));
   }
   /// Returns the bytes of one row's codes.
   [[nodiscard]] std::int64_t row_bytes() const { return columns * format.info().bits / 8; }

@@ -41,14 +41,14 @@ struct Dequantize {
   /// Returns the weights of vector number `index`, each rounded once.
   template <class Codec>
   [[nodiscard]] SWITCHGLU_INLINE std::array<float, kVector> values(std::int64_t index) const {
-    using Code = Codec::Code;
+    using Code = Codec::Element;
     constexpr int kSubBlock = Codec::kSuperBlock.sub_block;
     const int columns = Codec::kHasSuperBlocks ? kSubBlock : format.group_size;
     const auto [scale, offset] =
         Codec::load_group(format, stored, Codec::kIsScaled ? index * kVector / columns : 0);
     std::array<float, kVector> result{};
     for (int i = 0; i < kVector; ++i) {
-      const std::uint32_t code = read_code(stored.codes + index * Code::kBits, Code::kBits, i);
+      const std::uint32_t code = Codec::load_code(stored, index, i);
       const float value = std::is_same_v<Code, E4M3Code>
                               ? to_float(E4M3{static_cast<std::uint8_t>(code)})  // NaN too
                               : Code::value(code);

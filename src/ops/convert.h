@@ -275,7 +275,7 @@ struct MeasureScales {
  private:
   template <class T>
   [[nodiscard]] SWITCHGLU_INLINE ScaleAndOffset load(std::int64_t group) const {
-    if (super_block.sub_block != 0) return super_block.load(matrix.scales, matrix.offsets, group);
+    if (super_block.sub_block != 0) return super_block.load(matrix.scales, group);
     return {to_float(load_unaligned<T>(matrix.scales + group * sizeof(T))),
             offset_factor == 0 ? 0 : read_float(matrix.offsets, format.offset_type, group)};
   }

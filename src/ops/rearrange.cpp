@@ -175,26 +175,26 @@ StoredProjection in_float32(const StoredProjection& projection) {
   MatrixSpec spec = projection.spec;
   spec.format = make_format("none", 0, 0, DType::kFloat32);
   spec.column_order = ColumnOrder::kNatural;
-  return {
-      spec, [spec, projection](std::int64_t expert, Screening* screening) {
-        const Format& format = projection.spec.format;
-        const OwnedMatrix matrix = to_host(projection.spec, projection.read(expert, screening));
-        const std::span<const std::int32_t> order = projection.order_of(expert);
-        OwnedMatrix floats = matrix;
-        floats.global_scale = 1;
-        std::byte* values = floats.allocate(&StoredMatrix::codes, spec.expert_bytes());
-        const int columns = std::max(format.scale_columns(), 1);
-        visit_codec(format, [&]<class Codec>(Codec) {
-          for (std::int64_t at = 0; at < spec.rows * spec.columns; ++at) {
-            const auto [scale, offset] = Codec::load_group(format, matrix, at / columns);
-            const float code = Codec::Code::value(read_code(matrix.codes, Codec::Code::kBits, at));
-            const std::int64_t column = at % spec.columns;
-            write_float(values, DType::kFloat32, order.empty() ? at : at - column + order[column],
-                        std::fma(scale, code, offset) * matrix.global_scale);
-          }
-        });
-        return floats;
-      }};
+  return {spec, [spec, projection](std::int64_t expert, Screening* screening) {
+            const Format& format = projection.spec.format;
+            const OwnedMatrix matrix = to_host(projection.spec, projection.read(expert, screening));
+            const std::span<const std::int32_t> order = projection.order_of(expert);
+            OwnedMatrix floats = matrix;
+            floats.global_scale = 1;
+            std::byte* values = floats.allocate(&StoredMatrix::codes, spec.expert_bytes());
+            const int columns = std::max(format.scale_columns(), 1);
+            visit_codec(format, [&]<class Codec>(Codec) {
+              for (std::int64_t at = 0; at < spec.rows * spec.columns; ++at) {
+                const auto [scale, offset] = Codec::load_group(format, matrix, at / columns);
+                const float code = Codec::Element::value(Codec::load_code(matrix, at / 8, at % 8));
+                const std::int64_t column = at % spec.columns;
+                write_float(values, DType::kFloat32,
+                            order.empty() ? at : at - column + order[column],
+                            std::fma(scale, code, offset) * matrix.global_scale);
+              }
+            });
+            return floats;
+          }};
 }
 
 StoredBank fold_down_order(StoredBank bank) {

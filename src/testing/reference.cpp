@@ -74,7 +74,7 @@ Values Matrix::map_row(std::int64_t index, const Weight& weight) const {
   const StoredMatrix matrix = stored_.from_row(spec_, index);
   Values weights(spec_.columns);
   visit_codec(format, [&]<class Codec>(Codec) {
-    using Code = Codec::Code;
+    using Code = Codec::Element;
     const std::int64_t run = Codec::kIsScaled ? format.scale_columns() : spec_.columns;
     for (std::int64_t first = 0, group = 0; first < spec_.columns; first += run, ++group) {
       double scale = 1;
@@ -92,7 +92,7 @@ Values Matrix::map_row(std::int64_t index, const Weight& weight) const {
         }
       }
       for (std::int64_t column = first; column < first + run; ++column) {
-        const double value = Code::value(read_code(matrix.codes, Code::kBits, column));
+        const double value = Code::value(Codec::load_code(matrix, column / 8, column % 8));
         weights[order_.empty() ? column : order_[column]] = weight(Code{}, value, scale, offset);
       }
     }
@@ -110,7 +110,7 @@ Values Matrix::row_magnitudes(std::int64_t index) const {
   Values magnitudes =
       map_row(index, [&]<class Code>(Code, double value, double scale, double offset) {
         if constexpr (Code::kFamily == CodeFamily::kUnsigned) value = (1 << Code::kBits) - 1;
-        if constexpr (std::is_same_v<Code, E2M1Code>) value = 6;
+        if constexpr (HasLevels<Code>) value = -Code::kUnit * std::ranges::min(Code::kLevels);
         if constexpr (std::is_same_v<Code, E4M3Code>) value = 448;
         return (std::abs(value * scale) + std::abs(offset)) * std::abs(stored_.global_scale);
       });

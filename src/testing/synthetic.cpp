@@ -51,16 +51,17 @@ struct Moments {
 };
 
 Moments moments_of_codes(const Format& format) {
-  const std::uint32_t count = 1U << format.info().bits;
-  float mean = 0;
-  float square = 0;
-  for (std::uint32_t code = 0; code < count; ++code) {
-    const float value =
-        visit_codec(format, [&]<class Codec>(Codec) { return Codec::Code::value(code); });
-    mean += value / static_cast<float>(count);
-    square += value * value / static_cast<float>(count);
-  }
-  return {mean, std::sqrt(square - mean * mean)};
+  return visit_codec(format, []<class Codec>(Codec) {
+    constexpr std::uint32_t kCount = 1U << std::min(Codec::Element::kBits, 8);
+    float mean = 0;
+    float square = 0;
+    for (std::uint32_t code = 0; code < kCount; ++code) {
+      const float value = Codec::Element::value(code);
+      mean += value / kCount;
+      square += value * value / kCount;
+    }
+    return Moments{mean, std::sqrt(square - mean * mean)};
+  });
 }
 
 /// The bits of a `dtype` near `value`, which is positive if the type has one byte.
@@ -107,18 +108,21 @@ void fill_groups(std::byte* scales, std::byte* offsets, std::int64_t count, cons
   });
 }
 
-/// Every bit of the integers is random, and any minimums about centre the weights.
-void fill_super_blocks(std::byte* scales, std::byte* integers, std::int64_t count,
-                       const Format& format, float deviation, std::uint64_t seed) {
+/// Every bit but those of d and dmin is random, and any minimums about centre the weights.
+void fill_super_blocks(std::byte* headers, std::int64_t count, const Format& format,
+                       float deviation, std::uint64_t seed) {
   const SuperBlock block = format.info().super_block;
   const Moments codes = moments_of_codes(format);
-  const float largest = block.has_minimums() ? std::ldexp(1.0F, 32 / block.sub_blocks()) : 128;
+  const int odd = block.scales == SuperBlock::Scales::kOdd ? 1 : 0;
+  const int sign = block.scales == SuperBlock::Scales::kSigned ? 1 : 0;
+  const float largest = std::ldexp(1.0F, block.scale_bits + odd - sign);
   fill_in_parallel(count, seed, [&](Random& random, std::int64_t index) {
+    std::byte* header = headers + index * block.header_bytes();
+    const std::array bits{random.bits(), random.bits()};
+    std::memcpy(header, bits.data(), block.header_bytes());
     const float d = deviation / codes.deviation / largest * random.uniform(0.75F, 2);
-    write_float(scales, DType::kFloat16, 2 * index, d);
-    write_float(scales, DType::kFloat16, 2 * index + 1, block.has_minimums() ? d * codes.mean : 0);
-    const std::uint64_t bits = random.bits();
-    std::memcpy(integers + index * SuperBlock::kIntegerBytes, &bits, sizeof bits);
+    write_float(header, DType::kFloat16, 0, d);
+    if (block.has_minimums) write_float(header, DType::kFloat16, 1, d * codes.mean);
   });
 }
 
@@ -185,14 +189,12 @@ void SyntheticWeights::add_projection(std::string_view name, const MatrixSpec& s
   const Shape words = rows_of(spec.row_bytes() / 4);
   fill_codes(add_tensor(path + "weight", DType::kUInt32, words), words.elements(), codec, seed);
   const Shape groups = rows_of(spec.groups());
+  std::byte* scales = add_tensor(path + codec.scales_suffix(), format.scale_storage(),
+                                 rows_of(spec.scale_elements()));
   if (codec.has_super_blocks()) {
-    fill_super_blocks(
-        add_tensor(path + "super_scales", DType::kFloat16, rows_of(2 * spec.groups())),
-        add_tensor(path + "sub_scales", DType::kUInt64, groups), groups.elements(), format,
-        deviation, seed + 2);
+    fill_super_blocks(scales, groups.elements(), format, deviation, seed + 2);
     return;
   }
-  std::byte* scales = add_tensor(path + "scales", storage_of(format.scale_type), groups);
   const std::string offsets_name = path + (codec.has_zero_points ? "zero_points" : "biases");
   std::byte* offsets =
       codec.has_offsets ? add_tensor(offsets_name, format.offset_type, groups) : nullptr;

@@ -33,7 +33,7 @@ SyntheticGlu layer_in(std::string_view mode, int bits = 0, int group_size = 0) {
 
 TEST(ImportGlu, SolvesEveryFormatFromItsShapes) {
   for (const CodecInfo& codec : codecs()) {
-    if (codec.has_zero_points || codec.has_super_blocks()) continue;
+    if (codec.has_zero_points) continue;
     for (const int group_size : codec.group_sizes) {
       const SyntheticGlu layer = layer_in(codec.mode, codec.bits, group_size);
       // In MLX's layout, FP8 cannot be told from affine weights that have lost their offsets.

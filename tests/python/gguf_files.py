@@ -17,6 +17,13 @@ SCALES = {
     "Q4_K": ([0, 2], 2e-4),
     "Q5_K": ([0, 2], 1e-4),
     "Q6_K": ([208], 4e-5),
+    "IQ4_NL": ([0], 1e-3),
+    "IQ4_XS": ([0], 6e-5),
+    "IQ3_S": ([0], 6e-4),
+    "IQ3_XXS": ([0], 6e-4),
+    "IQ2_S": ([0], 1.5e-3),
+    "IQ2_XS": ([0], 1.5e-3),
+    "IQ2_XXS": ([0], 1.5e-3),
 }
 TYPES = [*SCALES, "MXFP4", "F32", "F16", "BF16"]
 EXPERTS, HIDDEN, WIDTH, HEAD, VOCABULARY = 4, 256, 512, 64, 300

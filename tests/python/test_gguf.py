@@ -16,7 +16,7 @@ from switchglu.text.tokenizer import Tokenizer
 from with_torch import to_array, torch
 
 PROMPT = list(range(3, 73))
-MIXTURES = [[name] for name in TYPES] + [["Q4_K", "Q4_K", "Q6_K"], TYPES, TYPES[5:] + TYPES[:5]]
+MIXTURES = [[name] for name in TYPES] + [["Q4_K", "Q4_K", "Q6_K"], TYPES, TYPES[5:], TYPES[12:]]
 
 
 @pytest.fixture

@@ -127,7 +127,6 @@ std::vector<Format> all_formats() {
       const std::size_t turn = formats.size();
       formats.push_back({codec.index, group_size, type(turn + turn / 3),
                          codec.has_offsets ? type(turn) : DType::kFloat32});
-      if (codec.has_super_blocks()) formats.back().offset_type = DType::kUInt64;
       if (codec.has_zero_points) {
         formats.back().offset_type = DType::kUInt8;
         formats.back().scale_type = type(turn);

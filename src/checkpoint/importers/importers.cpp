@@ -53,7 +53,6 @@ constexpr std::array kImporters{
     Importer{"weight_global_scale", from_nvfp4},   Importer{"weight_scale_2", from_nvfp4},
     Importer{"weight_packed", from_scaled_weight}, Importer{"weight_scale_inv", from_scaled_weight},
     Importer{"weight_scale", from_scaled_weight},  Importer{"scales", from_mlx},
-    Importer{"super_scales", from_super_blocks},
 };
 
 /// DeepSeek-V4's `scale` is no marker by itself, since other families' norms and routers have one.
@@ -64,6 +63,7 @@ bool has_scaled_bytes(const Weights& weights, std::string_view module) {
 
 decltype(Importer::import) importer_of(const Source& source) {
   if (!ggml_suffix(source).empty()) return from_ggml;
+  if (named_codec(source) != nullptr) return from_named_scales;
   for (const auto& [marker, import] : kImporters) {
     if (source.find(marker)) return import;
   }
@@ -78,6 +78,8 @@ bool marks_quantized(const Weights& weights, std::string_view tensor) {
          tensor.ends_with("_proj_weight_scale") ||
          std::ranges::count(kImporters, tensor.substr(dot + 1), &Importer::marker) > 0 ||
          std::ranges::count(ggml::kTypes, tensor.substr(dot + 1), &ggml::Type::name) > 0 ||
+         (tensor.ends_with("_scales") &&
+          std::ranges::count(codecs(), tensor.substr(dot + 1), &CodecInfo::scales_suffix) > 0) ||
          (tensor.ends_with(".scale") && has_scaled_bytes(weights, tensor.substr(0, dot)));
 }
 

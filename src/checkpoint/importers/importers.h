@@ -124,11 +124,13 @@ Module from_mxfp4(const Source& source);
 Module from_nvfp4(const Source& source);
 Module from_fp8(const Source& source);
 Module from_ggml(const Source& source);
-/// Reads K-quants as `unpack` gives them.
-Module from_super_blocks(const Source& source);
+/// Reads ggml's own formats as `unpack` gives them.
+Module from_named_scales(const Source& source);
 
 /// Returns the name of the ggml type whose blocks the module has, or else nothing.
 std::string_view ggml_suffix(const Source& source);
+/// Returns the codec that the module's scales are named after, or else null.
+const CodecInfo* named_codec(const Source& source);
 
 /// Returns the inputs of a module on its own. MLX's shapes give only the product of the bits and
 /// the group size, so those may have to be declared.

@@ -63,11 +63,11 @@ int group_size_of(const Format& format) { return format.group_size; }
 std::string_view mode_of(const Format& format) { return format.info().mode; }
 
 /// Returns every choice that the codecs allow, but for the offsets' type, zero points or
-/// super-blocks.
+/// ggml's own formats.
 Formats all_formats() {
   Formats formats;
   for (const CodecInfo& codec : codecs()) {
-    if (codec.has_zero_points || codec.has_super_blocks()) continue;
+    if (codec.has_zero_points || codec.names_scales) continue;
     if (!codec.is_scaled()) formats.push_back({.codec = codec.index});
     for (const int group_size : codec.group_sizes) {
       for (const DType scale_type : codec.scale_types) {
@@ -171,8 +171,8 @@ void check_columns(const Module& module, const Columns& columns) {
   }
 }
 
-Format checked_super_blocks(const Module& module, const Format& format,
-                            const DeclaredFormat& declared, const Columns& columns) {
+Format checked_ggml_format(const Module& module, const Format& format,
+                           const DeclaredFormat& declared, const Columns& columns) {
   check_columns(module, columns);
   if (declared.mode.value_or(std::string(mode_of(format))) != mode_of(format) ||
       declared.bits.value_or(bits_of(format)) != bits_of(format) || declared.group_size) {
@@ -261,8 +261,8 @@ Columns solve_columns(const Module& module, const DeclaredFormat& declared) {
 }
 
 Format solve_format(const Module& module, const DeclaredFormat& declared, const Columns& columns) {
-  if (module.format && module.format->info().has_super_blocks())
-    return checked_super_blocks(module, *module.format, declared, columns);
+  if (module.format && module.format->info().names_scales)
+    return checked_ggml_format(module, *module.format, declared, columns);
   Format format = module.scales ? solve_scaled(module, declared, columns)
                                 : solve_unscaled(module, declared, columns);
   const CodecInfo& codec = format.info();

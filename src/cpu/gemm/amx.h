@@ -60,7 +60,7 @@ void stage(const Layout& layout, const void* values, DType dtype, int first, int
 /// Dequantizes one tile's part of a span.
 template <class Simd, class Codec>
 SWITCHGLU_INLINE void dequantize(const Span& span, Cursor<1> cursor, int first_row, Line* lines) {
-  using Code = Codec::Code;
+  using Code = Codec::Element;
   using Decode = Decoder<Simd, Code>;
   constexpr int kColumns = std::max(Decode::kStep, 2);  // in a turn
   // Weights are cut short, after growing by half a last place on average. That is as close as

@@ -13,6 +13,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 
 #include "cpu/isa/vector.h"
 #include "cpu/layout.h"
@@ -22,6 +23,23 @@ namespace switchglu::cpu {
 
 template <class Simd, class Code>
 struct Decoder;
+
+/// Returns a code's levels plus `bias`, and zeros after the last.
+template <HasLevels Code>
+consteval ByteTable levels_of(int bias = 0) {
+  return [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
+    return ByteTable{static_cast<std::int8_t>(
+        kAt < std::ssize(Code::kLevels) ? Code::kLevels[kAt] + bias : 0)...};
+  }(std::make_integer_sequence<int, 16>());
+}
+
+/// Loads word number `word` of a vector of rows, whose words have `kBits`.
+template <class Simd, int kBits>
+SWITCHGLU_INLINE Words<Simd> load_word(const std::byte* words, std::ptrdiff_t word) {
+  const std::byte* from = words + word * (kTileRows * kBits / 8);
+  if constexpr (kBits == 16) return Simd::extend(reinterpret_cast<const std::uint16_t*>(from));
+  return load_unaligned<Words<Simd>>(from);
+}
 
 /// Masks a code where it lies in its word, and converts that: two instructions. Only the code that
 /// reaches a word's sign bit has to be shifted.
@@ -39,10 +57,11 @@ struct Decoder<Simd, UnsignedCode<kBits, kWord>> {
   SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, std::ptrdiff_t i) {
     const std::ptrdiff_t word = i * kBits / kWord;
     const auto shift = static_cast<std::uint32_t>(i * kBits % kWord);
-    if (shift + kBits < kWord) return from_integers<Simd>(load_word(words, word) & kMasks[i]);
-    Words<Simd> code = load_word(words, word) >> shift;
+    if (shift + kBits < kWord)
+      return from_integers<Simd>(load_word<Simd, kWord>(words, word) & kMasks[i]);
+    Words<Simd> code = load_word<Simd, kWord>(words, word) >> shift;
     if (shift + kBits > kWord)
-      code = (code | load_word(words, word + 1) << (kWord - shift)) & kMasks[0];
+      code = (code | load_word<Simd, kWord>(words, word + 1) << (kWord - shift)) & kMasks[0];
     return from_integers<Simd>(code);
   }
 
@@ -57,27 +76,21 @@ struct Decoder<Simd, UnsignedCode<kBits, kWord>> {
       for (; i < last; ++i) {
         const Words<Simd> mask = Words<Simd>{} + kMasks[i];
         visitor(i, [&](const std::byte* words) {
-          return from_integers<Simd>(load_word(words, word) & mask);
+          return from_integers<Simd>(load_word<Simd, kWord>(words, word) & mask);
         });
       }
       const auto shift = static_cast<std::uint32_t>(last * kBits % kWord);
       visitor(i++, [&](const std::byte* words) {
-        Words<Simd> code = load_word(words, word) >> shift;
+        Words<Simd> code = load_word<Simd, kWord>(words, word) >> shift;
         // The word after a step's last is masked away, and is still within the expert.
         if constexpr (kWord % kBits != 0)
-          code = (code | load_word(words, word + 1) << (kWord - shift)) & kMasks[0];
+          code = (code | load_word<Simd, kWord>(words, word + 1) << (kWord - shift)) & kMasks[0];
         return from_integers<Simd>(code);
       });
     }
   }
 
  private:
-  SWITCHGLU_INLINE static Words<Simd> load_word(const std::byte* words, std::ptrdiff_t word) {
-    const std::byte* from = words + word * kTileRows * kWordBytes;
-    if constexpr (kWord == 16) return Simd::extend(reinterpret_cast<const std::uint16_t*>(from));
-    return load_unaligned<Words<Simd>>(from);
-  }
-
   static constexpr std::array<std::uint32_t, kStep> kMasks = [] {
     std::array<std::uint32_t, kStep> masks{};
     for (int i = 0; i < kStep; ++i) masks[i] = ((1U << kBits) - 1) << (i * kBits % kWord);
@@ -85,17 +98,17 @@ struct Decoder<Simd, UnsignedCode<kBits, kWord>> {
   }();
 };
 
-/// Looks a code up in a table of its sixteen values.
-template <class Simd>
-struct Decoder<Simd, E2M1Code> {
+/// Looks a code up in the table of its levels.
+template <class Simd, HasLevels Code>
+struct Decoder<Simd, Code> {
   static constexpr int kStep = 8;
   static constexpr int kWordBytes = 4;
   static constexpr int kHeld = 2;
 
-  static constexpr float factor(int /*i*/) { return Simd::kE2M1Factor; }
+  static constexpr float factor(int /*i*/) { return Simd::kLevelFactor / Code::kUnit; }
 
   SWITCHGLU_INLINE static Floats<Simd> column(const std::byte* words, int i) {
-    return Simd::e2m1(load_unaligned<Words<Simd>>(words), i);
+    return Simd::level(levels_of<Code>(), load_unaligned<Words<Simd>>(words), i);
   }
 
   /// Unrolled, so that the columns can share their lookups.

@@ -8,11 +8,11 @@
 // No value moves by more than 2^(1 - 3 * kDigitBits) of the largest in its span.
 //
 // `Simd` adds to the vector layer:
-//   kDigitBits, kMaxCodeBits  what its sums have room for
+//   kDigitBits                 what its sums have room for
 //   kMicroRows, kMicroTokens   those whose sums fill its registers
 //   Sums, dot(sums, a, b)      adds each word's unsigned bytes in a times its signed ones in b
 //   total(sums)                each word's three digits' sums, combined
-//   look_up(table, bytes)      16 bytes by index
+//   look_up(table, bytes)      the table's bytes by index
 
 #include <algorithm>
 #include <array>
@@ -28,27 +28,68 @@ namespace switchglu::cpu::fixed_point {
 inline constexpr int kDigits = 3;
 inline constexpr int kWordBytes = 4;
 
-/// Splits a word's codes into `kParts` words of unsigned bytes. Byte b of part p is column
-/// b * kParts + p, and a code's value is (byte - kBias) * kUnit.
+/// Splits a *step* of a row's codes into `kParts` words of unsigned bytes. A code's value is
+/// (byte - kBias) * kUnit.
 template <class Simd, class Code>
-struct Bytes {
-  static constexpr bool kIsFloat = std::is_same_v<Code, E2M1Code>;
-  static constexpr bool kFits =
-      kIsFloat || (Code::kFamily == CodeFamily::kUnsigned && 8 % Code::kBits == 0 &&
-                   Code::kBits <= Simd::kMaxCodeBits);
-  static constexpr int kParts = std::max(8 / Code::kBits, 1);
-  static constexpr std::int64_t kLargest = kIsFloat ? 24 : (1 << std::min(Code::kBits, 8)) - 1;
-  static constexpr float kBias = kIsFloat ? 12 : 0;
-  static constexpr float kUnit = kIsFloat ? 0.5F : 1;
+struct Bytes;
 
-  SWITCHGLU_INLINE static Words<Simd> part(Words<Simd> words, int index) {
-    const Words<Simd> codes =
-        (words >> (index * Code::kBits)) & ((1U << Code::kBits) - 1) * 0x01010101;
-    if constexpr (!kIsFloat) return codes;
-    return Simd::look_up(
-        Vector<std::uint8_t, 16>{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}, codes);
+template <class Simd, int kBits, int kWord>
+struct Bytes<Simd, UnsignedCode<kBits, kWord>> {
+  static constexpr int kParts = Decoder<Simd, UnsignedCode<kBits, kWord>>::kStep / 4;
+  /// Byte b of part p is column b * kStride + p where codes divide a byte, and else 4p + b.
+  static constexpr int kStride = 8 % kBits == 0 ? kParts : 1;
+  static constexpr int kLargest = (1 << kBits) - 1;
+  static constexpr int kCenter = 1 << (kBits - 1);
+  static constexpr int kBias = 0;
+  static constexpr float kUnit = 1;
+
+  SWITCHGLU_INLINE static Words<Simd> part(const std::byte* words, int index) {
+    if constexpr (8 % kBits == 0) {
+      return load_word<Simd, kWord>(words, 0) >> index * kBits & kLargest * 0x01010101U;
+    } else {
+      // Four codes are moved apart, two by two and then one by one.
+      const int word = 4 * kBits * index / kWord;
+      const int shift = 4 * kBits * index % kWord;
+      Words<Simd> codes = load_word<Simd, kWord>(words, word) >> shift;
+      if (shift + 4 * kBits > kWord)
+        codes |= load_word<Simd, kWord>(words, word + 1) << (kWord - shift);
+      constexpr std::uint32_t kTwo = (1U << 2 * kBits) - 1;
+      constexpr std::uint32_t kOne = kLargest * 0x10001U;
+      codes = (codes & kTwo) | (codes << (16 - 2 * kBits) & kTwo << 16);
+      return (codes & kOne) | (codes << (8 - kBits) & kOne << 8);
+    }
   }
 };
+
+template <class Simd, HasLevels Code>
+struct Bytes<Simd, Code> {
+  static constexpr int kParts = 2;
+  static constexpr int kStride = 2;
+  static constexpr int kBias = -std::ranges::min(Code::kLevels);
+  static constexpr int kLargest = kBias + std::ranges::max(Code::kLevels);
+  static constexpr int kCenter = kBias;
+  static constexpr float kUnit = Code::kUnit;
+
+  SWITCHGLU_INLINE static Words<Simd> part(const std::byte* words, int index) {
+    return Simd::look_up(levels_of<Code>(kBias), Bytes<Simd, UnsignedCode<4>>::part(words, index));
+  }
+};
+
+/// Returns whether a span's sums fit `Simd`'s, both of a digit and of int8.h's centered codes.
+template <class Simd, class Codec>
+consteval bool sums_fit() {
+  using Code = Codec::Element;
+  if constexpr (Code::kFamily == CodeFamily::kUnsigned || HasLevels<Code>) {
+    using Codes = Bytes<Simd, Code>;
+    constexpr int kSumBytes = sizeof(typename Simd::Sums{}[0]);
+    const int span = Codec::kHasSuperBlocks ? Codec::kSuperBlock.sub_block
+                                            : std::min(Codec::kGroupSizes.back(), kMaxSpan);
+    const std::int64_t product =
+        std::max(Codes::kLargest << (Simd::kDigitBits - 1), Codes::kCenter * 127);
+    return product * span * kSumBytes / kWordBytes < std::int64_t{1} << (8 * kSumBytes - 1);
+  }
+  return false;
+}
 
 /// Returns the bits of the largest magnitude. They compare as integers, so NaN is the largest.
 SWITCHGLU_INLINE std::uint32_t abs_max_bits(const float* values, int count) {
@@ -62,14 +103,14 @@ inline constexpr int kRun = 16;
 /// Stores a run of an input's columns as bytes, in the order of the parts of `Codes`.
 template <class Codes>
 SWITCHGLU_INLINE void store_bytes(const Vector<std::int32_t, kRun>& values, std::byte* to) {
-  constexpr int kParts = Codes::kParts;
+  constexpr int kStride = Codes::kStride;
   using Run = Vector<std::int8_t, kRun>;
   // GCC narrows by more than a half one lane at a time.
   const auto halves = __builtin_convertvector(values, Vector<std::int16_t, kRun>);
   const Run bytes = __builtin_convertvector(halves, Run);
   const Run dealt = [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
     return __builtin_shufflevector(
-        bytes, bytes, (kAt - kAt % (4 * kParts) + kAt % 4 * kParts + kAt / 4 % kParts)...);
+        bytes, bytes, (kAt - kAt % (4 * kStride) + kAt % 4 * kStride + kAt / 4 % kStride)...);
   }(std::make_integer_sequence<int, kRun>());
   std::memcpy(to, &dealt, kRun);
 }
@@ -129,7 +170,7 @@ void stage(const Layout& layout, const void* values, DType dtype, int first, int
   for_each_input_span<Simd>(
       layout, values, dtype, count, [&](const float* floats, int columns, int done) {
         row[layout.columns + (first + done) / columns] =
-            stage_span<Simd, typename Codec::Code>(floats, columns, row + first + done);
+            stage_span<Simd, typename Codec::Element>(floats, columns, row + first + done);
       });
 }
 
@@ -139,7 +180,9 @@ template <class Simd, class Code, int kTokens, bool kIsFirst>
 SWITCHGLU_INLINE void add_microtile(const Span& span, Cursor<Simd::kMicroRows / kTileRows> cursor,
                                     int first_row, const float* const* inputs, BlockRow* totals) {
   using Codes = Bytes<Simd, Code>;
-  constexpr int kParts = kIsFirst ? Codes::kParts : 1;
+  using Read = std::conditional_t<kIsFirst, Code, UnsignedCode<8>>;
+  constexpr int kParts = Bytes<Simd, Read>::kParts;
+  constexpr int kStepBytes = 4 * kParts * kColumnBytes<Read>;
   constexpr int kVectors = Simd::kMicroRows / Simd::kLanes;
   const std::ptrdiff_t columns = span.end - span.begin;
   std::array<const std::byte*, kTokens> digits;
@@ -150,15 +193,14 @@ SWITCHGLU_INLINE void add_microtile(const Span& span, Cursor<Simd::kMicroRows / 
   typename Simd::Sums sums[kTokens][kVectors][kDigits] = {};
 #pragma GCC unroll 1
   for (std::ptrdiff_t left = columns; left > 0; left -= std::ptrdiff_t{kParts} * kWordBytes) {
-    if constexpr (kIsFirst) cursor.prefetch(kCacheLine);
-#pragma GCC unroll 4
+    if constexpr (kIsFirst) cursor.prefetch(kStepBytes);
+#pragma GCC unroll 8
     for (int part = 0; part < kParts; ++part) {
       std::array<Words<Simd>, kVectors> codes;
 #pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector) {
-        const std::byte* words = cursor.row(vector * Simd::kLanes, kWordBytes);
-        codes[vector] = load_unaligned<Words<Simd>>(words);
-        if constexpr (kIsFirst) codes[vector] = Codes::part(codes[vector], part);
+        codes[vector] = Bytes<Simd, Read>::part(
+            cursor.row(vector * Simd::kLanes, Decoder<Simd, Read>::kWordBytes), part);
       }
 #pragma GCC unroll 6
       for (int i = 0; i < kTokens * kDigits; ++i) {
@@ -173,7 +215,7 @@ SWITCHGLU_INLINE void add_microtile(const Span& span, Cursor<Simd::kMicroRows / 
       }
       for (const std::byte*& next : digits) next += kWordBytes;
     }
-    cursor.at = opaque(cursor.at + kTileRows * kWordBytes);
+    cursor.at = opaque(cursor.at + kStepBytes);
   }
 
 #pragma GCC unroll 2
@@ -203,14 +245,14 @@ SWITCHGLU_INLINE BlockCursor unpack(const Span& span, BlockCursor cursor, BytePa
   BlockCursor bytes;
   for (int tile = 0; tile < kBlockTiles; ++tile) bytes.tiles[tile] = panel.tiles[tile].data();
   const std::ptrdiff_t end = std::ptrdiff_t{span.end - span.begin} * kTileRows;
-  for (std::ptrdiff_t at = 0; at < end;
-       at += std::ptrdiff_t{Codes::kParts} * kCacheLine, cursor.at += kCacheLine) {
+  for (std::ptrdiff_t at = 0; at < end; at += std::ptrdiff_t{Codes::kParts} * kCacheLine,
+                      cursor.at += 4 * Codes::kParts * kColumnBytes<Code>) {
 #pragma GCC unroll 8
     for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
-      const auto words = load_unaligned<Words<Simd>>(cursor.row(row, kWordBytes));
+      const std::byte* words = cursor.row(row, Decoder<Simd, Code>::kWordBytes);
       std::byte* to =
           &panel.tiles[row / kTileRows][at + std::ptrdiff_t{row} % kTileRows * kWordBytes];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
       for (int part = 0; part < Codes::kParts; ++part, to += kCacheLine) {
         *reinterpret_cast<Words<Simd>*>(to) = Codes::part(words, part);
       }
@@ -223,7 +265,7 @@ SWITCHGLU_INLINE BlockCursor unpack(const Span& span, BlockCursor cursor, BytePa
 template <class Simd, class Codec, int kFirst>
 [[gnu::noinline]] void add_block(const Block& block, const float* const* inputs, int count,
                                  BlockRow* totals) {
-  using Code = Codec::Code;
+  using Code = Codec::Element;
   BytePanel panel;
   for_each_span<Simd, Codec>(
       block, [&](const Span& span, const BlockCursor& cursor) __attribute__((always_inline)) {
@@ -247,12 +289,6 @@ template <class Simd, class Codec, int kFirst>
 /// See `CodecKernels::multiply`.
 template <class Simd, class Codec>
 void multiply(const Block& block, const float* const* inputs, int count, BlockRow* outputs) {
-  using Sum = std::remove_reference_t<decltype(std::declval<typename Simd::Sums&>()[0])>;
-  constexpr int kProducts =
-      std::min(Codec::kGroupSizes.back(), kMaxSpan) * sizeof(Sum) / kWordBytes;
-  static_assert((kProducts * Bytes<Simd, typename Codec::Code>::kLargest
-                 << (Simd::kDigitBits - 1)) < std::int64_t{1} << (8 * sizeof(Sum) - 1),
-                "a span's sums fit");
   for (int token = 0; token < count; ++token) outputs[token] = {};
   visit_count<Simd::kMicroTokens>((count - 1) % Simd::kMicroTokens + 1, [&](auto first) {
     add_block<Simd, Codec, first>(block, inputs, count, outputs);
@@ -264,7 +300,7 @@ void multiply(const Block& block, const float* const* inputs, int count, BlockRo
 template <class Simd, class... Codec, class KernelsFor>
 consteval CodecTable table_of(TypeList<Codec...> /*codecs*/, KernelsFor kernels_for) {
   const auto entry = [&]<class One>(One codec) -> CodecKernels {
-    if constexpr (Bytes<Simd, typename One::Code>::kFits) {
+    if constexpr (sums_fit<Simd, One>()) {
       return kernels_for(codec);
     } else {
       return {};

@@ -1,6 +1,6 @@
 #pragma once
 
-// The int8 GEMM behind `act_bits=8` (W2A8, W4A8 and W8A8), built on the helpers of fixed_point.h.
+// The int8 GEMM behind `act_bits=8` (W2A8 to W8A8), built on the helpers of fixed_point.h.
 // Each span of the input is quantized to int8 under one scale, as ggml's Q8 blocks are. The codes
 // are unpacked to a panel of bytes once, and the tokens pass over that in a register-blocked GEMM.
 //
@@ -32,12 +32,6 @@ struct alignas(16) SpanTail {
   std::uint32_t start;  ///< of each word's sums
 };
 
-/// The unsigned byte that stands for zero.
-template <class Simd, class Code>
-inline constexpr int kCenter =
-    Bytes<Simd, Code>::kIsFloat ? static_cast<int>(Bytes<Simd, Code>::kBias)
-                                : 1 << (Code::kBits - 1);
-
 template <class Simd, class Code>
 void stage_span(const float* values, int columns, std::byte* span) {
   using Codes = Bytes<Simd, Code>;
@@ -63,7 +57,7 @@ void stage_span(const float* values, int columns, std::byte* span) {
 #pragma GCC unroll 16
   for (int i = 0; i < kRun; ++i) {
     total += integer_sums[i];
-    halves[i / Codes::kParts / 2 % 2] -= kCenter<Simd, Code> * integer_sums[i];
+    halves[i / Codes::kStride / 2 % 2] -= Codes::kCenter * integer_sums[i];
   }
   constexpr bool kHasShortSums = sizeof(typename Simd::Sums{}[0]) == 2;
   const float step = finite ? float_from_bits(largest) / 127 : float_from_bits(kNanBits);
@@ -86,7 +80,7 @@ void stage(const Layout& layout, const void* values, DType dtype, int first, int
            float* row) {
   fixed_point::for_each_input_span<Simd>(
       layout, values, dtype, count, [&](const float* floats, int columns, int done) {
-        stage_span<Simd, typename Codec::Code>(
+        stage_span<Simd, typename Codec::Element>(
             floats, columns,
             reinterpret_cast<std::byte*>(row) + span_start<Simd>(first + done, columns));
       });
@@ -161,16 +155,16 @@ template <class Simd>
 /// See `CodecKernels::multiply`.
 template <class Simd, class Codec>
 void multiply(const Block& block, const float* const* inputs, int count, BlockRow* outputs) {
-  using Code = Codec::Code;
+  using Code = Codec::Element;
   for (int token = 0; token < count; ++token) outputs[token] = {};
   fixed_point::BytePanel panel;
   for_each_span<Simd, Codec>(block, [&](Span span, const BlockCursor& cursor) {
     const int columns = span.end - span.begin;
     cursor.prefetch(columns * kColumnBytes<Code>);
     for (int row = 0; Codec::kHasOffsets && row < kBlockRows; row += Simd::kLanes) {
-      store<Simd>(&span.offsets[row],
-                  Simd::fma(load<Simd>(&span.scales[row]), broadcast<Simd>(kCenter<Simd, Code>),
-                            load<Simd>(&span.offsets[row])));
+      store<Simd>(&span.offsets[row], Simd::fma(load<Simd>(&span.scales[row]),
+                                                broadcast<Simd>(Bytes<Simd, Code>::kCenter),
+                                                load<Simd>(&span.offsets[row])));
     }
     add_panel<Simd>(span, fixed_point::unpack<Simd, Code>(span, cursor, panel), inputs,
                     span_start<Simd>(span.begin, columns), count, outputs);

@@ -10,51 +10,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
-#include <utility>
 
 #include "core/common.h"
 #include "cpu/gemm/dequant.h"
+#include "cpu/gemm/spans.h"
 #include "cpu/isa/vector.h"
 #include "cpu/kernels.h"
 #include "cpu/layout.h"
 
 namespace switchglu::cpu {
-
-/// The same place in each of several tiles.
-template <int kTiles>
-struct Cursor {
-  std::array<const std::byte*, kTiles> tiles = {};
-  std::ptrdiff_t at = 0;
-  std::ptrdiff_t lookahead = 0;  ///< from the bytes being read to those to prefetch
-  bool stops_in_l2 = false;      ///< see `Layout`
-
-  /// Returns where a row's element is, if the cursor is at sixteen of them.
-  [[nodiscard]] SWITCHGLU_INLINE const std::byte* row(int row, std::ptrdiff_t element_bytes) const {
-    return tiles[row / kTileRows] + at + row % kTileRows * element_bytes;
-  }
-
-  template <int kRows>
-  [[nodiscard]] SWITCHGLU_INLINE Cursor<kRows / kTileRows> microtile(int first_row) const {
-    Cursor<kRows / kTileRows> part{.at = at, .lookahead = lookahead, .stops_in_l2 = stops_in_l2};
-    for (int i = 0; i < kRows / kTileRows; ++i) part.tiles[i] = tiles[first_row / kTileRows + i];
-    return part;
-  }
-
-  SWITCHGLU_INLINE void prefetch(int bytes) const {
-    stops_in_l2 ? prefetch_to<2>(bytes) : prefetch_to<3>(bytes);
-  }
-
-  template <int kLocality>
-  SWITCHGLU_INLINE void prefetch_to(int bytes) const {
-    for (const std::byte* tile : tiles) {
-      for (int line = 0; line < bytes; line += kCacheLine) {
-        __builtin_prefetch(tile + at + lookahead + line, 0, kLocality);
-      }
-    }
-  }
-};
-
-using BlockCursor = Cursor<kBlockTiles>;
 
 template <class Simd>
 void copy_as_floats(const void* values, DType dtype, int count, float* to) {
@@ -82,7 +46,7 @@ void stage(const Layout& layout, const void* values, DType dtype, int first, int
            float* row) {
   copy_as_floats<Simd>(values, dtype, count, row + first);
   if constexpr (Codec::kIsScaled) {
-    using Decode = Decoder<Simd, typename Codec::Code>;
+    using Decode = Decoder<Simd, typename Codec::Element>;
     constexpr int kLeast =
         Codec::kHasSuperBlocks ? Codec::kSuperBlock.sub_block : Codec::kGroupSizes[0];
     static_assert(kLeast % Decode::kStep == 0 && kLeast % Simd::kLanes == 0);
@@ -177,15 +141,6 @@ class Microtile {
 // same however many rows and tokens share the registers, and whether the codes are read packed or
 // from a panel of floats.
 
-/// What a span has besides its codes.
-struct Span {
-  BlockRow scales;
-  BlockRow offsets;
-  bool has_offsets;
-  int begin, end;  ///< columns
-  int sum_at;      ///< where a staged row holds this span's sum
-};
-
 /// A span's decoded codes, laid out like tiles of float32 weights.
 struct alignas(kCacheLine) Panel {
   using Column = std::array<float, kTileRows>;
@@ -193,10 +148,6 @@ struct alignas(kCacheLine) Panel {
 };
 
 enum class Mode : std::uint8_t { kStream, kStreamIntoPanel, kFromPanel };
-
-/// Bytes of one column of a tile.
-template <class Code>
-inline constexpr int kColumnBytes = kTileRows * Code::kBits / 8;
 
 /// totals += scale * sums + offset * the span's sum of x, for the vector of rows at `row`
 template <class Simd>
@@ -288,140 +239,6 @@ template <class Simd>
   }
 }
 
-/// Reads a group's scales or offsets, which are `skip` bytes past the cursor.
-template <class Simd, class Codec>
-SWITCHGLU_INLINE void load_factors(const BlockCursor& cursor, int skip, DType dtype,
-                                   BlockRow& factors) {
-  visit_scale_type(typename Codec::ScaleTypes{}, dtype, [&]<class T>(T) {
-#pragma GCC unroll 16
-    for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
-      store<Simd>(&factors[row], load_as_floats<Simd, T>(cursor.row(row, sizeof(T)) + skip));
-    }
-  });
-}
-
-/// Sets a group's offsets from its scales and its zero points.
-template <class Simd>
-SWITCHGLU_INLINE void load_zero_points(const BlockCursor& cursor, const Layout& layout,
-                                       Span& span) {
-  constexpr int kWordRows = 8;
-  const auto lanes = []<std::uint32_t... kLane>(std::integer_sequence<std::uint32_t, kLane...>) {
-    return Words<Simd>{kLane...};
-  }(std::make_integer_sequence<std::uint32_t, Simd::kLanes>());
-#pragma GCC unroll 16
-  for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
-    Words<Simd> points = Words<Simd>{} + kSymmetricZeroPoint;
-    if (layout.has_zero_points()) {
-      const std::byte* words = cursor.row(row, 0) + layout.offsets_at;
-      const Words<Simd> rows = lanes + static_cast<std::uint32_t>(row % kTileRows);
-      const Words<Simd> low = Words<Simd>{} + load_unaligned<std::uint32_t>(words);
-      const Words<Simd> high = Words<Simd>{} + load_unaligned<std::uint32_t>(words + 4);
-      points = (rows < kWordRows ? low : high) >> rows % kWordRows * 4 & 15;
-    }
-    store<Simd>(&span.offsets[row], -load<Simd>(&span.scales[row]) * from_integers<Simd>(points));
-  }
-}
-
-/// A super-block's scales and integers for a block's rows. See formats/super_block.h.
-template <class Simd, SuperBlock kBlock>
-class SuperBlockRows {
- public:
-  SWITCHGLU_INLINE void read(const BlockCursor& cursor, const Layout& layout) {
-    [&]<int... kLane>(std::integer_sequence<int, kLane...>) __attribute__((always_inline)) {
-      for (int v = 0; v < kVectors; ++v) {
-        using Halves = Vector<std::uint16_t, 2 * Simd::kLanes>;
-        const auto both =
-            load_unaligned<Halves>(cursor.row(v * Simd::kLanes, SuperBlock::kScaleBytes));
-        const auto widen = [](const auto& halves) {
-          return load_as_floats<Simd, Float16>(&halves);
-        };
-        d_[v] = widen(__builtin_shufflevector(both, both, 2 * kLane...));
-        dmin_[v] = widen(__builtin_shufflevector(both, both, 2 * kLane + 1 ...));
-
-        const std::byte* words =
-            cursor.row(v * Simd::kLanes, SuperBlock::kIntegerBytes) + layout.offsets_at;
-        const auto first = load_unaligned<Words<Simd>>(words);
-        const auto second = load_unaligned<Words<Simd>>(words + sizeof first);
-        low_[v] = __builtin_shufflevector(first, second, 2 * kLane...);
-        high_[v] = __builtin_shufflevector(first, second, 2 * kLane + 1 ...);
-      }
-    }(std::make_integer_sequence<int, Simd::kLanes>());
-  }
-
-  SWITCHGLU_INLINE void expand(int sub_block, Span& span) const {
-#pragma GCC unroll 16
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats<Simd> scale =
-          d_[v] * from_integers<Simd>(kBlock.scale_of(low_[v], high_[v], sub_block));
-      store<Simd>(&span.scales[v * Simd::kLanes], scale);
-      store<Simd>(&span.offsets[v * Simd::kLanes],
-                  kBlock.has_minimums()
-                      ? -dmin_[v] * from_integers<Simd>(kBlock.minimum_of(high_[v], sub_block))
-                      : scale * static_cast<float>(-kBlock.middle));
-    }
-  }
-
- private:
-  static constexpr int kVectors = kBlockRows / Simd::kLanes;
-
-  std::array<Floats<Simd>, kVectors> d_, dmin_;
-  std::array<Words<Simd>, kVectors> low_, high_;
-};
-
-/// Calls `visitor(span, cursor)` for a block's spans in turn, with the cursor at their codes.
-template <class Simd, class Codec, class Visitor>
-SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) {
-  const Layout layout = block.layout;
-  [[maybe_unused]] const Format format = block.spec.format;
-
-  BlockCursor cursor{.stops_in_l2 = layout.prefetch_stops_in_l2};
-  for (int tile = 0; tile < kBlockTiles; ++tile) {
-    cursor.tiles[tile] = block.expert + block.tile(tile) * layout.tile_bytes;
-  }
-  const std::ptrdiff_t to_next_block = block.next - (cursor.tiles[0] + layout.tile_bytes);
-  Span span;
-  span.has_offsets = Codec::kHasOffsets;
-  span.sum_at = layout.columns;
-  if constexpr (!Codec::kIsScaled) span.scales.fill(1);
-
-  // Near its end, a tile prefetches for its counterpart in the next block.
-  const auto look_ahead = [&] {
-    const bool is_near_end = cursor.at + layout.prefetch_bytes >= layout.tile_bytes;
-    cursor.lookahead = layout.prefetch_bytes + (is_near_end ? to_next_block : 0);
-  };
-  __builtin_prefetch(block.expert + layout.global_scale_at);
-
-  constexpr int kSpan = Codec::kHasSuperBlocks ? Codec::kSuperBlock.sub_block : kMaxSpan;
-  [[maybe_unused]] SuperBlockRows<Simd, Codec::kSuperBlock> super_blocks;
-  for (int group = 0; group < layout.columns; group += layout.group_columns) {
-    if constexpr (Codec::kHasSuperBlocks) {
-      look_ahead();
-      cursor.prefetch(kTileRows * (SuperBlock::kScaleBytes + SuperBlock::kIntegerBytes));
-      super_blocks.read(cursor, layout);
-    } else if constexpr (Codec::kIsScaled) {
-      look_ahead();
-      cursor.prefetch(kCacheLine);
-      if (layout.codes_at > kCacheLine) cursor.prefetch(2 * kCacheLine);
-      load_factors<Simd, Codec>(cursor, 0, format.scale_type, span.scales);
-      if constexpr (Codec::kHasZeroPoints) {
-        load_zero_points<Simd>(cursor, layout, span);
-      } else if constexpr (Codec::kHasOffsets) {
-        load_factors<Simd, Codec>(cursor, layout.offsets_at, format.offset_type, span.offsets);
-      }
-    }
-    cursor.at += layout.codes_at;
-
-    const int group_end = group + layout.group_columns;
-    for (span.begin = group; span.begin < group_end; span.begin = span.end, ++span.sum_at) {
-      span.end = std::min(span.begin + kSpan, group_end);
-      if constexpr (!Codec::kIsScaled) look_ahead();
-      if constexpr (Codec::kHasSuperBlocks) super_blocks.expand((span.begin - group) / kSpan, span);
-      visitor(span, cursor);
-      cursor.at += std::ptrdiff_t{span.end - span.begin} * kColumnBytes<typename Codec::Code>;
-    }
-  }
-}
-
 /// Adds every span to the totals, streaming the first `kTokens` of the tokens. Each count is a
 /// function of its own because it needs every register.
 template <class Simd, class Codec, int kTokens>
@@ -429,13 +246,13 @@ template <class Simd, class Codec, int kTokens>
                                  BlockRow* totals) {
   constexpr Mode kMode = kTokens == kRegisterTokens<Simd> ? Mode::kStreamIntoPanel : Mode::kStream;
   Panel panel;
-  for_each_span<Simd, Codec>(
-      block, [&](const Span& span, const BlockCursor& cursor) __attribute__((always_inline)) {
-        add_span<Simd, typename Codec::Code, kTokens, kMode>(span, cursor, inputs, totals, &panel);
-        if (kMode == Mode::kStreamIntoPanel && count > kTokens) {
-          add_panel<Simd>(span, panel, inputs + kTokens, count - kTokens, totals + kTokens);
-        }
-      });
+  for_each_span<Simd, Codec>(block, [&](const Span& span,
+                                        const BlockCursor& cursor) __attribute__((always_inline)) {
+    add_span<Simd, typename Codec::Element, kTokens, kMode>(span, cursor, inputs, totals, &panel);
+    if (kMode == Mode::kStreamIntoPanel && count > kTokens) {
+      add_panel<Simd>(span, panel, inputs + kTokens, count - kTokens, totals + kTokens);
+    }
+  });
 }
 
 /// output = total * global scale + bias

@@ -12,7 +12,7 @@ struct Avx2 {
   static constexpr int kLanes = 8;
   static constexpr int kRegisters = 16;
   static constexpr float kE4M3Factor = 0x1p-8F;
-  static constexpr float kE2M1Factor = 0x1p25F;
+  static constexpr float kLevelFactor = 0x1p24F;
 
   using Floats = Vector<float, kLanes>;
   using Words = Vector<std::uint32_t, kLanes>;
@@ -41,13 +41,21 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
   }
 
-  /// One shuffle looks up four of a word's codes as signed bytes, twice their values. Another moves
-  /// the wanted byte to the top of the word.
-  static Floats e2m1(Words words, int i) {
-    const __m256i doubled = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12));
-    const Words codes = (words >> (i % 2 * 4)) & 0x0F0F0F0F;
-    const __m256i bytes = _mm256_shuffle_epi8(doubled, reinterpret_cast<__m256i>(codes));
+  static Words gather(const std::uint32_t* table, Words indices) {
+    return reinterpret_cast<Words>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table),
+                                                          reinterpret_cast<__m256i>(indices), 4));
+  }
+
+  static Words look_up(ByteTable table, Words bytes) {
+    return reinterpret_cast<Words>(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(reinterpret_cast<__m128i>(table)),
+                            reinterpret_cast<__m256i>(bytes)));
+  }
+
+  /// One shuffle looks up four of a word's codes. Another moves the wanted byte to the top of the
+  /// word.
+  static Floats level(ByteTable table, Words words, int i) {
+    const auto bytes = reinterpret_cast<__m256i>(look_up(table, words >> i % 2 * 4 & 0x0F0F0F0F));
     const Words to_top = ((Words{0, 4, 8, 12, 0, 4, 8, 12} + i / 2) << 24) | 0x808080;
     return _mm256_cvtepi32_ps(_mm256_shuffle_epi8(bytes, reinterpret_cast<__m256i>(to_top)));
   }
@@ -56,7 +64,6 @@ struct Avx2 {
 /// Neighbouring products are added in 16 bits, and stay there until a span ends.
 struct Avx2Integers : Avx2 {
   static constexpr int kDigitBits = 7;
-  static constexpr int kMaxCodeBits = 4;
   static constexpr int kMicroRows = kTileRows;
   static constexpr int kMicroTokens = 1;
   static constexpr int kInt8Tokens = 5;
@@ -85,12 +92,6 @@ struct Avx2Integers : Avx2 {
   static Words widen_sums(Sums sums) {
     return reinterpret_cast<Words>(
         _mm256_madd_epi16(reinterpret_cast<__m256i>(sums), _mm256_set1_epi16(1)));
-  }
-
-  static Words look_up(Vector<std::uint8_t, 16> table, Words bytes) {
-    return reinterpret_cast<Words>(
-        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(reinterpret_cast<__m128i>(table)),
-                            reinterpret_cast<__m256i>(bytes)));
   }
 };
 

@@ -5,7 +5,6 @@
 #include <immintrin.h>
 
 #include "cpu/isa/vector.h"
-#include "formats/codes.h"
 
 namespace switchglu::cpu {
 namespace {  // NOLINT(*-anonymous-namespace-in-header): see isa/vector.h
@@ -14,7 +13,7 @@ struct Avx512 {
   static constexpr int kLanes = 16;
   static constexpr int kRegisters = 32;
   static constexpr float kE4M3Factor = 0x1p-8F;
-  static constexpr float kE2M1Factor = 1;
+  static constexpr float kLevelFactor = 1;
   /// The masked forms compile to the plain ones, on which GCC 12 warns of an uninitialised value.
   static constexpr __mmask16 kAll = 0xFFFF;
 
@@ -47,11 +46,16 @@ struct Avx512 {
     return _mm512_maskz_cvtph_ps(kAll, _mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted));
   }
 
+  static Words gather(const std::uint32_t* table, Words indices) {
+    return reinterpret_cast<Words>(
+        _mm512_mask_i32gather_epi32(__m512i{}, kAll, reinterpret_cast<__m512i>(indices), table, 4));
+  }
+
   /// The permutation reads only the low four bits of each index.
-  static Floats e2m1(Words words, int i) {
+  static Floats level(ByteTable table, Words words, int i) {
     Floats values{};
 #pragma GCC unroll 16
-    for (int code = 0; code < kLanes; ++code) values[code] = E2M1Code::value(code);
+    for (int code = 0; code < kLanes; ++code) values[code] = table[code];
     return _mm512_maskz_permutexvar_ps(kAll, reinterpret_cast<__m512i>(words >> (4 * i)), values);
   }
 };

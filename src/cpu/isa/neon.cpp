@@ -13,7 +13,7 @@ struct Neon {
   static constexpr int kLanes = 4;
   static constexpr int kRegisters = 32;
   static constexpr float kE4M3Factor = 0x1p-8F;
-  static constexpr float kE2M1Factor = 0x1p25F;
+  static constexpr float kLevelFactor = 0x1p24F;
 
   using Floats = Vector<float, kLanes>;
   using Words = Vector<std::uint32_t, kLanes>;
@@ -37,11 +37,10 @@ struct Neon {
     return vcvt_f32_f16(vreinterpret_f16_u16(((codes & 0x7F) << 7) | (codes >> 7 << 15)));
   }
 
-  /// Looks up twice the value, as a signed byte at the top of the word. Other indices give zeros.
-  static Floats e2m1(Words words, int i) {
-    const int8x16_t doubled{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  /// Looks the byte up into the top of the word. Other indices give zeros.
+  static Floats level(ByteTable table, Words words, int i) {
     const Words indices = (words >> (4 * i) << 28 >> 4) | 0xFFFFFF;
-    return vcvtq_f32_s32(vreinterpretq_s32_s8(vqtbl1q_s8(doubled, vreinterpretq_u8_u32(indices))));
+    return vcvtq_f32_s32(vreinterpretq_s32_s8(vqtbl1q_s8(table, vreinterpretq_u8_u32(indices))));
   }
 
   static uint16x4_t shorts(const std::uint8_t* bytes) {

@@ -9,7 +9,7 @@ struct Portable {
   static constexpr int kLanes = 4;
   static constexpr int kRegisters = 16;
   static constexpr float kE4M3Factor = 1;
-  static constexpr float kE2M1Factor = 1;
+  static constexpr float kLevelFactor = 1;
 
   using Floats = Vector<float, kLanes>;
   using Words = Vector<std::uint32_t, kLanes>;
@@ -35,7 +35,11 @@ struct Portable {
     return halves;
   }
 
-  static Floats e2m1(Words words, int i) { return finite<2, 1>(words >> (4 * i)); }
+  static Floats level(ByteTable table, Words words, int i) {
+    Floats levels{};
+    for (int lane = 0; lane < kLanes; ++lane) levels[lane] = table[words[lane] >> 4 * i & 15];
+    return levels;
+  }
 
   /// `finite_minifloat` of each word's low bits.
   template <int kExponent, int kMantissa>

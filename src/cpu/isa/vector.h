@@ -8,7 +8,8 @@
 // extend(p)             kLanes 8- or 16-bit integers, each in a word
 // widen(p)              kLanes Float16, or finite E4M3 times kE4M3Factor, as floats
 // narrow(floats)        the bits of their nearest Float16
-// e2m1(words, i)        the value of each word's E2M1 code number i, times kE2M1Factor
+// level(t, words, i)    the byte of table t that each word's nibble i picks, times kLevelFactor
+// gather(p, indices)    optional: p[index] for each lane
 //
 // Each instruction set defines its `Simd` in an unnamed namespace, and every kernel is a template
 // over it. No kernel therefore has a symbol that the linker could share between two of them.
@@ -31,6 +32,8 @@ template <class Simd>
 using Floats = Vector<float, Simd::kLanes>;
 template <class Simd>
 using Words = Vector<std::uint32_t, Simd::kLanes>;
+
+using ByteTable = Vector<std::int8_t, 16>;
 
 /// The same integer, which the optimiser no longer knows: it cannot keep what was read at this
 /// index in a register, nor derive other indices from it.
@@ -63,6 +66,16 @@ SWITCHGLU_INLINE float sum_lanes(Floats<Simd> values) {
     for (int lane = 0; lane < half; ++lane) values[lane] += values[lane + half];
   }
   return values[0];
+}
+
+template <class Simd>
+SWITCHGLU_INLINE Words<Simd> gather(const std::uint32_t* table, Words<Simd> indices) {
+  if constexpr (requires { Simd::gather(table, indices); }) {
+    return Simd::gather(table, indices);
+  } else {
+    for (int lane = 0; lane < Simd::kLanes; ++lane) indices[lane] = table[indices[lane]];
+    return indices;
+  }
 }
 
 /// Returns the floats with these bits.

@@ -8,7 +8,6 @@ namespace {
 
 struct Vnni : Avx512 {
   static constexpr int kDigitBits = 8;
-  static constexpr int kMaxCodeBits = 8;
   static constexpr int kMicroRows = kBlockRows;
   static constexpr int kMicroTokens = 2;
   static constexpr int kInt8Tokens = 6;
@@ -28,7 +27,7 @@ struct Vnni : Avx512 {
 
   static Words widen_sums(Sums sums) { return sums; }
 
-  static Words look_up(Vector<std::uint8_t, 16> table, Words bytes) {
+  static Words look_up(ByteTable table, Words bytes) {
     return reinterpret_cast<Words>(
         _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, reinterpret_cast<__m128i>(table)),
                             reinterpret_cast<__m512i>(bytes)));

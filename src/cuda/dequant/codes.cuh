@@ -8,12 +8,13 @@
 //   magic_bias(odd)    what a converted value in an even or odd row has beyond the code's own
 //   kExponentBiasGap   the power of two by which a code's bare bits are too small as an operand
 
+#include <bit>
 #include <cstdint>
 #include <type_traits>
 
 #include "cuda/layout.h"
 #include "cuda/ptx/mma.cuh"
-#include "formats/codes.h"
+#include "formats/codec.h"
 
 namespace switchglu::cuda {
 
@@ -184,6 +185,47 @@ struct CodeConverter<Code, X, false, CodeFamily::kFloat> {
   }
 };
 
+/// Looks four codes up at once with byte permutations, in a table of the levels' low bytes and in
+/// one of their high bytes. See `looked_up_byte` for the codes' order.
+template <class Code, class X>
+struct CodeConverter<Code, X, false, CodeFamily::kTable> {
+  using Operand = std::conditional_t<sizeof(X) == 2, X, Float16>;
+  using Bits = HalfOps<Operand>;
+  static constexpr float magic_bias(bool /*odd*/) { return 0; }
+
+  __device__ static Packed2<Operand> pair(const std::uint32_t* words, int index) {
+    const std::uint32_t codes = words[index / 2 % 4] >> index / 8 * 16;
+    return {__byte_perm(look_up<0>(codes), look_up<8>(codes), index % 2 == 0 ? 0x5140 : 0x7362)};
+  }
+
+ private:
+  /// Returns the byte at `shift` of four levels as operands, which hold them exactly.
+  static constexpr std::uint32_t table_word(int first, int shift) {
+    std::uint32_t word = 0;
+    for (int i = 0; i < 4; ++i) {
+      const auto bits = std::bit_cast<std::uint32_t>(Code::kUnit * Code::kLevels[first + i]);
+      const std::uint32_t magnitude = ((bits & 0x7FFFFFFF) >> (23 - Bits::kMantissa)) -
+                                      ((127 - Bits::kExponentBias) << Bits::kMantissa);
+      const std::uint32_t half = bits == 0 ? 0 : magnitude | bits >> 31 << 15;
+      word |= (half >> shift & 0xFF) << 8 * i;
+    }
+    return word;
+  }
+
+  /// A permutation picks among eight bytes, by the low three bits of each code.
+  template <int kShift, int kFirst = 0>
+  __device__ static std::uint32_t look_up(std::uint32_t codes) {
+    constexpr std::uint32_t kLow = table_word(kFirst, kShift);
+    constexpr std::uint32_t kHigh = table_word(kFirst + 4, kShift);
+    const std::uint32_t bytes = __byte_perm(kLow, kHigh, codes);
+    if constexpr (kFirst + 8 < Code::kLevels.size()) {
+      return __byte_perm(bytes, look_up<kShift, 8>(codes), (codes >> 1 & 0x4444) | 0x3210);
+    } else {
+      return bytes;
+    }
+  }
+};
+
 /// Subtracts the zero points from 4-bit codes, exactly. A masked code is a subnormal 16-bit float,
 /// so one FMA does that, and leaves the difference too small by 2^`kTooSmall`.
 template <class X>
@@ -222,6 +264,40 @@ __device__ void load_words(std::uint32_t* words, std::uint32_t subtile) {
     const Vector vector = ptx::shared<Vector>(subtile + lane * sizeof(Vector))[i * kWarpSize];
 #pragma unroll
     for (int j = 0; j < kWords; ++j) words[i * kWords + j] = vector.words[j];
+  }
+}
+
+/// Gives lane t of each four the byte t of all four lanes' words.
+__device__ inline std::uint32_t transpose_bytes(std::uint32_t word) {
+  const unsigned lane = lane_index();
+  word = __byte_perm(word, __shfl_xor_sync(ptx::kFullMask, word, 2), lane & 2 ? 0x3276 : 0x5410);
+  return __byte_perm(word, __shfl_xor_sync(ptx::kFullMask, word, 1), lane & 1 ? 0x3715 : 0x6240);
+}
+
+/// Loads this lane's element codes of a subtile, which is number `index` of the K-tile at `start`.
+/// A whole warp calls this. A grid's points come from global memory, and stay in the L1 cache.
+template <class Codec>
+__device__ void load_codes(std::uint32_t* words, const KTileLayout& k_tile, std::uint32_t start,
+                           int index) {
+  using Code = typename Codec::Code;
+  const std::uint32_t subtile = start + k_tile.codes_start + index * subtile_bytes(Code::kBits);
+  if constexpr (Codec::kHasGrid) {
+    constexpr SuperBlock kBlock = Codec::kSuperBlock;
+    std::uint32_t run[Code::kBits];
+    load_words<Code::kBits>(run, subtile);
+    const int lane = lane_index();
+    const auto* header =
+        ptx::shared<std::uint32_t>(start) + (lane / 4 * 2 + lane % 2) * kBlock.words;
+    const std::uint32_t high = Code::high_bits(header[kBlock.indices_at / 32], kBlock.indices_at,
+                                               2 * index + lane / 2 % 2);
+    const auto gather = [](const std::uint32_t* table, std::uint32_t at) {
+      return __ldg(table + at);
+    };
+#pragma unroll
+    for (int vector = 0; vector < 4; ++vector)
+      words[vector] = transpose_bytes(Code::expand(run, high, vector, gather));
+  } else {
+    load_words<Code::kBits>(words, subtile);
   }
 }
 

@@ -23,13 +23,13 @@ template <class Config>
 class Dequantizer {
   using Codec = typename Config::Codec;
   using X = typename Config::X;
-  using Code = typename Codec::Code;
-  using Converter = CodeConverter<Code, X>;
+  using Code = typename Codec::Element;
+  using Converter = typename Config::Converter;
   using Bits = HalfOps<X>;
   static constexpr bool kIsUnsigned = Code::kFamily == CodeFamily::kUnsigned;
   /// Whether the scales, or unscaled weights, are exact in X, so that float32 is not needed.
   static constexpr bool kWorksInX =
-      Config::kIsSpecialized &&
+      Config::kIsSpecialized && Code::kFamily != CodeFamily::kTable &&
       (Config::kMagnitudeType == kDTypeOf<X> || Config::kMagnitudeType == DType::kE4M3 ||
        (Config::kMagnitudeType == DType::kE8M0 && Bits::kIsBFloat));
   static constexpr bool kUsesSubnormals = kWorksInX && Codec::kIsScaled;

@@ -36,6 +36,9 @@ struct GemmConfig {
   using X = XType;
   using Input = InputType;
   static constexpr int kBits = Codec::Code::kBits;
+  /// A lane has so many words of a subtile's element codes.
+  static constexpr int kWords = Codec::Element::kBits;
+  using Converter = CodeConverter<typename Codec::Element, X>;
   static constexpr int kTileK = tile_k(kBits);
   static constexpr bool kIsFp8 = std::is_same_v<Input, E4M3>;
   static constexpr bool kIsSymmetric = Served == ZeroPoints::kSymmetric;
@@ -70,7 +73,10 @@ struct GemmConfig {
 
   /// Returns the layout of a K-tile, with as many constants in it as the kernel has.
   SWITCHGLU_INLINE static KTileLayout k_tile(const Layout& layout) {
-    if constexpr (Codec::kHasSuperBlocks) return KTileLayout::of_super_blocks(kBits);
+    if constexpr (Codec::kHasSuperBlocks) {
+      constexpr KTileLayout kSuperBlocks = KTileLayout::of_super_blocks(kBits, Codec::kSuperBlock);
+      return kSuperBlocks;
+    }
     constexpr DType kOffsetType = kLoadsZeroPoints ? DType::kUInt8 : kMagnitudeType;
     constexpr KTileLayout kFixed(
         kBits, GroupSize, kMagnitudeType,
@@ -125,16 +131,18 @@ struct ScaleFragment {
     const int pair = lane_index() / 4;
 #pragma unroll
     for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
-      const std::uint32_t start = k_tiles + n_tile * n_tile_stride;
-      const uint2 halves = ptx::shared<uint2>(start)[pair];
-      const uint4 integers = ptx::shared<uint4>(start + k_tile.offsets_start)[pair];
-      const float2 even = Packed2<Float16>{halves.x}.floats();
-      const float2 odd = Packed2<Float16>{halves.y}.floats();
+      const uint2* both =
+          ptx::shared<uint2>(k_tiles + n_tile * n_tile_stride) + pair * kBlock.words;
+      SuperBlock::Header<std::uint32_t> headers[2] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * kBlock.words; ++i) {
+        const uint2 words = both[i / 2];
+        headers[i / kBlock.words][i % kBlock.words] = i % 2 == 0 ? words.x : words.y;
+      }
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const int index = first_step + step;
-        const ScaleAndOffset a = kBlock.expand(even.x, even.y, integers.x, integers.y, index);
-        const ScaleAndOffset b = kBlock.expand(odd.x, odd.y, integers.z, integers.w, index);
+        const ScaleAndOffset a = kBlock.expand(headers[0], first_step + step);
+        const ScaleAndOffset b = kBlock.expand(headers[1], first_step + step);
         scales[n_tile][step] = {a.scale, b.scale};
         offsets[n_tile][step] = {a.offset, b.offset};
       }
@@ -209,7 +217,7 @@ struct ScaleFragment {
   /// x.
   __device__ void scale_into(float& sum, int n_tile, int step, bool odd, float dot,
                              float x_sum) const {
-    using Converter = CodeConverter<typename Codec::Code, X>;
+    using Converter = typename Config::Converter;
     if constexpr (Codec::kHasOffsets) sum = fmaf(offset<Converter>(n_tile, step, odd), x_sum, sum);
     sum = fmaf(scale(n_tile, step, odd), dot, sum);
   }

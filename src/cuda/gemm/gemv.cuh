@@ -34,7 +34,7 @@ template <class Config>
 class GemvMainLoop {
   using Codec = typename Config::Codec;
   using X = typename Config::X;
-  using Converter = CodeConverter<typename Codec::Code, X>;
+  using Converter = typename Config::Converter;
   using W = typename Converter::Operand;
   static constexpr int kKTileSteps = Config::kTileK / Config::kScaleK;
   static constexpr int kSubtiles = subtiles_per_k_tile(Config::kBits);
@@ -68,10 +68,9 @@ class GemvMainLoop {
 #pragma unroll
     for (int subtile = 0; subtile < kMmaTokens / kSubtileSteps; ++subtile) {
       if (subtile % kSubtiles == 0 && subtile > 0 && subtile / kSubtiles >= count) break;
-      std::uint32_t words[Config::kBits];
-      load_words<Config::kBits>(words, k_tiles + subtile / kSubtiles * k_tile.bytes +
-                                           k_tile.codes_start +
-                                           subtile % kSubtiles * subtile_bytes(Config::kBits));
+      std::uint32_t words[Config::kWords];
+      load_codes<Codec>(words, k_tile, k_tiles + subtile / kSubtiles * k_tile.bytes,
+                        subtile % kSubtiles);
 #pragma unroll
       for (int step = subtile * kSubtileSteps; step < (subtile + 1) * kSubtileSteps; ++step) {
         float all[4] = {};

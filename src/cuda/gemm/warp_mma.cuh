@@ -33,7 +33,7 @@ template <class Config, int kNTiles, int kTokenMmas>
 class WarpMma {
   using Codec = typename Config::Codec;
   using X = typename Config::X;
-  using Converter = CodeConverter<typename Codec::Code, X>;
+  using Converter = typename Config::Converter;
   using W = typename Converter::Operand;
   static constexpr int kSteps = kSubtileK / Config::kScaleK;  // scale steps in a subtile
   static constexpr int kMmas = Config::kScaleK / 16;          // in a scale step
@@ -74,12 +74,11 @@ class WarpMma {
   template <int kUsedMmas>
   __device__ void add_subtile(const KTileLayout& k_tile, const Operands& operands,
                               const Scales& scales, int index) {
-    std::uint32_t words[kNTiles][Config::kBits];
+    std::uint32_t words[kNTiles][Config::kWords];
 #pragma unroll
     for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
-      load_words<Config::kBits>(words[n_tile], operands.k_tiles + n_tile * operands.n_tile_stride +
-                                                   k_tile.codes_start +
-                                                   index * subtile_bytes(Config::kBits));
+      load_codes<Codec>(words[n_tile], k_tile, operands.k_tiles + n_tile * operands.n_tile_stride,
+                        index);
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {

@@ -48,7 +48,7 @@ class WarpTile {
   /// The codes and scales of some columns of both N-tiles.
   struct Weights {
     Scales scales;
-    std::uint32_t codes[kWarpNTiles][kSubtiles * Config::kBits];
+    std::uint32_t codes[kWarpNTiles][kSubtiles * Config::kWords];
   };
 
   float accumulators[kWarpNTiles][kTileM / 2];  ///< set only as far as the main loop is wide
@@ -84,9 +84,8 @@ class WarpTile {
     for (int i = 0; i < kSubtiles * kWarpNTiles; ++i) {
       const int n_tile = i % kWarpNTiles;
       const int subtile = i / kWarpNTiles;
-      load_words<Config::kBits>(weights.codes[n_tile] + subtile * Config::kBits,
-                                k_tiles + n_tile * k_tile_.bytes + k_tile_.codes_start +
-                                    (first + subtile) * subtile_bytes(Config::kBits));
+      load_codes<typename Config::Codec>(weights.codes[n_tile] + subtile * Config::kWords, k_tile_,
+                                         k_tiles + n_tile * k_tile_.bytes, first + subtile);
     }
     return weights;
   }
