@@ -8,9 +8,9 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+from ..report import print_header, print_row
 from .engine import WORKLOADS, Engine
 from .models import MODELS
-from .report import print_header, print_row
 
 PLUGIN = {"stock": "0", "switchglu": "1"}
 # Routing counts as spread if each expert gets between these multiples of its share of a prefill.

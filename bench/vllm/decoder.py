@@ -8,9 +8,9 @@ from pathlib import Path
 
 from switchglu.cli.bench_model import Settings, Source, Workload
 
+from ..report import print_header, print_row
 from .engine import NEW_TOKENS, PROMPT, Engine
 from .models import DECODER_MODELS
-from .report import print_header, print_row
 
 # vLLM refuses to start unless its cache has a recurrent state for each sequence. Decoding does not
 # use the delta-net's prefill kernel, whose default takes minutes to compile.

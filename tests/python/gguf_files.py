@@ -5,46 +5,24 @@ import pytest
 
 gguf = pytest.importorskip("gguf")
 
-# Where a block has its float16 scales, and a size for them that keeps the weights near 0.05.
-SCALES = {
-    "Q4_0": ([0], 1e-2),
-    "Q4_1": ([0, 2], 5e-3),
-    "Q5_0": ([0], 5e-3),
-    "Q5_1": ([0, 2], 3e-3),
-    "Q8_0": ([0], 7e-4),
-    "Q2_K": ([80, 82], 3e-3),
-    "Q3_K": ([108], 1e-3),
-    "Q4_K": ([0, 2], 2e-4),
-    "Q5_K": ([0, 2], 1e-4),
-    "Q6_K": ([208], 4e-5),
-    "IQ4_NL": ([0], 1e-3),
-    "IQ4_XS": ([0], 6e-5),
-    "IQ3_S": ([0], 6e-4),
-    "IQ3_XXS": ([0], 6e-4),
-    "IQ2_S": ([0], 1.5e-3),
-    "IQ2_XS": ([0], 1.5e-3),
-    "IQ2_XXS": ([0], 1.5e-3),
-}
-TYPES = [*SCALES, "MXFP4", "F32", "F16", "BF16"]
+from bench.llama_cpp.blocks import HALVES, random_blocks  # noqa: E402
+
+QUANTIZED = [*HALVES, "MXFP4"]
+TYPES = [*QUANTIZED, "F32", "F16", "BF16"]
 EXPERTS, HIDDEN, WIDTH, HEAD, VOCABULARY = 4, 256, 512, 64, 300
 
 
 def random_tensor(rng, name, shape):
-    """Returns the stored bytes and their values. Every bit but a scale's is random."""
+    """Returns the stored bytes and their values."""
     kind = gguf.GGMLQuantizationType[name]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     if weights == 1:
         stored = gguf.quantize(rng.normal(0, 0.05, shape).astype("f4"), kind).view(np.uint8)
         return stored, gguf.dequantize(stored, kind)
-    blocks = rng.integers(256, size=(np.prod(shape) // weights, size), dtype=np.uint8)
-    if name == "MXFP4":
-        blocks[:, 0] = rng.integers(119, 123, len(blocks))
-    places, scale = SCALES.get(name, ([], 0))
-    for at in places:
-        halves = rng.uniform(-scale, scale, (len(blocks), 1)).astype(np.float16)
-        blocks[:, at : at + 2] = halves.view(np.uint8)
-    stored = blocks.reshape(*shape[:-1], -1)
-    return stored, gguf.dequantize(stored, kind) if name in TYPES else None
+    if name not in TYPES:
+        return np.zeros((*shape[:-1], shape[-1] // weights * size), np.uint8), None
+    stored = random_blocks(rng, name, np.prod(shape) // weights, 0.05).reshape(*shape[:-1], -1)
+    return stored, gguf.dequantize(stored, kind)
 
 
 def write_model(path, types, *, keys=None, dequantized=False, architecture="qwen3moe", **options):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import oracle
-from gguf_files import EXPERTS, HIDDEN, SCALES, TYPES, byte_level_keys, write_model
+from gguf_files import EXPERTS, HIDDEN, QUANTIZED, TYPES, byte_level_keys, write_model
 from switchglu import Model, SwitchGLU
 from switchglu._hub import find_model
 from switchglu.text import Prompter
@@ -47,7 +47,7 @@ class TestTypes:
             np.testing.assert_allclose(ours.logits(prompt), theirs.logits(prompt), atol=2e-4)
 
 
-@pytest.mark.parametrize("name", [*SCALES, "MXFP4"])
+@pytest.mark.parametrize("name", QUANTIZED)
 def test_a_layer_takes_at_most_a_tenth_more_than_it_is_stored_in(name, path, device):
     from gguf import GGUFReader
 

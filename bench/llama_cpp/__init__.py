@@ -1,0 +1,1 @@
+"""switchglu beside llama.cpp, on one GGUF file."""
