@@ -80,6 +80,13 @@ def find_model(
     )
 
 
+def find_layers(name: str | os.PathLike[str]) -> bytes:
+    """The path for loading a layer. Of the hub's names, only owner/name:TAG is downloaded."""
+    if isinstance(name, str) and _GGUF_ID.fullmatch(name):
+        return os.fsencode(find_model(name))
+    return os.fsencode(_only_gguf(Path(os.fsdecode(name))) or name)
+
+
 def _models_among(names: Iterable[str]) -> list[str]:
     """The GGUF files that are a model, or its first part."""
     return sorted(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypedDict, Ty
 from . import _core
 from ._arguments import dtype_name, json_object, text, to_int
 from ._arrays import is_on, to_host
+from ._hub import find_layers
 from .ops import RoutingRule, fields_of
 
 if TYPE_CHECKING:
@@ -223,12 +224,12 @@ class SwitchGLU(Loaded[_core.Layer]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], prefix: str, **keywords: Unpack[Keywords]) -> Self:
-        """Loads the layer named `prefix` from a checkpoint folder or one .safetensors file.
+        """Loads the layer named `prefix` from a checkpoint folder, a .safetensors or a GGUF file.
 
         The keywords are those of `from_weights`. What they leave as None comes from config.json
         or the file's metadata, or else from the tensors' shapes.
         """
-        build = partial(_core.Layer.load, os.fsencode(path), text("prefix", prefix))
+        build = partial(_core.Layer.load, find_layers(path), text("prefix", prefix))
         return cls._make(build, keywords)
 
     @classmethod
@@ -361,7 +362,7 @@ class MoeBlock(Loaded[_core.Block]):
         Without a `rule`, the model's family and config.json give it.
         """
         fields = None if rule is None else fields_of(rule)
-        build = partial(_core.Block.load, os.fsencode(path), text("prefix", prefix), fields)
+        build = partial(_core.Block.load, find_layers(path), text("prefix", prefix), fields)
         return cls._make(build, keywords)
 
     @classmethod

@@ -5,6 +5,7 @@
 //     MLX      weight, scales and any biases, in any of its formats
 //     FP8      weight in E4M3, times the whole table's one `weight_scale`
 //     NVFP4    weight and weight_scale, times the whole table's one `weight_scale_2`
+//     GGUF     ggml's blocks
 
 #include "checkpoint/ngram_table.h"
 
@@ -63,7 +64,10 @@ MappedTable::MappedTable(const Checkpoint& checkpoint, const std::string& name, 
       factor = import_floats(weights, scale, 1, {{1}, {}}).front();
   }
   std::set<std::string, std::less<>> modules{name};
-  if (weights.contains(name + ".weight")) {
+  if (const std::string_view type = importers::ggml_suffix({weights, {}, name}); !type.empty()) {
+    if (factor) refuse("{} has ggml's blocks, and so no place for a scale", name);
+    add_blocks(checkpoint, name, type, access);
+  } else if (weights.contains(name + ".weight")) {
     add_shard(checkpoint, name, factor, access);
   } else {
     const std::string stem =
@@ -121,16 +125,38 @@ void MappedTable::add_shard(const Checkpoint& checkpoint, const std::string& nam
       refuse("{} has shape {}: expected {} rows of {} bytes", part.name, to_string(part->shape),
              spec.rows, row_bytes);
     }
-    shard.table.stored.*member = importers::bytes_of(part);
-    if (const std::optional<MappedFile> file = checkpoint.file_of(*part)) {
-      if (access == Access::kRandom) file->expect_random_reads(part->data, part->bytes());
-      shard.parts.push_back({keep(*file), importers::bytes_of(part), row_bytes});
-    } else {
-      shard.table.stored.*member = copies_.emplace_back(importers::host_bytes(part)).data();
-    }
+    attach(shard, {member, row_bytes}, checkpoint, part, access);
   }
   rows_ += spec.rows;
   shards_.push_back(shard);
+}
+
+void MappedTable::add_blocks(const Checkpoint& checkpoint, const std::string& name,
+                             std::string_view type, Access access) {
+  const Scheme scheme;
+  const importers::Source source{checkpoint.tensors(), scheme, name};
+  const Module module = importers::from_ggml(source);
+  const Part blocks = source.find(type);
+  if (module.bias || module.columns != columns_)
+    refuse("{} has shape {}: expected rows of {} weights alone", blocks.name,
+           to_string(blocks->shape), columns_);
+  const ggml::Converter converter(type);
+  Shard& shard = shards_.emplace_back(
+      Shard{.first_row = 0, .table = {converter.format(), {}}, .converter = converter});
+  attach(shard, {&StoredMatrix::codes, blocks->shape[1]}, checkpoint, blocks, access);
+  rows_ = blocks->shape[0];
+}
+
+void MappedTable::attach(Shard& shard, const StoredPart& stored, const Checkpoint& checkpoint,
+                         const Part& part, Access access) {
+  const std::byte*& data = shard.table.stored.*stored.member;
+  if (const std::optional<MappedFile> file = checkpoint.file_of(*part)) {
+    if (access == Access::kRandom) file->expect_random_reads(part->data, part->bytes());
+    data = importers::bytes_of(part);
+    shard.parts.push_back({keep(*file), data, stored.row_bytes});
+  } else {
+    data = copies_.emplace_back(importers::host_bytes(part)).data();
+  }
 }
 
 std::size_t MappedTable::keep(const MappedFile& file) {
@@ -154,9 +180,22 @@ void MappedTable::prefetch(std::int64_t row) const {
 void MappedTable::read(std::int64_t row, DType dtype, void* rows, std::int64_t place) const {
   const int vectors = columns_ / Dequantize::kVector;
   const Shard& shard = shard_of(row);
-  const Dequantize& table = shard.table;
+  Dequantize table = shard.table;
+  row -= shard.first_row;
+  std::array<std::vector<std::byte>, 3> converted;
+  if (const auto& converter = shard.converter) {
+    const int count = columns_ / converter->type().weights;
+    const std::byte* blocks =
+        table.stored.codes + std::exchange(row, 0) * count * converter->type().bytes;
+    for (std::size_t i = 0;
+         const auto& [member, bytes] : parts_of({table.format, 1, 1, columns_})) {
+      converted[i].resize(bytes);
+      converter->write(i, blocks, count, converted[i].data());
+      table.stored.*member = converted[i++].data();
+    }
+  }
   for (int vector = 0; vector < vectors; ++vector) {
-    const std::int64_t index = (row - shard.first_row) * vectors + vector;
+    const std::int64_t index = row * vectors + vector;
     const auto values = visit_codec(table.format, [&]<class Codec>(Codec) {
       if constexpr (std::is_same_v<Codec, Fp8>) {
         Dequantize alone = table;

@@ -7,8 +7,11 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/importers/ggml.h"
+#include "checkpoint/module.h"
 #include "families/model_spec.h"
 #include "formats/quantizer.h"
+#include "formats/stored_layer.h"
 
 namespace switchglu {
 
@@ -50,10 +53,17 @@ class MappedTable {
     std::int64_t first_row;
     Dequantize table;
     std::vector<MappedPart> parts = {};
+    /// If set, the table's "codes" are ggml's blocks, which are converted as a row is read.
+    std::optional<ggml::Converter> converter = {};
   };
 
   void add_shard(const Checkpoint& checkpoint, const std::string& name, std::optional<float> factor,
                  Access access);
+  void add_blocks(const Checkpoint& checkpoint, const std::string& name, std::string_view type,
+                  Access access);
+  /// Points a member of the shard at a tensor in its file, or else at a copy.
+  void attach(Shard& shard, const StoredPart& stored, const Checkpoint& checkpoint,
+              const Part& part, Access access);
   /// Returns the index in `files_`, after appending the file if it is new.
   std::size_t keep(const MappedFile& file);
   [[nodiscard]] const Shard& shard_of(std::int64_t row) const;

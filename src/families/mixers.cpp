@@ -223,7 +223,8 @@ std::vector<decltype(LayerSpec::mixer)> read_mixers(const ModelConfig& config, i
       .needs_qkv_bias = config.has_bias("self_attn.q_proj"),
       .needs_output_bias = config.has_bias("self_attn.o_proj"),
       .has_output_gate = traits.has_output_gate,
-      .interleaves_rope = gguf_traits(config).interleaves_rope};
+      .interleaves_rope = gguf_traits(config).interleaves_rope,
+      .splits_indexer = config.is_gguf()};
   usual.scale = traits.reads_multipliers ? positive("attention_multiplier", 1)
                                          : 1 / std::sqrt(static_cast<float>(usual.heads.head_dim));
   const int layers = config.find({"num_hidden_layers"}).count(kMaxLayers);

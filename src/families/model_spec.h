@@ -44,6 +44,7 @@ struct AttentionSpec {
   bool has_output_gate = false;
   /// Whether the checkpoint has the two rows of each RoPE pair side by side.
   bool interleaves_rope = false;
+  bool splits_indexer = false;   ///< whether its queries and its key have a matrix each
   bool norms_values = false;     ///< without weights
   bool values_are_keys = false;  ///< as they are before their norm and RoPE
   std::optional<IndexShape> index = {};

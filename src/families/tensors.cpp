@@ -32,10 +32,15 @@ class TensorList {
     }
     if (spec.has_sinks) add("self_attn", {{"sinks", kValues, spec.heads.num_heads}});
     if (const auto& index = spec.index) {
-      add("self_attn.indexer",
-          {{"index_qk_proj", kMatrix, (index->heads + 1) * index->head_dim, hidden_},
-           {"q_layernorm.weight", kNorm, index->head_dim},
-           {"k_layernorm.weight", kNorm, index->head_dim}});
+      const int queries = index->heads * index->head_dim;
+      if (spec.splits_indexer) {
+        add("self_attn.indexer",
+            {{"q_proj", kMatrix, queries, hidden_}, {"k_proj", kMatrix, index->head_dim, hidden_}});
+      } else {
+        add("self_attn.indexer", {{"index_qk_proj", kMatrix, queries + index->head_dim, hidden_}});
+      }
+      add("self_attn.indexer", {{"q_layernorm.weight", kNorm, index->head_dim},
+                                {"k_layernorm.weight", kNorm, index->head_dim}});
     }
   }
 

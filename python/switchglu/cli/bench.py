@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import _core
+from .._files import is_gguf
 from .._hub import find_model
 from . import bench_layer, bench_model, models, options
 from .shapes import DEFAULT_SHAPE, MODELS, SHAPES, is_random_model
@@ -98,7 +99,7 @@ def bench(
         other = f"{_first_flag(for_layer)} is for one layer" if for_layer else "there is no --model"
         raise ValueError(f"{_first_flag(for_model)} is for a whole model, but {other}")
 
-    if model is not None and not for_layer and (for_model or not Path(model).is_file()):
+    if model is not None and not for_layer and (for_model or not _is_layer_file(Path(model))):
         source = bench_model.Source(
             model, device, dtype, bits, group_size, mode, batch_invariant, act_bits
         )
@@ -123,6 +124,10 @@ def bench(
     bench_layer.bench_layer(
         subject, counts, device, dtype, skewed, batch_invariant, act_bits, as_json
     )
+
+
+def _is_layer_file(path: Path) -> bool:
+    return path.is_file() and not is_gguf(path)
 
 
 def _given(**values: Any) -> dict[str, Any]:

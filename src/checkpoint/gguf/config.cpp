@@ -50,6 +50,14 @@ constexpr auto kSettings = std::to_array<Renaming>({
     {"ssm.state_size", "linear_key_head_dim"},
     {"ssm.group_count", "linear_num_key_heads"},
     {"ssm.time_step_rank", "linear_num_value_heads"},
+    {"hyper_connection.count", "hc_count"},
+    {"hyper_connection.low_rank", "hc_lowrank"},
+    {"attention.indexer.head_count", "indexer_n_heads"},
+    {"attention.indexer.key_length", "indexer_head_dim"},
+    {"attention.indexer.top_k", "indexer_budget"},
+    {"ple.ngram_size", "ngram_size"},
+    {"ple.heads_per_ngram", "heads_per_ngram"},
+    {"ple.conv_kernel", "ple_conv_kernel_size"},
 });
 
 constexpr auto kRopeScaling = std::to_array<Renaming>({
@@ -116,6 +124,8 @@ class ConfigWriter {
     add_delta_nets();
     traits_.has_global_heads ? add_global_heads() : add_rope();
     add_generation();
+    if (traits_.has_indexer) add_indexer();
+    if (!own("ple.layers").is_empty()) add_ngrams();
     return config_;
   }
 
@@ -187,6 +197,35 @@ class ConfigWriter {
       for (const bool is_linear : read_flags(list))
         config_["layer_types"].push_back(is_linear ? "linear_attention" : "full_attention");
     }
+  }
+
+  /// Some releases of the converter write only zeros, which leave the family's own ratio.
+  void add_indexer() {
+    const Json ratios = own("attention.compress_ratios");
+    for (const Json& ratio : ratios.is_list() ? ratios.elements() : std::vector{ratios}) {
+      if (ratio.is_empty()) continue;
+      if (config_.emplace("indexer_compress_ratio", ratio.integer()).first.value() !=
+          ratio.integer())
+        ratios.reject("one ratio for all the layers that have an indexer");
+    }
+  }
+
+  void add_ngrams() {
+    const std::vector<Json> layers = own("ple.layers").elements();
+    const auto table = files_.tensors.find(fmt::format("{}.weight", kNgramTable));
+    if (layers.size() != 1 || layers[0].integer() < 0 || layers[0].integer() >= layers_)
+      own("ple.layers").reject("one layer, since a file has one n-gram table");
+    if (table == files_.tensors.end()) refuse("{} has no {}.weight", files_.name, kNgramTable);
+    const std::int64_t heads = (own("ple.ngram_size").count(kMaxWidth) - 1) *
+                               std::int64_t{own("ple.heads_per_ngram").count(kMaxWidth)};
+    config_.erase("hidden_size_per_layer_input");
+    config_.update(
+        {{"ple_layer_ids", {layers[0].integer() + 1}},
+         {"ple_embed_dim", heads * own("embedding_length_per_layer_input").count(kMaxWidth)},
+         {"make_ngram_vocab_size_divisible_by", table->second.outermost}});
+    // The n-grams restart at the first of the end tokens.
+    json& ends = config_["eos_token_id"];
+    ends.insert(ends.begin(), own("ple.eos_token_id").integer());
   }
 
   void add_rope() {

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/safetensors.h"
@@ -16,6 +17,8 @@
 namespace switchglu::gguf {
 
 struct Files;
+
+inline constexpr std::string_view kNgramTable = "per_layer_token_embd";
 
 /// Goes by a file's first bytes as well as its name, since Ollama's files have no extension.
 bool is_gguf(const std::filesystem::path& path);

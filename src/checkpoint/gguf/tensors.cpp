@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstring>
+#include <span>
 #include <utility>
 
 #include "checkpoint/gguf/file.h"
@@ -20,6 +21,21 @@ namespace switchglu::gguf {
 namespace {
 
 using Renamings = std::map<std::string, std::string, std::less<>>;
+
+void add_hyper_connection(Renamings& names, const std::string& from, const std::string& to) {
+  names.insert({{from + "_norm", to + ".hc_norm"},
+                {from + "_down", to + ".input_mix_weight_down"},
+                {from + "_up", to + ".input_mix_weight_up"},
+                {from + "_inject", to + ".block_inject_weight"}});
+}
+
+/// Returns the names outside the layers.
+Renamings model_names() {
+  Renamings names{
+      {"token_embd", "model.embed_tokens"}, {"output_norm", "model.norm"}, {"output", "lm_head"}};
+  add_hyper_connection(names, "output_hc", "model.hyper_connection_mixer");
+  return names;
+}
 
 /// Returns the names inside a layer, of modules or else of whole tensors.
 Renamings layer_names(const Family& family) {
@@ -41,11 +57,23 @@ Renamings layer_names(const Family& family) {
                   {"ssm_dt.bias", "linear_attn.dt_bias"},
                   {"ssm_norm", "linear_attn.norm"},
                   {"ssm_out", "linear_attn.out_proj"},
+                  {"indexer.q_proj", "self_attn.indexer.q_proj"},
+                  {"indexer.k_proj", "self_attn.indexer.k_proj"},
+                  {"indexer.q_norm", "self_attn.indexer.q_layernorm"},
+                  {"indexer.k_norm", "self_attn.indexer.k_layernorm"},
+                  {"ple_key", "ple.key_proj"},
+                  {"ple_value", "ple.value_proj"},
+                  {"ple_norm_key", "ple.norm_key"},
+                  {"ple_norm_query", "ple.norm_query"},
+                  {"ple_norm_conv", "ple.norm_conv"},
+                  {"ple_conv1d", "ple.conv1d"},
                   {"post_attention_norm", "post_attention_layernorm"},
                   {"ffn_norm", "post_attention_layernorm"},
                   {"ffn_gate_inp", tensors.router},
                   {"exp_probs_b.bias", tensors.selection_bias},
                   {"ffn_gate_inp_shexp", "mlp.shared_expert_gate"}};
+  add_hyper_connection(names, "hc_attn", "attn_hyper_connection");
+  add_hyper_connection(names, "hc_ffn", "mlp_hyper_connection");
   const bool is_plural = std::ranges::count(tensors.modules, "mlp.shared_experts.up_proj") > 0;
   for (const std::string part : {"gate", "up", "down"}) {
     names["ffn_" + part] = fmt::format("mlp.{}_proj", part);
@@ -78,9 +106,10 @@ std::pair<std::string_view, std::string_view> cut(std::string_view name) {
 /// A name that is not known stays, so that the loader refuses it.
 std::string renamed(const Renamings& names, std::string_view name, std::string_view otherwise) {
   if (const auto whole = names.find(name); whole != names.end()) return whole->second;
-  const auto [module, suffix] = cut(name);
-  const auto found = names.find(module);
-  return found == names.end() ? join_name(otherwise, name) : join_name(found->second, suffix);
+  const std::size_t dot = name.rfind('.');
+  const auto found = names.find(name.substr(0, dot));
+  return found == names.end() ? join_name(otherwise, name)
+                              : join_name(found->second, name.substr(dot + 1));
 }
 
 Tensor rows_of(Tensor tensor, std::int64_t first, std::int64_t count) {
@@ -102,32 +131,82 @@ class Translator {
     if (const auto layer = parse_number<unsigned>(number); first == "blk" && layer) {
       // The layers after the last predict further tokens.
       if (*layer < spec_.layers.size()) add_to_layer(static_cast<int>(*layer), own, tensor);
+    } else if (first == kNgramTable) {
+      add_ngram_table(rest, tensor);
     } else if (first != "rope_freqs" ||
                !spec_.family.decoder.value_or(DecoderTraits{}).has_global_heads) {
-      const Renamings names{{"token_embd", "model.embed_tokens"},
-                            {"output_norm", "model.norm"},
-                            {"output", "lm_head"}};
-      store(renamed(names, name, "model"), tensor);
+      store(renamed(model_names(), name, "model"), tensor);
     }
   }
 
  private:
+  /// Modules and their rows.
+  using Merged = std::vector<std::pair<std::string, int>>;
+
+  /// Returns the matrices that the converter has put one above the other, if `module` has several.
+  [[nodiscard]] Merged merged_in(std::string_view module, const LayerSpec& layer) const {
+    if (module == "hc_attn_down_inject" || module == "hc_ffn_down_inject") {
+      const std::string stem(module.substr(0, module.find("_down")));
+      return {{stem + "_down", spec_.low_rank}, {stem + "_inject", spec_.streams}};
+    }
+    if (const auto* spec = std::get_if<AttentionSpec>(&layer.mixer);
+        spec != nullptr && module == "attn_qkv") {
+      return {{"attn_q", spec->q_proj_size()},
+              {"attn_k", spec->kv_size()},
+              {"attn_v", spec->kv_size()}};
+    }
+    if (const auto* spec = std::get_if<DeltaNetSpec>(&layer.mixer)) {
+      const DeltaHeads& heads = spec->heads;
+      if (module == "attn_qkv_gate")
+        return {{"attn_qkv", heads.channels()}, {"attn_gate", heads.value_size()}};
+      if (module == "ssm_beta_alpha")
+        return {{"ssm_beta", heads.value_heads}, {"ssm_alpha", heads.value_heads}};
+    }
+    return {};
+  }
+
+  /// The hash's constants are in the metadata, since the converter makes floats of all tensors.
+  void add_ngram_table(std::string_view suffix, const Tensor& table) {
+    const auto layer = std::ranges::find_if(
+        spec_.layers, [](const LayerSpec& each) { return each.ngrams.has_value(); });
+    if (layer == spec_.layers.end())
+      refuse("{} has {}, but no ple.layers", files_.name, kNgramTable);
+    const std::string module =
+        fmt::format("model.layers.{}.ple.ple_embedding", layer - spec_.layers.begin());
+    store(fmt::format("{}.ngram_embedding.{}", module, suffix), table);
+    if (suffix != "weight") return;
+    for (const auto& [own, name] : {std::pair{"layer_multipliers", "layer_multipliers"},
+                                    {"head_offsets", "ngram_heads_offsets"},
+                                    {"head_vocab_sizes", "ngram_heads_vocab_sizes"}}) {
+      const std::string key =
+          fmt::format("{}.ple.{}", files_.metadata.value("general.architecture", ""), own);
+      const nlohmann::json list = files_.metadata.value(key, nlohmann::json());
+      if (!list.is_array() || !std::ranges::all_of(list, &nlohmann::json::is_number_integer))
+        refuse("{}: {} is not a list of integers", files_.name, key);
+      const std::vector<std::int64_t> values = list;
+      const auto bytes = std::as_bytes(std::span(values));
+      const std::byte* copy = result_.copies.emplace_back(bytes.begin(), bytes.end()).data();
+      store(join_name(module, name),
+            {.type = "I64", .view = TensorView{copy, DType::kInt64, {std::ssize(values)}}});
+    }
+  }
+
   void add_to_layer(int layer, std::string_view name, Tensor tensor) {
     const auto [module, suffix] = cut(name);
     const auto put = [&](std::string_view own, const Tensor& each) {
       store(fmt::format("model.layers.{}.{}", layer, renamed(names_, own, "")), each);
     };
-    const auto* attention = std::get_if<AttentionSpec>(&spec_.layers[layer].mixer);
     const auto* delta_net = std::get_if<DeltaNetSpec>(&spec_.layers[layer].mixer);
-    const auto has_rows = [&](int rows) { return tensor.rank <= 2 && tensor.outermost == rows; };
+    const auto has_rows = [&](std::int64_t rows) {
+      return tensor.rank <= 2 && tensor.outermost == rows;
+    };
+    const Merged parts = merged_in(module, spec_.layers[layer]);
+    std::int64_t rows = 0;
+    for (const auto& [part, count] : parts) rows += count;
 
-    if (module == "attn_qkv" && attention != nullptr &&
-        has_rows(attention->q_proj_size() + 2 * attention->kv_size())) {
-      const int queries = attention->q_proj_size();
-      const int keys = attention->kv_size();
-      put(join_name("attn_q", suffix), rows_of(tensor, 0, queries));
-      put(join_name("attn_k", suffix), rows_of(tensor, queries, keys));
-      put(join_name("attn_v", suffix), rows_of(tensor, queries + keys, keys));
+    if (!parts.empty() && has_rows(rows)) {
+      for (std::int64_t first = 0; const auto& [part, count] : parts)
+        put(join_name(part, suffix), rows_of(tensor, std::exchange(first, first + count), count));
     } else if (module == "ssm_ba" && delta_net != nullptr &&
                has_rows(2 * delta_net->heads.value_heads)) {
       put(join_name("ssm_beta", suffix), every_other_run(tensor, delta_net->heads.group(), 0));
@@ -147,7 +226,7 @@ class Translator {
   void undo_conversion(std::string_view module, TensorView& view) {
     const Shape shape = view.shape;
     if (module == "ffn_gate_inp_shexp" && shape.rank() == 1) view.shape = {1, shape[0]};
-    if (module == "ssm_conv1d" && shape.rank() == 2) view.shape = {shape[0], 1, shape[1]};
+    if (module.ends_with("_conv1d") && shape.rank() == 2) view.shape = {shape[0], 1, shape[1]};
     if (module != "ssm_a" || !is_float(view.dtype) || shape.elements() > kMaxWidth) return;
     // The file has -exp(A_log).
     std::byte* logs = result_.copies.emplace_back(shape.elements() * sizeof(float)).data();

@@ -7,51 +7,42 @@
 #include "checkpoint/importers/ggml_blocks.h"
 #include "checkpoint/importers/importers.h"
 #include "core/refuse.h"
+#include "formats/stored_layer.h"
 
-namespace switchglu::importers {
+namespace switchglu::ggml {
 namespace {
 
-using ggml::Byte;
+static_assert(Readers::kSize == kTypes.size());
 
-static_assert(ggml::Readers::kSize == ggml::kTypes.size());
-
-template <class Reader>
-Module import_blocks(const Source& source, const ggml::Type& type, const Part& blocks) {
-  const Format format = Reader::format();
-  const Rows rows = source.wanted_rows(blocks, blocks->shape[0]);
-  const std::int64_t row_bytes = blocks->shape[1];
-  const std::int64_t row_blocks = row_bytes / type.bytes;
-  /// Returns a part to which `write(block, to)` adds so many `bytes` for each block.
-  const auto part = [&](DType dtype, std::int64_t bytes, auto write) -> Part {
-    const Shape shape{rows.count, row_blocks * bytes / static_cast<int>(size_of(dtype))};
-    return {blocks.name, TensorView{nullptr, dtype, shape},
-            [=, all = static_cast<const Byte*>(blocks->data), step = type.bytes](
-                std::int64_t /*index*/, std::byte* to) {
-              for (std::int64_t row = 0; row < rows.count; ++row) {
-                const Byte* block = all + (rows.first + row * rows.step) * row_bytes;
-                for (std::int64_t i = 0; i < row_blocks; ++i, block += step, to += bytes)
-                  write(block, reinterpret_cast<Byte*>(to));
-              }
-            }};
-  };
-
-  Module module{.weight = {},
-                .bias = source.find("bias"),
-                .format = format,
-                .columns = row_blocks * type.weights};
-  module.weight = part(DType::kUInt32, type.weights * format.info().bits / 8,
-                       [](const Byte* block, Byte* to) { Reader::codes(block, to); });
-  const int groups = type.weights / format.group_size;
-  module.scales = part(format.scale_storage(), groups * static_cast<int>(format.scale_bytes()),
-                       [](const Byte* block, Byte* to) { Reader::scales(block, to); });
-  if constexpr (requires { Reader::offsets; }) {
-    module.offsets = part(format.offset_type, groups * static_cast<int>(format.offset_bytes()),
-                          [](const Byte* block, Byte* to) { Reader::offsets(block, to); });
-  }
-  return module;
+template <void (*kWrite)(const Byte*, Byte*)>
+void write_each(const std::byte* blocks, int block_bytes, std::int64_t count, std::byte* to,
+                std::int64_t bytes) {
+  for (std::int64_t i = 0; i < count; ++i, blocks += block_bytes, to += bytes)
+    kWrite(reinterpret_cast<const Byte*>(blocks), reinterpret_cast<Byte*>(to));
 }
 
 }  // namespace
+
+Converter::Converter(std::string_view type_name) {
+  const auto found = std::ranges::find(kTypes, type_name, &Type::name);
+  type_ = *found;
+  visit_type(Readers{}, found - kTypes.begin(), [&]<class Reader>(Reader) {
+    format_ = Reader::format();
+    writers_ = {write_each<Reader::codes>, write_each<Reader::scales>};
+    if constexpr (requires { Reader::offsets; }) writers_[2] = write_each<Reader::offsets>;
+  });
+  std::ranges::transform(parts_of({format_, 1, 1, type_.weights}), bytes_.begin(),
+                         &StoredPart::row_bytes);
+}
+
+void Converter::write(std::size_t part, const std::byte* blocks, std::int64_t count,
+                      std::byte* to) const {
+  if (bytes_[part] > 0) writers_[part](blocks, type_.bytes, count, to, bytes_[part]);
+}
+
+}  // namespace switchglu::ggml
+
+namespace switchglu::importers {
 
 std::string_view ggml_suffix(const Source& source) {
   const auto type = std::ranges::find_if(ggml::kTypes, [&](const ggml::Type& each) {
@@ -61,18 +52,38 @@ std::string_view ggml_suffix(const Source& source) {
 }
 
 Module from_ggml(const Source& source) {
-  const auto type = std::ranges::find(ggml::kTypes, ggml_suffix(source), &ggml::Type::name);
-  source.allow_only("a ggml", {type->name});
-  const Part blocks = require(source.find(type->name), {DType::kUInt8}, 2);
+  const ggml::Converter converter(ggml_suffix(source));
+  const ggml::Type& type = converter.type();
+  source.allow_only("a ggml", {type.name});
+  const Part blocks = require(source.find(type.name), {DType::kUInt8}, 2);
   if (blocks->device != Device::cpu())
     refuse("{} is on a GPU: ggml's blocks are read on the host", blocks.name);
-  if (blocks->shape[1] % type->bytes != 0) {
-    refuse("{} has rows of {} bytes: expected whole blocks of {}", blocks.name, blocks->shape[1],
-           type->bytes);
-  }
-  return visit_type(ggml::Readers{}, type - ggml::kTypes.begin(), [&]<class Reader>(Reader) {
-    return import_blocks<Reader>(source, *type, blocks);
-  });
+  const std::int64_t row_bytes = blocks->shape[1];
+  if (row_bytes % type.bytes != 0)
+    refuse("{} has rows of {} bytes: expected whole blocks of {}", blocks.name, row_bytes,
+           type.bytes);
+
+  const Rows rows = source.wanted_rows(blocks, blocks->shape[0]);
+  const std::int64_t row_blocks = row_bytes / type.bytes;
+  const MatrixSpec spec{converter.format(), 1, rows.count, row_blocks * type.weights};
+  const auto part = [&](std::size_t index, DType dtype) -> Part {
+    const std::int64_t bytes = parts_of(spec)[index].row_bytes;
+    if (bytes == 0) return {};
+    return {blocks.name,
+            TensorView{nullptr, dtype, {rows.count, bytes / static_cast<int>(size_of(dtype))}},
+            [=, all = bytes_of(blocks)](std::int64_t /*matrix*/, std::byte* to) {
+              for (std::int64_t row = 0; row < rows.count; ++row) {
+                converter.write(index, all + (rows.first + row * rows.step) * row_bytes, row_blocks,
+                                to + row * bytes);
+              }
+            }};
+  };
+  return {.weight = part(0, DType::kUInt32),
+          .scales = part(1, spec.format.scale_storage()),
+          .offsets = part(2, spec.format.offset_type),
+          .bias = source.find("bias"),
+          .format = spec.format,
+          .columns = spec.columns};
 }
 
 const CodecInfo* named_codec(const Source& source) {

@@ -152,6 +152,9 @@ inline std::vector<Family> qwen() {
   Family preview = qwen4.renamed("qwen4_exp");
   preview.mlx->text_type =
       "qwen4_exp_text";  // NOLINT(*-unchecked-optional-access): it is set above
+  preview.gguf = GgufTraits{.architecture = "qwen4exp",
+                            .assumes = R"({"output_gate_type": "sigmoid"})",
+                            .tiles_value_heads = true};
   return {qwen2, qwen3, vision, next, qwen3_5, qwen4, preview};
 }
 

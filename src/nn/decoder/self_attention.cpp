@@ -21,8 +21,10 @@ StoredProjection deinterleaved(const StoredProjection& matrix, int head_dim) {
 }
 
 SlotContents read_input(const AttentionSpec& spec, const LayerTensors& tensors) {
-  if (!spec.interleaves_rope)
-    return tensors.linear({"q_proj", "k_proj", "v_proj", "indexer.index_qk_proj"});
+  if (!spec.interleaves_rope) {
+    return tensors.linear({"q_proj", "k_proj", "v_proj", "indexer.index_qk_proj", "indexer.q_proj",
+                           "indexer.k_proj"});
+  }
   const int size = spec.heads.head_dim;
   return tensors.fuse("q_proj",
                       {deinterleaved(tensors.matrix("q_proj"), size),
