@@ -44,11 +44,15 @@ class Rates:
 def time_llama_cpp(program: Path, path: Path, job: Job, rates: Rates) -> None:
     """Adds the runs of its quickest settings."""
     common = [program, "-m", path, "-o", "json", "-r", RUNS, "-t", _core.cpu_threads()]
-    common += ["-fa", "on,off", "-ngl", 0 if job.device == "cpu" else 999]
+    common += ["-ngl", 0 if job.device == "cpu" else 999]
 
     def best(*options: object) -> list[float]:
-        output = subprocess.check_output(list(map(str, [*common, *options])))
-        return list(max(json.loads(output), key=lambda row: row["avg_ts"])["samples_ts"])
+        rows = []
+        for flash in ("on", "off"):
+            rows += json.loads(
+                subprocess.check_output([*map(str, [*common, "-fa", flash, *options])])
+            )
+        return list(max(rows, key=lambda row: row["avg_ts"])["samples_ts"])
 
     rates.decode += best("-p", 0, "-n", job.new_tokens, "-d", CONTEXT)
     rates.prefill += best("-p", job.prompt, "-n", 0, "-b", job.prompt, "-ub", job.micro_batches)

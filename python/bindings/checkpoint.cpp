@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "bindings.h"
+#include "checkpoint/gguf/file.h"
 #include "checkpoint/gguf/model.h"
 #include "checkpoint/import.h"
 #include "checkpoint/ngram_table.h"
@@ -233,6 +234,8 @@ void bind_checkpoint(nb::module_& module) {
   nb::class_<NgramTable>(module, "NgramTable").def_prop_ro("table", &NgramTable::table);
 
   module.def("is_gguf", [](const nb::bytes& path) { return gguf::is_gguf(to_path(path)); });
+  module.def("gguf_config",
+             [](const nb::bytes& path) { return gguf::write_config(gguf::Files(to_path(path))); });
   module.def("gguf_tokenizer",
              [](const nb::bytes& path) { return gguf::read_tokenizer(to_path(path)); });
 

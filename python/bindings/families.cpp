@@ -104,11 +104,15 @@ void bind_families(nb::module_& module) {
       .def_ro("needs", &MlxTraits::needs)
       .def_ro("fixed", &MlxTraits::fixed)
       .def_ro("text_type", &MlxTraits::text_type);
+  nb::class_<GgufTraits>(module, "GgufTraits")
+      .def_ro("interleaves_rope", &GgufTraits::interleaves_rope)
+      .def_ro("tiles_value_heads", &GgufTraits::tiles_value_heads);
   nb::class_<Family>(module, "Family")
       .def_ro("name", &Family::name)
       .def_ro("defaults", &Family::defaults)
       .def_ro("tensors", &Family::tensors)
-      .def_ro("mlx", &Family::mlx);
+      .def_ro("mlx", &Family::mlx)
+      .def_ro("gguf", &Family::gguf);
   module.attr("MAX_LAYERS") = kMaxLayers;
   module.def("families", families, nb::rv_policy::copy);
   module.def("check_config", check_config);

@@ -125,7 +125,8 @@ Checkpoint::Checkpoint(const fs::path& path) {
 
 void Checkpoint::open_gguf(const fs::path& path) {
   const gguf::Files files(path);
-  config_ = Config::of_model(gguf::read_config(files));
+  config_ =
+      Config::of_model(Json::parse(gguf::write_config(files), files.name + ", as a config.json"));
   gguf::Tensors translated(files, config_);
   add(translated.readable, translated.foreign, path);
   copies_ = std::move(translated.copies);

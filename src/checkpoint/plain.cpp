@@ -22,7 +22,8 @@ Weights extract(Weights& weights, std::string_view name) {
 
 Weights without_experts(const Checkpoint& checkpoint) {
   Weights rest = checkpoint.tensors();
-  for (const std::string& prefix : list_layers(checkpoint)) {
+  for (const std::string& layer : list_layers(checkpoint)) {
+    const std::string prefix = checkpoint.module_of(layer, false);
     if (const auto fused = find_fused(checkpoint.catalog(), prefix)) {
       for (const std::string& name : fused->all()) rest.erase(name);
       continue;
@@ -44,8 +45,6 @@ PlainMatrix describe(const Module& module, const DeclaredFormat& declared) {
 }  // namespace
 
 PlainTensors plain_tensors(const Checkpoint& checkpoint) {
-  if (checkpoint.config().is_gguf())
-    refuse("a GGUF file runs as it is, but is not converted: give the model's safetensors files");
   Weights rest = without_experts(checkpoint);
   checkpoint.check_readable("");
   std::erase_if(rest, [](const auto& entry) { return is_in_ngram_table(entry.first); });

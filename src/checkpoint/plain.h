@@ -23,7 +23,8 @@ struct PlainMatrix {
 using PlainTensors = std::map<std::string, std::variant<TensorView, PlainMatrix>, std::less<>>;
 
 /// A quantized module leaves only `NAME.weight` and any `NAME.bias`. An n-gram table is left out,
-/// since it is too large to be read whole: see `MappedTable`. Reads next to no data.
+/// since it is too large to be read whole: see `MappedTable`. Reads next to no data. A GGUF file's
+/// rows keep their own order.
 PlainTensors plain_tensors(const Checkpoint& checkpoint);
 
 }  // namespace switchglu

@@ -83,7 +83,7 @@ def test_a_family_is_named_in_one_file():
     code = {
         path: re.sub(r'//.*|""".*"""', "", path.read_text())
         for path in paths
-        if path.name not in ("shapes.py", "gguf.py")
+        if not path.match("cli/shapes.py") and not path.match("text/gguf.py")
     }
     for family in _core.families():
         naming = [path for path, text in code.items() if f'"{family.name}"' in text]

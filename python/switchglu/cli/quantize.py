@@ -16,7 +16,7 @@ from . import options, terminal
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(help="A checkpoint folder or a Hugging Face id.")],
+    model: Annotated[str, typer.Argument(help="A folder, a .gguf file or a Hugging Face id.")],
     out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     bits: Annotated[
         int | None,

@@ -20,6 +20,7 @@ from .._files import is_gguf, read_object, read_text
 from .._quantization import Format, check_error
 from ..ops import dequantize, quantize
 from .config import Config
+from .gguf import GgufCheckpoint
 from .shards import Shards
 from .targets import Floats, Target, Targets
 
@@ -49,13 +50,16 @@ class Conversion:
     """Making one refuses whatever the headers and config.json can show to be wrong."""
 
     def __init__(self, source: Path, form: Format) -> None:
-        if is_gguf(source):
-            raise ValueError(f"{source} is a GGUF file, which runs as it is: expected safetensors")
-        if not (source / "config.json").is_file():
-            raise FileNotFoundError(f"{source} is not a folder with a config.json")
         self._source, self._format = source, form
-        self._checkpoint = _core.Checkpoint(os.fsencode(source))
-        self.config = Config(read_object(source / "config.json"))
+        self._checkpoint: _core.Checkpoint
+        if is_gguf(source):
+            self._checkpoint = checkpoint = GgufCheckpoint(source)
+            self.config, self._made_sidecars = Config(checkpoint.config), checkpoint.sidecars()
+        elif (source / "config.json").is_file():
+            self._checkpoint = _core.Checkpoint(os.fsencode(source))
+            self.config, self._made_sidecars = Config(read_object(source / "config.json")), {}
+        else:
+            raise FileNotFoundError(f"{source} is not a folder with a config.json, or a GGUF file")
         self.targets = Targets(self._checkpoint, self.config, form)
         self.weights = sum(math.prod(target.shape) for target in self.targets.all())
         self.bytes = sum(e.bytes for t in self.targets.all() for e in t.entries().values())
@@ -133,6 +137,8 @@ class Conversion:
         return self._format._asdict() | others
 
     def _copy_sidecars(self, folder: Path) -> None:
+        for name, text in self._made_sidecars.items():
+            (folder / name).write_text(text + "\n", "utf-8")
         for path in {path for pattern in _SIDECARS for path in self._source.glob(pattern)}:
             if path.suffix in (".json", ".jinja"):  # mlx-lm cannot read a byte order mark.
                 (folder / path.name).write_text(read_text(path), "utf-8")

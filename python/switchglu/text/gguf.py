@@ -125,6 +125,11 @@ class _Vocabulary:
             raise ValueError(f"{self._path} has no valid tokenizer: {error}") from error
 
 
+def has_tokenizer(path: Path) -> bool:
+    metadata = json.loads(_core.gguf_tokenizer(os.fsencode(path)))
+    return metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
+
+
 def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     """Also returns what tokenizer_config.json would have: named tokens and the chat template."""
     metadata = json.loads(_core.gguf_tokenizer(os.fsencode(path)))

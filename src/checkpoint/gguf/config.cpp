@@ -320,9 +320,7 @@ class ConfigWriter {
 
 }  // namespace
 
-Json read_config(const Files& files) {
-  return Json::parse(dump(ConfigWriter(files).write()), files.name + ", as a config.json");
-}
+std::string write_config(const Files& files) { return dump(ConfigWriter(files).write()); }
 
 std::string read_tokenizer(const std::filesystem::path& path) {
   return dump(keys_where(Files(path).metadata, true));

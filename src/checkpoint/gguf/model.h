@@ -25,7 +25,7 @@ bool is_gguf(const std::filesystem::path& path);
 
 /// Returns the config.json of the file's model. Refuses a dense model, and an architecture that no
 /// family has.
-Json read_config(const Files& files);
+std::string write_config(const Files& files);
 
 /// Returns the keys that start with "tokenizer.", as a JSON object.
 std::string read_tokenizer(const std::filesystem::path& path);
