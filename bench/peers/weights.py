@@ -29,6 +29,7 @@ class Format(Enum):
     GGML_Q4_K = "Q4_K"
     GGML_Q8_0 = "Q8_0"
     GGML_MXFP4 = "ggml's MXFP4"
+    GGML_RANDOM = "random blocks of a ggml type"
 
     @property
     def is_affine(self) -> bool:

@@ -130,8 +130,12 @@ struct BasicCodec : ScaleScheme {
       const std::byte* header = matrix.scales + run / kRuns * kBlock.header_bytes();
       const std::uint32_t high = Code::high_bits(read_code(header, 32, kBlock.indices_at / 32),
                                                  kBlock.indices_at, run % kRuns);
-      const auto gather = [](const std::uint32_t* table, std::uint32_t at) { return table[at]; };
-      return Code::expand(words.data(), high, vector % 4, gather) >> 4 * i & 15;
+      return Code::expand(words.data(), high, vector % 4,
+                          [](const std::uint16_t* table, std::uint32_t at) {
+                            return look_up_halves(table, at);
+                          }) >>
+                 4 * i &
+             15;
     } else {
       return read_code(matrix.codes + vector * Code::kBits, Code::kBits, i);
     }

@@ -20,6 +20,11 @@
 
 namespace switchglu {
 
+/// Looks up the two indices in a word's halves, one after the other.
+SWITCHGLU_INLINE std::uint32_t look_up_halves(const std::uint16_t* table, std::uint32_t indices) {
+  return table[indices & 0xFFFF] | std::uint32_t{table[indices >> 16]} << 16;
+}
+
 /// `Grid` has `kMagnitudes` and their `kUnit`, `kPointWeights`, and `kPoints`.
 template <class Grid>
 struct GridCode {
@@ -45,9 +50,13 @@ struct GridCode {
   };
   using Element = TableCode<Levels>;
 
-  /// As a function's constant, the table is in the memory of whichever device calls this.
-  SWITCHGLU_INLINE static const std::uint32_t* points() {
-    alignas(64) static constexpr auto kTable = Grid::kPoints;
+  static constexpr int kPoints = Grid::kPoints.size();
+
+  /// Returns the points in 16 bits each. A point of 8 weights has the numbers of its last four in
+  /// the nibbles' upper halves. As a function's constant, the table is in the memory of whichever
+  /// device calls this.
+  SWITCHGLU_INLINE static const std::uint16_t* points() {
+    alignas(64) static constexpr auto kTable = kShortPoints;
     return kTable.data();
   }
 
@@ -57,21 +66,30 @@ struct GridCode {
     return word >> (indices_at % 32 + run * kRunIndices * kHighBits);
   }
 
-  /// Returns the eight element codes of one of a run's vectors. `Word` may be a vector of words,
-  /// and `gather(table, indices)` looks those up.
-  template <class Word, class Gather>
+  /// Returns the eight element codes of one of a run's vectors. `Word` may be a vector of words.
+  /// `look_up(points(), indices)` gives the points of the two indices in a word's halves.
+  template <class Word, class LookUp>
   SWITCHGLU_INLINE static Word expand(const Word* run, Word high, int vector,
-                                      const Gather& gather) {
-    constexpr int kVectorPoints = kRunIndices / 4;
-    Word codes = (run[kBits - 1] >> vector & 0x11111111) << kSignBit;
-    for (int point = 0; point < kVectorPoints; ++point) {
-      const int at = vector * kVectorPoints + point;
-      const Word low = run[at / 4] >> at % 4 * 8 & 0xFF;
-      codes |= gather(points(), low | (high >> at * kHighBits & ((1U << kHighBits) - 1)) << 8)
-               << 16 * point;
+                                      const LookUp& look_up) {
+    const int pair = kRunIndices == 8 ? vector : vector / 2;
+    const Word bytes = run[pair / 2] >> pair % 2 * 16 & 0xFFFF;
+    const Word rests = high >> pair * 2 * kHighBits & ((1U << 2 * kHighBits) - 1);
+    constexpr std::uint32_t kRests = ((1U << kHighBits) - 1) * 0x01000100;
+    Word numbers = look_up(points(), ((bytes | bytes << 8) & 0x00FF00FF) |
+                                         ((rests << 8 | rests << (24 - kHighBits)) & kRests));
+    if constexpr (kRunIndices == 4) {
+      const Word own = numbers >> vector % 2 * 16 & 0xFFFF;
+      numbers = (own | own << 14) & 0x33333333;
     }
-    return codes;
+    return numbers | (run[kBits - 1] >> vector & 0x11111111) << kSignBit;
   }
+
+ private:
+  static constexpr auto kShortPoints = [] {
+    std::array<std::uint16_t, kPoints> shorts{};
+    for (int i = 0; i < kPoints; ++i) shorts[i] = Grid::kPoints[i] | Grid::kPoints[i] >> 16 << 2;
+    return shorts;
+  }();
 };
 
 }  // namespace switchglu

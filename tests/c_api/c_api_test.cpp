@@ -410,6 +410,10 @@ TEST(CApiFiles, ACheckpointLoadsOrIsNotFound) {
   ASSERT_EQ(switchglu_layer_load(folder.c_str(), prefix, nullptr, &layer, nullptr), SWITCHGLU_OK);
   EXPECT_EQ(switchglu_layer_num_experts(layer), 8);
   switchglu_layer_free(layer);
+  const char* gguf = SWITCHGLU_TEST_DATA "/gguf/mixtral.gguf";
+  ASSERT_EQ(switchglu_layer_load(gguf, "blk.1", nullptr, &layer, nullptr), SWITCHGLU_OK);
+  EXPECT_EQ(switchglu_layer_num_experts(layer), 3);
+  switchglu_layer_free(layer);
   EXPECT_EQ(switchglu_layer_load("absent", prefix, nullptr, &layer, nullptr),
             SWITCHGLU_FILE_NOT_FOUND);
 

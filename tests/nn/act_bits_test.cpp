@@ -68,7 +68,11 @@ TEST_P(ActBits, EveryFormatIsNearFloat64) {
     const SyntheticGlu synthetic(spec);
     const Layer layer = load_8_bits(synthetic);
     const bool has_one_type = format.offset_bytes() < 2 || format.offset_type == format.scale_type;
-    if (format.info().bits == 4 && format.scale_type != DType::kFloat32 && has_one_type) {
+    const CodecInfo& codec = format.info();
+    const bool is_k_quant = codec.mode.ends_with("_k");
+    if (codec.names_scales
+            ? is_k_quant && !is_gpu()
+            : codec.bits == 4 && format.scale_type != DType::kFloat32 && has_one_type) {
       EXPECT_TRUE(quantizes(layer, kManyTokens));
     }
     if (!quantizes(layer, kManyTokens)) continue;

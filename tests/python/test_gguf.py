@@ -1,6 +1,7 @@
 """GGUF files: their types against the gguf package, their tokenizers, and their faults."""
 
 import json
+import subprocess
 from contextlib import closing
 
 import huggingface_hub
@@ -8,9 +9,12 @@ import numpy as np
 import pytest
 
 import oracle
-from gguf_files import EXPERTS, HIDDEN, QUANTIZED, TYPES, byte_level_keys, write_model
+import texts
+from gguf_files import EXPERTS, HALVES, HIDDEN, QUANTIZED, TYPES, byte_level_keys, gguf, write_model
+from servers import serving
 from switchglu import Model, SwitchGLU
 from switchglu._hub import find_model
+from switchglu.cli import terminal
 from switchglu.text import Prompter
 from switchglu.text.tokenizer import Tokenizer
 from with_torch import to_array, torch
@@ -49,11 +53,34 @@ class TestTypes:
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_a_layer_takes_at_most_a_tenth_more_than_it_is_stored_in(name, path, device):
-    from gguf import GGUFReader
-
     write_model(path, [name])
-    stored = sum(each.n_bytes for each in GGUFReader(path).tensors if "_exps" in each.name)
+    stored = sum(each.n_bytes for each in gguf.GGUFReader(path).tensors if "_exps" in each.name)
     assert SwitchGLU.load(path, "blk.0", device=device).weight_bytes <= 1.1 * stored
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_state_dict_restores_the_same_bits(name, path, device):
+    module = pytest.importorskip("switchglu.torch").SwitchGLU
+    write_model(path, [name])
+    layer = module.load(path, "blk.0", device=device)
+    twin = module.from_weights(layer.state_dict(), "", device=device)
+    x, ids = torch.randn(3, HIDDEN, device=device), torch.tensor([[0, 3]] * 3, device=device)
+    assert twin.weight_bytes == layer.weight_bytes
+    assert torch.equal(twin(x, ids), layer(x, ids))
+
+
+@pytest.mark.parametrize("name", HALVES)
+def test_a_scale_that_is_not_finite_is_refused(name, path, device):
+    write_model(path, [name])
+    for at in HALVES[name]:
+        reader = gguf.GGUFReader(path, "r+")
+        blocks = next(each.data for each in reader.tensors if "down_exps" in each.name)
+        half = blocks[2, 7, at : at + 2].view(np.float16)
+        SwitchGLU.load(path, "blk.0", device=device)
+        good, half[0] = half[0], np.inf
+        with pytest.raises(ValueError, match=r"down_proj.*expected finite"):
+            SwitchGLU.load(path, "blk.0", device=device)
+        half[0] = good
 
 
 def test_a_split_set_loads_from_any_part_or_its_folder_and_a_missing_part_is_named(tmp_path):
@@ -64,6 +91,7 @@ def test_a_split_set_loads_from_any_part_or_its_folder_and_a_missing_part_is_nam
     (folder / "mmproj-F16.gguf").write_bytes(b"GGUF")
     for name in (parts[0], parts[3], folder):
         assert np.array_equal(Model.load(name).logits(PROMPT), Model.load(whole).logits(PROMPT))
+        assert SwitchGLU.load(name, "blk.0").num_experts == EXPERTS
     parts[2].unlink()
     with pytest.raises(FileNotFoundError, match=parts[2].name):
         Model.load(parts[0])
@@ -142,6 +170,22 @@ def test_a_tokenizer_that_cannot_be_followed_is_refused(key, value, path):
         Tokenizer(path)
 
 
+def test_the_commands_take_the_file(path):
+    write_model(path, ["Q4_K", "IQ3_S"], keys=byte_level_keys())
+
+    def run(*arguments):
+        return subprocess.check_output([*texts.COMMAND, *map(str, arguments)], text=True)
+
+    assert "iq3_s" in run("inspect", path)
+    whole = run("bench", "-m", path, "--device", "cpu", "--json")
+    assert json.loads(whole)["family"] == "qwen3_moe"
+    assert "q4_k" in run("bench", "-m", path, "--layer", "blk.0", "--tokens", 1, "--device", "cpu")
+    text = run("generate", "-m", path, "-p", "the", "-n", 8, "--temperature", 0, "--device", "cpu")
+    with serving(path) as server:
+        served = server.text(messages=[{"role": "user", "content": "the"}], max_tokens=8)
+    assert terminal.printable(served) == text.removesuffix("\n") != ""
+
+
 def test_a_tag_downloads_only_its_own_files(tmp_path, monkeypatch):
     files = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K.gguf", "mmproj-F16.gguf", "m-BF16.gguf"]
     files += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
@@ -158,5 +202,7 @@ def test_a_tag_downloads_only_its_own_files(tmp_path, monkeypatch):
     for tag, expected in {"q4_k_m": files[:1], "UD-Q4_K_M": files[1:2], "Q8_0": files[5:]}.items():
         assert find_model(f"owner/name:{tag}") == tmp_path / expected[0]
         assert fetched == expected
+    write_model(tmp_path / files[0], ["Q4_K"])
+    assert SwitchGLU.load("owner/name:Q4_K_M", "blk.0").num_experts == EXPERTS
     with pytest.raises(FileNotFoundError, match=r"0 GGUF files that end in F16.*m-BF16.gguf"):
         find_model("owner/name:F16")

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 F32, I32 = 0, 26
+DEVICES = {"cpu": 0, "cuda": 1}
 _INFO = 2
 TYPES = {"q4_0": 2, "q8_0": 8, "q4_K": 12, "mxfp4": 39}
 
@@ -46,6 +47,9 @@ _SIGNATURES: dict[str, list[Any]] = {
     "row_size": [c_size_t, c_int, c_int64],
     "quantize_chunk": [c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P],
     "backend_cpu_init": [_P],
+    "backend_init_by_type": [_P, c_int, c_char_p],
+    "backend_get_default_buffer_type": [_P, _P],
+    "backend_tensor_get": [None, _P, _P, c_size_t, c_size_t],
     "backend_cpu_reg": [_P],
     "backend_cpu_buffer_type": [_P],
     "backend_cpu_set_n_threads": [None, _P, c_int],
@@ -62,7 +66,7 @@ _SIGNATURES: dict[str, list[Any]] = {
 def _library() -> ctypes.CDLL:
     spec = importlib.util.find_spec("llama_cpp")
     assert spec is not None
-    return ctypes.CDLL(str(Path(str(spec.origin)).parent / "lib" / "libggml-cpu.so"))
+    return ctypes.CDLL(str(Path(str(spec.origin)).parent / "lib" / "libggml.so"))
 
 
 def _function(name: str, result: Any, *arguments: Any) -> Any:
@@ -83,9 +87,9 @@ def _log(level: int, text: bytes, _: int) -> None:
 _function("ggml_log_set", None, _P, _P)(_log, None)
 
 
-def new_context() -> int:
-    """Room for the descriptions of one call's tensors and its graph. It is never freed."""
-    return int(ggml.init(_Settings(1 << 17, None, True)))
+def new_context(calls: int = 1) -> int:
+    """Room for the descriptions of the calls' tensors and their graph. It is never freed."""
+    return int(ggml.init(_Settings(calls << 17, None, True)))
 
 
 def dequantize(type_name: str, blocks: int, floats: int, count: int) -> None:

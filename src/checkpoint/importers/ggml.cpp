@@ -106,7 +106,9 @@ Module from_named_scales(const Source& source) {
            to_string(weight->shape), spec.format.group_size, codec.mode);
   }
   Module module{.weight = weight,
-                .scales = require(source.find(scales), {spec.format.scale_storage()}, 2),
+                .scales = codec.has_super_blocks()
+                              ? require(source.find(scales), kWords, 2)
+                              : require(source.find(scales), {spec.format.scale_type}, 2),
                 .bias = source.find("bias"),
                 .format = spec.format,
                 .columns = spec.columns};

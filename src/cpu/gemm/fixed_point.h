@@ -182,7 +182,6 @@ SWITCHGLU_INLINE void add_microtile(const Span& span, Cursor<Simd::kMicroRows / 
   using Codes = Bytes<Simd, Code>;
   using Read = std::conditional_t<kIsFirst, Code, UnsignedCode<8>>;
   constexpr int kParts = Bytes<Simd, Read>::kParts;
-  constexpr int kStepBytes = 4 * kParts * kColumnBytes<Read>;
   constexpr int kVectors = Simd::kMicroRows / Simd::kLanes;
   const std::ptrdiff_t columns = span.end - span.begin;
   std::array<const std::byte*, kTokens> digits;
@@ -193,14 +192,14 @@ SWITCHGLU_INLINE void add_microtile(const Span& span, Cursor<Simd::kMicroRows / 
   typename Simd::Sums sums[kTokens][kVectors][kDigits] = {};
 #pragma GCC unroll 1
   for (std::ptrdiff_t left = columns; left > 0; left -= std::ptrdiff_t{kParts} * kWordBytes) {
-    if constexpr (kIsFirst) cursor.prefetch(kStepBytes);
-#pragma GCC unroll 8
+    if constexpr (kIsFirst) cursor.prefetch(kCacheLine);
+#pragma GCC unroll 4
     for (int part = 0; part < kParts; ++part) {
       std::array<Words<Simd>, kVectors> codes;
 #pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector) {
-        codes[vector] = Bytes<Simd, Read>::part(
-            cursor.row(vector * Simd::kLanes, Decoder<Simd, Read>::kWordBytes), part);
+        codes[vector] =
+            Bytes<Simd, Read>::part(cursor.row(vector * Simd::kLanes, kWordBytes), part);
       }
 #pragma GCC unroll 6
       for (int i = 0; i < kTokens * kDigits; ++i) {
@@ -215,7 +214,7 @@ SWITCHGLU_INLINE void add_microtile(const Span& span, Cursor<Simd::kMicroRows / 
       }
       for (const std::byte*& next : digits) next += kWordBytes;
     }
-    cursor.at = opaque(cursor.at + kStepBytes);
+    cursor.at = opaque(cursor.at + kTileRows * kWordBytes);
   }
 
 #pragma GCC unroll 2
@@ -312,7 +311,12 @@ consteval CodecTable table_of(TypeList<Codec...> /*codecs*/, KernelsFor kernels_
 template <class Simd>
 consteval CodecTable make_table(Codecs codecs) {
   return table_of<Simd>(codecs, []<class Codec>(Codec) {
-    return CodecKernels{stage<Simd, Codec>, multiply<Simd, Codec>};
+    // Moving other codes apart takes as long as converting them to floats.
+    if constexpr (8 % Codec::Element::kBits == 0) {
+      return CodecKernels{stage<Simd, Codec>, multiply<Simd, Codec>};
+    } else {
+      return CodecKernels{};
+    }
   });
 }
 

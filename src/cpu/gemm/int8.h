@@ -161,7 +161,10 @@ void multiply(const Block& block, const float* const* inputs, int count, BlockRo
   for_each_span<Simd, Codec>(block, [&](Span span, const BlockCursor& cursor) {
     const int columns = span.end - span.begin;
     cursor.prefetch(columns * kColumnBytes<Code>);
-    for (int row = 0; Codec::kHasOffsets && row < kBlockRows; row += Simd::kLanes) {
+    // Where the middle code is zero, centering leaves no offset.
+    span.has_offsets =
+        Codec::kHasOffsets && Codec::kSuperBlock.middle != Bytes<Simd, Code>::kCenter;
+    for (int row = 0; span.has_offsets && row < kBlockRows; row += Simd::kLanes) {
       store<Simd>(&span.offsets[row], Simd::fma(load<Simd>(&span.scales[row]),
                                                 broadcast<Simd>(Bytes<Simd, Code>::kCenter),
                                                 load<Simd>(&span.offsets[row])));

@@ -159,6 +159,16 @@ template <class Simd, class Codec>
                                    const SuperBlockRows<Simd, Codec::kSuperBlock>& headers,
                                    GridPanel& panel) {
   using Code = Codec::Code;
+  const auto look_up = [](const std::uint16_t* table,
+                          Words<Simd> indices) __attribute__((always_inline)) {
+    if constexpr (requires { Simd::template look_up_halves<Code::kPoints>(table, indices); }) {
+      return Simd::template look_up_halves<Code::kPoints>(table, indices);
+    } else {
+      for (int lane = 0; lane < Simd::kLanes; ++lane)
+        indices[lane] = look_up_halves(table, indices[lane]);
+      return indices;
+    }
+  };
   cursor.prefetch(SuperBlock::kColumns * kColumnBytes<Code>);
 #pragma GCC unroll 1
   for (int row = 0; row < kBlockRows; row += Simd::kLanes) {
@@ -175,9 +185,7 @@ template <class Simd, class Codec>
           Code::high_bits(headers.indices(row), Codec::kSuperBlock.indices_at, run);
 #pragma GCC unroll 4
       for (int vector = 0; vector < 4; ++vector, to += kCacheLine) {
-        *reinterpret_cast<Words<Simd>*>(to) = Code::expand(
-            words.data(), high, vector,
-            [](const std::uint32_t* table, Words<Simd> at) { return gather<Simd>(table, at); });
+        *reinterpret_cast<Words<Simd>*>(to) = Code::expand(words.data(), high, vector, look_up);
       }
     }
   }

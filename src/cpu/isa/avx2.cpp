@@ -41,11 +41,6 @@ struct Avx2 {
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
   }
 
-  static Words gather(const std::uint32_t* table, Words indices) {
-    return reinterpret_cast<Words>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table),
-                                                          reinterpret_cast<__m256i>(indices), 4));
-  }
-
   static Words look_up(ByteTable table, Words bytes) {
     return reinterpret_cast<Words>(
         _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(reinterpret_cast<__m128i>(table)),

@@ -46,11 +46,6 @@ struct Avx512 {
     return _mm512_maskz_cvtph_ps(kAll, _mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted));
   }
 
-  static Words gather(const std::uint32_t* table, Words indices) {
-    return reinterpret_cast<Words>(
-        _mm512_mask_i32gather_epi32(__m512i{}, kAll, reinterpret_cast<__m512i>(indices), table, 4));
-  }
-
   /// The permutation reads only the low four bits of each index.
   static Floats level(ByteTable table, Words words, int i) {
     Floats values{};

@@ -9,7 +9,7 @@
 // widen(p)              kLanes Float16, or finite E4M3 times kE4M3Factor, as floats
 // narrow(floats)        the bits of their nearest Float16
 // level(t, words, i)    the byte of table t that each word's nibble i picks, times kLevelFactor
-// gather(p, indices)    optional: p[index] for each lane
+// look_up_halves<n>(p, indices)   optional: formats/grid.h's, in a table of n entries
 //
 // Each instruction set defines its `Simd` in an unnamed namespace, and every kernel is a template
 // over it. No kernel therefore has a symbol that the linker could share between two of them.
@@ -66,16 +66,6 @@ SWITCHGLU_INLINE float sum_lanes(Floats<Simd> values) {
     for (int lane = 0; lane < half; ++lane) values[lane] += values[lane + half];
   }
   return values[0];
-}
-
-template <class Simd>
-SWITCHGLU_INLINE Words<Simd> gather(const std::uint32_t* table, Words<Simd> indices) {
-  if constexpr (requires { Simd::gather(table, indices); }) {
-    return Simd::gather(table, indices);
-  } else {
-    for (int lane = 0; lane < Simd::kLanes; ++lane) indices[lane] = table[indices[lane]];
-    return indices;
-  }
 }
 
 /// Returns the floats with these bits.

@@ -27,6 +27,22 @@ struct Vnni : Avx512 {
 
   static Words widen_sums(Sums sums) { return sums; }
 
+  /// One permutation picks among 64 entries, and each further bit of an index between two results.
+  /// That is several times as quick as gathering.
+  template <int kEntries>
+  SWITCHGLU_INLINE static Words look_up_halves(const std::uint16_t* table, Words indices) {
+    const auto at = reinterpret_cast<__m512i>(indices);
+    if constexpr (kEntries == 64) {
+      return reinterpret_cast<Words>(
+          _mm512_permutex2var_epi16(_mm512_load_si512(table), at, _mm512_load_si512(table + 32)));
+    } else {
+      return reinterpret_cast<Words>(_mm512_mask_blend_epi16(
+          _mm512_test_epi16_mask(at, _mm512_set1_epi16(kEntries / 2)),
+          reinterpret_cast<__m512i>(look_up_halves<kEntries / 2>(table, indices)),
+          reinterpret_cast<__m512i>(look_up_halves<kEntries / 2>(table + kEntries / 2, indices))));
+    }
+  }
+
   static Words look_up(ByteTable table, Words bytes) {
     return reinterpret_cast<Words>(
         _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, reinterpret_cast<__m128i>(table)),

@@ -290,12 +290,12 @@ __device__ void load_codes(std::uint32_t* words, const KTileLayout& k_tile, std:
         ptx::shared<std::uint32_t>(start) + (lane / 4 * 2 + lane % 2) * kBlock.words;
     const std::uint32_t high = Code::high_bits(header[kBlock.indices_at / 32], kBlock.indices_at,
                                                2 * index + lane / 2 % 2);
-    const auto gather = [](const std::uint32_t* table, std::uint32_t at) {
-      return __ldg(table + at);
+    const auto look_up = [](const std::uint16_t* table, std::uint32_t at) {
+      return look_up_halves(table, at);
     };
 #pragma unroll
     for (int vector = 0; vector < 4; ++vector)
-      words[vector] = transpose_bytes(Code::expand(run, high, vector, gather));
+      words[vector] = transpose_bytes(Code::expand(run, high, vector, look_up));
   } else {
     load_words<Code::kBits>(words, subtile);
   }
