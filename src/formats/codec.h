@@ -145,8 +145,6 @@ struct BasicCodec : ScaleScheme {
 
   /// Whether the operators on unpacked weights, such as `gather_qmm`, take the format.
   static constexpr bool kHasUnpackedOps = false;
-  /// Whether the GPU has kernels for float32 activations. The CPU always does.
-  static constexpr bool kHasGpuFloat32 = false;
   /// Whether Hopper has a kernel that multiplies the format by FP8 activations.
   static constexpr bool kHasGpuFp8 = false;
 };

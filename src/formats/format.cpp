@@ -43,7 +43,6 @@ std::vector<CodecInfo> describe(TypeList<Codec...> /*codecs*/) {
                     .has_global_scale = Codec::kHasGlobalScale,
                     .global_scale_divisor = global_scale_divisor<Codec>(),
                     .has_unpacked_ops = Codec::kHasUnpackedOps,
-                    .has_gpu_float32 = Codec::kHasGpuFloat32,
                     .has_gpu_fp8 = Codec::kHasGpuFp8,
                     .names_scales = Codec::kNamesScales,
                     .super_block = Codec::kSuperBlock}...};

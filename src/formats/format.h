@@ -25,7 +25,6 @@ struct CodecInfo {
   bool has_global_scale;
   float global_scale_divisor;
   bool has_unpacked_ops;
-  bool has_gpu_float32;
   bool has_gpu_fp8;
   bool names_scales;
   SuperBlock super_block;

@@ -77,7 +77,7 @@ def checkout(tmp_path, page, request, monkeypatch):
         import gguf_files  # It skips without gguf.
 
         gguf_files.write_model(tmp_path / "model.gguf", ["Q4_K"], keys=gguf_files.byte_level_keys())
-    (tmp_path / "text.txt").write_text("The sky is blue.")
+    (tmp_path / "text.txt").write_text("The sky is blue. ")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 

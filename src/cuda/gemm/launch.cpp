@@ -238,12 +238,6 @@ void launch_projection(const PackedMatrix& weights, const ExpertCall& call, cons
                           weights));
 }
 
-void check_has_kernels(const MatrixSpec& spec, DType dtype) {
-  if (dtype == DType::kFloat32 && !spec.format.info().has_gpu_float32) {
-    refuse("x is float32, but on a GPU {} takes float16 or bfloat16", to_string(spec.format));
-  }
-}
-
 std::size_t sort_bytes(int pairs) {
   Arena arena;
   const SortWorkspace workspace(arena, pairs);
@@ -255,7 +249,6 @@ std::size_t sort_bytes(int pairs) {
 CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpContext& context,
               const Gpu& gpu) {
   const GluMatrices matrices = spec.matrices();
-  for (const MatrixSpec& matrix : matrices) check_has_kernels(matrix, call.dtype);
   const OpContext allowed = path == Path::kFused ? context : context.exact();
   const auto bytes_of = [&](GemmKernel kernel, int tokens) {
     ExpertCall other = call;
@@ -283,7 +276,6 @@ CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpCo
 
 CallPlan plan(const MatrixSpec& spec, const ExpertCall& call, const OpContext& context,
               const Gpu& gpu) {
-  check_has_kernels(spec, call.dtype);
   CallPlan chosen = choose_kernel({&spec, 1}, call, context.exact(), gpu);
   chosen.workspace_bytes = sort_bytes(call.routing.pairs());
   return chosen;
@@ -355,10 +347,7 @@ void launch(const PackedMatrix& weights, const ExpertCall& call, const CallPlan&
   launch_projection(weights, call, plan, Epilogue::kStore, context, gpu);
 }
 
-std::size_t workspace_of(const Gemm& op, const Gpu& /*gpu*/) {
-  check_has_kernels(op.weights.spec, op.dtype);
-  return sort_bytes(op.tokens);
-}
+std::size_t workspace_of(const Gemm& op, const Gpu& /*gpu*/) { return sort_bytes(op.tokens); }
 
 void launch(const Gemm& op, const OpContext& context, const Gpu& gpu) {
   const MatrixSpec& spec = op.weights.spec;
@@ -379,7 +368,6 @@ void launch(const Gemm& op, const OpContext& context, const Gpu& gpu) {
 }
 
 std::size_t workspace_of(const UnpackedGemm& op, const Gpu& /*gpu*/) {
-  check_has_kernels(op.spec, op.dtype);
   return UnpackedWorkspace(nullptr, op).arena.used();
 }
 

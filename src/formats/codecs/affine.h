@@ -10,7 +10,6 @@ struct Affine : BasicCodec<UnsignedCode<Bits>,
                            GroupScalesAndOffsets<TypeList<BFloat16, Float16, float>, 32, 64, 128>> {
   static constexpr std::string_view kMode = "affine";
   static constexpr bool kHasUnpackedOps = true;
-  static constexpr bool kHasGpuFloat32 = true;
   static constexpr bool kHasGpuFp8 = Bits == 4;
 };
 

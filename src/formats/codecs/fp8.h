@@ -8,7 +8,6 @@ namespace switchglu {
 struct Fp8 : BasicCodec<E4M3Code, GroupScales<TypeList<float>, 32, 64, 128>> {
   static constexpr std::string_view kMode = "fp8";
   static constexpr bool kHasUnpackedOps = true;
-  static constexpr bool kHasGpuFloat32 = true;
   static constexpr bool kHasGpuFp8 = true;
 };
 

@@ -9,7 +9,6 @@ namespace switchglu {
 struct Int4 : BasicCodec<UnsignedCode<4>,
                          GroupScalesAndZeroPoints<TypeList<BFloat16, Float16>, 32, 64, 128>> {
   static constexpr std::string_view kMode = "affine";
-  static constexpr bool kHasGpuFloat32 = true;
   static constexpr bool kHasGpuFp8 = true;
 };
 

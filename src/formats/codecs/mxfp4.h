@@ -8,7 +8,6 @@ namespace switchglu {
 struct Mxfp4 : BasicCodec<E2M1Code, GroupScales<TypeList<E8M0>, 32>> {
   static constexpr std::string_view kMode = "mxfp4";
   static constexpr bool kHasUnpackedOps = true;
-  static constexpr bool kHasGpuFloat32 = true;
   static constexpr bool kHasGpuFp8 = true;
 };
 

@@ -8,7 +8,6 @@ namespace switchglu {
 struct Mxfp8 : BasicCodec<E4M3Code, GroupScales<TypeList<E8M0>, 32>> {
   static constexpr std::string_view kMode = "mxfp8";
   static constexpr bool kHasUnpackedOps = true;
-  static constexpr bool kHasGpuFloat32 = true;
 };
 
 }  // namespace switchglu

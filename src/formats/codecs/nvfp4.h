@@ -8,7 +8,6 @@ namespace switchglu {
 struct Nvfp4 : BasicCodec<E2M1Code, TwoLevelScales<TypeList<E4M3>, 16>> {
   static constexpr std::string_view kMode = "nvfp4";
   static constexpr bool kHasUnpackedOps = true;
-  static constexpr bool kHasGpuFloat32 = true;
   static constexpr bool kHasGpuFp8 = true;
   /// MLX stores the matrix's largest magnitude, which the largest scale and code then stand for.
   static constexpr float kGlobalScaleDivisor = 448.0F * 6.0F;

@@ -8,7 +8,6 @@ namespace switchglu {
 template <class T>
 struct Unquantized : BasicCodec<FloatCode<T>, NoScales> {
   static constexpr std::string_view kMode = "none";
-  static constexpr bool kHasGpuFloat32 = true;
 };
 
 }  // namespace switchglu
