@@ -62,9 +62,12 @@ target_sources(switchglu PRIVATE
   engine/cache.cpp
   engine/generation_config.cpp
   engine/model.cpp
+  engine/prefix_cache.cpp
+  engine/profiler.cpp
   engine/runner.cpp
   engine/sampler.cpp
   engine/scheduler.cpp
+  engine/step.cpp
   testing/reference.cpp
   testing/synthetic.cpp
   backends.cpp)

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "switchglu/model.h"
@@ -17,6 +19,13 @@ struct BatcherLimits {
   std::optional<std::int64_t> cache_tokens = {};
   /// That run at once.
   int sequences = 1;
+  /// Keeps what sequences leave in the cache, for later prompts that start alike.
+  bool caches_prefixes = false;
+  /// How many of those prefixes keep a recurrent state or a sliding window. Unset, two for each
+  /// sequence and six more, within an eighth of the free memory.
+  std::optional<int> snapshots = {};
+  /// Makes room for `Generation::log_probs`.
+  bool has_log_probs = false;
 };
 
 /// Where the time went, under SWITCHGLU_PROFILE.
@@ -50,6 +59,19 @@ class Batcher {
     int token;
     Finish finish;
   };
+  /// The model's own, before any penalty, mask or temperature.
+  struct LogProb {
+    float value;
+    std::vector<std::pair<int, float>> top;  ///< the likeliest tokens first
+  };
+  /// What comes with an `Output`, where there is more to say.
+  struct Details {
+    Id id;
+    /// With the first token: how many of the prompt's came from the cache, in whole pages.
+    int cached_tokens = 0;
+    /// The last is the new token's. Any of the prompt come with the first.
+    std::vector<LogProb> log_probs = {};
+  };
 
   /// Allocates all that it will need, or refuses with the numbers.
   explicit Batcher(const Model& model, const BatcherLimits& limits = {},
@@ -62,15 +84,26 @@ class Batcher {
   Batcher& operator=(Batcher&& other) noexcept;
   ~Batcher();
 
-  /// Refuses what it could never run. Sequences start in the order of their coming.
+  /// Refuses what it could never run. Sequences start in the order of their coming, but a
+  /// short prompt passes a long one.
   Id submit(Generation generation);
   /// It gets no more tokens. An id that has finished is ignored.
   void cancel(Id id);
   /// Runs one forward pass: a token for each running sequence, and a chunk of any prompts.
   std::vector<Output> step();
+  // These two are for the thread that steps.
+  /// Returns those of the last step.
+  [[nodiscard]] const std::vector<Details>& details() const;
+  /// Restricts a sequence's next token to those whose bits are set: token t has bit t % 32 of word
+  /// t / 32. An id that has finished is ignored.
+  void allow(Id id, std::span<const std::uint32_t> tokens);
 
   [[nodiscard]] int waiting() const;
   [[nodiscard]] int running() const;
+  /// Returns the share of the cache's pages that running sequences hold.
+  [[nodiscard]] double cache_usage() const;
+  /// Returns how often a sequence has been preempted.
+  [[nodiscard]] std::int64_t preemptions() const;
   /// Returns the most tokens that a prompt and its new tokens may have together.
   [[nodiscard]] int max_length() const;
   [[nodiscard]] std::size_t cache_bytes() const;

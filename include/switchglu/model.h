@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -32,8 +33,8 @@ struct ModelOptions {
   std::optional<int> act_bits = {};
 };
 
-/// The penalty applies first, and then the others in this order. What is unset comes from
-/// generation_config.json.
+/// The penalties and biases apply first, and then the others in this order. What is unset comes
+/// from generation_config.json.
 struct Sampling {
   std::optional<float> temperature = {};  ///< from 0, which takes the likeliest token, to 100
   std::optional<int> top_k = {};          ///< 0 keeps all
@@ -43,6 +44,13 @@ struct Sampling {
   /// From 0.01 to 100. It divides the positive logits, and multiplies the negative ones, of the
   /// tokens that are in the prompt or have been generated.
   std::optional<float> repetition_penalty = {};
+  /// From -2 to 2. A token that has been generated loses the first once, and the second each time.
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  /// From -100 to 100, for at most `kMostBiases` tokens.
+  std::map<int, float> logit_bias = {};
+
+  static constexpr int kMostBiases = 1024;
 };
 
 struct Generation {
@@ -51,6 +59,17 @@ struct Generation {
   int max_tokens = 256;
   Sampling sampling = {};
   bool ignore_eos = false;
+
+  // The rest is for a `Batcher`.
+
+  /// Asks for each new token's log-probability, and for those of so many likeliest, up to 20.
+  std::optional<int> log_probs = {};
+  /// Asks for the same of the prompt's tokens after its first.
+  bool scores_prompt = false;
+  /// Restricts the first new token as `Batcher::allow` does, unless it is empty.
+  std::vector<std::uint32_t> allowed = {};
+  /// Only sequences with the same salt share a prefix. Unset, this one shares none.
+  std::optional<std::string> cache_salt = std::string();
 };
 
 /// A whole language model. It is immutable, and copies share its weights.

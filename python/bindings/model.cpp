@@ -1,6 +1,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -90,15 +91,46 @@ nb::ndarray<nb::numpy, float, nb::ndim<1>> next_logits(LogitReader& reader) {
   return {values.data(), {values.size()}, owner};
 }
 
+std::vector<std::uint32_t> words_of(const nb::bytes& mask) {
+  std::vector<std::uint32_t> words(mask.size() / sizeof(std::uint32_t));
+  std::copy_n(mask.c_str(), std::span(words).size_bytes(), reinterpret_cast<char*>(words.data()));
+  return words;
+}
+
+void init_sampling(Sampling* self, std::optional<float> temperature, std::optional<int> top_k,
+                   std::optional<float> top_p, std::optional<float> min_p,
+                   std::optional<std::uint64_t> seed, std::optional<float> repetition_penalty,
+                   float presence_penalty, float frequency_penalty,
+                   std::map<int, float> logit_bias) {
+  new (self) Sampling{temperature,
+                      top_k,
+                      top_p,
+                      min_p,
+                      seed,
+                      repetition_penalty,
+                      presence_penalty,
+                      frequency_penalty,
+                      std::move(logit_bias)};
+}
+
 void init_request(Generation* self, std::vector<int> prompt, int max_tokens,
-                  std::optional<float> temperature, std::optional<int> top_k,
-                  std::optional<float> top_p, std::optional<float> min_p,
-                  std::optional<std::uint64_t> seed, bool ignore_eos,
-                  std::optional<float> repetition_penalty) {
-  new (self) Generation{std::move(prompt),
-                        max_tokens,
-                        {temperature, top_k, top_p, min_p, seed, repetition_penalty},
-                        ignore_eos};
+                  const Sampling& sampling, bool ignore_eos, std::optional<int> log_probs,
+                  bool scores_prompt, const nb::bytes& allowed,
+                  std::optional<std::string> cache_salt) {
+  new (self) Generation{std::move(prompt), max_tokens,    sampling,          ignore_eos,
+                        log_probs,         scores_prompt, words_of(allowed), std::move(cache_salt)};
+}
+
+/// Gives the cached tokens and the log-probabilities, by id.
+auto details(const Batcher& batcher) {
+  using LogProb = std::pair<float, std::vector<std::pair<int, float>>>;
+  std::map<Batcher::Id, std::pair<int, std::vector<LogProb>>> all;
+  for (const Batcher::Details& each : batcher.details()) {
+    auto& [cached, log_probs] = all[each.id];
+    cached = each.cached_tokens;
+    for (const auto& [value, top] : each.log_probs) log_probs.emplace_back(value, top);
+  }
+  return all;
 }
 
 auto step(Batcher& batcher) {
@@ -156,17 +188,25 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("weight_bytes", &Model::weight_bytes)
       .def_prop_ro("token_bytes", &Model::token_bytes);
 
+  nb::class_<Sampling>(module, "Sampling")
+      .def("__init__", init_sampling, "temperature"_a.none(), "top_k"_a.none(), "top_p"_a.none(),
+           "min_p"_a.none(), "seed"_a.none(), "repetition_penalty"_a.none(), "presence_penalty"_a,
+           "frequency_penalty"_a, "logit_bias"_a);
   nb::class_<Generation>(module, "Request")
-      .def("__init__", init_request, "prompt"_a, "max_tokens"_a, "temperature"_a.none(),
-           "top_k"_a.none(), "top_p"_a.none(), "min_p"_a.none(), "seed"_a.none(), "ignore_eos"_a,
-           "repetition_penalty"_a.none());
+      .def("__init__", init_request, "prompt"_a, "max_tokens"_a, "sampling"_a, "ignore_eos"_a,
+           "log_probs"_a.none(), "scores_prompt"_a, "allowed"_a, "cache_salt"_a.none());
 
   nb::class_<Batcher>(module, "Batcher")
       .def(
           "__init__",
           [](Batcher* self, const Model& model, std::optional<std::int64_t> cache_tokens,
-             int sequences) { new (self) Batcher(model, {cache_tokens, sequences}); },
-          "model"_a, "cache_tokens"_a.none(), "max_sequences"_a)
+             int sequences, bool caches_prefixes, std::optional<int> snapshots,
+             bool has_log_probs) {
+            new (self) Batcher(
+                model, {cache_tokens, sequences, caches_prefixes, snapshots, has_log_probs});
+          },
+          "model"_a, "cache_tokens"_a.none(), "max_sequences"_a, "caches_prefixes"_a = false,
+          "snapshots"_a = nb::none(), "has_log_probs"_a = false)
       .def_static("for_one",
                   [](const Model& model, const Generation& request) {
                     return Batcher::for_one(model, request);
@@ -174,6 +214,11 @@ void bind_model(nb::module_& module) {
       .def("submit", &Batcher::submit)
       .def("cancel", &Batcher::cancel)
       .def("step", step)
+      .def("details", details)
+      .def("allow", [](Batcher& self, Batcher::Id id,
+                       const nb::bytes& mask) { self.allow(id, words_of(mask)); })
+      .def_prop_ro("cache_usage", &Batcher::cache_usage)
+      .def_prop_ro("preemptions", &Batcher::preemptions)
       .def("profile", profile)
       .def_prop_ro("max_length", &Batcher::max_length)
       .def_prop_ro("cache_bytes", &Batcher::cache_bytes)

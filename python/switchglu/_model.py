@@ -7,9 +7,9 @@ import numbers
 import os
 import reprlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,18 +39,38 @@ class Sampling:
     seed: int | None = None
     ignore_eos: bool = False
     repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    log_probs: int | None = None  # How many of the likeliest tokens come with each token's own.
+    scores_prompt: bool = False
+    cache_salt: str | None = ""  # None shares no prefix.
 
-    def request(self, prompt: list[int]) -> _core.Request:
-        return _core.Request(
-            prompt,
-            to_int("max_tokens", self.max_tokens),
+    def request(self, prompt: list[int], allowed: bytes = b"") -> _core.Request:
+        """`allowed` is a mask for the first token, as `Batcher.allow` takes it."""
+        sampling = _core.Sampling(
             _real("temperature", self.temperature),
             None if self.top_k is None else to_int("top_k", self.top_k),
             _real("top_p", self.top_p),
             _real("min_p", self.min_p),
             None if self.seed is None else to_int("seed", self.seed, width=65) % 2**64,
-            bool(self.ignore_eos),
             _real("repetition_penalty", self.repetition_penalty),
+            _real("presence_penalty", self.presence_penalty) or 0,
+            _real("frequency_penalty", self.frequency_penalty) or 0,
+            {
+                to_int("a token in logit_bias", token): _real("a value of logit_bias", bias) or 0
+                for token, bias in self.logit_bias.items()
+            },
+        )
+        return _core.Request(
+            prompt,
+            to_int("max_tokens", self.max_tokens),
+            sampling,
+            bool(self.ignore_eos),
+            None if self.log_probs is None else to_int("logprobs", self.log_probs),
+            self.scores_prompt,
+            allowed,
+            self.cache_salt,
         )
 
 

@@ -44,6 +44,7 @@ void run(const GatedDeltaRule& op, const OpContext& context);
 void run(const GatherColumns& op, const OpContext& context);
 void run(const GatherRows& op, const OpContext& context);
 void run(const Gemm& op, const OpContext& context);
+void run(const LogProbs& op, const OpContext& context);
 void run(const Penalties& op, const OpContext& context);
 void run(const Quantize& op, const OpContext& context);
 void run(const RopeAppend& op, const OpContext& context);

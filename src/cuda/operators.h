@@ -40,6 +40,7 @@ void launch(const GatedDeltaRule& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatherColumns& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatherRows& op, const OpContext& context, const Gpu& gpu);
 void launch(const Gemm& op, const OpContext& context, const Gpu& gpu);
+void launch(const LogProbs& op, const OpContext& context, const Gpu& gpu);
 void launch(const Penalties& op, const OpContext& context, const Gpu& gpu);
 void launch(const Quantize& op, const OpContext& context, const Gpu& gpu);
 void launch(const RopeAppend& op, const OpContext& context, const Gpu& gpu);

@@ -16,32 +16,53 @@ namespace {
 
 constexpr std::int64_t kMaxCacheTokens = std::int64_t{1} << 30;
 
-/// Returns the most pages up to `most` for which `fits(pages)`, but at least `least`.
+/// Returns the largest count up to `most` for which `fits(count)`, but at least `least`.
 template <class Fits>
-int most_pages(int least, int most, const Fits& fits) {
+int most_that_fit(int least, int most, const Fits& fits) {
   const auto more = std::views::iota(least + 1, std::max(most, least) + 1);
   return least + static_cast<int>(std::ranges::partition_point(more, fits) - more.begin());
 }
 
-int pages_for(const nn::Decoder& decoder, const BatcherLimits& limits) {
+engine::Capacity capacity_for(const nn::Decoder& decoder, const BatcherLimits& limits) {
+  constexpr int kMaxSnapshots = 4 * BatcherLimits::kMostSequences;
   if (limits.sequences < 1 || limits.sequences > BatcherLimits::kMostSequences) {
     refuse("the number of sequences is {}: expected 1 to {}", limits.sequences,
            BatcherLimits::kMostSequences);
   }
-  if (const auto tokens = limits.cache_tokens) {
-    if (*tokens < 1 || *tokens > kMaxCacheTokens) {
-      refuse("cache_tokens is {}: expected 1 to {}", *tokens, kMaxCacheTokens);
-    }
-    return static_cast<int>(ceil_div(*tokens, kPageTokens));
-  }
-  const std::size_t budget = backend_for(decoder.device()).free_bytes() / 2;
-  const int wanted = limits.sequences * ceil_div(decoder.spec().context_length, kPageTokens);
-  const auto bytes = [&](int pages) {
-    return decoder.cache_bytes(engine::ModelRunner::cache_shape(decoder, pages, limits.sequences));
+  if (const auto tokens = limits.cache_tokens; tokens && (*tokens < 1 || *tokens > kMaxCacheTokens))
+    refuse("cache_tokens is {}: expected 1 to {}", *tokens, kMaxCacheTokens);
+  if (const auto count = limits.snapshots; count && (*count < 0 || *count > kMaxSnapshots))
+    refuse("snapshots is {}: expected 0 to {}", *count, kMaxSnapshots);
+
+  const int context_pages = ceil_div(decoder.spec().context_length, kPageTokens);
+  const auto wanted =
+      static_cast<int>(limits.cache_tokens ? ceil_div(*limits.cache_tokens, kPageTokens)
+                                           : limits.sequences * context_pages);
+  const std::size_t free = backend_for(decoder.device()).free_bytes();
+  engine::Capacity capacity{.pages = wanted,
+                            .sequences = limits.sequences,
+                            .caches_prefixes = limits.caches_prefixes,
+                            .scored_tokens = limits.has_log_probs ? LogitReader::kMostRows : 0};
+  const auto bytes_with = [&](int engine::Capacity::* member, int count) {
+    engine::Capacity changed = capacity;
+    changed.*member = count;
+    return decoder.cache_bytes(engine::ModelRunner::cache_shape(decoder, changed));
   };
+  if (limits.caches_prefixes && engine::needs_snapshots(decoder.spec())) {
+    constexpr auto kSnapshots = &engine::Capacity::snapshots;
+    const std::size_t budget = bytes_with(kSnapshots, 0) + free / 8;
+    capacity.snapshots =
+        limits.snapshots.value_or(most_that_fit(0, 2 * limits.sequences + 6, [&](int count) {
+          return bytes_with(kSnapshots, count) <= budget;
+        }));
+  }
+  if (limits.cache_tokens) return capacity;
   // The recurrent states come first, and the pages have half of what those leave.
-  const std::size_t states = bytes(0);
-  return most_pages(1, wanted, [&](int pages) { return bytes(pages) <= budget + states / 2; });
+  constexpr auto kPages = &engine::Capacity::pages;
+  const std::size_t budget = free / 2 + bytes_with(kPages, 0) / 2;
+  capacity.pages =
+      most_that_fit(1, wanted, [&](int pages) { return bytes_with(kPages, pages) <= budget; });
+  return capacity;
 }
 
 /// Returns as many pages as the generation can use, or as fit. A prompt that does not fit is
@@ -58,10 +79,11 @@ int pages_for(const nn::Decoder& decoder, const engine::GenerationConfig& defaul
   const std::size_t free = backend_for(decoder.device()).free_bytes();
   const std::size_t budget = free - std::min(std::max(free / 8, kMinReserve), free);
   const auto fits = [&](int pages) {
-    return engine::ModelRunner::total_bytes(decoder, defaults, pages, 1, options) <= budget;
+    return engine::ModelRunner::total_bytes(decoder, defaults, {.pages = pages}, options) <= budget;
   };
   const int wanted = pages_with(std::max(generation.max_tokens, 1));
-  return wanted == pages_with(1) || fits(wanted) ? wanted : most_pages(pages_with(1), wanted, fits);
+  return wanted == pages_with(1) || fits(wanted) ? wanted
+                                                 : most_that_fit(pages_with(1), wanted, fits);
 }
 
 }  // namespace
@@ -128,8 +150,10 @@ struct LogitReader::State {
         prompt(ids.begin(), ids.end()),
         length(static_cast<int>(ids.size())),
         first(first_wanted),
-        runner(*of.state_, of.state_->defaults, ceil_div(length, kPageTokens), 1, options,
-               std::min(length - first, kMostRows)),
+        runner(*of.state_, of.state_->defaults,
+               {.pages = ceil_div(length, kPageTokens),
+                .scored_tokens = std::min(length - first, kMostRows)},
+               options),
         cache(runner.cache_shape(), of.state_->spec().window) {
     cache.reserve(allocation, length);
   }
@@ -162,6 +186,7 @@ std::vector<float> LogitReader::next() {
                               .position = state.position,
                               .allocation = &state.allocation,
                               .sampling = std::nullopt,
+                              .first_scored = std::max(start, state.position),
                               .scored = std::max(end - std::max(start, state.position), 0)};
     state.cache.begin_step(state.allocation, end);
     state.runner.run({&chunk, 1});
@@ -177,25 +202,28 @@ std::vector<float> LogitReader::next() {
 /// lock while the model runs.
 class Batcher::State {
  public:
-  State(const Model& owner, int pages, int sequences, const Options& options)
+  State(const Model& owner, const engine::Capacity& capacity, const Options& options)
       : model(owner.state_),
-        runner(*model, model->defaults, pages, sequences, options),
-        scheduler(runner.cache_shape(), model->spec().window, runner.step_tokens()) {}
+        runner(*model, model->defaults, capacity, options),
+        scheduler(runner, capacity, model->spec()) {}
 
   std::shared_ptr<const Model::State> model;
   engine::ModelRunner runner;
+  std::vector<Details> details;
   std::mutex mutex;  ///< guards the next two
   engine::Scheduler scheduler;
   Profile profile;
 };
 
 Batcher::Batcher(const Model& model, const BatcherLimits& limits, const Options& options)
-    : state_(std::make_unique<State>(model, pages_for(*model.state_, limits), limits.sequences,
-                                     options)) {}
+    : state_(std::make_unique<State>(model, capacity_for(*model.state_, limits), options)) {}
 
 Batcher Batcher::for_one(const Model& model, Generation generation, const Options& options) {
   const int pages = pages_for(*model.state_, model.state_->defaults, generation, options);
-  Batcher batcher(model, {.cache_tokens = std::int64_t{pages} * kPageTokens}, options);
+  Batcher batcher(model,
+                  {.cache_tokens = std::int64_t{pages} * kPageTokens,
+                   .has_log_probs = generation.log_probs.has_value()},
+                  options);
   batcher.submit(std::move(generation));
   return batcher;
 }
@@ -210,14 +238,29 @@ Batcher::Id Batcher::submit(Generation generation) {
   engine::check_prompt(generation.prompt, vocabulary, max_length() - 1);
   if (generation.max_tokens < 1)
     refuse("max_tokens is {}: expected 1 or more", generation.max_tokens);
-  const std::int64_t wanted = std::ssize(generation.prompt) + generation.max_tokens;
+  if (const std::optional<int> top = generation.log_probs) {
+    const int most = std::min(LogProbs::kMaxTop, vocabulary);
+    if (*top < 0 || *top > most)
+      refuse("the log-probabilities of {} likeliest tokens are wanted: expected 0 to {}", *top,
+             most);
+    if (!state_->runner.largest_step().has_log_probs)
+      refuse("log_probs needs a batcher that has_log_probs");
+  } else if (generation.scores_prompt) {
+    refuse("scores_prompt needs log_probs");
+  }
+  const auto length = static_cast<int>(generation.prompt.size());
+  const std::int64_t wanted = std::int64_t{length} + generation.max_tokens;
   engine::SamplingState sampling(generation, defaults, vocabulary);
   const std::scoped_lock lock(state_->mutex);
   return state_->scheduler.submit(
       {.ids = std::move(generation.prompt),
+       .prompt_length = length,
        .max_length = static_cast<int>(std::min<std::int64_t>(wanted, max_length())),
        .sampling = std::move(sampling),
-       .eos_ids = generation.ignore_eos ? std::span<const int>() : defaults.eos_ids});
+       .eos_ids = generation.ignore_eos ? std::span<const int>() : defaults.eos_ids,
+       .salt = std::move(generation.cache_salt),
+       .top = generation.log_probs.value_or(LogProbs::kUnwanted),
+       .unscored = generation.scores_prompt ? 0 : length - 1});
 }
 
 void Batcher::cancel(Id id) {
@@ -226,14 +269,40 @@ void Batcher::cancel(Id id) {
 }
 
 std::vector<Batcher::Output> Batcher::step() {
+  state_->details.clear();
   std::unique_lock lock(state_->mutex);
   const std::vector<engine::Chunk> chunks = state_->scheduler.schedule();
   if (chunks.empty()) return {};
+  const std::vector<engine::CacheCopy> copies = state_->scheduler.take_copies();
   lock.unlock();
-  const std::span<const int> tokens = state_->runner.run(chunks);
+  engine::ModelRunner::Results results;
+  try {
+    results = state_->runner.run(chunks, copies);
+  } catch (...) {
+    lock.lock();
+    state_->scheduler.restart();
+    throw;
+  }
   lock.lock();
   state_->profile = state_->runner.profile();
-  return state_->scheduler.advance(chunks, tokens);
+  return state_->scheduler.advance(chunks, results, state_->details);
+}
+
+const std::vector<Batcher::Details>& Batcher::details() const { return state_->details; }
+
+void Batcher::allow(Id id, std::span<const std::uint32_t> tokens) {
+  const std::scoped_lock lock(state_->mutex);
+  if (engine::Sequence* sequence = state_->scheduler.find(id)) sequence->sampling.allow(tokens);
+}
+
+double Batcher::cache_usage() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->scheduler.cache_usage();
+}
+
+std::int64_t Batcher::preemptions() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->scheduler.preemptions();
 }
 
 int Batcher::waiting() const {

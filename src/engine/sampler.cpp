@@ -43,17 +43,49 @@ SamplingState::SamplingState(const Generation& generation, const GenerationConfi
                   generation.sampling.repetition_penalty.value_or(config.repetition_penalty),
                   kMinPenalty, kMaxPenalty)),
       prompt_length_(static_cast<int>(generation.prompt.size())),
-      length_(prompt_length_) {
+      length_(prompt_length_),
+      presence_penalty_(checked("presence_penalty", generation.sampling.presence_penalty, -2, 2)),
+      frequency_penalty_(
+          checked("frequency_penalty", generation.sampling.frequency_penalty, -2, 2)),
+      logit_bias_(generation.sampling.logit_bias) {
+  if (logit_bias_.size() > Sampling::kMostBiases)
+    refuse("logit_bias has {} tokens: expected at most {}", logit_bias_.size(),
+           Sampling::kMostBiases);
+  for (const auto& [token, bias] : logit_bias_) {
+    if (token < 0 || token >= vocabulary)
+      refuse("logit_bias has the token {}: expected 0 to {}", token, vocabulary - 1);
+    biased_.push_back({token, checked("a value of logit_bias", bias, -100, 100)});
+  }
   if (repetition_penalty_ != 1) {
     repeated_ = generation.prompt;
     std::ranges::sort(repeated_);
     repeated_.erase(std::ranges::unique(repeated_).begin(), repeated_.end());
   }
   update_mask();
+  if (!generation.allowed.empty()) allow(generation.allowed);
+}
+
+void SamplingState::allow(std::span<const std::uint32_t> tokens) {
+  if (std::ssize(tokens) != ceil_div(vocabulary_, 32))
+    refuse("the allowed tokens have {} words: expected {}", tokens.size(),
+           ceil_div(vocabulary_, 32));
+  allowed_.assign(tokens.begin(), tokens.end());
+  suppressed_.clear();  // Together they could leave no token.
+}
+
+void SamplingState::update_bias(int token) {
+  const auto given = logit_bias_.find(token);
+  const float bias = (given == logit_bias_.end() ? 0 : given->second) - presence_penalty_ -
+                     frequency_penalty_ * static_cast<float>(++counts_[token]);
+  auto place = std::ranges::lower_bound(biased_, token, {}, &LogitBias::token);
+  if (place == biased_.end() || place->token != token) place = biased_.insert(place, {token, 0});
+  place->bias = bias;
 }
 
 void SamplingState::append(int token) {
   ++length_;
+  allowed_.clear();
+  if (presence_penalty_ != 0 || frequency_penalty_ != 0) update_bias(token);
   if (repetition_penalty_ != 1) {
     const auto place = std::ranges::lower_bound(repeated_, token);
     if (place == repeated_.end() || *place != token) repeated_.insert(place, token);

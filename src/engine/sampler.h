@@ -2,12 +2,14 @@
 
 // From a request and the checkpoint's defaults to the sampling parameters of each new token.
 
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
 #include "families/model_spec.h"
+#include "ops/penalties.h"
 #include "ops/sample.h"
 #include "switchglu/model.h"
 
@@ -34,7 +36,15 @@ struct GenerationConfig {
 struct Penalty {
   float repetition_penalty = 1;
   std::span<const int> repeated = {};  ///< distinct tokens
+  std::span<const LogitBias> biased = {};
   std::span<const int> suppressed = {};
+  std::span<const std::uint32_t> allowed = {};
+
+  /// Returns the size of its lists.
+  [[nodiscard]] int words() const {
+    return static_cast<int>(repeated.size() + 2 * biased.size() + suppressed.size() +
+                            allowed.size());
+  }
 };
 
 /// Above it, the sampler's fixed point would not tell neighbouring logits apart.
@@ -51,12 +61,17 @@ class SamplingState {
 
   /// Moves on past a token that was drawn.
   void append(int token);
+  /// See `Batcher::allow`.
+  void allow(std::span<const std::uint32_t> tokens);
 
   // These are for the next token, and last until `append`.
   [[nodiscard]] SamplingParams params() const;
-  [[nodiscard]] Penalty penalty() const { return {repetition_penalty_, repeated_, suppressed_}; }
+  [[nodiscard]] Penalty penalty() const {
+    return {repetition_penalty_, repeated_, biased_, suppressed_, allowed_};
+  }
 
  private:
+  void update_bias(int token);
   void update_mask();
 
   const GenerationConfig* config_;
@@ -66,7 +81,13 @@ class SamplingState {
   int prompt_length_;
   int length_;
   std::vector<int> repeated_;  ///< the distinct tokens so far, sorted; empty without a penalty
+  float presence_penalty_;
+  float frequency_penalty_;
+  std::map<int, float> logit_bias_;
+  std::map<int, int> counts_;      ///< of the new tokens; empty without those two penalties
+  std::vector<LogitBias> biased_;  ///< sorted by token
   std::vector<int> suppressed_;
+  std::vector<std::uint32_t> allowed_;
 };
 
 }  // namespace switchglu::engine

@@ -15,10 +15,23 @@ Batcher::Finish finish_of(const Sequence& sequence) {
   return sequence.length() < sequence.max_length ? kNotYet : kLength;
 }
 
+Batcher::LogProb log_prob_of(const LogProbs::Result& result, int top) {
+  Batcher::LogProb log_prob{result.log_prob, {}};
+  for (int i = 0; i < top; ++i)
+    log_prob.top.emplace_back(result.top_tokens[i], result.top_log_probs[i]);
+  return log_prob;
+}
+
 }  // namespace
 
+Scheduler::Scheduler(const ModelRunner& runner, const Capacity& capacity, const ModelSpec& model)
+    : allocator_(runner.cache_shape(), model.window),
+      prefixes_(allocator_, capacity, needs_snapshots(model)),
+      max_running_(capacity.sequences),
+      step_{runner.step_tokens(), capacity.scored_tokens, runner.largest_step().penalty_words} {}
+
 Batcher::Id Scheduler::submit(Sequence sequence) {
-  sequence.id = next_id_++;
+  sequence.id = sequence.details.id = next_id_++;
   return waiting_.emplace_back(std::move(sequence)).id;
 }
 
@@ -31,69 +44,213 @@ int Scheduler::running() const {
   return static_cast<int>(std::ranges::count(running_, false, &Sequence::is_cancelled));
 }
 
-std::vector<Chunk> Scheduler::schedule() {
-  for (auto at = running_.begin(); at != running_.end();)
-    at = at->is_cancelled ? retire(at) : std::next(at);
-  std::vector<Chunk> chunks;
-  int budget = step_tokens_;
-  for (auto at = running_.begin(); budget > 0; ++at) {
-    if (at == running_.end()) {
-      if (!can_admit()) break;
-      running_.splice(at, waiting_, waiting_.begin());
-      --at;
-    }
-    if (!give_pages(at)) break;
-    const int count = std::min(at->length() - at->cached, budget);
-    const bool samples = at->cached + count == at->length();
-    cache_.begin_step(at->allocation, at->cached + count);
-    chunks.push_back({std::span(at->ids).first(at->cached + count), at->cached, &at->allocation,
-                      samples ? std::optional(at->sampling.params()) : std::nullopt,
-                      samples ? at->sampling.penalty() : Penalty{}});
-    budget -= count;
+Sequence* Scheduler::find(Batcher::Id id) {
+  for (std::list<Sequence>* list : {&running_, &waiting_}) {
+    const auto found = std::ranges::find(*list, id, &Sequence::id);
+    if (found != list->end()) return &*found;
   }
-  return chunks;
+  return nullptr;
+}
+
+double Scheduler::cache_usage() const {
+  return static_cast<double>(pages_held()) / allocator_.total_pages();
+}
+
+/// Counts the distinct pages of the running sequences and of `further`. Eviction can free all
+/// others.
+int Scheduler::pages_held(std::span<const int> further) const {
+  std::vector<bool> is_held(allocator_.total_pages());
+  int count = 0;
+  const auto hold = [&](std::span<const int> pages) {
+    for (const int page : pages) {
+      count += is_held[page] ? 0 : 1;
+      is_held[page] = true;
+    }
+  };
+  hold(further);
+  for (const Sequence& sequence : running_) hold(sequence.allocation.pages);
+  return count;
+}
+
+void Scheduler::leave_cache(Sequence& sequence) {
+  prefixes_.keep(sequence.first(std::exchange(sequence.cached, 0)),
+                 std::exchange(sequence.allocation, {}));
+}
+
+void Scheduler::restart() {
+  for (Sequence& sequence : running_) leave_cache(sequence);
+  running_.remove_if([](const Sequence& sequence) { return sequence.is_cancelled; });
+  waiting_.splice(waiting_.begin(), running_);
+  prefixes_.clear();
+}
+
+/// Preempts the youngest sequences where the older ones need their pages.
+void Scheduler::give_pages() {
+  for (auto at = running_.begin(); at != running_.end(); ++at) {
+    while (!prefixes_.make_room(at->lacking_pages())) {
+      const auto youngest = std::prev(running_.end());
+      leave_cache(*youngest);
+      waiting_.splice(waiting_.begin(), running_, youngest);
+      ++preemptions_;
+      if (youngest == at) return;
+    }
+    allocator_.reserve(at->allocation, at->length());
+  }
+}
+
+/// Attention can also resume inside a running sequence.
+PrefixCache::Match Scheduler::match(const Sequence& sequence) const {
+  PrefixCache::Match best = prefixes_.find(sequence.reusable());
+  if (!prefixes_.is_on()) return best;
+  for (const Sequence& other : running_) {
+    const int shared = sequence.reusable().shared_with(other.first(other.cached));
+    best.common = std::max(best.common, shared);
+    if (!prefixes_.has_snapshots() && shared >= kPageTokens && shared > best.length)
+      best = {&other.allocation, shared, best.common};
+  }
+  return best;
+}
+
+/// Returns whether a running prompt is about to give it at least a page more than it has `matched`.
+bool Scheduler::waits_for_prefix(const Sequence& sequence, int matched) {
+  if (!prefixes_.is_on()) return false;
+  return std::ranges::any_of(running_, [&](Sequence& other) {
+    if (other.remaining() == 1) return false;
+    const int shared = sequence.reusable().shared_with(other.first(other.length()));
+    if (shared <= other.cached || shared < matched + kPageTokens) return false;
+    if (prefixes_.has_snapshots()) other.snapshots.insert(shared);
+    return true;
+  });
 }
 
 /// Admission leaves a page for each running sequence, or the newcomer would soon be preempted.
-bool Scheduler::can_admit() const {
-  return !waiting_.empty() && running_.size() < max_running_ &&
-         waiting_.front().lacking_pages() + std::ssize(running_) <= cache_.available_pages();
-}
-
-/// Preempts younger sequences if need be. Returns false if this one had to be preempted too.
-bool Scheduler::give_pages(Position sequence) {
-  while (sequence->lacking_pages() > cache_.available_pages()) {
-    const auto youngest = std::prev(running_.end());
-    cache_.release(youngest->allocation);
-    youngest->cached = 0;
-    waiting_.splice(waiting_.begin(), running_, youngest);
-    if (youngest == sequence) return false;
+void Scheduler::admit() {
+  for (auto at = waiting_.begin(); at != waiting_.end() && running_.size() < max_running_;) {
+    const PrefixCache::Match found = match(*at);
+    if (waits_for_prefix(*at, found.length)) {
+      ++at;
+      continue;
+    }
+    const int whole = found.length / kPageTokens;
+    const auto shared =
+        whole > 0 ? std::span(found.source->pages).first(whole) : std::span<const int>();
+    const auto needed = at->lacking_pages() - whole + static_cast<int>(running_.size());
+    if (needed > allocator_.available_pages() &&
+        needed > allocator_.total_pages() - pages_held(shared))
+      return;
+    start(at++, found);
   }
-  cache_.reserve(sequence->allocation, sequence->length());
-  return true;
 }
 
-Scheduler::Position Scheduler::retire(Position sequence) {
-  cache_.release(sequence->allocation);
-  return running_.erase(sequence);
+void Scheduler::start(Position sequence, const PrefixCache::Match& match) {
+  sequence->allocation = prefixes_.resume(match);
+  sequence->cached = match.length;
+  prefixes_.make_room(sequence->lacking_pages());
+  allocator_.reserve(sequence->allocation, sequence->length());
+  // A finer count would let a client find out another's prompt, token by token.
+  if (sequence->length() == sequence->prompt_length)
+    sequence->details.cached_tokens = match.length / kPageTokens * kPageTokens;
+
+  sequence->snapshots.clear();
+  if (prefixes_.is_on() && prefixes_.has_snapshots() && sequence->salt) {
+    // Prompts part where this one did. A conversation's next turn has all of this prompt, but for
+    // the few tokens that open its reasoning.
+    constexpr int kOpeningTokens = 8;
+    int last = match.length;
+    for (const int length : {match.common, sequence->length() - kOpeningTokens}) {
+      if (length < std::max(last + kPageTokens / 2, kPageTokens)) continue;
+      sequence->snapshots.insert(last = length);
+    }
+  }
+  running_.splice(running_.end(), waiting_, sequence);
+}
+
+void Scheduler::add_chunk(Position sequence, int most, Room& room, std::vector<Chunk>& chunks) {
+  Sequence& own = *sequence;
+  int end = own.cached + std::min({own.remaining(), most, room.tokens});
+  if (!own.snapshots.empty()) end = std::min(end, *own.snapshots.begin());
+  if (own.is_scoring() && own.unscored + room.scored < own.prompt_length - 1)
+    end = std::min(end, own.unscored + room.scored);
+  const bool samples = end == own.length();
+  const Penalty penalty = samples ? own.sampling.penalty() : Penalty{};
+  if (end <= own.cached || penalty.words() > room.penalty_words) return;
+
+  const int scored = std::max(std::min(end, own.prompt_length - 1) - own.unscored, 0);
+  allocator_.begin_step(own.allocation, end);
+  chunks.push_back({.ids = std::span(own.ids).first(end),
+                    .position = own.cached,
+                    .allocation = &own.allocation,
+                    .sampling = samples ? std::optional(own.sampling.params()) : std::nullopt,
+                    .penalty = penalty,
+                    .first_scored = own.unscored,
+                    .scored = scored,
+                    .top = own.top,
+                    .targets = std::span(own.ids).subspan(own.unscored + 1, scored)});
+  scheduled_.push_back(sequence);
+  room = {room.tokens - chunks.back().count(), room.scored - scored,
+          room.penalty_words - penalty.words()};
+}
+
+std::vector<Chunk> Scheduler::schedule() {
+  running_.remove_if([&](Sequence& sequence) {
+    if (sequence.is_cancelled) leave_cache(sequence);
+    return sequence.is_cancelled;
+  });
+  give_pages();
+  admit();
+
+  std::vector<Chunk> chunks;
+  scheduled_.clear();
+  Room room = step_;
+  std::vector<Position> prompts;
+  for (auto at = running_.begin(); at != running_.end(); ++at) {
+    at->remaining() == 1 ? add_chunk(at, 1, room, chunks) : prompts.push_back(at);
+  }
+  if (prompts.empty()) return chunks;
+
+  // Prompts that are shorter than the oldest go first, but leave it half of the step.
+  const int oldest = prompts.front()->remaining();
+  const auto others = std::ranges::stable_partition(
+      prompts, [&](Position each) { return each->remaining() < oldest; });
+  const std::span shorter(prompts.begin(), others.begin());
+  std::ranges::stable_sort(shorter, {}, [](Position each) { return each->remaining(); });
+  const int reserved = std::min(oldest, ceil_div(room.tokens, 2));
+  for (const Position each : shorter) add_chunk(each, room.tokens - reserved, room, chunks);
+  for (const Position each : others) add_chunk(each, room.tokens, room, chunks);
+  return chunks;
 }
 
 std::vector<Batcher::Output> Scheduler::advance(std::span<const Chunk> chunks,
-                                                std::span<const int> tokens) {
+                                                const ModelRunner::Results& results,
+                                                std::vector<Batcher::Details>& details) {
   std::vector<Batcher::Output> outputs;
-  auto at = running_.begin();
-  auto token = tokens.begin();
-  for (const Chunk& chunk : chunks) {
+  std::size_t sample = 0;
+  std::size_t scored = results.tokens.size();
+  for (auto owner = scheduled_.begin(); const Chunk& chunk : chunks) {
+    const Position at = *owner++;
     at->cached += chunk.count();
-    cache_.end_step(at->allocation, at->cached);
-    Batcher::Finish finish = Batcher::Finish::kNotYet;
-    if (chunk.sampling) {
-      at->ids.push_back(*token++);
-      at->sampling.append(at->ids.back());
-      finish = finish_of(*at);
-      if (!at->is_cancelled) outputs.push_back({at->id, at->ids.back(), finish});
+    allocator_.end_step(at->allocation, at->cached);
+    if (at->snapshots.erase(at->cached) > 0)
+      prefixes_.take_snapshot(at->first(at->cached), at->allocation);
+    at->unscored += chunk.scored;
+    for (int i = 0; i < chunk.scored; ++i)
+      at->details.log_probs.push_back(log_prob_of(results.log_probs[scored++], at->top));
+    if (!chunk.sampling) continue;
+
+    if (at->top != LogProbs::kUnwanted)
+      at->details.log_probs.push_back(log_prob_of(results.log_probs[sample], at->top));
+    const int token = at->ids.emplace_back(results.tokens[sample++]);
+    at->sampling.append(token);
+    const Batcher::Finish finish = finish_of(*at);
+    Batcher::Details own = std::exchange(at->details, {.id = at->id});
+    if (!at->is_cancelled) {
+      outputs.push_back({at->id, token, finish});
+      if (own.cached_tokens > 0 || !own.log_probs.empty()) details.push_back(std::move(own));
     }
-    at = finish == Batcher::Finish::kNotYet ? std::next(at) : retire(at);
+    if (finish == Batcher::Finish::kNotYet) continue;
+    if (finish == Batcher::Finish::kError) at->salt.reset();  // Its pages may not be finite.
+    leave_cache(*at);
+    running_.erase(at);
   }
   return outputs;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// From logits to a token: the penalties and masks, and then temperature, top-k, top-p and min-p.
+// From logits to a token: temperature, top-k, top-p and min-p.
 //
 // Nothing is sorted. A token's *surprisal* here is how far its log-probability lies below the
 // likeliest token's, in fixed point. Each filter lowers the greatest surprisal that is kept, which
@@ -22,39 +22,6 @@
 #include "ops/radix_select.h"
 
 namespace switchglu {
-
-/// Applies the repetition penalty and the token masks to rows of logits, in place.
-struct Penalties {
-  /// A row's tokens are `repeated` distinct ones that are penalized, and then `suppressed` ones
-  /// that are masked.
-  struct Row {
-    int first = 0;  ///< in `tokens`
-    int repeated = 0;
-    int suppressed = 0;
-    float repetition_penalty = 1;
-  };
-
-  int count = 0;
-  int vocabulary = 0;
-  float* logits = nullptr;
-  const Row* rows = nullptr;
-  const int* tokens = nullptr;
-
-  /// Every thread of the group calls this for the same row.
-  template <class Group>
-  SWITCHGLU_INLINE void apply(int index) const {
-    const Row row = rows[index];
-    float* row_logits = logits + std::int64_t{index} * vocabulary;
-    for (int i = Group::rank(); i < row.repeated; i += Group::kSize) {
-      float& logit = row_logits[tokens[row.first + i]];
-      logit = logit < 0 ? logit * row.repetition_penalty : logit / row.repetition_penalty;
-    }
-    Group::sync();  // A token may be in both lists.
-    for (int i = Group::rank(); i < row.suppressed; i += Group::kSize) {
-      row_logits[tokens[row.first + row.repeated + i]] = -INFINITY;
-    }
-  }
-};
 
 /// One row's settings, which have been checked.
 struct SamplingParams {

@@ -1,4 +1,7 @@
+#include <algorithm>
+#include <iterator>
 #include <map>
+#include <set>
 
 #include "../support/target.h"
 #include "../support/variable.h"
@@ -104,6 +107,43 @@ TEST_P(Batching, TheYoungestGivesWayWhenTheCacheIsFull) {
     results[id].insert(results[id].end(), rest.begin(), rest.end());
   EXPECT_EQ(results[0], model.generate(request(60, 150)));
   EXPECT_EQ(results[1], model.generate(request(61, 150)));
+}
+
+TEST_P(Batching, AShortPromptPassesALongOneWithoutStarvingIt) {
+  Batcher batcher(load(DType::kFloat32), {8192, 64});
+  const Batcher::Id longest = batcher.submit(request(4900, 1));
+  bool has_ended = false;
+  for (int step = 0; step < 20 && !has_ended; ++step) {
+    const Batcher::Id shortest = batcher.submit(request(5, 1));
+    for (int i = 0; i < 2; ++i) batcher.submit(request(200, 1));
+    std::set<Batcher::Id> ended;
+    for (const Batcher::Output& output : batcher.step()) ended.insert(output.id);
+    EXPECT_TRUE(ended.contains(shortest));
+    has_ended = ended.contains(longest);
+  }
+  EXPECT_TRUE(has_ended);
+}
+
+TEST_P(Batching, ACachedPrefixAndAMaskGiveTheTokensOfAFreshSequence) {
+  const Model model = load(DType::kFloat32);
+  Batcher batcher(model, {.cache_tokens = 512, .sequences = 2, .caches_prefixes = true});
+  Generation generation = request(150, 20);
+  for (const int cached : {0, 128}) {
+    const Batcher::Id id = batcher.submit(generation);
+    std::vector<int> tokens{batcher.step().at(0).token};
+    EXPECT_EQ(batcher.details().empty() ? 0 : batcher.details()[0].cached_tokens, cached);
+    std::ranges::copy(finish(batcher).at(id), std::back_inserter(tokens));
+    EXPECT_EQ(tokens, model.generate(generation));
+  }
+
+  generation.allowed = {0, 0, 0, 0, 0, 0, 0, 0, 0, 1 << 12};
+  const Batcher::Id id = batcher.submit(generation);
+  EXPECT_EQ(batcher.step().at(0).token, 300);
+  batcher.allow(id, std::vector<std::uint32_t>{2, 0, 0, 0, 0, 0, 0, 0, 0, 0});
+  EXPECT_EQ(batcher.step().at(0).token, 1);
+  EXPECT_THAT([&] { batcher.allow(id, {}); }, refusal("0 words: expected 10"));
+  generation.log_probs = 1;
+  EXPECT_THAT([&] { batcher.submit(generation); }, refusal("has_log_probs"));
 }
 
 TEST_P(Batching, QuickKernelsAgreeWithTheInvariantOnesOnALongPrompt) {

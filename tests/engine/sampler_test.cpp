@@ -5,6 +5,8 @@
 
 #include "core/random.h"
 #include "ops/backend.h"
+#include "ops/log_probs.h"
+#include "ops/penalties.h"
 #include "ops/sample.h"
 #include "tests/support/target.h"
 
@@ -86,15 +88,21 @@ TEST_P(Sampler, PenaltiesAndMasksChangeOnlyTheirRowsTokens) {
   Random random(2);
   std::vector<float> logits(std::size_t{3} * kVocabulary);
   std::ranges::generate(logits, [&] { return random.normal(); });
-  // Row 0 penalizes tokens 0 to 2499 and masks 7 and 2999, row 1 has nothing, and row 2 masks 2999.
+  // Row 0 penalizes tokens 0 to 2499 and masks 7 and 2999, row 1 has nothing, and row 2 masks 2998.
   std::vector<int> tokens(2500);
   std::iota(tokens.begin(), tokens.end(), 0);
   tokens.insert(tokens.end(), {7, 2999});
-  const std::vector<Penalties::Row> rows{{0, 2500, 2, 1.3F}, {}, {2501, 0, 1, 2}};
+  // Row 2 also adds 1.5 to token 4, and allows only the even tokens.
+  tokens.insert(tokens.end(), {4, static_cast<int>(bits_of(1.5F)), 2998});
+  tokens.resize(tokens.size() + ceil_div(kVocabulary, 32), 0x55555555);
+  const std::vector<Penalties::Row> rows{
+      {0, 2500, 0, 2, 0, 1.3F}, {}, {2502, 0, 1, 1, ceil_div(kVocabulary, 32), 2}};
   std::vector<float> expected = logits;
   for (float& logit : std::span(expected).first(2500))
     logit = logit < 0 ? logit * 1.3F : logit / 1.3F;
-  expected[7] = expected[2999] = expected.back() = -INFINITY;
+  expected[7] = expected[2999] = expected[3 * kVocabulary - 2] = -INFINITY;
+  expected[2 * kVocabulary + 4] += 1.5F;
+  for (int odd = 2 * kVocabulary + 1; odd < 3 * kVocabulary; odd += 2) expected[odd] = -INFINITY;
 
   const bench::Array changed = copy_of({logits.data(), DType::kFloat32, {std::ssize(logits)}});
   const bench::Array lists = copy_of({tokens.data(), DType::kInt32, {std::ssize(tokens)}});
@@ -106,6 +114,37 @@ TEST_P(Sampler, PenaltiesAndMasksChangeOnlyTheirRowsTokens) {
                      static_cast<const int*>(lists.view().data)},
            {});
   EXPECT_EQ(changed.read(), std::vector<double>(expected.begin(), expected.end()));
+}
+
+TEST_P(Sampler, LogProbabilitiesMatchFloat64) {
+  constexpr int kVocabulary = 151936;
+  Random random(3);
+  std::vector<float> logits(kVocabulary);
+  std::ranges::generate(logits, [&] { return 4 * random.normal(); });
+  logits[9000] = logits[9000 + 1024] = logits[12] = 19;  // Ties go by the lower token.
+  double total = 0;
+  for (const float logit : logits) total += std::exp(double{logit});
+  std::vector<int> order(kVocabulary);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int token) { return logits[token]; });
+
+  const Device device = GetParam().device;
+  const auto on_device = upload<float>(device, logits);
+  const LogProbs::Row row{LogProbs::kMaxTop, 77};
+  const auto rows = upload<LogProbs::Row>(device, {&row, 1});
+  const auto results = upload<LogProbs::Result>(device, std::vector<LogProbs::Result>(1));
+  backend_for(device).run(LogProbs{.count = 1,
+                                   .vocabulary = kVocabulary,
+                                   .logits = on_device.get(),
+                                   .rows = rows.get(),
+                                   .results = results.get()},
+                          {});
+  const LogProbs::Result result = download<LogProbs::Result>(device, results.get(), 1).front();
+  EXPECT_NEAR(result.log_prob, logits[77] - std::log(total), 1e-5);
+  for (int rank = 0; rank < LogProbs::kMaxTop; ++rank) {
+    EXPECT_EQ(result.top_tokens[rank], order[rank]);
+    EXPECT_NEAR(result.top_log_probs[rank], logits[order[rank]] - std::log(total), 1e-5);
+  }
 }
 
 TEST_P(Sampler, TiesGoToTheFirstOrStayTogether) {

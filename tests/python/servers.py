@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import subprocess
+import threading
 import time
 from contextlib import closing, contextmanager
 
@@ -16,6 +17,7 @@ MESSAGES = texts.expected()["messages"]
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PATIENCE = 60  # Seconds after which a test gives up rather than hangs.
 CACHE = 1024
+REQUEST_LINE = re.compile(r"\d{4}-\S+ \S+ \d{3}( \w+=[\w.,]+)+\n")
 
 
 class Server:
@@ -26,7 +28,14 @@ class Server:
             assert line, self.log
             self.log += line
         self.port = int(ready[2])
-        self.client = openai.OpenAI(base_url=ready[1], api_key="k", max_retries=0, timeout=PATIENCE)
+        self.lines = []  # The rest of the log, which has to be read for the server to write on.
+        self.reader = threading.Thread(target=lambda: [*map(self.lines.append, process.stderr)])
+        self.reader.start()
+        self.connect_to(ready[1])
+
+    def connect_to(self, url):
+        self.url = url
+        self.client = openai.OpenAI(base_url=url, api_key="k", max_retries=0, timeout=PATIENCE)
 
     def chat(self, **keywords):
         defaults = {"model": "any", "messages": MESSAGES, "max_tokens": 32, "temperature": 0}
@@ -68,7 +77,7 @@ def read(connection):
 
 @contextmanager
 def serving(folder, *arguments, env=None):
-    """A server has to end cleanly, with nothing more in its log."""
+    """A server has to end cleanly, with only the requests' lines in its log."""
     fixed = ["-m", folder, "--port", 0, "--device", "cpu", "--cache-tokens", CACHE]
     command = [*texts.COMMAND, "serve", *map(str, [*fixed, *arguments])]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
@@ -77,6 +86,8 @@ def serving(folder, *arguments, env=None):
             with server.client:
                 yield server
             process.terminate()
-            assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
+            assert process.wait(PATIENCE) == 0
+            server.reader.join()
+            assert [line for line in server.lines if not REQUEST_LINE.fullmatch(line)] == []
         finally:
             process.kill()

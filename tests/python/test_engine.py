@@ -6,7 +6,7 @@ import pytest
 
 from switchglu import Model, _core
 from switchglu._model import Sampling
-from switchglu.server.engine import Engine
+from switchglu.server.engine import Engine, Ticket
 from switchglu.server.errors import ApiError
 from switchglu.server.routes import Routes, Settings
 from texts import QWEN
@@ -29,15 +29,19 @@ def test_a_failed_step_fails_its_requests_and_the_health_check_until_one_succeed
     async def run():
         batcher = Faulty(_core.Batcher(Model.load(QWEN)._inner, 64, 1))
         engine = Engine(batcher)
-        routes = Routes(engine, None, Settings("any", 1, 60))
-        request = Sampling(1).request([1, 2])
+        routes = Routes(engine, None, None, Settings("any", 1, 60))
+
+        async def ask():
+            engine.submit(ticket := Ticket(), Sampling(1).request([1, 2]))
+            return await ticket.take()
+
         try:
             batcher.is_broken = True
             with pytest.raises(ApiError):
-                await engine.submit(request).take()
+                await ask()
             assert (await routes.health(None)).status == 503
             batcher.is_broken = False
-            assert len(await engine.submit(request).take()) == 1
+            assert len(await ask()) == 1
             assert (await routes.health(None)).status == 200
         finally:
             await engine.close()

@@ -195,11 +195,19 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 @pytest.mark.parametrize(
     ("path", "change", "message"),
     [
-        (CHAT, {"n": 2}, "n is not supported, except as 1"),
-        (CHAT, {"logprobs": True}, "logprobs is not supported"),
-        (CHAT, {"presence_penalty": 0.5}, "presence_penalty is not supported"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools is not supported"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        (CHAT, {"n": 129}, "n is 129: expected 1 to 128"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "expected 0 to 20"),
+        (CHAT, {"top_logprobs": 2}, "logprobs is missing"),
+        (CHAT, {"presence_penalty": 2.5}, "presence_penalty is 2.5"),
+        (CHAT, {"logit_bias": {"a": 1}}, "token ids as its keys"),
+        (CHAT, {"logit_bias": {"99999": 1}}, "the token 99999"),
+        (CHAT, {"logit_bias": {"1": 101}}, "from -100 to 100"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function is missing"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "a b"}}]}, "name is 'a b'"),
+        (CHAT, {"tool_choice": "required"}, "there are no tools"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema.schema is missing"),
+        (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "no way to end"),
+        (CHAT, {"echo": True}, "echo is not supported"),
         (CHAT, {"temprature": 1}, "temprature is not supported"),
         (CHAT, {"stream_options": {"other": 1}}, "stream_options.other is not supported"),
         (CHAT, {"messages": None}, "messages is missing"),
@@ -229,9 +237,10 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (CHAT, {"stream": "yes"}, "expected true or false"),
         (CHAT, {"stop": [1]}, "stop is [1]"),
         (CHAT, {"stop": ["x"] * 17}, "expected at most 16"),
-        (COMPLETIONS, {"logprobs": 0}, "logprobs is not supported"),
-        (COMPLETIONS, {"echo": True}, "echo is not supported"),
-        (COMPLETIONS, {"prompt": ["a", "b"]}, "expected one string"),
+        (COMPLETIONS, {"logprobs": -1}, "expected 0 to 20"),
+        (COMPLETIONS, {"prompt": ["a", 1]}, "or a list of those"),
+        (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, "at most 128 choices"),
+        (COMPLETIONS, {"prompt": ["a", [99999]]}, "99999"),
         (COMPLETIONS, {"prompt": ""}, "prompt"),
         (COMPLETIONS, {"prompt": "\ud800"}, "expected UTF-8"),
         (COMPLETIONS, {"prompt": [99999]}, "99999"),
@@ -297,7 +306,9 @@ def test_api_key(by_option):
         assert server.ask("/health")[0] == 200
         with pytest.raises(openai.AuthenticationError):
             server.client.with_options(api_key="other").models.list()
-        assert server.ask(CHAT, {"messages": MESSAGES})[0] == 401
+        assert server.ask(CHAT, {"messages": MESSAGES})[0] == server.ask("/metrics")[0] == 401
+        assert server.ask("/v1/models", headers={"x-api-key": "k"})[0] == 200
+        assert server.ask("/v1/models", headers={"x-api-key": "other"})[0] == 401
         for value in ("k", "Basic k", "Bearer", "Bearer kk", "Bearer \xe9"):
             assert server.ask("/v1/models", headers={"Authorization": value})[0] == 401
 

@@ -14,8 +14,8 @@ import texts
 from servers import CHAT, COMPLETIONS, serving
 
 CLIENTS = 64
-# Fewer pages than the running sequences could fill, so that some have to wait for them.
-LIMITS = ["--cache-tokens", 2048, "--max-sequences", 32, "--max-queue", 4 * CLIENTS]
+# Fewer pages than the running sequences could fill, so that some wait and some are preempted.
+LIMITS = ["--cache-tokens", 1024, "--max-sequences", 32, "--max-queue", 4 * CLIENTS]
 REQUESTS = [
     {
         "messages": [{"role": "user", "content": texts.question() + " and then" * words}],
@@ -26,13 +26,33 @@ REQUESTS = [
     for words, tokens in [(0, 32), (1, 3), (9, 70), (40, 16)]
     for temperature in (0, 2)
 ]
-BAD_BODIES = [b"{", {"prompt": [99999]}, {"prompt": [1] * 4096}, {"prompt": "Hi", "n": 2}]
+_SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"enum": [1, "b", None]}, "c": {"type": "boolean"}},
+}
+_SCHEMA |= {"required": ["a"], "additionalProperties": False}
+_TOOL = {"type": "function", "function": {"name": "f", "parameters": _SCHEMA}}
+REQUESTS += [
+    REQUESTS[7] | {"max_tokens": 90} | more
+    for more in (
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}}},
+        {"tools": [_TOOL], "tool_choice": "required", "parallel_tool_calls": False},
+        {"frequency_penalty": 2, "logprobs": True},
+    )
+]
+TEMPLATE = "{{ tools | map(attribute='function.name') | join if tools }}{# <tool_call> #}"
+BAD_BODIES = [b"{", {"prompt": [99999]}, {"prompt": [1] * 4096}, {"prompt": "Hi", "n": 0}]
 
 
 def whole(server, request):
     status, answer = server.ask(CHAT, request)
     assert status == 200, answer
-    return answer["choices"][0]["message"]["content"]
+    return said(answer["choices"][0]["message"])
+
+
+def said(message):
+    calls = (call["function"]["arguments"] for call in message.get("tool_calls", []))
+    return (message.get("content") or "") + "".join(f"call {each}" for each in calls)
 
 
 def streamed(server, request):
@@ -40,7 +60,7 @@ def streamed(server, request):
         *events, last = connection.getresponse().read().removesuffix(b"\n\n").split(b"\n\n")
     assert last == b"data: [DONE]"
     deltas = [json.loads(event.removeprefix(b"data: "))["choices"][0]["delta"] for event in events]
-    return "".join(delta.get("content") or "" for delta in deltas)
+    return "".join(map(said, deltas))
 
 
 def hang_up_at_once(server, rng):
@@ -94,13 +114,21 @@ def resident_bytes(server):
 
 
 @pytest.mark.parametrize("seconds", [0, pytest.param(300, marks=pytest.mark.long)])
-def test_sixty_four_clients(seconds):
-    with serving(texts.QWEN, "--batch-invariant", *LIMITS) as server:
+def test_sixty_four_clients(seconds, tmp_path):
+    template = TEMPLATE + (texts.QWEN / "chat_template.jinja").read_text()
+    with serving(
+        texts.variant(tmp_path, {"chat_template.jinja": template}), "--batch-invariant", *LIMITS
+    ) as server:
         answers = [whole(server, request) for request in REQUESTS]
         assert len(set(answers)) == len(answers)
+        assert answers[-2].startswith("call {")
         crowd(server, answers, seconds / 10)
         warm = resident_bytes(server)
         done = crowd(server, answers, seconds)
         growth = resident_bytes(server) - warm
+        with server.send("/metrics") as connection:
+            metrics = connection.getresponse().read().decode()
+    for name in ("preemptions", "cached_tokens"):
+        assert float(re.search(rf"^switchglu_{name}_total (.*)", metrics, re.M)[1]) > 0
     print(f"{dict(done)}: {warm:,} bytes grew by {growth:,}")
     assert growth < 8 << 20

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, processors
 
 import samples
 from switchglu.text import Prompt, Prompter, PromptTooLongError, Reply, join
-from switchglu.text.conversation import read_messages
+from switchglu.text.messages import read_messages
 from switchglu.text.reply import Stops
 from switchglu.text.tokenizer import Tokenizer
 from texts import QWEN, expected, variant
@@ -254,7 +254,8 @@ def test_messages_reach_the_template_as_plain_text(tmp_path):
         ({"content": ["Hello"]}, "expected an object"),
         ({"content": None}, "content is None"),
         ({"content": "\ud800"}, "expected UTF-8"),
-        ({"role": "tool"}, "role is 'tool'"),
+        ({"role": "function"}, "role is 'function'"),
+        ({"role": "tool"}, "follows no tool_calls"),
         ({"role": []}, r"role is \[\]"),
     ],
 )

@@ -9,6 +9,7 @@ import typer
 
 from .. import __version__
 from .bench import bench
+from .chat import chat
 from .generate import generate
 from .inspect import inspect
 from .models import ERASE_LINE
@@ -23,6 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(bench)
+app.command()(chat)
 app.command()(generate)
 app.command()(inspect)
 app.command()(perplexity)

@@ -1,7 +1,6 @@
 """`switchglu generate`."""
 
 import os
-import re
 import sys
 import time
 from contextlib import closing
@@ -14,11 +13,7 @@ from .. import _core
 from .._files import home_of, is_gguf, read_text
 from .._hub import find_model
 from .._model import Generation, Sampling
-from . import models, options, terminal
-
-# All of C0 and C1 but tab and line feed. `terminal.printable` would also break up emoji.
-_CONTROL_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_DEFAULT = "the model's"
+from . import answers, models, options, terminal
 
 
 def generate(
@@ -26,39 +21,17 @@ def generate(
     prompt: Annotated[
         str, typer.Option("--prompt", "-p", help="The user's message, or - for standard input.")
     ],
-    max_tokens: Annotated[
-        int,
-        typer.Option("--max-tokens", "-n", min=1, max=options.MAX_TOKENS, help="New ones at most."),
-    ] = 1024,
-    temperature: Annotated[
-        float | None,
-        typer.Option(
-            "--temperature", "-t", min=0, max=100, help="0 is greedy.", show_default=_DEFAULT
-        ),
-    ] = None,
-    top_k: Annotated[
-        int | None,
-        typer.Option(min=0, help="Keep so many tokens; 0 keeps all.", show_default=_DEFAULT),
-    ] = None,
-    top_p: Annotated[
-        float | None,
-        typer.Option(min=0, max=1, help="Keep this much probability.", show_default=_DEFAULT),
-    ] = None,
-    min_p: Annotated[
-        float | None,
-        typer.Option(
-            min=0, max=1, help="Drop what is below this share of the top.", show_default=_DEFAULT
-        ),
-    ] = None,
-    repetition_penalty: Annotated[
-        float | None,
-        typer.Option(help="Above 1, discourage the tokens so far.", show_default=_DEFAULT),
-    ] = None,
-    seed: Annotated[int | None, typer.Option(help="For sampling.", show_default="random")] = None,
+    max_tokens: answers.MaxTokensOption = 1024,
+    temperature: answers.TemperatureOption = None,
+    top_k: answers.TopKOption = None,
+    top_p: answers.TopPOption = None,
+    min_p: answers.MinPOption = None,
+    repetition_penalty: answers.RepetitionPenaltyOption = None,
+    seed: answers.SeedOption = None,
     stop: Annotated[
         list[str] | None, typer.Option(help="End before this text. It may be repeated.")
     ] = None,
-    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    system: answers.SystemOption = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
@@ -103,7 +76,7 @@ def generate(
     generation = Generation(decoder, asked.ids, sampling)
 
     times = [time.perf_counter()]
-    with closing(_Screen()) as screen:
+    with closing(answers.Screen()) as screen:
         for token, finish in generation:
             times.append(time.perf_counter())
             screen.show(*reply.add(token, finish))
@@ -112,9 +85,9 @@ def generate(
     if print_token_ids:
         print(reply.ids, flush=True)
 
-    rates = [f"prefill: {_rate(len(asked.ids), times[1] - times[0])}"]
+    rates = [f"prefill: {answers.rate(len(asked.ids), times[1] - times[0])}"]
     if len(reply.ids) > 1:
-        rates.append(f"decode: {_rate(len(reply.ids) - 1, times[-1] - times[1])}")
+        rates.append(f"decode: {answers.rate(len(reply.ids) - 1, times[-1] - times[1])}")
     out = terminal.console(stderr=True)
     if reply.finish == "length" and not generation.is_limited_by_memory:  # That has a warning.
         limit = "--max-tokens" if len(reply.ids) == max_tokens else "the end of the context"
@@ -136,37 +109,3 @@ def _context_length(path: Path) -> int | None:
         return _core.Checkpoint(os.fsencode(path)).context_length
     config = home_of(path) / "config.json"
     return _core.read_context_length(read_text(config).encode()) if config.is_file() else None
-
-
-class _Screen:
-    """The answer on standard output, and the reasoning on standard error."""
-
-    def __init__(self) -> None:
-        self._out = terminal.console().file
-        self._aside = terminal.console(stderr=True)
-        self._is_reasoning = False
-
-    def show(self, reasoning: str, content: str) -> None:
-        if reasoning:
-            self._is_reasoning = True
-            self._aside.out(_harmless(reasoning), end="", style="dim")
-        if content:
-            self._end_reasoning()
-            print(_harmless(content), end="", file=self._out, flush=True)
-
-    def close(self) -> None:
-        self._end_reasoning()
-        print(file=self._out, flush=True)
-
-    def _end_reasoning(self) -> None:
-        if self._is_reasoning:
-            self._is_reasoning = False
-            self._aside.out("\n")
-
-
-def _harmless(text: str) -> str:
-    return _CONTROL_CODE.sub(lambda code: terminal.printable(code[0]), text)
-
-
-def _rate(tokens: int, seconds: float) -> str:
-    return f"{terminal.plural(tokens, 'token')} at {tokens / seconds:,.1f} tokens/s"

@@ -55,6 +55,18 @@ def serve(
             show_default="a context for each sequence, within half the free memory",
         ),
     ] = None,
+    prefix_cache: Annotated[
+        bool, typer.Option(help="Reuse what earlier requests have left in the cache.")
+    ] = True,
+    snapshots: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=4 * _core.MAX_SEQUENCES,
+            help="Prefixes that keep a recurrent state or a sliding window.",
+            show_default="two for each sequence and six more, within an eighth of the free memory",
+        ),
+    ] = None,
     device: options.DeviceOption = None,
     threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
@@ -64,10 +76,11 @@ def serve(
     batch_invariant: models.BatchInvariantOption = False,
     act_bits: models.ActBitsOption = None,
 ) -> None:
-    """Serve a model through OpenAI's API, until Ctrl-C or SIGTERM."""
+    """Serve a model through OpenAI's and Anthropic's APIs, until Ctrl-C or SIGTERM."""
     # The other commands start without these modules' libraries.
     from ..server import Access, Settings, read_host, read_origin, run
     from ..text import Prompter
+    from ..text.guide import Guides
 
     # Typer would take an empty variable for none, and leave the server open.
     key = os.environ.get("SWITCHGLU_API_KEY") if api_key is None else api_key
@@ -87,7 +100,10 @@ def serve(
             decoder = models.load(
                 path, device, dtype, bits, group_size, mode, batch_invariant, act_bits
             )
-            batcher = _core.Batcher(decoder, cache_tokens, max_sequences)
+            batcher = _core.Batcher(
+                decoder, cache_tokens, max_sequences, prefix_cache, snapshots, has_log_probs=True
+            )
+            guides = Guides(prompter.tokenizer, decoder.vocab_size, decoder.eos_ids)
             out.print(
                 f"{models.describe(decoder)}; {terminal.format_bytes(batcher.cache_bytes)} of KV "
                 f"cache for {terminal.plural(max_sequences, 'sequence')} of up to "
@@ -104,7 +120,7 @@ def serve(
             )
             ready = f"Serving {terminal.printable(settings.name)} at {url}"
             announce = partial(out.print, ready, soft_wrap=True)
-            run(listener, batcher, prompter, settings, access, announce)
+            run(listener, batcher, prompter, guides, settings, access, announce)
     models.show_profile(batcher.profile())
 
 

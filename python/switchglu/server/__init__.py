@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API over a `Batcher`."""
+"""OpenAI's and Anthropic's HTTP APIs over a `Batcher`."""
 
 from .access import Access, read_host, read_origin
 from .app import run

@@ -74,8 +74,11 @@ def read_host(text: str) -> str:
 
 def _check_key(request: web.Request, api_key: str) -> None:
     scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-    if not (scheme.lower() == "bearer" and key.isascii() and hmac.compare_digest(key, api_key)):
-        message = "the API key is missing or wrong: expected Authorization: Bearer KEY"
+    keys = [key if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")]
+    if not any(each.isascii() and hmac.compare_digest(each, api_key) for each in keys):
+        message = (
+            "the API key is missing or wrong: expected Authorization: Bearer KEY, or x-api-key"
+        )
         raise ApiError(401, message, code="invalid_api_key")
 
 

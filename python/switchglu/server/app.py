@@ -9,9 +9,12 @@ from aiohttp import web
 
 from .. import _core
 from ..text import Prompter
+from ..text.guide import Guides
+from . import apis
 from .access import Access
 from .engine import Engine
 from .errors import answer_errors
+from .monitor import Monitor
 from .routes import Routes, Settings
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -26,6 +29,7 @@ def run(
     listener: socket.socket,
     batcher: _core.Batcher,
     prompter: Prompter,
+    guides: Guides,
     settings: Settings,
     access: Access,
     on_ready: Callable[[], None],
@@ -33,9 +37,9 @@ def run(
     """Serves on a bound socket until SIGINT or SIGTERM. A second signal ends the process."""
 
     async def main() -> None:
-        engine = Engine(batcher)
+        engine, monitor = Engine(batcher), Monitor(batcher)
         runner = web.AppRunner(
-            _application(Routes(engine, prompter, settings), access),
+            application(Routes(engine, prompter, guides, settings), access, monitor),
             access_log=None,
             auto_decompress=False,
             handler_cancellation=True,
@@ -51,24 +55,30 @@ def run(
         finally:
             await engine.close()
             await runner.cleanup()
+            monitor.close()
 
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     asyncio.run(main())
 
 
-def _application(routes: Routes, access: Access) -> web.Application:
-    application = web.Application(middlewares=[answer_errors, access.check])
-    application.on_response_prepare.append(access.add_cors_headers)
-    application.add_routes(
+def application(routes: Routes, access: Access, monitor: Monitor) -> web.Application:
+    app = web.Application(middlewares=[monitor.watch, answer_errors, access.check])
+    app.on_response_prepare.append(access.add_cors_headers)
+    app.add_routes(
         [
             web.get("/health", routes.health),
             web.get("/v1/models", routes.models),
             web.get("/v1/models/{name:.+}", routes.model),
-            web.post("/v1/chat/completions", routes.chat),
-            web.post("/v1/completions", routes.completions),
+            web.get("/metrics", monitor.metrics),
+            web.post("/tokenize", routes.tokenize),
+            web.post("/v1/chat/completions", routes.generating(apis.chat.read)),
+            web.post("/v1/completions", routes.generating(apis.completions.read)),
+            web.post("/v1/responses", routes.generating(apis.responses.read)),
+            web.post("/v1/messages", routes.generating(apis.messages.read)),
+            web.post("/v1/messages/count_tokens", routes.count_tokens),
         ]
     )
-    return application
+    return app
 
 
 def _hear_signal() -> asyncio.Event:

@@ -2,19 +2,29 @@
 
 import asyncio
 import threading
+from typing import NamedTuple
 
 from .. import _core
 from .._model import NOT_FINITE
+from ..text.guide import Guide
 from .errors import ApiError, unexpected
 
-Token = tuple[int, str | None]
+Details = tuple[int, list[tuple[float, list[tuple[int, float]]]]]
+"""The cached tokens and the log-probabilities, as `Batcher.details` gives them."""
+
+
+class Token(NamedTuple):
+    sequence: int  # Its place in the ticket.
+    id: int
+    finish: str | None
+    details: Details | None
 
 
 class Ticket:
-    """A submitted request's tokens. They pile up for a slow reader, who stalls nobody else."""
+    """A request's tokens. They pile up for a slow reader, who stalls nobody else."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self) -> None:
+        self.numbers: list[int] = []  # The batcher's, for the sequences.
         self._tokens: list[Token] = []
         self._error: ApiError | None = None
         self._news = asyncio.Event()
@@ -24,16 +34,17 @@ class Ticket:
         self._news.set()
 
     def fail(self, error: ApiError) -> None:
-        self._error = error
+        self._error = self._error or error
         self._news.set()
 
     async def take(self) -> list[Token]:
         """All that have come, and at least one."""
-        while not self._tokens:
-            if self._error is not None:
-                raise self._error
+        while not self._tokens and self._error is None:
             self._news.clear()
             await self._news.wait()
+        # The other sequences of a ticket would go on giving tokens.
+        if self._error is not None and (not self._tokens or len(self.numbers) > 1):
+            raise self._error
         tokens, self._tokens = self._tokens, []
         return tokens
 
@@ -45,24 +56,32 @@ class Engine:
         self.batcher = batcher
         self.is_failing = False  # Its last step failed, and a GPU that has faulted stays so.
         self._loop = asyncio.get_running_loop()
-        self._tickets: dict[int, Ticket] = {}
+        self._tickets: dict[int, tuple[Ticket, int]] = {}
+        self._guides: dict[int, Guide] = {}
+        self._lock = threading.Lock()  # No step sees a sequence without its guide.
         self._has_work = threading.Event()
         self._is_closed = False
         self._thread = threading.Thread(target=self._work, name="batcher")
         self._thread.start()
 
-    def submit(self, request: _core.Request) -> Ticket:
+    def submit(self, ticket: Ticket, request: _core.Request, guide: Guide | None = None) -> None:
+        """Adds a sequence to the ticket."""
         if self._is_closed:
             raise _closing()
-        ticket = Ticket(self.batcher.submit(request))
-        self._tickets[ticket.number] = ticket
+        with self._lock:
+            number = self.batcher.submit(request)
+            if guide is not None:
+                self._guides[number] = guide
+        self._tickets[number] = ticket, len(ticket.numbers)
+        ticket.numbers.append(number)
         self._has_work.set()
-        return ticket
 
-    def release(self, ticket: Ticket) -> None:
-        """Frees its slot, whether or not it has finished. It may be repeated."""
-        if self._tickets.pop(ticket.number, None) is not None:
-            self.batcher.cancel(ticket.number)
+    def release(self, ticket: Ticket, sequence: int | None = None) -> None:
+        """Frees the slots of one sequence or of all, finished or not. It may be repeated."""
+        for number in ticket.numbers if sequence is None else [ticket.numbers[sequence]]:
+            if self._tickets.pop(number, None) is not None:
+                self.batcher.cancel(number)
+                self._guides.pop(number, None)
 
     async def close(self) -> None:
         """Fails the open requests, and waits for the step that is under way."""
@@ -80,22 +99,44 @@ class Engine:
                     tokens = self.batcher.step()
                     self.is_failing = False
                     if tokens:
-                        self._loop.call_soon_threadsafe(self._deliver, tokens)
+                        self._loop.call_soon_threadsafe(
+                            self._deliver, tokens, self.batcher.details()
+                        )
+                        self._guide(tokens)
             except Exception as error:
                 self.is_failing = True
                 self._loop.call_soon_threadsafe(self._fail_all, unexpected(error))
 
-    def _deliver(self, tokens: list[tuple[int, int, str | None]]) -> None:
+    def _guide(self, tokens: list[tuple[int, int, str | None]]) -> None:
+        """Gives the batcher the masks for its next step."""
+        with self._lock:
+            guides = self._guides.copy()
+        for number, token, finish in tokens if guides else ():
+            if finish is None and (guide := guides.get(number)) is not None:
+                try:
+                    self.batcher.allow(number, guide.mask(after=token))
+                except ValueError as error:
+                    self.batcher.cancel(number)
+                    self._loop.call_soon_threadsafe(self._fail, number, ApiError(400, str(error)))
+
+    def _fail(self, number: int, error: ApiError) -> None:
+        if (entry := self._tickets.get(number)) is not None:
+            entry[0].fail(error)
+
+    def _deliver(
+        self, tokens: list[tuple[int, int, str | None]], details: dict[int, Details]
+    ) -> None:
         for number, token, finish in tokens:
-            if (ticket := self._tickets.get(number)) is None:
+            if (entry := self._tickets.get(number)) is None:
                 continue
+            ticket, sequence = entry
             if finish == "error":
                 ticket.fail(ApiError(500, NOT_FINITE))
             else:
-                ticket.put((token, finish))
+                ticket.put(Token(sequence, token, finish, details.get(number)))
 
     def _fail_all(self, error: ApiError) -> None:
-        for ticket in list(self._tickets.values()):
+        for ticket, _ in list(self._tickets.values()):
             ticket.fail(error)
             self.release(ticket)
 

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or in Anthropic's on its routes."""
 
 import logging
 from typing import Any
@@ -7,6 +7,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -27,6 +36,10 @@ class ApiError(Exception):
             }
         }
 
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
 
 def unexpected(error: BaseException) -> ApiError:
     """The log gets the cause, which is not the client's business."""
@@ -45,4 +58,5 @@ async def answer_errors(request: web.Request, handler: Handler) -> web.StreamRes
         headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
     except Exception as error:
         refusal, headers = unexpected(error), None
-    return web.json_response(refusal.body(), status=refusal.status, headers=headers)
+    body = refusal.anthropic_body() if request.path.startswith("/v1/messages") else refusal.body()
+    return web.json_response(body, status=refusal.status, headers=headers)

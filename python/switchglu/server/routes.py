@@ -1,20 +1,30 @@
 """What each route does."""
 
 import asyncio
-import json
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from .._model import token_ids
-from ..text import Delta, Prompt, Prompter, PromptTooLongError, Reply, join
-from .answers import Answer, ChatAnswer, Json
-from .engine import Engine, Ticket
+from ..text import Prompter, PromptTooLongError
+from ..text.guide import Guides
+from . import apis
+from .apis import Answer, Writer
+from .apis.bodies import parse
+from .completion import Completion, encode
+from .engine import Engine
 from .errors import ApiError, unexpected
-from .parameters import Chat, read_parameters
+from .monitor import COMPLETION, HUNG_UP, STREAM_STATUS
+from .request import Json, Request
 from .transfers import Transfers
+
+Reader = Callable[[Json], tuple[Request, Writer]]
+
+_SILENT_SECONDS = 10
+_MAX_COUNTED_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -25,9 +35,12 @@ class Settings:
 
 
 class Routes:
-    def __init__(self, engine: Engine, prompter: Prompter, settings: Settings) -> None:
+    def __init__(
+        self, engine: Engine, prompter: Prompter, guides: Guides, settings: Settings
+    ) -> None:
         self._engine = engine
         self._prompter = prompter
+        self._guides = guides
         self._settings = settings
         self._transfers = Transfers(settings.places, settings.stall_seconds)
         self._started = int(time.time())
@@ -56,13 +69,34 @@ class Routes:
             "max_model_len": self._engine.batcher.max_length,
         }
 
-    async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._admit(request, is_chat=True)
+    def generating(self, read: Reader) -> Handler:
+        """Gives the handler of an API."""
 
-    async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._admit(request, is_chat=False)
+        async def handle(request: web.Request) -> web.StreamResponse:
+            async with self._admitted(request) as members:
+                return await self._complete(request, *read(members))
 
-    async def _admit(self, request: web.Request, *, is_chat: bool) -> web.StreamResponse:
+        return handle
+
+    async def count_tokens(self, request: web.Request) -> web.Response:
+        async with self._admitted(request) as members:
+            ids = await self._encode(apis.messages.read(members)[0])
+        return web.json_response({"input_tokens": len(ids)})
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        async with self._admitted(request) as members:
+            ids = await self._encode(apis.tokenize.read(members))
+        return web.json_response(
+            {"count": len(ids), "max_model_len": self._engine.batcher.max_length, "tokens": ids}
+        )
+
+    async def _encode(self, asked: Request) -> list[int]:
+        """A client may count a prompt to learn how much too long it is."""
+        limit = max(self._engine.batcher.max_length, _MAX_COUNTED_TOKENS)
+        return (await asyncio.to_thread(encode, self._prompter, asked, asked.prompts[0], limit)).ids
+
+    @asynccontextmanager
+    async def _admitted(self, request: web.Request) -> AsyncIterator[Json]:
         """A request takes its place only once its body has come, so no stalled upload has one."""
         body = await self._transfers.read_body(request)
         if self._open >= self._settings.places:
@@ -70,77 +104,71 @@ class Routes:
             raise ApiError(429, message, code="queue_full")
         self._open += 1
         try:
-            return await self._complete(request, body, is_chat)
+            members = parse(body)
+            try:
+                yield members
+            except PromptTooLongError as error:
+                param = next((name for name in ("prompt", "input") if name in members), "messages")
+                raise ApiError(
+                    400, str(error), param=param, code="context_length_exceeded"
+                ) from None
+            except ValueError as error:
+                raise ApiError(400, str(error)) from None
+            except RecursionError:
+                raise ApiError(400, "the request is nested too deeply") from None
         finally:
             self._open -= 1
 
     async def _complete(
-        self, request: web.Request, body: bytes, is_chat: bool
+        self, request: web.Request, asked: Request, writer: Writer
     ) -> web.StreamResponse:
-        asked = read_parameters(body, is_chat=is_chat)
-        try:
-            prompt = await asyncio.to_thread(self._encode, asked.prompt)
-            reply = Reply(self._prompter.tokenizer, prompt, asked.stops, asked.sampling.ignore_eos)
-            ticket = self._engine.submit(asked.sampling.request(prompt.ids))
-        except PromptTooLongError as error:
-            param = "messages" if is_chat else "prompt"
-            raise ApiError(400, str(error), param=param, code="context_length_exceeded") from None
-        except ValueError as error:
-            raise ApiError(400, str(error)) from None
-
+        engine = self._engine
+        completion = await asyncio.to_thread(
+            Completion, asked, self._prompter, self._guides, engine.batcher.max_length
+        )
+        request[COMPLETION] = completion
         # When a client disconnects, aiohttp cancels this task.
         try:
-            kind = ChatAnswer if is_chat else Answer
-            answer = kind(self._settings.name, len(prompt.ids), reply, asked.include_usage)
+            completion.start(engine)
+            answer = writer(self._settings.name, completion)
             if asked.stream:
-                return await self._stream(request, ticket, reply, answer)
-            pieces = []
-            while reply.finish is None:
-                pieces.append(await self._next_text(ticket, reply))
-            return web.json_response(answer.response(join(*pieces)))
+                return await self._stream(request, completion, answer)
+            while not completion.is_finished:
+                for event in await completion.next(engine):
+                    answer.add(event)
+            return web.json_response(answer.whole())
         finally:
-            self._engine.release(ticket)
-
-    def _encode(self, prompt: Chat | str | list[int]) -> Prompt:
-        max_length = self._engine.batcher.max_length
-        if isinstance(prompt, Chat):
-            return self._prompter.chat(prompt.messages, prompt.variables, max_length)
-        if isinstance(prompt, str):
-            return self._prompter.raw(prompt, max_length)
-        if len(prompt) >= max_length:
-            raise PromptTooLongError(len(prompt), max_length)
-        return Prompt(token_ids("prompt", prompt))
-
-    async def _next_text(self, ticket: Ticket, reply: Reply) -> Delta:
-        """Of all the tokens that have come, so that a loop that lags catches up."""
-        pieces = []
-        for token, finish in await ticket.take():
-            pieces.append(reply.add(token, finish))
-            if reply.finish is not None:
-                self._engine.release(ticket)
-                break
-        return join(*pieces)
+            completion.stop(engine)
 
     async def _stream(
-        self, request: web.Request, ticket: Ticket, reply: Reply, answer: Answer
+        self, request: web.Request, completion: Completion, answer: Answer
     ) -> web.StreamResponse:
         headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
         response = web.StreamResponse(headers=headers)
-        with suppress(ConnectionError):
+        try:
             await response.prepare(request)
-            chunks = answer.first_chunks()
-            while reply.finish is None:
-                if chunks:
-                    await self._transfers.write(request, response, _events(chunks))
-                try:
-                    chunks = answer.chunks(await self._next_text(ticket, reply))
-                except Exception as error:
-                    # The status has been sent, so the error becomes the last event.
-                    chunks = [(error if isinstance(error, ApiError) else unexpected(error)).body()]
-                    break
-            await self._transfers.write(request, response, _events(chunks) + b"data: [DONE]\n\n")
+            chunks, written = answer.opening(), time.monotonic()
+            try:
+                while not completion.is_finished:
+                    # A long call is sent only once it is whole, so a comment keeps the line open.
+                    if chunks or time.monotonic() - written > _SILENT_SECONDS:
+                        await self._transfers.write(
+                            request, response, answer.encode(chunks) or b":\n\n"
+                        )
+                        written = time.monotonic()
+                    chunks = [
+                        chunk
+                        for event in await completion.next(self._engine)
+                        for chunk in answer.add(event)
+                    ]
+                chunks += answer.closing()
+            except ConnectionError:
+                raise
+            except Exception as error:
+                # The status has been sent, so the error becomes the last event.
+                failure = error if isinstance(error, ApiError) else unexpected(error)
+                chunks, request[STREAM_STATUS] = answer.failure(failure), failure.status
+            await self._transfers.write(request, response, answer.encode(chunks, is_last=True))
+        except ConnectionError:
+            request[STREAM_STATUS] = HUNG_UP
         return response
-
-
-def _events(chunks: list[Json]) -> bytes:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks).encode()

@@ -4,5 +4,18 @@ from .prompts import Prompt, Prompter, PromptTooLongError
 from .reasoning import Delta, join
 from .renderer import MAX_CHARACTERS
 from .reply import Reply
+from .tools import AnswerForm, Tool, ToolCall, find_tool
 
-__all__ = ["MAX_CHARACTERS", "Delta", "Prompt", "PromptTooLongError", "Prompter", "Reply", "join"]
+__all__ = [
+    "MAX_CHARACTERS",
+    "AnswerForm",
+    "Delta",
+    "Prompt",
+    "PromptTooLongError",
+    "Prompter",
+    "Reply",
+    "Tool",
+    "ToolCall",
+    "find_tool",
+    "join",
+]

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import re
-import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
+
+from .call_syntax import Syntax
+from .messages import Message, read_messages
+from .tool_history import Named, adapt_history
+from .tools import Tool
 
 _FIXED = {"messages", "add_generation_prompt", "tools"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -26,27 +31,60 @@ Visitor = Callable[[str, str, bool], str]
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: dict[str, dict[str, str]]  # By their names in the request, such as "messages[0]".
+    messages: Named  # Their names are such as "messages[0]".
     variables: dict[str, Any]
     drops_reasoning: bool  # By the model's convention, it does not see earlier turns' reasoning.
     template: str
+    tools: Sequence[Tool] = ()
+    # What starts the list of an answer's calls, where the template leaves those to its content.
+    calls_opening: str | None = None
 
     def map(self, visit: Visitor) -> dict[str, Any]:
         """Gives the template's variables, with each of the request's strings replaced."""
-        messages = [self._map_message(name, each, visit) for name, each in self.messages.items()]
+        messages = [self._map_message(name, each, visit) for name, each in self.messages]
         variables = {
             name: self._map_value(value, (name,), visit) for name, value in self.variables.items()
         }
-        fixed = {"messages": messages, "add_generation_prompt": True, "tools": None}
+        tools = [self._map_tool(f"tools[{n}]", tool, visit) for n, tool in enumerate(self.tools)]
+        fixed = {"messages": messages, "add_generation_prompt": True, "tools": tools or None}
         return {"documents": None, **variables, **fixed}
 
-    def _map_message(self, name: str, message: dict[str, str], visit: Visitor) -> dict[str, str]:
-        may_drop = self.drops_reasoning and message["role"] == "assistant"
-        optional = ("role", *(_REASONING_KEYS if may_drop else ()))
-        return {
+    def _map_message(self, name: str, message: Message, visit: Visitor) -> Message:
+        role = message["role"]
+        optional = [
+            "role",
+            *(_REASONING_KEYS if self.drops_reasoning and role == "assistant" else ()),
+        ]
+        optional += ["name", "tool_call_id"] if role == "tool" else []
+        mapped: Message = {
             visit(key, name, False): visit(text, f"{name}.{key[:100]}", key not in optional)
             for key, text in message.items()
+            if key != "tool_calls"
         }
+        calls = [
+            call
+            | {
+                "id": visit(call["id"], name, False),
+                "function": _map_json(call["function"], f"{name}.tool_calls", True, visit),
+            }
+            for call in message.get("tool_calls", [])
+        ]
+        if calls and self.calls_opening is not None:
+            functions = [call["function"] for call in calls]
+            mapped["content"] += self.calls_opening + json.dumps(functions, ensure_ascii=False)
+        elif calls:
+            mapped["tool_calls"] = calls
+        return mapped
+
+    def _map_tool(self, name: str, tool: Tool, visit: Visitor) -> dict[str, Any]:
+        """Templates write only what they know of a schema."""
+        described = replace(
+            tool,
+            name=visit(tool.name, f"{name}'s name", True),
+            description=visit(tool.description, f"{name}'s description", True),
+            parameters=_map_json(tool.parameters, name, False, visit),
+        )
+        return described.for_template()
 
     def _map_value(self, value: object, path: tuple[str | int, ...], visit: Visitor) -> object:
         if len(path) > _MAX_DEPTH:
@@ -100,19 +138,28 @@ class Conversation:
         opening = list(
             takewhile(
                 lambda item: item[1]["role"] == "system" and len(item[1]) == 2,
-                self.messages.items(),
+                self.messages,
             )
         )
         if len(opening) < 2:
             return self
         joined = {"role": "system", "content": "\n\n".join(each["content"] for _, each in opening)}
-        messages = {opening[0][0]: joined} | dict(list(self.messages.items())[len(opening) :])
+        messages = [(opening[0][0], joined), *self.messages[len(opening) :]]
         return replace(self, messages=messages)
 
 
 def read_conversation(
-    messages: object, variables: Mapping[str, object], template: str, has_reasoning_tokens: bool
+    messages: object,
+    variables: Mapping[str, object],
+    template: str,
+    has_reasoning_tokens: bool,
+    tools: Sequence[Tool],
+    syntax: Syntax | None,
 ) -> Conversation:
+    if tools and syntax is None:
+        raise ValueError(
+            "the model's chat template has no tools, or none in a syntax that is known"
+        )
     given = {name: value for name, value in variables.items() if value is not None}
     if taken := _FIXED & given.keys():
         raise ValueError(f"the chat template's variable {min(taken)} cannot be set")
@@ -120,16 +167,43 @@ def read_conversation(
     if not (isinstance(documents, list) and all(isinstance(each, dict) for each in documents)):
         raise ValueError("documents is not a list of objects, such as [{'text': '...'}]")
 
-    checked = read_messages(messages)
+    checked = [_rename_reasoning(each, template) for each in read_messages(messages)]
     splits_reasoning = False
     for tag, block in _LEADING_REASONING.items():
         if "reasoning_content" in template and tag in template:
             checked, splits_reasoning = [_split_reasoning(each, block) for each in checked], True
-    named = {f"messages[{index}]": message for index, message in enumerate(checked)}
-    return Conversation(named, given, has_reasoning_tokens or splits_reasoning, template)
+    named = adapt_history([(f"messages[{n}]", each) for n, each in enumerate(checked)], syntax)
+    opening = syntax.telltale if syntax and "tool_calls" not in template else None
+    return Conversation(
+        named, given, has_reasoning_tokens or splits_reasoning, template, tools, opening
+    )
 
 
-def _split_reasoning(message: dict[str, str], block: re.Pattern[str]) -> dict[str, str]:
+def _rename_reasoning(message: Message, template: str) -> Message:
+    """Clients and templates have several names for an answer's reasoning."""
+    read = [key for key in _REASONING_KEYS if re.search(rf"""\.{key}\b|['"]{key}['"]""", template)]
+    given = [key for key in _REASONING_KEYS if key in message]
+    if message["role"] != "assistant" or not read or not given or {*read} & {*given}:
+        return message
+    return {key: text for key, text in message.items() if key != given[0]} | {
+        read[0]: message[given[0]]
+    }
+
+
+def _map_json(value: object, name: str, is_required: bool, visit: Visitor, depth: int = 0) -> Any:
+    if depth > 2 * _MAX_DEPTH:
+        raise ValueError(f"{name} is nested more than {2 * _MAX_DEPTH} deep")
+    if isinstance(value, list):
+        return [_map_json(each, name, is_required, visit, depth + 1) for each in value]
+    if isinstance(value, dict):
+        return {
+            visit(key, name, False): _map_json(each, name, is_required, visit, depth + 1)
+            for key, each in value.items()
+        }
+    return visit(value, name, is_required) if isinstance(value, str) else value
+
+
+def _split_reasoning(message: Message, block: re.Pattern[str]) -> Message:
     """Moves an answer's opening `block` to reasoning_content.
 
     A template would do so itself, but it cannot see the tags once they are escaped.
@@ -138,66 +212,3 @@ def _split_reasoning(message: dict[str, str], block: re.Pattern[str]) -> dict[st
     if is_answer and (match := block.match(message["content"])):
         return message | {"reasoning_content": match[1].strip("\n"), "content": match[2]}
     return message
-
-
-# Templates that do not know "developer" drop such a message in silence.
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
-# These keys are a client's bookkeeping, and hold no words for the model.
-_IGNORED = ("cache_control", "id", "status")
-
-
-def read_messages(messages: object) -> list[dict[str, str]]:
-    if not isinstance(messages, list) or not messages:
-        raise ValueError(f"messages is {reprlib.repr(messages)}: expected a list of one or more")
-    return [_message(f"messages[{index}]", each) for index, each in enumerate(messages)]
-
-
-def _message(name: str, message: object) -> dict[str, str]:
-    if not isinstance(message, dict):
-        raise ValueError(f"{name} is {reprlib.repr(message)}: expected an object")
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise ValueError(f"{name}.role is {reprlib.repr(role)}: expected {', '.join(_ROLES)}")
-
-    fields = _fields(message, "role", "content")
-    content = message.get("content")
-    if isinstance(content, list):
-        content = "\n".join(_part(f"{name}.content[{n}]", part) for n, part in enumerate(content))
-    if role == "assistant":
-        texts = {"content": content, "refusal": fields.pop("refusal", None)}
-        content = "\n".join(
-            _string(f"{name}.{key}", text) for key, text in texts.items() if text not in (None, "")
-        )
-    # Any other text goes to the template under its own key, and must come out of it.
-    for key, value in fields.items():
-        if not isinstance(value, str):
-            raise ValueError(f"{name}.{key[:100]} is not supported: expected only text")
-    return {"role": _ROLES[role], "content": _string(f"{name}.content", content), **fields}
-
-
-def _part(name: str, part: object) -> str:
-    if not isinstance(part, dict):
-        raise ValueError(f"{name} is {reprlib.repr(part)}: expected an object")
-    if (kind := part.get("type")) not in ("text", "refusal"):
-        raise ValueError(
-            f"{name}.type is {reprlib.repr(kind)}: expected 'text', "
-            "since images, video, audio and files are not supported"
-        )
-    if others := _fields(part, "type", kind):
-        raise ValueError(f"{name}.{min(others)[:100]} is not supported: expected only {kind}")
-    return _string(f"{name}.{kind}", part.get(kind))
-
-
-def _fields(members: dict[str, Any], *known: str) -> dict[str, Any]:
-    """Gives the members that hold something, apart from the `known` ones."""
-    return {
-        key: value
-        for key, value in members.items()
-        if key not in (*known, *_IGNORED) and value not in (None, "", [], {})
-    }
-
-
-def _string(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{name} is {reprlib.repr(value)}: expected a string")
-    return value

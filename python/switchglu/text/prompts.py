@@ -1,16 +1,20 @@
 """From text or messages to a prompt's ids."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._files import home_of
 from . import marks
+from .call_finder import CallFinder
+from .call_syntax import find_syntax
 from .conversation import Conversation, read_conversation
-from .reasoning import choose_splitter
+from .grammar import write_grammar
+from .reasoning import Splitter, choose_splitter
 from .template import ChatTemplate, Rendering, find_template
 from .tokenizer import THINK_TAGS, Tokenizer
+from .tools import AnswerForm, Tool
 
 _CHUNK = 1 << 16  # The characters of a long text that are counted at a time.
 _TOKENS_FOR_A_CUT = 64  # More than the tokens that cutting a text can add.
@@ -45,15 +49,18 @@ class Prompter:
         self.tokenizer = Tokenizer(home)
         source = find_template(home, self.tokenizer.config)
         self._template = None if source is None else ChatTemplate(source)
+        self._syntax = find_syntax(source or "")
         self._control = marks.any_of(self.tokenizer.control.values())
         # Templates cut messages at the think tags, whether or not those are tokens.
         self._escaped = marks.any_of({*self.tokenizer.control.values(), *THINK_TAGS})
 
-    def raw(self, text: str, max_length: int | None = None) -> Prompt:
+    def raw(self, text: str, max_length: int | None = None, *, adds_start: bool = True) -> Prompt:
         """With the start token that the tokenizer adds, unless the text spells it."""
         self._refuse_long_text(text, max_length)
         start = self.tokenizer.named.get("bos_token")
-        ids = self.tokenizer.encode(text, add_special=not (start and text.startswith(start)))
+        ids = self.tokenizer.encode(
+            text, add_special=adds_start and not (start and text.startswith(start))
+        )
         return Prompt(_fitting(ids, max_length))
 
     def chat(
@@ -61,15 +68,22 @@ class Prompter:
         messages: object,
         variables: Mapping[str, object] | None = None,
         max_length: int | None = None,
+        *,
+        tools: Sequence[Tool] = (),
+        hints: Mapping[str, object] | None = None,
     ) -> Prompt:
         """Opens the assistant's turn. Only the template writes control tokens, a start token too.
 
-        It refuses a request of which the template would drop any text.
+        It refuses a request of which the template would drop any text. `hints` are further
+        variables, which the template may leave unread.
         """
         if self._template is None:
             raise ValueError("the model has no chat template: use --raw or /v1/completions")
         reasons = choose_splitter(self.tokenizer, []).markers != {}
-        conversation = read_conversation(messages, variables or {}, self._template.source, reasons)
+        source = self._template.source
+        hints = {name: value for name, value in (hints or {}).items() if name in source}
+        given = {**hints, **(variables or {})}
+        conversation = read_conversation(messages, given, source, reasons, tools, self._syntax)
         self._refuse_long_text("\n".join(text for _, text in conversation.texts()), max_length)
 
         try:
@@ -88,8 +102,20 @@ class Prompter:
         encoded = sum(token in self.tokenizer.control for token in ids)
         if max(encoded, len(self._control.findall(text))) > written:
             ids = self.tokenizer.encode_parts(parts)
-        self._refuse_unread(conversation.variables, rendering.variables, ids)
+        self._refuse_unread(conversation.variables, [*rendering.variables, *hints], ids)
         return Prompt(_fitting(ids, max_length), chat=text)
+
+    def call_finder(self, form: AnswerForm) -> CallFinder | None:
+        """Makes one for a `Reply`, if that may have calls."""
+        if self._syntax is None or not form.callable_tools:
+            return None
+        return CallFinder(self._syntax, form, self.tokenizer)
+
+    def grammar(self, form: AnswerForm, prompt: Prompt) -> str:
+        splitter = (
+            Splitter({}) if prompt.chat is None else choose_splitter(self.tokenizer, prompt.ids)
+        )
+        return write_grammar(form, self._syntax, splitter, self.tokenizer)
 
     def close(self) -> None:
         if self._template is not None:

@@ -4,6 +4,7 @@ Only token ids mark reasoning. Text that spells a marker is text.
 """
 
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .tokenizer import THINK_TAGS, Tokenizer
@@ -15,6 +16,7 @@ _START, _CHANNEL, _MESSAGE = "<|start|>", "<|channel|>", "<|message|>"
 _HARMONY = (_START, _CHANNEL, _MESSAGE, "<|end|>", "<|call|>", "<|return|>")
 _CHANNEL_NAMES = ("analysis", "commentary", "final")
 _TO = "to="
+_TO_FUNCTION = "to=functions."
 _PEOPLE = ("to=all", "to=user")  # Any other recipient is a tool.
 _RECIPIENT = re.compile(rf"{_TO}[^\s<]+")
 _HEADER_WORDS = ("assistant", *_CHANNEL_NAMES, _RECIPIENT.pattern, r"<\|constrain\|>\w*")
@@ -47,6 +49,9 @@ class Splitter:
         """Takes one of `markers`. Gives None if it marks nothing here, and so is text."""
         return None
 
+    def begin_answer(self) -> None:
+        """Is told of a token that only an answer has."""
+
     def flush(self) -> Delta:
         return Delta()
 
@@ -58,15 +63,15 @@ class ThinkTags(Splitter):
         super().__init__(markers)
         last = next((token for token in reversed(prompt) if tokenizer.decode([token]).strip()), -1)
         self.is_reasoning = self.must_reason = markers.get(last) in _OPENINGS
-        self._may_open = last not in markers  # A template turns reasoning off with an empty block.
+        self.may_open = last not in markers  # A template turns reasoning off with an empty block.
         self._after_tag = self.is_reasoning
         self._held = ""  # White space that a tag may follow.
 
     def add(self, text: str) -> Delta:
-        if self._may_open and not text.strip():
+        if self.may_open and not text.strip():
             self._held += text
             return Delta()
-        text, self._held, self._may_open = self._held + text, "", False
+        text, self._held, self.may_open = self._held + text, "", False
         if self._after_tag:
             text = text.lstrip("\n")
             self._after_tag = not text
@@ -75,11 +80,14 @@ class ThinkTags(Splitter):
         return super().add(text)
 
     def mark(self, marker: str) -> Delta | None:
-        if not (self._may_open if marker in _OPENINGS else self.is_reasoning):
+        if not (self.may_open if marker in _OPENINGS else self.is_reasoning):
             return None
         self.is_reasoning = marker in _OPENINGS
-        self._held, self._may_open, self._after_tag = "", False, True
+        self._held, self.may_open, self._after_tag = "", False, True
         return Delta()
+
+    def begin_answer(self) -> None:
+        self._held, self.may_open, self._after_tag = "", False, False
 
     def flush(self) -> Delta:
         return super().add(self._held)
@@ -110,7 +118,7 @@ class Harmony(Splitter):
     """gpt-oss's way: `<|start|>ROLE<|channel|>NAME<|message|>TEXT<|end|>`, again and again.
 
     The analysis channel is reasoning. So is a message to a tool, whose header has `to=NAME` on
-    either side of the channel: no tool will answer it, but the user can see that it was sent.
+    either side of the channel, unless `take_call` takes it: the user can then see that it was sent.
     """
 
     def __init__(self, markers: dict[int, str], tokenizer: Tokenizer, prompt: list[int]) -> None:
@@ -119,6 +127,8 @@ class Harmony(Splitter):
         self._spoken: set[bool] = set()  # The values of `is_reasoning` that have had text.
         self._lead = ""  # It goes before the message's first text.
         self._has_marker = False
+        self.take_call: Callable[[str, str], bool] | None = None  # It gets a name and the text.
+        self._call: list[str] | None = None  # The same, of the open message.
         # A template may go on from the role to choose the channel.
         names = [markers.get(token) for token in prompt]
         length = names[::-1].index(_START) if _START in names else 0
@@ -133,7 +143,14 @@ class Harmony(Splitter):
             self._spoken.clear()
         self.must_reason = self._header is not None or self.is_reasoning
 
+    @property
+    def is_in_message(self) -> bool:
+        return self._header is None
+
     def add(self, text: str) -> Delta:
+        if self._call is not None:
+            self._call[1] += text
+            return Delta()
         if self._header is not None:
             self._header += text
             # A reply that starts with neither a marker nor a recipient has no header.
@@ -147,6 +164,8 @@ class Harmony(Splitter):
 
     def mark(self, marker: str) -> Delta | None:
         self._has_marker = True
+        if self._call is not None and marker in (_CHANNEL, _MESSAGE):
+            return None
         if marker == _CHANNEL:
             self._header = f"{self._header or ''} "
             return Delta()
@@ -163,6 +182,12 @@ class Harmony(Splitter):
 
     def flush(self) -> Delta:
         """Gives the words of a message whose <|message|> the model left out."""
+        if self._call is not None and self.take_call is not None:
+            (name, text), self._call = self._call, None
+            if self.take_call(name, text):
+                return Delta()
+            self.is_reasoning = True
+            return self.add(text)
         if self._header is None:
             return Delta()
         if not self._has_marker and _TO not in self._header:
@@ -170,7 +195,7 @@ class Harmony(Splitter):
         has_channel = any(name in self._header for name in _CHANNEL_NAMES)
         rest = self._end_header()
         is_cut_off = any(name.startswith(rest) for name in ("assistant", *_CHANNEL_NAMES))
-        return Delta() if is_cut_off and not has_channel else self.add(rest)
+        return Delta() if is_cut_off and not has_channel else join(self.add(rest), self.flush())
 
     def _end_header(self) -> str:
         """Opens the message. Gives what the header has after its role, channel and recipient."""
@@ -181,6 +206,8 @@ class Harmony(Splitter):
         self._header, self.is_reasoning = None, is_analysis or bool(tools)
         self._lead = "\n" if self.is_reasoning in self._spoken else ""
         self._lead += "".join(f"{tool} " for tool in tools)
+        if self.take_call is not None and tools and tools[0].startswith(_TO_FUNCTION):
+            self._call, self.is_reasoning = [tools[0].removeprefix(_TO_FUNCTION), ""], False
         return rest
 
 

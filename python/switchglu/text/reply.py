@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from .call_finder import CallFinder
 from .marks import any_of
 from .prompts import Prompt
-from .reasoning import Delta, Splitter, choose_splitter, join
+from .reasoning import Delta, Harmony, Splitter, choose_splitter, join
 from .tokenizer import Detokenizer, Tokenizer
 
 _TEXTLESS = ("bos_token", "eos_token", "pad_token")
 
 
 class Reply:
-    """Detokenizes, sets reasoning apart, and looks for stop strings in the answer."""
+    """Detokenizes, sets reasoning and calls apart, and looks for stop strings in the answer."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Prompt, stops: Sequence[str], ignore_eos: bool
+        self,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        stops: Sequence[str],
+        ignore_eos: bool,
+        finder: CallFinder | None = None,
     ) -> None:
         names = {tokenizer.named.get(name) for name in _TEXTLESS}
         self._textless = {token: name for token, name in tokenizer.control.items() if name in names}
@@ -26,6 +32,10 @@ class Reply:
         self._detokenizer = Detokenizer(tokenizer, continues=not is_chat)
         self._splitter = choose_splitter(tokenizer, prompt.ids) if is_chat else Splitter({})
         self._stops = Stops(stops, {*self._textless.values(), *self._splitter.markers.values()})
+        self._finder = finder
+        if finder is not None and isinstance(self._splitter, Harmony):
+            self._splitter.take_call = finder.take_message
+        self.calls = [] if finder is None else finder.calls
         self.ids: list[int] = []
         self.reasoning_tokens = 0
         self.finish: str | None = None  # "stop" or "length", after which no token may be added.
@@ -40,13 +50,31 @@ class Reply:
         if self.finish is not None:
             deltas.append(self._add_text(self._detokenizer.flush()))
             deltas.append(self._until_stop(self._splitter.flush()))
-            deltas.append(Delta(content=self._stops.flush()))
-        if self._stops.is_found:
+            if self._finder is not None and not self._stops.is_found:
+                deltas.append(
+                    Delta(content=self._stops.add(self._finder.flush(self.finish == "length")))
+                )
+        if self._stops.is_found or (self._finder is not None and self._finder.is_done):
             self.finish = "stop"
+        if self.finish is not None:
+            deltas.append(Delta(content=self._stops.flush()))
         return join(*deltas)
+
+    @property
+    def stop(self) -> str | None:
+        """It is the stop string that has ended the reply, if any."""
+        return self._stops.found
 
     def _split(self, token: int) -> list[Delta]:
         """A control token that marks nothing is a word of the answer, as Granite's <filename>."""
+        if (
+            self._finder is not None
+            and token in self._finder.openings
+            and not self._splitter.is_reasoning
+        ):
+            unfinished = self._add_text(self._detokenizer.flush())
+            self._splitter.begin_answer()
+            return [unfinished, Delta(content=self._stops.add(self._finder.open(token)))]
         marker = self._splitter.markers.get(token)
         name = marker or self._textless.get(token)
         if name is None:
@@ -61,7 +89,8 @@ class Reply:
         return self._until_stop(self._splitter.add(text))
 
     def _until_stop(self, delta: Delta) -> Delta:
-        return Delta(delta.reasoning, self._stops.add(delta.content))
+        words = delta.content if self._finder is None else self._finder.add(delta.content)
+        return Delta(delta.reasoning, self._stops.add(words))
 
 
 MAX_STOPS = 16
@@ -88,9 +117,14 @@ class Stops:
         self._symbols = {token: chr(code) for code, token in enumerate(spelled, _FIRST_SURROGATE)}
         self._hide_symbols = dict.fromkeys(map(ord, self._symbols.values()))
         tokens = any_of(spelled)
-        self._stops = {*stops, *(tokens.sub(lambda m: self._symbols[m[0]], s) for s in stops)}
+        self._stops = {tokens.sub(lambda m: self._symbols[m[0]], stop): stop for stop in stops}
+        self._stops |= {stop: stop for stop in stops}
         self._held = ""
-        self.is_found = False
+        self.found: str | None = None
+
+    @property
+    def is_found(self) -> bool:
+        return self.found is not None
 
     def add(self, piece: str) -> str:
         """Holds back an ending that may be the start of a stop."""
@@ -99,8 +133,8 @@ class Stops:
         text = self._held + piece
         spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if spans:
-            _, start = min(spans)
-            self._held, self.is_found = "", True
+            end, start = min(spans)
+            self._held, self.found = "", self._stops[text[start:end]]
         else:
             start = next(at for at in range(len(text) + 1) if self._may_start(text[at:]))
             self._held = text[start:]

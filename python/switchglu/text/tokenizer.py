@@ -1,6 +1,8 @@
 """Between text and token ids."""
 
 import codecs
+import functools
+import json
 import re
 import secrets
 from collections.abc import Sequence
@@ -51,6 +53,11 @@ class Tokenizer:
         self.eos_id = self.find(self.named["eos_token"]) if "eos_token" in self.named else None
         self._plain, self._aliases, self._from_plain = self._without_control_tokens()
 
+    @functools.cached_property
+    def letter(self) -> list[int]:
+        """The previous token decides whether a leading space is kept. This can stand for it."""
+        return self.encode("a")
+
     def _add_listed(self, listed: object) -> None:
         """Adds the tokens that only tokenizer_config.json lists, as transformers does."""
         known = {token.content for token in self._inner.get_added_tokens_decoder().values()}
@@ -90,6 +97,25 @@ class Tokenizer:
     def find(self, token: str) -> int | None:
         number: int | None = self._inner.token_to_id(token)
         return number
+
+    @property
+    def size(self) -> int:
+        """It is one more than the last id."""
+        return int(max(self._inner.get_vocab().values())) + 1
+
+    def to_json(self) -> str:
+        """Gives a tokenizer.json in which the control tokens are the special ones."""
+        whole = json.loads(self._inner.to_str())
+        for token in whole["added_tokens"]:
+            token["special"] = token["id"] in self.control
+        return json.dumps(whole)
+
+    def bytes_of(self, token: int) -> bytes:
+        """Gives a token's text as it is after another."""
+        if not isinstance(piece := self.piece(token), str):
+            return piece or b""
+        letter = self.letter
+        return self.decode([*letter, token])[len(self.decode(letter)) :].encode()
 
     def shares_vocabulary(self, other: "Tokenizer") -> bool:
         """Whether one's tokens have the same ids in the other, which may have a few more."""
@@ -132,8 +158,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, *, continues: bool) -> None:
         self._tokenizer = tokenizer
-        # The previous token decides whether a leading space is kept. Any letter can stand for it.
-        self._letter = tokenizer.encode("a")
+        self._letter = tokenizer.letter
         self._previous = self._letter if continues else []
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 

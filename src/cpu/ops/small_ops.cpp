@@ -8,7 +8,9 @@
 
 #include "cpu/operators.h"
 #include "cpu/threads.h"
+#include "ops/log_probs.h"
 #include "ops/norm.h"
+#include "ops/penalties.h"
 #include "ops/rope.h"
 #include "ops/rows.h"
 #include "ops/sample.h"
@@ -100,6 +102,10 @@ void run(const TopK& op, const OpContext& /*context*/) {
   parallel_for(op.tokens * op.experts > kWorthThreads, op.tokens,
                [&](std::int64_t token) { TopKSelector<OneThread, kMaxExperts>(op, token).run(); });
 }
+void run(const LogProbs& op, const OpContext& /*context*/) {
+  parallel_for(op.count > 1, op.count, [&](int row) { op.apply<OneThread>(row); });
+}
+
 void run(const Penalties& op, const OpContext& /*context*/) {
   parallel_for(op.count > 1, op.count, [&](int row) { op.apply<OneThread>(row); });
 }

@@ -2,7 +2,9 @@
 
 #include "cuda/operators.h"
 #include "cuda/ops/groups.cuh"
+#include "ops/log_probs.h"
 #include "ops/norm.h"
+#include "ops/penalties.h"
 #include "ops/rope.h"
 #include "ops/sample.h"
 
@@ -38,10 +40,11 @@ KernelFn<RopeAppend> rope_kernel_for(DType dtype, int head_dim) {
 }
 
 /// A block owns one row of logits, here and in `sample_kernel`.
+template <class Op>
 __global__ void __launch_bounds__(CooperativeBlock::kSize)
-    penalties_kernel(const __grid_constant__ Penalties op) {
+    logits_kernel(const __grid_constant__ Op op) {
   ptx::pdl_wait_and_trigger();
-  op.apply<CooperativeBlock>(blockIdx.x);
+  op.template apply<CooperativeBlock>(blockIdx.x);
 }
 
 __global__ void __launch_bounds__(CooperativeBlock::kSize)
@@ -66,8 +69,14 @@ void launch(const RopeAppend& op, const OpContext& context, const Gpu& gpu) {
   Launcher{gpu, context.stream}(rope_kernel_for(op.cache.dtype, op.cache.heads.head_dim), grid, op);
 }
 
+void launch(const LogProbs& op, const OpContext& context, const Gpu& gpu) {
+  Launcher{gpu, context.stream}(logits_kernel<LogProbs>, {{op.count}, {CooperativeBlock::kSize}},
+                                op);
+}
+
 void launch(const Penalties& op, const OpContext& context, const Gpu& gpu) {
-  Launcher{gpu, context.stream}(penalties_kernel, {{op.count}, {CooperativeBlock::kSize}}, op);
+  Launcher{gpu, context.stream}(logits_kernel<Penalties>, {{op.count}, {CooperativeBlock::kSize}},
+                                op);
 }
 
 void launch(const Sample& op, const OpContext& context, const Gpu& gpu) {
@@ -78,7 +87,8 @@ void prepare_decoder(const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
     for (const int size : kRopeDims) prepare(rope_kernel_for(dtype, size), gpu);
   }
-  prepare(penalties_kernel, gpu);
+  prepare(logits_kernel<LogProbs>, gpu);
+  prepare(logits_kernel<Penalties>, gpu);
   prepare(sample_kernel, gpu);
 }
 

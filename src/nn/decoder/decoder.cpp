@@ -111,9 +111,10 @@ std::size_t Decoder::token_bytes() const {
   return bytes;
 }
 
-std::size_t Decoder::cache_bytes(const CacheShape& shape) const {
+std::size_t Decoder::lay_out_cache(void* buffer, const CacheShape& shape,
+                                   std::vector<StateArray>* arrays) const {
   const Forward pass = begin_pass({}, shape, nullptr, {});
-  Arena cache;
+  CacheArena cache(buffer, shape, arrays);
   for_each_part([&](const auto& part) {
     if constexpr (requires { part.take_state(pass, cache); }) part.take_state(pass, cache);
   });
@@ -177,7 +178,7 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   Workspace workspace(spec_, pass);
   Residual& residual = workspace.residual;
   Forward parts = pass.after(workspace.arena);
-  Arena states(cache);
+  CacheArena states(cache, pass.cache);
   const std::byte* ngrams = batch.ngrams;
   const auto count = static_cast<int>(layers_.size());
   const auto connect = [&](int number, const int* rows = nullptr) {

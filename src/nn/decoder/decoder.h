@@ -43,7 +43,12 @@ class Decoder {
   /// Returns the part of them that one token reads.
   [[nodiscard]] std::size_t token_bytes() const;
   /// Returns the size of all the layers' state.
-  [[nodiscard]] std::size_t cache_bytes(const CacheShape& shape) const;
+  [[nodiscard]] std::size_t cache_bytes(const CacheShape& shape) const {
+    return lay_out_cache(nullptr, shape, nullptr);
+  }
+  /// Does the same, and lists where that state lies in `buffer`.
+  std::size_t lay_out_cache(void* buffer, const CacheShape& shape,
+                            std::vector<StateArray>* arrays) const;
 
   /// Returns the size of one token's part of `Batch::ngrams`.
   [[nodiscard]] std::size_t ngram_bytes() const;

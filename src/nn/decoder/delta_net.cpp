@@ -62,12 +62,12 @@ DeltaNet::DeltaNet(const DeltaNetSpec& spec, const LayerTensors& tensors, Device
       epsilon_(tensors.model().norm_epsilon),
       weights_(read_weights(spec, tensors, device)) {}
 
-DeltaNet::State DeltaNet::take_state(const Forward& pass, Arena& cache) const {
-  const std::int64_t slots = pass.cache.slots;
+DeltaNet::State DeltaNet::take_state(const Forward& pass, CacheArena& cache) const {
   const DeltaHeads& heads = spec_.heads;
-  return {cache.take<float>(slots * heads.value_heads * heads.state_size()),
-          pass.take(cache,
-                    slots * Convolution{.taps = spec_.taps}.history_length() * heads.channels())};
+  const std::int64_t states = std::int64_t{heads.value_heads} * heads.state_size();
+  const std::int64_t history = Convolution{.taps = spec_.taps}.history_length();
+  return {static_cast<float*>(cache.take(CachePool::kSlots, states, DType::kFloat32)),
+          cache.take(CachePool::kSlots, history * heads.channels(), pass.dtype)};
 }
 
 std::size_t DeltaNet::workspace_bytes(const Forward& pass) const {

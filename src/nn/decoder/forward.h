@@ -2,8 +2,10 @@
 
 // What the parts of a model share in a forward pass.
 
+#include <array>
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #include "core/arena.h"
 #include "families/model_spec.h"
@@ -16,8 +18,41 @@ namespace switchglu::nn {
 struct CacheShape {
   int pages = 0;         ///< of each layer whose attention sees the whole sequence
   int window_pages = 0;  ///< of each layer with a sliding window
-  int slots = 0;         ///< of each recurrent layer: one for each sequence
+  int slots = 0;         ///< of each recurrent layer: one for each sequence or snapshot
   int max_length = 0;    ///< of a sequence
+};
+
+/// The cache's three kinds of numbered unit.
+enum class CachePool : std::uint8_t { kPages, kWindowPages, kSlots };
+
+/// One layer's part of every unit of a pool.
+struct StateArray {
+  CachePool pool;
+  std::byte* data;
+  std::size_t unit_bytes;
+};
+
+/// Carves the layers' state from the cache.
+class CacheArena {
+ public:
+  /// Any list of `arrays` gets each one that is taken.
+  CacheArena(void* cache, const CacheShape& shape, std::vector<StateArray>* arrays = nullptr)
+      : arena_(cache), units_{shape.pages, shape.window_pages, shape.slots}, arrays_(arrays) {}
+
+  /// Takes `count` elements for each unit of the pool.
+  void* take(CachePool pool, std::int64_t count, DType dtype) {
+    const std::int64_t bytes = count * static_cast<int>(size_of(dtype));
+    auto* data = arena_.take<std::byte>(bytes * units_[static_cast<int>(pool)]);
+    if (arrays_ != nullptr && bytes > 0)
+      arrays_->push_back({pool, data, static_cast<std::size_t>(bytes)});
+    return data;
+  }
+  [[nodiscard]] std::size_t used() const { return arena_.used(); }
+
+ private:
+  Arena arena_;
+  std::array<int, 3> units_;
+  std::vector<StateArray>* arrays_;
 };
 
 /// Where a step's tokens lie in one of the two pools of pages.
@@ -39,7 +74,7 @@ struct Batch {
   Paging full = {}, windowed = {};
   int* logit_rows = nullptr;    ///< the tokens whose logits are wanted
   std::byte* ngrams = nullptr;  ///< [table][token]: the rows that the host has looked up
-  /// The runner appends the penalized tokens, so that only one array has a varying length and no
+  /// The runner appends the penalties' lists, so that only one array has a varying length and no
   /// address changes under a CUDA graph.
   int* page_tables = nullptr;
 

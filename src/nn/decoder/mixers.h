@@ -18,7 +18,7 @@ class SelfAttention {
 
   SelfAttention(const AttentionSpec& spec, const LayerTensors& tensors, Device device);
 
-  State take_state(const Forward& pass, Arena& cache) const;
+  State take_state(const Forward& pass, CacheArena& cache) const;
   [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
   void forward(const Forward& pass, const State& state, const Residual& residual,
                const PackedMatrix* next) const;
@@ -46,7 +46,7 @@ class DeltaNet {
 
   DeltaNet(const DeltaNetSpec& spec, const LayerTensors& tensors, Device device);
 
-  State take_state(const Forward& pass, Arena& cache) const;
+  State take_state(const Forward& pass, CacheArena& cache) const;
   [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
   void forward(const Forward& pass, const State& state, const Residual& residual,
                const PackedMatrix* next) const;

@@ -39,10 +39,10 @@ NgramLayer::NgramLayer(const NgramSpec& spec, const LayerTensors& tensors, Devic
       table_(tensors.ngram_table(spec)),
       weights_(read_weights(tensors.under("ple"), device)) {}
 
-void* NgramLayer::take_state(const Forward& pass, Arena& cache) const {
-  const std::int64_t slots = pass.cache.slots;
+void* NgramLayer::take_state(const Forward& pass, CacheArena& cache) const {
   const Convolution convolution{.taps = spec_.taps, .dilation = spec_.longest};
-  return pass.take(cache, slots * convolution.history_length() * streams_ * columns_);
+  return cache.take(CachePool::kSlots,
+                    std::int64_t{convolution.history_length()} * streams_ * columns_, pass.dtype);
 }
 
 std::size_t NgramLayer::workspace_bytes(const Forward& pass) const {

@@ -11,7 +11,7 @@ class NgramLayer {
   NgramLayer(const NgramSpec& spec, const LayerTensors& tensors, Device device);
 
   /// Takes its convolution's history.
-  void* take_state(const Forward& pass, Arena& cache) const;
+  void* take_state(const Forward& pass, CacheArena& cache) const;
   [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
   /// It adds any result that is due too. `embeddings` are the table's rows for the tokens.
   void forward(const Forward& pass, void* history, const Residual& residual,

@@ -78,12 +78,11 @@ SelfAttention::SelfAttention(const AttentionSpec& spec, const LayerTensors& tens
       epsilon_(tensors.model().norm_epsilon),
       weights_(read_weights(spec, tensors, device)) {}
 
-SelfAttention::State SelfAttention::take_state(const Forward& pass, Arena& cache) const {
-  const std::int64_t pages = spec_.slides() ? pass.cache.window_pages : pass.cache.pages;
-  const std::int64_t page_keys =
-      spec_.index ? spec_.index->page_groups() * spec_.index->head_dim : 0;
-  return {pass.take(cache, pages * kPageTokens * 2 * spec_.kv_size()),
-          pass.take(cache, pages * page_keys)};
+SelfAttention::State SelfAttention::take_state(const Forward& pass, CacheArena& cache) const {
+  const CachePool pool = spec_.slides() ? CachePool::kWindowPages : CachePool::kPages;
+  const int page_keys = spec_.index ? spec_.index->page_groups() * spec_.index->head_dim : 0;
+  return {cache.take(pool, std::int64_t{kPageTokens} * 2 * spec_.kv_size(), pass.dtype),
+          cache.take(pool, page_keys, pass.dtype)};
 }
 
 SelectKeys SelfAttention::select_keys(const Forward& pass, const Workspace& workspace,

@@ -1,0 +1,66 @@
+#pragma once
+
+// What the host tells the device about one step.
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "engine/cache.h"
+#include "engine/sampler.h"
+#include "nn/decoder/decoder.h"
+#include "ops/log_probs.h"
+
+namespace switchglu::engine {
+
+/// The next tokens of one sequence.
+struct Chunk {
+  std::span<const int> ids;                ///< of the whole sequence, up to the last of them
+  int position = 0;                        ///< of the first; the cache has all before it
+  const Allocation* allocation = nullptr;  ///< with room for them
+  std::optional<SamplingParams> sampling;  ///< of the token after them, if that is wanted
+  Penalty penalty = {};                    ///< of that token
+  /// The logits of `scored` positions from `first_scored` on are wanted too.
+  int first_scored = 0;
+  int scored = 0;
+  /// If log-probabilities are wanted, this is `LogProbs::Row::top`. They are those of the sampled
+  /// token, and of the `targets`, which follow the scored positions.
+  int top = LogProbs::kUnwanted;
+  std::span<const int> targets = {};
+
+  [[nodiscard]] int count() const { return static_cast<int>(ids.size()) - position; }
+};
+
+/// A step's arrays, over a buffer on the host or the device. The lengths of the page tables and of
+/// the penalties move no array, so that one CUDA graph serves all steps that decode as many
+/// sequences. The rows of logits are first those that are sampled, and then the scored ones.
+struct Step {
+  struct Size {
+    nn::Batch batch;  ///< only its counts
+    int samples = 0;
+    int pages = 0;          ///< in the tables of both pools
+    int penalty_words = 0;  ///< of all the sequences together
+    bool has_log_probs = false;
+
+    static Size of(std::span<const Chunk> chunks);
+    [[nodiscard]] bool is_decoding() const {
+      return batch.decode_tokens == batch.tokens && samples == batch.tokens;
+    }
+  };
+
+  Step(void* buffer, const Size& size, const nn::Decoder& decoder);
+  /// Fills a buffer on the host.
+  void fill(std::span<const Chunk> chunks, const nn::Decoder& decoder) const;
+
+  Size size;
+  nn::Batch batch;  ///< whose page tables are followed by the penalties' lists
+  SamplingParams* sampling;
+  Penalties::Row* penalties;  ///< one for each sample, if any is penalized
+  LogProbs::Row* log_probs;   ///< one for each row of logits, if any has them
+  std::size_t bytes;
+
+ private:
+  void fill_logit_rows(std::span<const Chunk> chunks) const;
+};
+
+}  // namespace switchglu::engine

@@ -1,0 +1,231 @@
+"""Calls of tools in each family's syntax: from its real template, and under a grammar."""
+
+import json
+
+import jsonschema
+import pytest
+
+from scripted import FAMILIES, babble, guides_of, hear, prompter_of
+from switchglu.text import AnswerForm, Tool, ToolCall
+
+CODE = '\n  if a < b:\n\tprint("</parameter> é\\n")\n\n'
+EDIT = Tool(
+    "edit",
+    "Changes a file.",
+    {
+        "type": "object",
+        "properties": {
+            "path": {"type": "string"},
+            "text": {"type": "string", "description": "The new text."},
+            "line": {"type": "integer", "minimum": 0, "maximum": 99},
+            "dry": {"type": "boolean"},
+            "mode": {"type": "string", "enum": ["add", "add all"]},
+            "label": {"type": "string", "pattern": "^[a-c]{2}$"},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "spans": {"type": "array", "items": {"$ref": "#/$defs/span"}, "maxItems": 2},
+        },
+        "required": ["path", "text"],
+        "additionalProperties": False,
+        "$defs": {
+            "span": {
+                "type": "object",
+                "properties": {"to": {"type": "string"}},
+                "required": ["to"],
+                "additionalProperties": False,
+            }
+        },
+    },
+    is_strict=True,
+)
+NOW = Tool("get_time", "", {"type": "object", "properties": {}, "additionalProperties": False})
+LOOSE = AnswerForm([Tool(EDIT.name, EDIT.description, EDIT.parameters), NOW])
+ARGUMENTS = {
+    "path": "123",
+    "text": CODE,
+    "line": 7,
+    "dry": True,
+    "note": None,
+    "spans": [{"to": "a,b:{c}"}],
+}
+CALLS = [ToolCall("edit", ARGUMENTS), ToolCall("get_time", {})]
+QUESTION = [{"role": "user", "content": "Edit it."}]
+THINKING = {"enable_thinking": True}
+REASONERS = ("qwen3", "qwen3_5", "glm4", "minimax", "gemma4", "gpt_oss")
+WITHOUT_TURNS = "{{ tools | tojson }}{{ messages | tojson }}"
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def prompter(family, tmp_path):
+    with prompter_of(family, tmp_path) as prompter:
+        yield prompter
+
+
+def history(calls, **fields):
+    listed = [
+        {
+            "id": f"c{n}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+        }
+        for n, call in enumerate(calls)
+    ]
+    results = [
+        {"role": "tool", "tool_call_id": f"c{n}", "content": f"result {n}"}
+        for n in range(len(calls))
+    ]
+    return [
+        *QUESTION,
+        {"role": "assistant", "content": None, "tool_calls": listed, **fields},
+        *results[::-1],
+    ]
+
+
+def ask(prompter, messages, form=LOOSE):
+    return prompter.chat(messages, tools=form.tools, hints=THINKING)
+
+
+def test_the_reply_that_the_template_would_write_gives_its_calls(family, prompter):
+    calls = CALLS[:1] if family == "gpt_oss" else CALLS
+    reasoning = "Let me see." if family in REASONERS else ""
+    before = ask(prompter, QUESTION)
+    after = ask(prompter, history(calls, reasoning_content=reasoning))
+    assert after.ids[: len(before.ids)] == before.ids
+    reply, text = hear(prompter, before, LOOSE, after.ids[len(before.ids) :])
+    assert (reply.calls, text) == (calls, (reasoning, ""))
+
+
+def test_results_follow_in_the_order_of_their_calls(prompter):
+    chat = ask(prompter, history(CALLS)).chat
+    assert 0 < chat.index("result 0") < chat.index("result 1")
+
+
+def test_only_the_template_writes_control_tokens(prompter):
+    def count(text):
+        tool = Tool(
+            "edit",
+            text,
+            {"type": "object", "properties": {"a": {"type": "string", "description": text}}},
+        )
+        messages = history([ToolCall("edit", {text: [text]})])
+        messages[-1]["content"] = text
+        ids = ask(prompter, messages, AnswerForm([tool])).ids
+        return sum(token in prompter.tokenizer.control for token in ids)
+
+    assert count(" ".join(prompter.tokenizer.control.values())) == count("plain")
+
+
+@pytest.mark.parametrize("choice", ["required", "auto", "none", EDIT], ids=lambda c: str(c)[:8])
+def test_whatever_a_grammar_allows_is_a_valid_answer(prompter, choice):
+    form = AnswerForm([EDIT, NOW], choice)
+    prompt = ask(prompter, QUESTION, form)
+    guide = guides_of(prompter).start(prompter.grammar(form, prompt))
+    counts = []
+    for seed in range(25):
+        ids = babble(prompter, guide.copy(), seed)
+        reply, text = hear(prompter, prompt, form, ids)
+        for call in reply.calls:
+            jsonschema.validate(
+                call.arguments, {"edit": EDIT, "get_time": NOW}[call.name].parameters
+            )
+        assert not any(
+            name in text.content for name in prompter.tokenizer.control.values() if choice != "none"
+        )
+        counts.append(len(reply.calls))
+    least, most = min(counts), max(counts)
+    assert {"required": least >= 1, "auto": least == 0 < most, "none": most == 0}.get(
+        str(choice), least == most == 1
+    )
+
+
+def test_a_schema_begins_after_the_reasoning(family, prompter):
+    form = AnswerForm(schema=EDIT.parameters)
+    prompt = ask(prompter, QUESTION, form)
+    guide = guides_of(prompter).start(prompter.grammar(form, prompt))
+    texts = [
+        hear(prompter, prompt, form, babble(prompter, guide.copy(), seed))[1] for seed in range(30)
+    ]
+    for text in texts:
+        jsonschema.validate(json.loads(text.content), EDIT.parameters)
+    assert any(text.reasoning for text in texts) or family not in REASONERS
+
+
+@pytest.fixture
+def hermes(tmp_path):
+    with prompter_of("qwen3", tmp_path, WITHOUT_TURNS + "{# <tool_call> tool_calls #}") as prompter:
+        yield prompter
+
+
+CALL = '<tool_call>\n{"name": "get_time", "arguments": {"a": "</tool_call>"}}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("text", "finish", "reasoning", "content", "count"),
+    [
+        (f"Sure. \n\n{CALL}\n{CALL}\n", "stop", "", "Sure.", 2),
+        (f"{CALL} and more ", "stop", "", " and more ", 1),
+        (f"<think>{CALL}</think>No", "stop", CALL, "No", 0),
+        (CALL.removesuffix("</tool_call>"), "stop", "", "", 1),
+        (CALL[:30], "length", "", CALL[:30], 0),
+        ("a <tool_call>{oops}</tool_call> b", "stop", "", "a <tool_call>{oops}</tool_call> b", 0),
+        (
+            '<tool_call>{"name": "a", "arguments": {"b": NaN}}',
+            "stop",
+            "",
+            '<tool_call>{"name": "a", "arguments": {"b": NaN}}',
+            0,
+        ),
+        ("Only words \n", "stop", "", "Only words \n", 0),
+    ],
+)
+def test_what_is_no_call_stays_text(hermes, text, finish, reasoning, content, count):
+    reply, heard = hear(hermes, ask(hermes, QUESTION), LOOSE, hermes.tokenizer.encode(text), finish)
+    assert (heard, len(reply.calls)) == ((reasoning, content), count)
+
+
+def test_text_that_spells_the_opening_is_text(hermes):
+    reply, heard = hear(hermes, ask(hermes, QUESTION), LOOSE, hermes.tokenizer.encode_parts([CALL]))
+    assert (heard.content, reply.calls) == (CALL, [])
+
+
+def test_a_stop_string_is_not_looked_for_in_a_call(hermes):
+    ids = hermes.tokenizer.encode(f"{CALL}Then time ends")
+    reply, heard = hear(hermes, ask(hermes, QUESTION), LOOSE, ids, stops=["time"])
+    assert (len(reply.calls), heard.content, reply.stop) == (1, "Then ", "time")
+
+
+def test_without_parallel_calls_the_reply_ends_at_the_first(hermes):
+    form = AnswerForm([NOW], is_parallel=False)
+    reply, _ = hear(hermes, ask(hermes, QUESTION), form, hermes.tokenizer.encode(CALL * 2))
+    assert (len(reply.calls), reply.ids) == (1, hermes.tokenizer.encode(CALL))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda messages: messages[-1].update(tool_call_id="other"), "tool_call_id is 'other'"),
+        (lambda messages: messages.pop(), r"tool_calls\[0\] has no result"),
+        (lambda messages: messages.pop(1), "follows no tool_calls"),
+        (
+            lambda messages: messages[1]["tool_calls"][0]["function"].update(arguments="[1"),
+            "not the JSON",
+        ),
+    ],
+)
+def test_a_broken_history_is_refused(hermes, change, message):
+    ask(hermes, messages := history(CALLS))
+    change(messages)
+    with pytest.raises(ValueError, match=message):
+        ask(hermes, messages)
+
+
+def test_a_template_without_tools_refuses_them(tmp_path):
+    with prompter_of("qwen3", tmp_path, "{{ messages[0].content }}") as prompter:
+        with pytest.raises(ValueError, match="has no tools"):
+            ask(prompter, QUESTION)
+        with pytest.raises(ValueError, match="would drop"):
+            ask(prompter, history(CALLS), AnswerForm())
