@@ -110,7 +110,7 @@ TEST_P(Batching, TheYoungestGivesWayWhenTheCacheIsFull) {
 }
 
 TEST_P(Batching, AShortPromptPassesALongOneWithoutStarvingIt) {
-  Batcher batcher(load(DType::kFloat32), {8192, 64});
+  Batcher batcher(load(DType::kFloat32), {32768, 64});
   const Batcher::Id longest = batcher.submit(request(4900, 1));
   bool has_ended = false;
   for (int step = 0; step < 20 && !has_ended; ++step) {
