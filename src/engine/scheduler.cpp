@@ -206,18 +206,24 @@ std::vector<Chunk> Scheduler::schedule() {
   for (auto at = running_.begin(); at != running_.end(); ++at) {
     at->remaining() == 1 ? add_chunk(at, 1, room, chunks) : prompts.push_back(at);
   }
-  if (prompts.empty()) return chunks;
+  if (!prompts.empty()) add_prompts(prompts, room, chunks);
+  return chunks;
+}
 
-  // Prompts that are shorter than the oldest go first, but leave it half of the step.
+/// Prompts that are shorter than the oldest go first. Where it needs several steps, they have every
+/// other step to themselves, which is then a quick one. Otherwise they leave it half.
+void Scheduler::add_prompts(std::span<Position> prompts, Room& room, std::vector<Chunk>& chunks) {
   const int oldest = prompts.front()->remaining();
   const auto others = std::ranges::stable_partition(
       prompts, [&](Position each) { return each->remaining() < oldest; });
   const std::span shorter(prompts.begin(), others.begin());
   std::ranges::stable_sort(shorter, {}, [](Position each) { return each->remaining(); });
-  const int reserved = std::min(oldest, ceil_div(room.tokens, 2));
+  is_oldest_passed_ = !is_oldest_passed_ && oldest > step_.tokens && !shorter.empty() &&
+                      shorter.front()->remaining() <= room.tokens;
+  const int reserved = is_oldest_passed_ ? 0 : std::min(oldest, ceil_div(room.tokens, 2));
   for (const Position each : shorter) add_chunk(each, room.tokens - reserved, room, chunks);
+  if (is_oldest_passed_) return;
   for (const Position each : others) add_chunk(each, room.tokens, room, chunks);
-  return chunks;
 }
 
 std::vector<Batcher::Output> Scheduler::advance(std::span<const Chunk> chunks,

@@ -87,6 +87,7 @@ class Scheduler {
   [[nodiscard]] int pages_held(std::span<const int> further = {}) const;
   void start(Position sequence, const PrefixCache::Match& match);
   void add_chunk(Position sequence, int most, Room& room, std::vector<Chunk>& chunks);
+  void add_prompts(std::span<Position> prompts, Room& room, std::vector<Chunk>& chunks);
   void leave_cache(Sequence& sequence);
 
   CacheAllocator allocator_;
@@ -97,6 +98,7 @@ class Scheduler {
   std::vector<Position> scheduled_;        ///< the owner of each chunk
   Batcher::Id next_id_ = 0;
   std::int64_t preemptions_ = 0;
+  bool is_oldest_passed_ = false;  ///< in the last step that had prompts
 };
 
 }  // namespace switchglu::engine

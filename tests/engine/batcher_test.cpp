@@ -113,7 +113,7 @@ TEST_P(Batching, AShortPromptPassesALongOneWithoutStarvingIt) {
   Batcher batcher(load(DType::kFloat32), {32768, 64});
   const Batcher::Id longest = batcher.submit(request(4900, 1));
   bool has_ended = false;
-  for (int step = 0; step < 20 && !has_ended; ++step) {
+  for (int step = 0; step < 40 && !has_ended; ++step) {
     const Batcher::Id shortest = batcher.submit(request(5, 1));
     for (int i = 0; i < 2; ++i) batcher.submit(request(200, 1));
     std::set<Batcher::Id> ended;

@@ -84,7 +84,8 @@ class TaggedCalls(Syntax):
             r"\n?" * after.startswith("\n") + rf"{loose(after)}\s*(?={key.pattern}|{call_end})"
         )
 
-        calls, at = [], 0
+        calls: list[ToolCall] = []
+        at = 0
         while not calls or at < len(block):
             name, at = _found(head.match(block, at))
             arguments = {}

@@ -4,7 +4,6 @@
 #include <bit>
 #include <utility>
 
-#include "core/refuse.h"
 #include "cuda/gemm/heuristics.h"
 #include "cuda/gemm/kernels.h"
 #include "cuda/operators.h"

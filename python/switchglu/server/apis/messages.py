@@ -155,7 +155,7 @@ class _Answer(BlockAnswer):
         chunks = []
         if not self._has_started:
             self._has_started = True
-            unknown = {"content": [], "stop_reason": None, "stop_sequence": None}
+            unknown: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
             chunks.append(
                 {
                     "type": "message_start",

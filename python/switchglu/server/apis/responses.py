@@ -144,7 +144,7 @@ def _text_of(name: str, content: object) -> str:
 
 
 def _part(kind: str, text: str) -> Json:
-    extras = {"annotations": [], "logprobs": []} if kind == "text" else {}
+    extras: Json = {"annotations": [], "logprobs": []} if kind == "text" else {}
     return {"type": _EVENTS[kind], "text": text, **extras}
 
 
