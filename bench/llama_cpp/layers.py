@@ -37,8 +37,8 @@ def random_weights(workload: Workload, name: str) -> Weights[Projection]:
         count = POOL_ROWS * columns // gguf.GGML_QUANT_SIZES[kind][0]
         blocks = random_blocks(rng, name, count, columns**-0.5).reshape(POOL_ROWS, -1)
         chosen = rng.integers(POOL_ROWS, size=(shape.experts, rows))
-        parts = map(torch.from_numpy, (blocks, gguf.dequantize(blocks, kind), chosen))
-        return Projection(Format.GGML_RANDOM, *parts, None)
+        pool, values = torch.from_numpy(blocks), torch.from_numpy(gguf.dequantize(blocks, kind))
+        return Projection(Format.GGML_RANDOM, pool, values, torch.from_numpy(chosen), None)
 
     hidden, width = shape.hidden_size, shape.intermediate_size
     return Weights(shape, projection(2 * width, hidden), projection(hidden, width))

@@ -66,7 +66,7 @@ class Layer:
         slots = (
             ggml.view_2d(context, each, hidden, tokens, top_k * row, j * row) for j in range(top_k)
         )
-        return functools.reduce(functools.partial(ggml.add, context), slots)
+        return int(functools.reduce(functools.partial(ggml.add, context), slots))
 
 
 def graph_of(results: Sequence[int], planner: int) -> int:

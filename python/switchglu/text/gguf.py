@@ -175,7 +175,7 @@ def _of_characters(
     vocabulary: _Vocabulary, merges: list[tuple[str, str]], adds_space: bool = False
 ) -> tokenizers.Tokenizer:
     tokenizer = vocabulary.bpe(merges, byte_fallback=True, unk_token=vocabulary.named("unknown"))
-    encoding = [normalizers.Replace(" ", _SPACE)]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if adds_space:
         encoding.append(normalizers.Prepend(_SPACE))
