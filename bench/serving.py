@@ -64,7 +64,8 @@ def serve(arguments: argparse.Namespace, listener: socket.socket, ready: Event) 
     folder = STAND_IN if is_random_model(source.name) else find_model(source.name)
     with closing(Prompter(folder)) as prompter:
         guides = Guides(prompter.tokenizer, model.vocab_size, model.eos_ids)
-        settings, access = server.Settings(source.name, STREAMS, 600), server.Access(None, [], None)
+        settings = server.Settings(source.name, sequences, STREAMS, stall_seconds=600)
+        access = server.Access(None, [], None)
         server.run(listener, batcher, prompter, guides, settings, access, start)
 
 

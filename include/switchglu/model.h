@@ -47,10 +47,10 @@ struct Sampling {
   /// From -2 to 2. A token that has been generated loses the first once, and the second each time.
   float presence_penalty = 0;
   float frequency_penalty = 0;
-  /// From -100 to 100, for at most `kMostBiases` tokens.
+  /// From -100 to 100, for at most `kMaxBiases` tokens.
   std::map<int, float> logit_bias = {};
 
-  static constexpr int kMostBiases = 1024;
+  static constexpr int kMaxBiases = 1024;
 };
 
 struct Generation {

@@ -4,7 +4,6 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from fnmatch import fnmatch
 from pathlib import Path
 
 from . import _core
@@ -12,9 +11,11 @@ from ._files import read_object
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _GGUF_ID = re.compile(rf"({_ID.pattern}):(\w[\w.-]*)", re.ASCII)
-_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+_PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
 # A repository keeps towers for images, draft models and calibration data beside the model.
-_NO_MODEL = ("*mmproj*", "*imatrix*", "mtp-*", "*/mtp-*")
+# macOS leaves a hidden file beside each one that it copies.
+_NO_MODEL = re.compile(r"mmproj|(^|/)(mtp-|\.)", re.I)
+_QUANTIZED = re.compile(r"q\d_|f16|fp4", re.I)  # A model's name may say that it had an imatrix.
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     _INDEX,
@@ -56,7 +57,7 @@ def find_model(
         return _only_gguf(path) or path
     if isinstance(name, str) and (tagged := _GGUF_ID.fullmatch(name)):
         return _download_gguf(tagged[1], tagged[2], revision)
-    if isinstance(name, str) and _ID.fullmatch(name):
+    if isinstance(name, str) and _ID.fullmatch(name) and not name.endswith(".gguf"):
         folder = _download(name, ["config.json"], revision)
         if (config := folder / "config.json").exists():
             _core.check_config(config.read_bytes(), whole)
@@ -88,21 +89,22 @@ def find_layers(name: str | os.PathLike[str]) -> bytes:
 
 
 def _models_among(names: Iterable[str]) -> list[str]:
-    """The GGUF files that are a model, or its first part."""
-    return sorted(
-        name
-        for name in names
-        if name.endswith(".gguf")
-        and not _LATER_PART.search(name)
-        and not any(fnmatch(name.lower(), pattern) for pattern in _NO_MODEL)
-    )
+    """The GGUF files that are a model, and the first part that there is of each set."""
+    models: dict[str, str] = {}
+    for name in sorted(names):
+        is_calibration = "imatrix" in name.lower() and not _QUANTIZED.search(name)
+        if name.lower().endswith(".gguf") and not (is_calibration or _NO_MODEL.search(name)):
+            models.setdefault(_PART.sub("", name), name)
+    return list(models.values())
 
 
 def _only_gguf(folder: Path) -> Path | None:
     """The model of a folder that holds GGUF files in the place of safetensors."""
-    if not folder.is_dir() or any(folder.glob("*.safetensors")):
-        return None
-    names = _models_among(path.name for path in folder.iterdir())
+    try:
+        files = [path.name for path in folder.iterdir()]
+    except (OSError, ValueError):
+        return None  # It is a file, or the loader will say what is wrong.
+    names = [] if any(file.endswith(".safetensors") for file in files) else _models_among(files)
     if len(names) > 1:
         raise ValueError(f"{folder} holds several models: name one of {', '.join(names)}")
     return folder / names[0] if names else None
@@ -117,7 +119,9 @@ def _download_gguf(name: str, tag: str, revision: str | None) -> Path:
         # The cache serves where the hub cannot, and `_download` explains what else is wrong.
         folder = _download(name, ["*.gguf"], revision, is_cached=True)
         files = [path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")]
-    ending = re.compile(rf"(^|[-._/]){re.escape(tag)}(-00001-of-\d{{5}})?(\.gguf)?$", re.I)
+    ending = re.compile(
+        rf"(^|[-._/]){re.escape(tag)}(-00001-of-\d{{5}})?([-._]imat(rix)?)?(\.gguf)?$", re.I
+    )
     models = _models_among(files)
     # Q4_K_M also ends UD-Q4_K_M, which counts only where there is no plain one.
     found = [file for file in models if ending.search(file)]
@@ -127,7 +131,7 @@ def _download_gguf(name: str, tag: str, revision: str | None) -> Path:
             f"{name} has {len(found)} GGUF files that end in {tag}: "
             f"expected one, among {', '.join(found or models) or 'none at all'}"
         )
-    parts = re.sub(r"-00001(?=-of-\d{5}\.gguf$)", "-?????", glob.escape(found[0]))
+    parts = _PART.sub("-?????", glob.escape(found[0]))
     return _download(name, [parts], revision) / found[0]
 
 

@@ -221,8 +221,9 @@ void Checkpoint::check_readable(std::string_view prefix) const {
   for (const auto& [name, refusal] : entries_under(absent_, prefix)) refuse("{}", refusal);
   for (const auto& [name, tensor] : entries_under(foreign_, prefix)) {
     if (is_leftover(name)) continue;
-    refuse("{} is {} with {} dimensions, which no supported format has", name, tensor.dtype,
-           tensor.rank);
+    if (tensor.rank > Shape::kMaxRank)
+      refuse("{} has {} dimensions, which no supported format has", name, tensor.rank);
+    refuse("{} is {}, which is not a supported type", name, tensor.dtype);
   }
 }
 

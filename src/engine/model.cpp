@@ -37,7 +37,7 @@ engine::Capacity capacity_for(const nn::Decoder& decoder, const BatcherLimits& l
   const int context_pages = ceil_div(decoder.spec().context_length, kPageTokens);
   const auto wanted =
       static_cast<int>(limits.cache_tokens ? ceil_div(*limits.cache_tokens, kPageTokens)
-                                           : limits.sequences * context_pages);
+                                           : std::int64_t{limits.sequences} * context_pages);
   const std::size_t free = backend_for(decoder.device()).free_bytes();
   engine::Capacity capacity{.pages = wanted,
                             .sequences = limits.sequences,

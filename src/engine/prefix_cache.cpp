@@ -60,7 +60,7 @@ Allocation PrefixCache::resume(const Match& match) {
   return resumed;
 }
 
-bool PrefixCache::admits(const Prefix& prefix) {
+bool PrefixCache::make_way_for(const Prefix& prefix) {
   const auto length = static_cast<int>(prefix.ids.size());
   if (!is_on() || !prefix.salt || length < kPageTokens) return false;
   for (auto entry = entries_.begin(); entry != entries_.end();) {
@@ -77,7 +77,7 @@ bool PrefixCache::admits(const Prefix& prefix) {
 }
 
 void PrefixCache::keep(const Prefix& prefix, Allocation allocation) {
-  if (!admits(prefix)) {
+  if (!make_way_for(prefix)) {
     allocator_.release(allocation);
     return;
   }
@@ -87,7 +87,7 @@ void PrefixCache::keep(const Prefix& prefix, Allocation allocation) {
 }
 
 void PrefixCache::take_snapshot(const Prefix& prefix, const Allocation& allocation) {
-  if (!admits(prefix) || !make_room(1)) return;
+  if (!make_way_for(prefix) || !make_room(1)) return;
   Allocation copy = resume({&allocation, static_cast<int>(prefix.ids.size())});
   entries_.push_back({{prefix.ids.begin(), prefix.ids.end()}, prefix.salt, std::move(copy)});
 }

@@ -65,7 +65,7 @@ class PrefixCache {
   using Position = std::list<Entry>::iterator;
 
   /// Makes way for a new entry. Returns false if there is no need of one.
-  bool admits(const Prefix& prefix);
+  bool make_way_for(const Prefix& prefix);
   Position evict(Position entry);
 
   CacheAllocator& allocator_;

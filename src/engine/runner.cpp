@@ -26,7 +26,7 @@ Step::Size largest_step_of(const nn::Decoder& decoder, const GenerationConfig& c
   // pages make the sequences longer than that together, the scheduler lets some wait.
   const std::int64_t distinct =
       std::min(std::int64_t{capacity.pages} * kPageTokens, sequences * vocabulary);
-  const std::int64_t each = 2L * Sampling::kMostBiases + ceil_div(vocabulary, 32) +
+  const std::int64_t each = 2L * Sampling::kMaxBiases + ceil_div(vocabulary, 32) +
                             std::ssize(config.suppress_tokens) +
                             std::ssize(config.begin_suppress_tokens) + std::ssize(config.eos_ids);
   return {.batch = {.tokens = tokens,

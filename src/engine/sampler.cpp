@@ -48,9 +48,9 @@ SamplingState::SamplingState(const Generation& generation, const GenerationConfi
       frequency_penalty_(
           checked("frequency_penalty", generation.sampling.frequency_penalty, -2, 2)),
       logit_bias_(generation.sampling.logit_bias) {
-  if (logit_bias_.size() > Sampling::kMostBiases)
+  if (logit_bias_.size() > Sampling::kMaxBiases)
     refuse("logit_bias has {} tokens: expected at most {}", logit_bias_.size(),
-           Sampling::kMostBiases);
+           Sampling::kMaxBiases);
   for (const auto& [token, bias] : logit_bias_) {
     if (token < 0 || token >= vocabulary)
       refuse("logit_bias has the token {}: expected 0 to {}", token, vocabulary - 1);

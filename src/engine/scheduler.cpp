@@ -68,7 +68,9 @@ int Scheduler::pages_held(std::span<const int> further) const {
     }
   };
   hold(further);
-  for (const Sequence& sequence : running_) hold(sequence.allocation.pages);
+  for (const Sequence& sequence : running_) {
+    if (!sequence.is_cancelled) hold(sequence.allocation.pages);
+  }
   return count;
 }
 
@@ -112,7 +114,8 @@ PrefixCache::Match Scheduler::match(const Sequence& sequence) const {
 }
 
 /// Returns whether a running prompt is about to give it at least a page more than it has `matched`.
-bool Scheduler::waits_for_prefix(const Sequence& sequence, int matched) {
+/// That prompt is then asked for a snapshot where the two part.
+bool Scheduler::defer_to_running_prefix(const Sequence& sequence, int matched) {
   if (!prefixes_.is_on()) return false;
   return std::ranges::any_of(running_, [&](Sequence& other) {
     if (other.remaining() == 1) return false;
@@ -127,7 +130,7 @@ bool Scheduler::waits_for_prefix(const Sequence& sequence, int matched) {
 void Scheduler::admit() {
   for (auto at = waiting_.begin(); at != waiting_.end() && running_.size() < max_running_;) {
     const PrefixCache::Match found = match(*at);
-    if (waits_for_prefix(*at, found.length)) {
+    if (defer_to_running_prefix(*at, found.length)) {
       ++at;
       continue;
     }
@@ -136,9 +139,25 @@ void Scheduler::admit() {
         whole > 0 ? std::span(found.source->pages).first(whole) : std::span<const int>();
     const auto needed = at->lacking_pages() - whole + static_cast<int>(running_.size());
     if (needed > allocator_.available_pages() &&
-        needed > allocator_.total_pages() - pages_held(shared))
+        needed > allocator_.total_pages() - pages_held(shared)) {
+      admit_past(at);
       return;
+    }
     start(at++, found);
+  }
+}
+
+/// Lets prompts that fit pass one that does not, but no more of them than a batch holds.
+void Scheduler::admit_past(Position blocked) {
+  int free = allocator_.total_pages() - pages_held();
+  for (auto at = std::next(blocked); at != waiting_.end();) {
+    if (running_.size() == max_running_ || std::cmp_equal(blocked->times_passed, max_running_))
+      return;
+    const Position next = at++;
+    if (next->lacking_pages() + std::ssize(running_) > free) continue;
+    free -= next->lacking_pages();
+    ++blocked->times_passed;
+    start(next, match(*next));
   }
 }
 

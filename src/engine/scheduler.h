@@ -28,7 +28,8 @@ struct Sequence {
   int unscored = 0;
 
   bool is_cancelled = false;
-  int cached = 0;  ///< of the ids
+  int times_passed = 0;  ///< by later ones, while it waited for pages
+  int cached = 0;        ///< of the ids
   Allocation allocation = {};
   std::set<int> snapshots = {};   ///< the lengths at which it is to leave one
   Batcher::Details details = {};  ///< for its next token
@@ -82,8 +83,9 @@ class Scheduler {
 
   void give_pages();
   void admit();
+  void admit_past(Position blocked);
   [[nodiscard]] PrefixCache::Match match(const Sequence& sequence) const;
-  bool waits_for_prefix(const Sequence& sequence, int matched);
+  bool defer_to_running_prefix(const Sequence& sequence, int matched);
   [[nodiscard]] int pages_held(std::span<const int> further = {}) const;
   void start(Position sequence, const PrefixCache::Match& match);
   void add_chunk(Position sequence, int most, Room& room, std::vector<Chunk>& chunks);

@@ -124,6 +124,17 @@ TEST_P(Batching, AShortPromptPassesALongOneWithoutStarvingIt) {
   EXPECT_TRUE(has_ended);
 }
 
+TEST_P(Batching, APromptThatLacksPagesIsPassedOnlySoOften) {
+  Batcher batcher(load(DType::kFloat32), {1024, 3});
+  batcher.submit(request(300, 100));
+  batcher.submit(request(900, 1));
+  for (int i = 0; i < 5; ++i) batcher.submit(request(5, 1));
+  for (int step = 0; step < 10; ++step) (void)batcher.step();
+  EXPECT_EQ(batcher.waiting(), 1 + 5 - 3);
+  (void)finish(batcher);
+  EXPECT_EQ(batcher.cache_usage(), 0);
+}
+
 TEST_P(Batching, ACachedPrefixAndAMaskGiveTheTokensOfAFreshSequence) {
   const Model model = load(DType::kFloat32);
   Batcher batcher(model, {.cache_tokens = 512, .sequences = 2, .caches_prefixes = true});

@@ -171,7 +171,7 @@ def serving_script(prompter):
 
     async def start():
         engine, monitor = Engine(script), Monitor(script)
-        routes = Routes(engine, prompter, guides_of(prompter), Settings("scripted", 8, 60))
+        routes = Routes(engine, prompter, guides_of(prompter), Settings("scripted", 8, 8, 60))
         runner = web.AppRunner(app.application(routes, Access(None, [], None), monitor))
         await runner.setup()
         await web.SockSite(runner, listener).start()

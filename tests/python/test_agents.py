@@ -245,3 +245,13 @@ def test_pydantic_ai(server):
     ]
     assert asyncio.run(run()).output == Choice(city="Rome")
     assert_passed_back(server, has_reasoning=False)
+
+
+def test_anthropics_billing_line_goes_and_an_error_is_marked(server, claude):
+    use = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "no city", "is_error": True}
+    turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    system = "x-anthropic-billing-header: cch=1\nBe brief."
+    claude.messages.create(model="any", max_tokens=9, system=system, messages=QUESTION + turns)
+    assert server.script.prompts[0].startswith("<|im_start|>system\nBe brief.<|im_end|>")
+    assert "tool\nError: no city" in server.script.prompts[0]

@@ -29,11 +29,11 @@ def test_a_failed_step_fails_its_requests_and_the_health_check_until_one_succeed
     async def run():
         batcher = Faulty(_core.Batcher(Model.load(QWEN)._inner, 64, 1))
         engine = Engine(batcher)
-        routes = Routes(engine, None, None, Settings("any", 1, 60))
+        routes = Routes(engine, None, None, Settings("any", 1, 1, 60))
 
         async def ask():
             engine.submit(ticket := Ticket(), Sampling(1).request([1, 2]))
-            return await ticket.take()
+            return await ticket.take(60)
 
         try:
             batcher.is_broken = True

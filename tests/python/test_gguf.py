@@ -206,3 +206,37 @@ def test_a_tag_downloads_only_its_own_files(tmp_path, monkeypatch):
     assert SwitchGLU.load("owner/name:Q4_K_M", "blk.0").num_experts == EXPERTS
     with pytest.raises(FileNotFoundError, match=r"0 GGUF files that end in F16.*m-BF16.gguf"):
         find_model("owner/name:F16")
+
+
+@pytest.mark.parametrize("name", ["m-Q4_K_M-imatrix.gguf", "M.GGUF", "m-00002-of-00002.gguf"])
+def test_a_folders_model_is_found_among_other_files(name, tmp_path):
+    for each in (name, f"._{name}", "imatrix.gguf", "mmproj-F16.gguf"):
+        (tmp_path / each).touch()
+    assert find_model(tmp_path) == tmp_path / name
+
+
+@pytest.mark.parametrize("key", ["scaling.factor", "scale_linear"])
+def test_a_rope_factor_without_a_type_is_linear(key, path):
+    def logits(keys):
+        write_model(path, ["Q8_0"], keys={f"qwen3moe.rope.{k}": v for k, v in keys.items()})
+        return Model.load(path).logits(PROMPT)
+
+    assert np.array_equal(
+        logits({key: 4.0}), logits({"scaling.factor": 4.0, "scaling.type": "linear"})
+    )
+    assert not np.array_equal(logits({key: 4.0}), logits({}))
+
+
+def test_gemma_gets_its_start_token_whatever_the_flag_says(path):
+    keys = {"model": "gemma4", "add_bos_token": False, "bos_token_id": 1}
+    write_model(
+        path, ["Q8_0"], keys=byte_level_keys() | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
+    )
+    assert Tokenizer(path).encode("", add_special=True) == [1]
+
+
+def test_a_dense_model_says_so_ahead_of_its_tokenizer(path):
+    keys = {"tokenizer.ggml.pre": "command-r", "qwen3moe.expert_count": None}
+    write_model(path, ["Q8_0"], keys=byte_level_keys() | keys)
+    with pytest.raises(ValueError, match="dense model"):
+        Tokenizer(path)

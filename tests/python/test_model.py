@@ -9,6 +9,7 @@ import pytest
 
 import samples
 from switchglu import Model, _core
+from switchglu._model import Sampling
 from switchglu.cli.bench_model import Source
 from switchglu.cli.shapes import MODELS
 
@@ -198,7 +199,7 @@ def test_a_random_model_spreads_its_tokens(name, device, monkeypatch):
     model = random_model(name, device, **SHRUNKEN, num_hidden_layers=4)
     monkeypatch.setenv("SWITCHGLU_PROFILE", "1")
     batcher = _core.Batcher(model, 512, 1)
-    batcher.submit(_core.Request(list(range(400)), 2, None, None, None, None, None, False, None))
+    batcher.submit(Sampling(2).request(list(range(400))))
     assert [len(batcher.step()) for _ in range(3)] == [1, 1, 0]
     prefill, decode = (batcher.profile()[phase] for phase in ("prefill", "decode"))
     assert (prefill["tokens"], decode["tokens"]) == (400, 1)
@@ -214,7 +215,7 @@ def test_a_random_model_of_full_depth_stays_spread_and_finite(name, device, monk
     model = random_model(name, device, "float16", **SHRUNKEN | sizes)
     monkeypatch.setenv("SWITCHGLU_PROFILE", "1")
     batcher = _core.Batcher(model, 256, 1)
-    batcher.submit(_core.Request(list(range(64)), 4, 0, None, None, None, None, True, None))
+    batcher.submit(Sampling(4, temperature=0, ignore_eos=True).request(list(range(64))))
     assert [batcher.step()[0][2] for _ in range(4)] == [None, None, None, "length"]
     assert batcher.profile()["prefill"]["distinct_experts"] > 0.8 * 32
 
@@ -223,7 +224,7 @@ def test_a_random_model_with_a_tied_head_does_not_repeat_a_token(device):
     batcher = _core.Batcher(random_model("gemma-4-26b-a4b", device, **SHRUNKEN), 256, 1)
     following = []
     for token in range(20):
-        batcher.submit(_core.Request([token], 1, 0, None, None, None, None, True, None))
+        batcher.submit(Sampling(1, temperature=0, ignore_eos=True).request([token]))
         following.append(batcher.step()[0][1])
     assert sum(token == new for token, new in enumerate(following)) <= 2
     assert len(set(following)) > 15

@@ -22,8 +22,9 @@ REQUESTS = [
         "max_tokens": tokens,
         "temperature": temperature,
         "seed": words,
+        "ignore_eos": tokens > 100,
     }
-    for words, tokens in [(0, 32), (1, 3), (9, 70), (40, 16)]
+    for words, tokens in [(0, 32), (1, 3), (9, 240), (40, 16)]
     for temperature in (0, 2)
 ]
 _SCHEMA = {
@@ -129,6 +130,6 @@ def test_sixty_four_clients(seconds, tmp_path):
         with server.send("/metrics") as connection:
             metrics = connection.getresponse().read().decode()
     for name in ("preemptions", "cached_tokens"):
-        assert float(re.search(rf"^switchglu_{name}_total (.*)", metrics, re.M)[1]) > 0
+        assert float(re.search(rf"^switchglu_{name}_total (.*)", metrics, re.M)[1]) > 0, name
     print(f"{dict(done)}: {warm:,} bytes grew by {growth:,}")
     assert growth < 8 << 20

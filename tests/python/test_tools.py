@@ -5,8 +5,9 @@ import json
 import jsonschema
 import pytest
 
-from scripted import FAMILIES, babble, guides_of, hear, prompter_of
+from scripted import FAMILIES, allowed, babble, guides_of, hear, prompter_of
 from switchglu.text import AnswerForm, Tool, ToolCall
+from switchglu.text.schemas import for_llguidance
 
 CODE = '\n  if a < b:\n\tprint("</parameter> é\\n")\n\n'
 EDIT = Tool(
@@ -229,3 +230,65 @@ def test_a_template_without_tools_refuses_them(tmp_path):
             ask(prompter, QUESTION)
         with pytest.raises(ValueError, match="would drop"):
             ask(prompter, history(CALLS), AnswerForm())
+
+
+def written_reply(prompter, form, calls):
+    """Gives the prompt, and the ids that its template writes for the calls."""
+    before = ask(prompter, QUESTION, form)
+    return before, ask(prompter, history(calls), form).ids[len(before.ids) :]
+
+
+_NAMED = {"type": "object", "properties": {"p": {"type": "string", "minLength": 1}}}
+
+
+@pytest.mark.parametrize("family", ["qwen3_coder", "gemma4"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        _NAMED,
+        {"$ref": "#/$defs/a", "$defs": {"a": _NAMED}},
+        {"additionalProperties": {"type": "string"}},
+    ],
+)
+def test_a_required_call_can_be_written_as_the_model_has_learnt(prompter, schema):
+    form = AnswerForm([Tool.read("tool", "f", None, schema, False)], "required")
+    calls = [ToolCall("f", {"p": "123"})]
+    prompt, ids = written_reply(prompter, form, calls)
+    reply, _ = hear(prompter, prompt, form, ids)
+    assert reply.calls == calls
+    guide = guides_of(prompter).start(prompter.grammar(form, prompt))
+    mask = guide.mask()
+    for token in reply.ids[:-1]:
+        assert token in allowed(mask)
+        mask = guide.mask(after=token)
+
+
+@pytest.mark.parametrize(
+    ("family", "broken"),
+    [
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=edit>\n<parameter=path>\nA\n</function>\n</tool_call>",
+        ),
+        ("qwen3_coder", "I use <tool_call> tags."),
+        ("qwen2", "<tool_call>\noops\n</tool_call>"),
+        ("qwen2", '<tool_call>{"name": "edit", "path": "A"}</tool_call>'),
+    ],
+)
+def test_a_broken_call_is_text_and_spares_the_next(prompter, broken):
+    prompt, ids = written_reply(prompter, LOOSE, CALLS[:1])
+    reply, text = hear(prompter, prompt, LOOSE, prompter.tokenizer.encode(broken + "\n") + ids)
+    assert (reply.calls, text.content) == (CALLS[:1], broken)
+
+
+@pytest.mark.parametrize(("family", "count"), [("qwen3", 1), ("granite", 0)])
+def test_tools_are_hidden_from_a_model_that_could_spell_a_forbidden_call(prompter, count):
+    assert len(prompter.shown_tools(AnswerForm([NOW], "none"))) == count
+    assert prompter.shown_tools(AnswerForm([NOW])) == [NOW]
+
+
+def test_numbers_that_a_grammar_would_round_are_narrowed_or_refused():
+    assert for_llguidance({"maximum": 2**63 - 1, "minimum": 3}) == {"maximum": 2**53, "minimum": 3}
+    for schema in ({"minimum": 2**53 + 1}, {"properties": {"title": {"enum": [2**53 + 1]}}}):
+        with pytest.raises(ValueError, match="9007199254740993"):
+            for_llguidance(schema)

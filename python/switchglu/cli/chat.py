@@ -52,9 +52,8 @@ def chat(
     )
     out = terminal.console(stderr=True)
     with closing(Prompter(path)) as prompter:
-        prompter.chat(
-            [*opening, {"role": "user", "content": "?"}]
-        )  # It fails before the weights are read.
+        # A template that refuses the system message does so before the weights are read.
+        prompter.chat([*opening, {"role": "user", "content": "?"}])
         decoder = models.load(
             path, device, dtype, bits, group_size, mode, batch_invariant, act_bits
         )
@@ -70,11 +69,8 @@ def chat(
             elif line.strip():
                 asked = [*messages, {"role": "user", "content": line}]
                 try:
-                    messages = (
-                        [*asked, *answer]
-                        if (answer := _answer(batcher, prompter, asked, sampling))
-                        else messages
-                    )
+                    if answer := _answer(batcher, prompter, asked, sampling):
+                        messages = [*asked, answer]
                 except ValueError as error:
                     out.print(f"switchglu: error: {terminal.printable(str(error))}")
 
@@ -108,7 +104,7 @@ def _hearing_ctrl_c() -> Iterator[Event]:
 
 def _answer(
     batcher: _core.Batcher, prompter: Prompter, messages: list[dict[str, str]], sampling: Sampling
-) -> list[dict[str, str]]:
+) -> dict[str, str] | None:
     """Shows the answer. Gives its message, or none if it was stopped before any words."""
     from ..text import Reply, join
 
@@ -136,8 +132,5 @@ def _answer(
         notes.append(answers.rate(len(times) - 2, times[-1] - times[1]))
     terminal.console(stderr=True).print("; ".join(notes), style="dim")
     reasoning, content = join(*deltas)
-    return (
-        [{"role": "assistant", "content": content, "reasoning_content": reasoning}]
-        if content
-        else []
-    )
+    message = {"role": "assistant", "content": content, "reasoning_content": reasoning}
+    return message if content else None

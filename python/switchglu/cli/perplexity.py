@@ -1,5 +1,6 @@
 """`switchglu perplexity`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -42,7 +43,7 @@ def perplexity(
 
     # A first reading finds a fault in the text or the tokenizers before gigabytes are read.
     tokenizer = Tokenizer(home_of(path))
-    windows = sum(1 for _ in read_windows(text, tokenizer, context))
+    ((longest, windows),) = Counter(map(len, read_windows(text, tokenizer, context))).items()
     if reference_path and not tokenizer.shares_vocabulary(Tokenizer(home_of(reference_path))):
         raise ValueError(f"{reference} has another vocabulary than {model}")
 
@@ -53,6 +54,12 @@ def perplexity(
         if other.vocab_size != decoder.vocab_size:
             raise ValueError(
                 f"{reference} has {other.vocab_size} logits, and {model} has {decoder.vocab_size}"
+            )
+
+    for each in filter(None, (decoder, other)):
+        if longest > each.context_length:
+            raise ValueError(
+                f"--context is {context}, but a model's context has {each.context_length} tokens"
             )
 
     scores = Scores()

@@ -90,7 +90,9 @@ def serve(
         raise ValueError("--client-timeout is nan: expected a number of seconds")
     origins = [read_origin(each) for each in allow_origin or []]
     hosts = [read_host(each) for each in allow_host or []]
-    settings = Settings(name or _public_name(model), max_sequences + max_queue, client_timeout)
+    settings = Settings(
+        name or _public_name(model), max_sequences, max_sequences + max_queue, client_timeout
+    )
     out = terminal.console(stderr=True)
     options.use_threads(threads)
 

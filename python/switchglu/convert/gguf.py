@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from ..text.gguf import has_tokenizer, read_tokenizer
 from .config import family_of
 
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -98,6 +97,9 @@ class GgufCheckpoint(_core.Checkpoint):
 
     def sidecars(self) -> dict[str, str]:
         """The text of each file."""
+        # The commands start without this module's libraries.
+        from ..text.gguf import has_tokenizer, read_tokenizer
+
         files = {"generation_config.json": json.dumps(self._sampling, indent=2)}
         if has_tokenizer(self._path):
             tokenizer, settings = read_tokenizer(self._path)

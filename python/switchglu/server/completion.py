@@ -11,9 +11,11 @@ from .._model import token_ids
 from ..text import Delta, Prompt, Prompter, PromptTooLongError, Reply, ToolCall, join
 from ..text.guide import Guide, Guides
 from .engine import Engine, Ticket, Token
+from .errors import ApiError
 from .request import Chat, Input, Request, Text
 
 _LEAST_LOG_PROB = -9999.0  # JSON has no infinity.
+_MAX_PROMPT_SCORES = 1 << 19  # They all come at once.
 
 
 class Score(NamedTuple):
@@ -41,9 +43,8 @@ class Choice:
 
     @property
     def finish(self) -> str | None:
-        return (
-            "tool_calls" if self.reply.calls and self.reply.finish == "stop" else self.reply.finish
-        )
+        reply = self.reply
+        return "tool_calls" if reply.calls and reply.finish == "stop" else reply.finish
 
 
 class Event(NamedTuple):
@@ -61,9 +62,8 @@ class Event(NamedTuple):
             return events[0]
         calls = [call for event in events for call in event.calls]
         scores = [score for event in events for score in event.scores]
-        return Event(
-            events[0].choice, join(*(e.delta for e in events)), calls, scores, events[-1].is_last
-        )
+        delta = join(*(event.delta for event in events))
+        return Event(events[0].choice, delta, calls, scores, events[-1].is_last)
 
 
 def encode(prompter: Prompter, request: Request, prompt: Input, max_length: int | None) -> Prompt:
@@ -72,7 +72,7 @@ def encode(prompter: Prompter, request: Request, prompt: Input, max_length: int 
             prompt.messages,
             prompt.variables,
             max_length,
-            tools=request.form.tools,
+            tools=prompter.shown_tools(request.form),
             hints=prompt.hints,
         )
     if isinstance(prompt, Text):
@@ -104,39 +104,56 @@ class Completion:
             guide = guides.start(prompter.grammar(form, prompt)) if form.is_constrained else None
             self._masks += [b"" if guide is None else guide.mask()] * request.n
             for _ in range(request.n):
-                reply = Reply(
-                    self._tokenizer,
-                    prompt,
-                    request.stops,
-                    sampling.ignore_eos,
-                    prompter.call_finder(form),
-                )
-                self.choices.append(
-                    Choice(len(self.choices), prompt, reply, guide and guide.copy())
-                )
+                finder = prompter.call_finder(form)
+                reply = Reply(self._tokenizer, prompt, request.stops, sampling.ignore_eos, finder)
+                own = None if guide is None else guide.copy()
+                self.choices.append(Choice(len(self.choices), prompt, reply, own))
         self._unfinished = len(self.choices)
+        if sampling.scores_prompt:
+            tokens = sum(len(choice.prompt.ids) for choice in self.choices)
+            if (count := tokens * (1 + (sampling.log_probs or 0))) > _MAX_PROMPT_SCORES:
+                raise ValueError(
+                    f"the echo would have {count} log-probabilities: "
+                    f"expected at most {_MAX_PROMPT_SCORES}"
+                )
 
     @property
     def is_finished(self) -> bool:
         return self._unfinished == 0
 
-    def start(self, engine: Engine) -> None:
-        """Whatever comes of it, `stop` must follow."""
-        sampling = self.request.sampling
-        for choice, mask in zip(self.choices, self._masks, strict=True):
-            seed = sampling.seed
-            if seed is not None and (turn := choice.index % self.request.n):
-                seed = (seed + turn) % 2**64
-            own = replace(sampling, max_tokens=sampling.max_tokens or 1, seed=seed)
-            engine.submit(self._ticket, own.request(choice.prompt.ids, mask), choice.guide)
+    def start(self, engine: Engine, at_once: int) -> None:
+        """Whatever comes of it, `stop` must follow.
+
+        Further choices start as earlier ones end, so that other requests get their turn.
+        """
+        for _ in range(at_once):
+            self._start_next(engine)
+
+    def _start_next(self, engine: Engine) -> None:
+        if (index := len(self._ticket.numbers)) == len(self.choices):
+            return
+        choice, sampling = self.choices[index], self.request.sampling
+        seed = sampling.seed
+        if seed is not None and (turn := index % self.request.n):
+            seed = (seed + turn) % 2**64
+        own = replace(sampling, max_tokens=sampling.max_tokens or 1, seed=seed)
+        try:
+            engine.submit(
+                self._ticket, own.request(choice.prompt.ids, self._masks[index]), choice.guide
+            )
+        except ValueError as error:
+            raise ApiError(400, str(error)) from None
 
     def stop(self, engine: Engine) -> None:
         engine.release(self._ticket)
 
-    async def next(self, engine: Engine) -> list[Event]:
-        """Joins what it can of the tokens that have come, so that a loop that lags catches up."""
+    async def next(self, engine: Engine, seconds: float) -> list[Event]:
+        """Joins what it can of the tokens that have come, so that a loop that lags catches up.
+
+        It gives none if none comes within `seconds`.
+        """
         runs: dict[int, list[list[Event]]] = {}
-        for token in await self._ticket.take():
+        for token in await self._ticket.take(seconds):
             choice = self.choices[token.sequence]
             if choice.reply.finish is not None:
                 continue
@@ -146,9 +163,11 @@ class Completion:
             if event.is_last:
                 self._unfinished -= 1
                 engine.release(self._ticket, token.sequence)
+                self._start_next(engine)
             elif event.calls:
                 own.append([])
-        self.first_token_time = self.first_token_time or time.monotonic()
+        if runs and self.first_token_time is None:
+            self.first_token_time = time.monotonic()
         return [Event.join(run) for own in runs.values() for run in own if run]
 
     def usage(self) -> Usage:

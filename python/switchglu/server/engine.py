@@ -37,11 +37,15 @@ class Ticket:
         self._error = self._error or error
         self._news.set()
 
-    async def take(self) -> list[Token]:
-        """All that have come, and at least one."""
-        while not self._tokens and self._error is None:
+    async def take(self, seconds: float) -> list[Token]:
+        """Gives all that have come, after it has waited up to `seconds` for one."""
+        if not self._tokens and self._error is None:
             self._news.clear()
-            await self._news.wait()
+            timer = asyncio.get_running_loop().call_later(seconds, self._news.set)
+            try:
+                await self._news.wait()
+            finally:
+                timer.cancel()
         # The other sequences of a ticket would go on giving tokens.
         if self._error is not None and (not self._tokens or len(self.numbers) > 1):
             raise self._error

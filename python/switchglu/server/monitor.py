@@ -124,9 +124,8 @@ class Monitor:
         self._requests.labels(route, status).inc()
         now = datetime.now().astimezone().isoformat(timespec="seconds")
         fields = [f"{now} {route} {status} seconds={ended - began:.3f}"]
-        if (completion := request.get(COMPLETION)) is not None and (
-            first := completion.first_token_time
-        ):
+        completion = request.get(COMPLETION)
+        if completion is not None and (first := completion.first_token_time):
             usage = completion.usage()
             self._prompt.inc(usage.prompt)
             self._cached.inc(usage.cached)

@@ -30,6 +30,7 @@ _MAX_COUNTED_TOKENS = 1 << 20
 @dataclass(frozen=True)
 class Settings:
     name: str
+    sequences: int  # That may run at once.
     places: int  # Requests that may be open at once, running or not.
     stall_seconds: float  # How long a client may leave its upload or its stream standing.
 
@@ -129,14 +130,14 @@ class Routes:
         request[COMPLETION] = completion
         # When a client disconnects, aiohttp cancels this task.
         try:
-            completion.start(engine)
+            completion.start(engine, self._settings.sequences)
             answer = writer(self._settings.name, completion)
             if asked.stream:
                 return await self._stream(request, completion, answer)
             while not completion.is_finished:
-                for event in await completion.next(engine):
+                for event in await completion.next(engine, _SILENT_SECONDS):
                     answer.add(event)
-            return web.json_response(answer.whole())
+            return web.json_response(await asyncio.to_thread(answer.whole))
         finally:
             completion.stop(engine)
 
@@ -150,17 +151,13 @@ class Routes:
             chunks, written = answer.opening(), time.monotonic()
             try:
                 while not completion.is_finished:
-                    # A long call is sent only once it is whole, so a comment keeps the line open.
-                    if chunks or time.monotonic() - written > _SILENT_SECONDS:
-                        await self._transfers.write(
-                            request, response, answer.encode(chunks) or b":\n\n"
-                        )
+                    # A comment keeps the line open in the queue, a long prompt or a long call.
+                    if chunks or time.monotonic() - written >= _SILENT_SECONDS:
+                        data = answer.encode(chunks) or b":\n\n"
+                        await self._transfers.write(request, response, data)
                         written = time.monotonic()
-                    chunks = [
-                        chunk
-                        for event in await completion.next(self._engine)
-                        for chunk in answer.add(event)
-                    ]
+                    events = await completion.next(self._engine, _SILENT_SECONDS)
+                    chunks = [chunk for event in events for chunk in answer.add(event)]
                 chunks += answer.closing()
             except ConnectionError:
                 raise

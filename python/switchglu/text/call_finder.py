@@ -5,7 +5,7 @@ from typing import Any
 
 from .call_syntax import Syntax, read_arguments
 from .marks import any_of
-from .schemas import is_bare_string
+from .schemas import is_bare_string, takes_any_names
 from .tokenizer import Tokenizer
 from .tools import JSON, AnswerForm, ToolCall, typed
 
@@ -55,7 +55,9 @@ class CallFinder:
     def open(self, token: int) -> str:
         """Takes one of `openings`. Gives any words that it held."""
         if self._opening is not None:
-            return self.add(self.openings[token])
+            if not self._is_broken():
+                return self.add(self.openings[token])  # An argument has it.
+            self._held, self._block, self._follows_call = self._opening + self._block, "", False
         words = self._held.rstrip()
         self._opening, self._held = self._held[len(words) :] + self.openings[token], ""
         return words
@@ -76,6 +78,12 @@ class CallFinder:
         may_end = self._syntax.closing is None or not is_cut_off
         return "" if may_end and self._close(self._block) else opening + self._block
 
+    def _is_broken(self) -> bool:
+        """Whether the open block has ended without parsing, or has not begun as a call does."""
+        closing, block = self._syntax.closing, self._block.strip()
+        has_ended = closing is not None and block.endswith(closing)
+        return has_ended or not self._syntax.begins_call(block)
+
     def _add_to_block(self, text: str) -> str:
         """Gives what follows the block."""
         closing, start = self._syntax.closing, len(self._block)
@@ -83,10 +91,8 @@ class CallFinder:
         if closing is None:
             return ""
         # An argument may spell the closing, and the block then does not parse yet.
-        block = self._block
-        for found in re.compile(re.escape(closing)).finditer(
-            block, max(start - len(closing) + 1, 0)
-        ):
+        block, earliest = self._block, max(start - len(closing) + 1, 0)
+        for found in re.compile(re.escape(closing)).finditer(block, earliest):
             if self._close(block[: found.start()]):
                 return block[found.end() :]
         return ""
@@ -114,7 +120,7 @@ class CallFinder:
     def _value_of(self, name: str, parameter: str, text: str) -> Any:
         if (tool := self._tools.get(name)) is None:
             return typed(text, set())
-        schema = tool.parameters.get("properties", {}).get(parameter)
-        if self._form.is_constrained and not is_bare_string(schema):
+        is_bare = takes_any_names(tool) or is_bare_string(tool.schema_of(parameter), tool.is_strict)
+        if self._form.is_constrained and not is_bare:
             return JSON.decode(text)  # The grammar has put even a string in quotes.
         return typed(text, tool.types_of(parameter))

@@ -27,6 +27,9 @@ class Syntax:
         """Takes what lies between the opening and the closing, or raises `ValueError`."""
         raise NotImplementedError
 
+    def begins_call(self, block: str) -> bool:
+        return block.startswith(("{", "["))
+
 
 @dataclass(frozen=True)
 class JsonCalls(Syntax):
@@ -40,6 +43,8 @@ class JsonCalls(Syntax):
         for call in value if isinstance(value, list) else [value]:
             if not isinstance(call, dict) or not isinstance(call.get("name"), str):
                 raise ValueError("a call has no name")
+            if not call.keys() <= {"name", "arguments", "parameters", "id", "type"}:
+                raise ValueError("a call has arguments beside its name")
             arguments = call.get("arguments", call.get("parameters", {}))
             calls.append(ToolCall(call["name"], read_arguments(arguments)))
         if not calls:
@@ -67,6 +72,10 @@ class TaggedCalls(Syntax):
     call: tuple[str, str]  # Before and after its arguments.
     argument: tuple[str, str]  # Before and after a value.
     holds_several: bool = False  # Whether parallel calls share a block.
+
+    def begins_call(self, block: str) -> bool:
+        before_name = self.call[0].partition("{}")[0]
+        return block.startswith(before_name) if before_name else self.telltale in block
 
     def parse(self, block: str, typing: Typing) -> list[ToolCall]:
         def loose(part: str) -> str:
@@ -110,6 +119,9 @@ class QuotedCalls(Syntax):
     """`call:NAME{key:VALUE,...}`, like JSON but with bare keys, and a token around each string."""
 
     quote: str
+
+    def begins_call(self, block: str) -> bool:
+        return block.startswith("call:")
 
     def parse(self, block: str, typing: Typing) -> list[ToolCall]:
         if not (match := re.fullmatch(r"\s*call:([^\s{]+)\s*(\{.*)", block, re.DOTALL)):

@@ -80,6 +80,7 @@ class _Vocabulary:
         return self._metadata.get(f"tokenizer.ggml.{key}", default)
 
     def refusal(self, key: str, expected: str) -> ValueError:
+        _core.gguf_config(os.fsencode(self._path))  # A dense model's own refusal says more.
         found = "missing" if self.get(key) is None else f"{self.get(key)!r:.60}"
         return ValueError(f"{self._path}: tokenizer.ggml.{key} is {found}: expected {expected}")
 
@@ -154,7 +155,9 @@ def read_tokenizer(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
         ]
     )
     named = {f"{name}_token": vocabulary.named(role) for role, name in _NAMED.items()}
-    if vocabulary.get("add_bos_token", adds_start) and named["bos_token"] is not None:
+    # Early files of Gemma 4 have the flag wrong, and llama.cpp overrides it too.
+    adds_start = vocabulary.get("model") == "gemma4" or vocabulary.get("add_bos_token", adds_start)
+    if adds_start and named["bos_token"] is not None:
         start = ("start", vocabulary.get("bos_token_id"))
         tokenizer.post_processor = processors.TemplateProcessing("start $A", None, [start])
     return tokenizer, {**named, "chat_template": metadata.get("tokenizer.chat_template")}

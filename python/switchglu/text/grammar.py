@@ -10,13 +10,18 @@ from collections.abc import Iterable
 from .call_syntax import HarmonyCalls, JsonCalls, QuotedCalls, Syntax, TaggedCalls
 from .marks import any_of
 from .reasoning import Harmony, Splitter, ThinkTags
-from .schemas import is_bare_string, split_arguments
+from .schemas import (
+    MAX_PROPERTIES,
+    for_llguidance,
+    is_bare_string,
+    split_arguments,
+    takes_any_names,
+)
 from .tokenizer import Tokenizer
 from .tools import AnswerForm, Tool
 
 MAX_CHARACTERS = 1 << 20
-MAX_PARAMETERS = 256
-_TERMINALS = ["TEXT: /(.|\\n)+/", "SPACE: /[ \\n]{1,2}/"]
+_TERMINALS = ["TEXT: /(.|\\n)+/", "SPACE: /[ \\n]{1,2}/", "NAME: /[\\w.-]{1,64}/"]
 # A model that may write any white space can go on writing it for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -62,7 +67,7 @@ class _Writer:
         if not isinstance(schema, dict | bool):
             raise ValueError(f"a schema is {schema!r:.100}: expected an object")
         style = _STYLE | {"lenient": not is_strict, "coerce_one_of": not is_strict}
-        whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
+        whole = for_llguidance(schema) if isinstance(schema, dict) else {"allOf": [schema]}
         return self._rule(f"%json {json.dumps(whole | {'x-guidance': style})}")
 
     def _plain(self, text: str) -> str:
@@ -156,18 +161,22 @@ class _Writer:
     ) -> str:
         """The arguments in the schema's order, each with the markup before and after it."""
         arguments: list[tuple[str, bool]] = []
-        for name, schema, is_required in split_arguments(tool):
-            before, after = around_text if is_bare_string(schema) else around_json
-            if not is_bare_string(schema):
+        parameters = split_arguments(tool)
+        if takes_any_names(tool):
+            return self._unlisted(around_text, around_json, separator)
+        for name, schema, is_required in parameters:
+            is_bare = is_bare_string(schema, tool.is_strict)
+            before, after = around_text if is_bare else around_json
+            if not is_bare:
                 value = f"{self._json(schema, tool.is_strict)} {self._spelled(after)}"
             elif "enum" in schema:
                 value = _either(self._spelled("{}" + after, each) for each in schema["enum"])
             else:
                 value = self._text_until(after)
             arguments.append((self._rule(f"{self._spelled(before, name)} {value}"), is_required))
-        if len(arguments) > MAX_PARAMETERS:
+        if len(arguments) > MAX_PROPERTIES:
             raise ValueError(
-                f"{tool.name} has {len(arguments)} parameters: expected at most {MAX_PARAMETERS}"
+                f"{tool.name} has {len(arguments)} parameters: expected at most {MAX_PROPERTIES}"
             )
 
         # Any argument may be the first, up to one that is required.
@@ -181,3 +190,19 @@ class _Writer:
             if is_required:
                 return self._rule(_either(lists))
         return f"{self._rule(_either(lists))}?" if lists else ""
+
+    def _unlisted(
+        self, around_text: tuple[str, str], around_json: tuple[str, str], separator: str
+    ) -> str:
+        """Any arguments, under any names."""
+
+        def named(before: str) -> str:
+            return " NAME ".join(map(self._spelled, before.split("{}")))
+
+        kinds = [f"{named(around_text[0])} {self._text_until(around_text[1])}"]
+        if around_json != around_text:
+            kinds.append(
+                f"{named(around_json[0])} {self._json({})} {self._spelled(around_json[1])}"
+            )
+        argument = self._rule(_either(kinds))
+        return f"({argument} ({separator} {argument})*)?"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 
 import llguidance
@@ -9,6 +10,7 @@ import llguidance
 from .tokenizer import Tokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # Those would quote the reply.
+_AFTER_REASON = re.compile(r"\n +1 \||<backtrace>|Enable '")
 
 
 class Guide:
@@ -26,7 +28,8 @@ class Guide:
             self._matcher.consume_token(after)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            reason = " ".join(self._matcher.get_error().partition("\n   1 |")[0].split())
+            # What follows is the grammar's text, a backtrace, or advice on llguidance's options.
+            reason = " ".join(_AFTER_REASON.split(self._matcher.get_error())[0].split())
             raise ValueError(f"the schema cannot be followed: {reason:.300}")
         return mask[: self._mask_bytes]
 

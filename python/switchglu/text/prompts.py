@@ -105,6 +105,14 @@ class Prompter:
         self._refuse_unread(conversation.variables, [*rendering.variables, *hints], ids)
         return Prompt(_fitting(ids, max_length), chat=text)
 
+    def shown_tools(self, form: AnswerForm) -> list[Tool]:
+        """Tools that may not be called stay in the prompt, and so in the cache, where a grammar can
+        bar the token that opens a call.
+        """
+        openings = () if self._syntax is None else self._syntax.openings
+        is_spelled = not {*openings} <= {*self.tokenizer.control.values()}
+        return [] if form.choice == "none" and is_spelled else form.tools
+
     def call_finder(self, form: AnswerForm) -> CallFinder | None:
         """Makes one for a `Reply`, if that may have calls."""
         if self._syntax is None or not form.callable_tools:

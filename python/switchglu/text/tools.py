@@ -37,14 +37,15 @@ class Tool:
         if not isinstance(strict, bool | None):
             _refuse(f"{where}'s strict", strict, "true or false")
         schema = {"type": "object", "properties": {}} if schema in (None, {}) else schema
+        # Templates, and the syntaxes with a tag for each argument, look for properties at the top.
+        if isinstance(schema, dict) and isinstance(target := _target(schema, schema), dict):
+            schema = target | {key: value for key, value in schema.items() if key != "$ref"}
         if not isinstance(schema, dict) or schema.get("type", "object") != "object":
             _refuse(f"{where}'s schema", schema, "that of an object")
-        if not isinstance(schema.get("properties", {}), dict) or not isinstance(
-            schema.get("required", []), list
-        ):
-            _refuse(
-                f"{where}'s schema", schema, "an object of properties and a list of those required"
-            )
+        if not isinstance(properties := schema.get("properties", {}), dict):
+            _refuse(f"{where}'s properties", properties, "an object")
+        if not isinstance(required := schema.get("required", []), list):
+            _refuse(f"{where}'s required", required, "a list")
         return cls(name, description or "", schema, bool(strict))
 
     def for_template(self) -> dict[str, Any]:
@@ -55,11 +56,13 @@ class Tool:
         }
         return {"type": "function", "function": function}
 
+    def schema_of(self, parameter: str) -> object:
+        others = self.parameters.get("additionalProperties")
+        return self.parameters.get("properties", {}).get(parameter, others)
+
     def types_of(self, parameter: str) -> set[str]:
         """Gives the JSON types that the schema names for it, which may be none."""
-        return self._types_in(
-            self.parameters.get("properties", {}).get(parameter), _MAX_REFERENCES, set()
-        )
+        return self._types_in(self.schema_of(parameter), _MAX_REFERENCES, set())
 
     def _types_in(self, schema: object, depth: int, seen: set[int]) -> set[str]:
         if not isinstance(schema, dict) or depth == 0 or id(schema) in seen:
@@ -67,18 +70,21 @@ class Tool:
         seen.add(id(schema))
         if stated := schema.get("type"):
             return set(map(str, stated)) if isinstance(stated, list) else {str(stated)}
-        if isinstance(
-            values := [schema["const"]] if "const" in schema else schema.get("enum"), list
-        ):
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        if isinstance(values, list):
             return {_TYPES[type(value)] for value in values}
         choices = [schema.get(key) for key in ("anyOf", "oneOf", "allOf")]
         others = [each for choice in choices if isinstance(choice, list) for each in choice]
-        target: object = self.parameters
-        for step in str(schema.get("$ref", "#/")).split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        return {
-            kind for each in [*others, target] for kind in self._types_in(each, depth - 1, seen)
-        }
+        others.append(_target(schema, self.parameters))
+        return {kind for each in others for kind in self._types_in(each, depth - 1, seen)}
+
+
+def _target(schema: Schema, whole: Schema) -> object:
+    """Gives what its `$ref` points to, if anything."""
+    target: object = whole
+    for step in str(schema.get("$ref", "#/")).split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target
 
 
 @dataclass(frozen=True)

@@ -234,6 +234,11 @@ class ConfigWriter {
       copy(prefix_ + "rope.scaling.", kRopeScaling, config_["rope_scaling"]);
     } else {
       config_.erase("rope_scaling");
+      // To llama.cpp, a factor without a type is linear. The second key is its former name.
+      const Json factor =
+          own("rope.scaling.factor") ? own("rope.scaling.factor") : own("rope.scale_linear");
+      if (!type && factor && factor.number() != 0)
+        config_["rope_scaling"] = {{"rope_type", "linear"}, {"factor", factor.positive()}};
     }
     const Json head_dim = own("attention.key_length");
     const int size = head_dim ? head_dim.count(kMaxHeadDim)

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <fstream>
+#include <ranges>
 #include <utility>
 
 #include "checkpoint/gguf/model.h"
@@ -163,7 +164,7 @@ class Header {
 
     Tensor tensor{fmt::format("of type {}", id), static_cast<int>(rank), extents.back()};
     std::optional<DType> dtype;
-    if (const auto type = std::ranges::find(ggml::kTypes, id, &ggml::Type::id);
+    if (const auto* const type = std::ranges::find(ggml::kTypes, id, &ggml::Type::id);
         type != ggml::kTypes.end()) {
       if (extents[0] % type->weights != 0) {
         refuse("{}: {:.80} has rows of {}, which are not whole blocks of {}", file_, name,
@@ -172,14 +173,14 @@ class Header {
       extents[0] = extents[0] / type->weights * type->bytes;
       tensor.type = type->name;
       dtype = DType::kUInt8;
-    } else if (const auto other = std::ranges::find(kOtherTypes, id, &OtherType::id);
+    } else if (const auto* const other = std::ranges::find(kOtherTypes, id, &OtherType::id);
                other != kOtherTypes.end()) {
       tensor.type = other->name;
       dtype = other->dtype;
     }
     if (!dtype) return tensor;
     Shape shape;
-    std::for_each(extents.rbegin(), extents.rend(), [&](auto extent) { shape.push_back(extent); });
+    for (const std::int64_t extent : std::views::reverse(extents)) shape.push_back(extent);
     tensor.view = TensorView{nullptr, *dtype, shape};
     return tensor;
   }

@@ -208,7 +208,7 @@ class Translator {
       for (std::int64_t first = 0; const auto& [part, count] : parts)
         put(join_name(part, suffix), rows_of(tensor, std::exchange(first, first + count), count));
     } else if (module == "ssm_ba" && delta_net != nullptr &&
-               has_rows(2 * delta_net->heads.value_heads)) {
+               has_rows(std::int64_t{2} * delta_net->heads.value_heads)) {
       put(join_name("ssm_beta", suffix), every_other_run(tensor, delta_net->heads.group(), 0));
       put(join_name("ssm_alpha", suffix), every_other_run(tensor, delta_net->heads.group(), 1));
     } else if (const auto [expert, last] = cut(suffix);

@@ -24,7 +24,7 @@ void write_each(const std::byte* blocks, int block_bytes, std::int64_t count, st
 }  // namespace
 
 Converter::Converter(std::string_view type_name) {
-  const auto found = std::ranges::find(kTypes, type_name, &Type::name);
+  const auto* const found = std::ranges::find(kTypes, type_name, &Type::name);
   type_ = *found;
   visit_type(Readers{}, found - kTypes.begin(), [&]<class Reader>(Reader) {
     format_ = Reader::format();
@@ -45,7 +45,7 @@ void Converter::write(std::size_t part, const std::byte* blocks, std::int64_t co
 namespace switchglu::importers {
 
 std::string_view ggml_suffix(const Source& source) {
-  const auto type = std::ranges::find_if(ggml::kTypes, [&](const ggml::Type& each) {
+  const auto* const type = std::ranges::find_if(ggml::kTypes, [&](const ggml::Type& each) {
     return source.weights.contains(join_name(source.name, each.name));
   });
   return type == ggml::kTypes.end() ? "" : type->name;

@@ -191,6 +191,48 @@ template <class Simd, class Codec>
   }
 }
 
+/// Visits the spans of the super-block at the cursor, which starts at column `first`.
+template <class Simd, class Codec, class Visitor>
+SWITCHGLU_INLINE void visit_super_block(BlockCursor& cursor, const Layout& layout, int first,
+                                        Span& span, const Visitor& visitor) {
+  constexpr int kSpan = Codec::kSuperBlock.sub_block;
+  SuperBlockRows<Simd, Codec::kSuperBlock> headers;
+  cursor.prefetch(kTileRows * Codec::kSuperBlock.header_bytes());
+  headers.read(cursor);
+  cursor.at += layout.codes_at;
+  [[maybe_unused]] GridPanel panel;
+  if constexpr (Codec::kHasGrid) expand_grid<Simd, Codec>(cursor, headers, panel);
+
+  for (int column = 0; column < SuperBlock::kColumns; column += kSpan, ++span.sum_at) {
+    span.begin = first + column;
+    span.end = span.begin + kSpan;
+    headers.expand(column / kSpan, span);
+    if constexpr (Codec::kHasGrid) {
+      BlockCursor expanded{.at = column * kColumnBytes<typename Codec::Element>};
+      for (int tile = 0; tile < kBlockTiles; ++tile)
+        expanded.tiles[tile] = panel.tiles[tile].data();
+      visitor(span, expanded);
+    } else {
+      visitor(span, cursor);
+    }
+    cursor.at += std::ptrdiff_t{kSpan} * kColumnBytes<typename Codec::Code>;
+  }
+}
+
+/// Gives the span the scales and offsets of the group at the cursor.
+template <class Simd, class Codec>
+SWITCHGLU_INLINE void load_group(const BlockCursor& cursor, const Layout& layout,
+                                 const Format& format, Span& span) {
+  cursor.prefetch(kCacheLine);
+  if (layout.codes_at > kCacheLine) cursor.prefetch(2 * kCacheLine);
+  load_factors<Simd, Codec>(cursor, 0, format.scale_type, span.scales);
+  if constexpr (Codec::kHasZeroPoints) {
+    load_zero_points<Simd>(cursor, layout, span);
+  } else if constexpr (Codec::kHasOffsets) {
+    load_factors<Simd, Codec>(cursor, layout.offsets_at, format.offset_type, span.offsets);
+  }
+}
+
 /// Calls `visitor(span, cursor)` for a block's spans in turn, with the cursor at their element
 /// codes.
 template <class Simd, class Codec, class Visitor>
@@ -215,44 +257,20 @@ SWITCHGLU_INLINE void for_each_span(const Block& block, const Visitor& visitor) 
   };
   __builtin_prefetch(block.expert + layout.global_scale_at);
 
-  constexpr int kSpan = Codec::kHasSuperBlocks ? Codec::kSuperBlock.sub_block : kMaxSpan;
-  [[maybe_unused]] SuperBlockRows<Simd, Codec::kSuperBlock> super_blocks;
-  [[maybe_unused]] GridPanel panel;
   for (int group = 0; group < layout.columns; group += layout.group_columns) {
+    look_ahead();
     if constexpr (Codec::kHasSuperBlocks) {
-      look_ahead();
-      cursor.prefetch(kTileRows * Codec::kSuperBlock.header_bytes());
-      super_blocks.read(cursor);
-    } else if constexpr (Codec::kIsScaled) {
-      look_ahead();
-      cursor.prefetch(kCacheLine);
-      if (layout.codes_at > kCacheLine) cursor.prefetch(2 * kCacheLine);
-      load_factors<Simd, Codec>(cursor, 0, format.scale_type, span.scales);
-      if constexpr (Codec::kHasZeroPoints) {
-        load_zero_points<Simd>(cursor, layout, span);
-      } else if constexpr (Codec::kHasOffsets) {
-        load_factors<Simd, Codec>(cursor, layout.offsets_at, format.offset_type, span.offsets);
-      }
-    }
-    cursor.at += layout.codes_at;
-    if constexpr (Codec::kHasGrid) expand_grid<Simd, Codec>(cursor, super_blocks, panel);
-
-    const int group_end =
-        group + (Codec::kHasSuperBlocks ? SuperBlock::kColumns : layout.group_columns);
-    for (span.begin = group; span.begin < group_end; span.begin = span.end, ++span.sum_at) {
-      span.end =
-          Codec::kHasSuperBlocks ? span.begin + kSpan : std::min(span.begin + kSpan, group_end);
-      if constexpr (!Codec::kIsScaled) look_ahead();
-      if constexpr (Codec::kHasSuperBlocks) super_blocks.expand((span.begin - group) / kSpan, span);
-      if constexpr (Codec::kHasGrid) {
-        BlockCursor expanded{.at = (span.begin - group) * kColumnBytes<typename Codec::Element>};
-        for (int tile = 0; tile < kBlockTiles; ++tile)
-          expanded.tiles[tile] = panel.tiles[tile].data();
-        visitor(span, expanded);
-      } else {
+      visit_super_block<Simd, Codec>(cursor, layout, group, span, visitor);
+    } else {
+      if constexpr (Codec::kIsScaled) load_group<Simd, Codec>(cursor, layout, format, span);
+      cursor.at += layout.codes_at;
+      const int group_end = group + layout.group_columns;
+      for (span.begin = group; span.begin < group_end; span.begin = span.end, ++span.sum_at) {
+        span.end = std::min(span.begin + kMaxSpan, group_end);
+        if constexpr (!Codec::kIsScaled) look_ahead();
         visitor(span, cursor);
+        cursor.at += std::ptrdiff_t{span.end - span.begin} * kColumnBytes<typename Codec::Code>;
       }
-      cursor.at += std::ptrdiff_t{span.end - span.begin} * kColumnBytes<typename Codec::Code>;
     }
   }
 }

@@ -212,7 +212,8 @@ struct CodeConverter<Code, X, false, CodeFamily::kTable> {
     return word;
   }
 
-  /// A permutation picks among eight bytes, by the low three bits of each code.
+  /// A permutation picks among eight bytes, by the low three bits of each code. `__byte_perm`
+  /// ignores the fourth, which a bare `prmt` would take for a sign.
   template <int kShift, int kFirst = 0>
   __device__ static std::uint32_t look_up(std::uint32_t codes) {
     constexpr std::uint32_t kLow = table_word(kFirst, kShift);

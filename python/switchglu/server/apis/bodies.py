@@ -225,12 +225,12 @@ def string(name: str, item: Json, key: str) -> str:
 
 def read_format(name: str, form: Json | None, holder: str | None = None) -> Json | None:
     """Gives the schema of an answer in words. It lies in `form`, or in its member `holder`."""
-    if (
-        form is None
-        or (kind := check_kind(name, form, ("text", "json_object", "json_schema"))) == "text"
-    ):
+    kinds = ("text", "json_object", "json_schema")
+    if form is None or (kind := check_kind(name, form, kinds)) == "text":
         return None
-    if kind == "json_object":
+    if form.get("schema") is not None:
+        holder = None  # llama.cpp has it there, under either type.
+    elif kind == "json_object":
         return {"type": "object"}
     inner = form if holder is None else form.get(holder)
     if not isinstance(schema := inner.get("schema") if isinstance(inner, dict) else None, dict):

@@ -58,7 +58,7 @@ class _Offsets:
 
     def take(self, token: bytes) -> int:
         before, self._count = self._count, self._count + len(self._utf8.decode(token))
-        return before
+        return max(before, 0)
 
 
 class _Answer(ChoicesAnswer):
@@ -76,7 +76,12 @@ class _Answer(ChoicesAnswer):
         if choice.index not in self._offsets:
             has_scores = self._completion.request.sampling.log_probs is not None
             prompt = self._completion.text_of(choice) if self._echoes or has_scores else ""
-            self._offsets[choice.index] = _Offsets(0 if self._echoes else len(prompt))
+            start = len(prompt)
+            if self._echoes and has_scores:
+                # A tokenizer may have put a start token or a space ahead of the text.
+                spelled = b"".join(map(self._completion.bytes_of, choice.prompt.ids))
+                start = min(start - len(spelled.decode(errors="replace")), 0)
+            self._offsets[choice.index] = _Offsets(start)
             if self._echoes:
                 # Nothing predicts the first token.
                 first = [Score(choice.prompt.ids[0], None, [])] * has_scores

@@ -1,7 +1,8 @@
 """Anthropic's /v1/messages."""
 
 import json
-from typing import Any
+import re
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -13,6 +14,7 @@ from .answer import BlockAnswer, Writer, new_id
 from .bodies import (
     MAX_TOKENS,
     Body,
+    Flag,
     Int,
     Object,
     Objects,
@@ -27,9 +29,9 @@ from .bodies import (
     validate,
 )
 
-# Claude Code starts its system prompt with this block, which changes with each request and so
+# Claude Code starts its system prompt with this line, which changes with each request and so
 # would defeat the prefix cache. It is meant for Anthropic's billing, not for the model.
-_BILLING = "x-anthropic-billing-header:"
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _BLOCKS = {
     "user": ("text", "tool_result"),
     "assistant": ("text", "thinking", "tool_use"),
@@ -53,8 +55,16 @@ class _Body(SamplingBody):
 
 
 class _Thinking(Body):
-    type: str = Field(description="a string")
+    type: Literal["enabled", "adaptive", "disabled"] = Field(
+        description="enabled, adaptive or disabled"
+    )
     budget_tokens: Int = None  # Only max_tokens ends the reasoning.
+
+
+class _ToolChoice(Body):
+    type: Literal["auto", "any", "none", "tool"] = Field(description="auto, any, none or tool")
+    name: String = None
+    disable_parallel_tool_use: Flag = None
 
 
 class _Output(Body):
@@ -70,22 +80,18 @@ def read(members: Json) -> tuple[Request, Writer]:
         tools.append(
             Tool.read(name, *map(tool.get, ("name", "description", "input_schema", "strict")))
         )
-    wish = body.tool_choice or {"type": "auto"}
-    kind = check_kind("tool_choice", wish, (*_CHOICES, "tool"))
-    choice: Any = _CHOICES.get(kind) or find_tool(tools, wish.get("name"))
+    wish = validate(_ToolChoice, body.tool_choice or {"type": "auto"}, "tool_choice.")
+    choice: Any = _CHOICES.get(wish.type) or find_tool(tools, wish.name)
     output = validate(_Output, body.output_config or {}, "output_config.")
     schema = read_format("output_config.format", output.format or body.output_format)
-    form = AnswerForm(tools, choice, not wish.get("disable_parallel_tool_use"), schema)
+    form = AnswerForm(tools, choice, not wish.disable_parallel_tool_use, schema)
 
     hints: Json = {} if output.effort is None else {"reasoning_effort": output.effort}
     if body.thinking is not None:
-        hints["enable_thinking"] = (
-            validate(_Thinking, body.thinking, "thinking.").type != "disabled"
-        )
-    texts = [
-        text for text in _texts_of("system", body.system or []) if not text.startswith(_BILLING)
-    ]
-    messages = [{"role": "system", "content": "\n".join(texts)}] if texts else []
+        thinking = validate(_Thinking, body.thinking, "thinking.")
+        hints["enable_thinking"] = thinking.type != "disabled"
+    system = _BILLING.sub("", "\n".join(_texts_of("system", body.system or [])))
+    messages = [{"role": "system", "content": system}] if system else []
     for name, message in objects("messages", body.messages):
         messages += _read_message(name, message)
     if messages and messages[-1]["role"] == "assistant":
@@ -96,9 +102,8 @@ def read(members: Json) -> tuple[Request, Writer]:
         )
     chat = Chat(messages, body.chat_template_kwargs or {}, hints)
     sampling = body.sampling(token_limit("max_tokens", body.max_tokens) or MAX_TOKENS)
-    return Request(
-        [chat], sampling, body.stop_sequences or [], form, stream=bool(body.stream)
-    ), _Answer
+    stops = body.stop_sequences or []
+    return Request([chat], sampling, stops, form, stream=bool(body.stream)), _Answer
 
 
 def _texts_of(name: str, content: object) -> list[str]:
@@ -123,13 +128,9 @@ def _read_message(name: str, message: Json) -> list[Json]:
         kind = check_kind(own, block, _BLOCKS[role])
         if kind == "tool_result":
             result = "\n".join(_texts_of(f"{own}.content", block.get("content") or ""))
-            results.append(
-                {
-                    "role": "tool",
-                    "tool_call_id": string(own, block, "tool_use_id"),
-                    "content": result,
-                }
-            )
+            result = f"Error: {result}" if block.get("is_error") else result
+            call = string(own, block, "tool_use_id")
+            results.append({"role": "tool", "tool_call_id": call, "content": result})
         elif kind == "tool_use":
             function = {"name": string(own, block, "name"), "arguments": block.get("input")}
             calls.append({"id": string(own, block, "id"), "function": function})
@@ -156,12 +157,8 @@ class _Answer(BlockAnswer):
         if not self._has_started:
             self._has_started = True
             unknown: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-            chunks.append(
-                {
-                    "type": "message_start",
-                    "message": {**self._head, **unknown, "usage": self._usage()},
-                }
-            )
+            message = {**self._head, **unknown, "usage": self._usage()}
+            chunks.append({"type": "message_start", "message": message})
         return chunks + super().add(event)
 
     def closing(self) -> list[Json]:

@@ -35,6 +35,7 @@ _TEXTS = {
     "input_text": "text",
     "output_text": "text",
     "reasoning_text": "text",
+    "summary_text": "text",
     "refusal": "refusal",
 }
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -67,6 +68,7 @@ def read(members: Json) -> tuple[Request, Writer]:
     # Reasoning is given, and taken back, as plain text.
     if not {*(body.include or [])} <= {"reasoning.encrypted_content"}:
         refuse("include", body.include, "nothing but reasoning.encrypted_content")
+    validate(Body, body.stream_options or {}, "stream_options.")
     tools = []
     for name, tool in objects("tools", body.tools or []):
         check_kind(name, tool, ("function",))
@@ -95,9 +97,8 @@ def read(members: Json) -> tuple[Request, Writer]:
         "tool_choice": body.tool_choice or "auto",
         "parallel_tool_calls": form.is_parallel,
     }
-    return Request([chat], sampling, form=form, stream=bool(body.stream)), partial(
-        _Answer, settings=settings
-    )
+    request = Request([chat], sampling, form=form, stream=bool(body.stream))
+    return request, partial(_Answer, settings=settings)
 
 
 def _read_items(items: list[Any]) -> list[Json]:
@@ -111,12 +112,8 @@ def _read_items(items: list[Any]) -> list[Json]:
                 {"role": "tool", "tool_call_id": string(name, item, "call_id"), "content": content}
             )
         elif kind == "message" and item.get("role") != "assistant":
-            messages.append(
-                {
-                    "role": item.get("role"),
-                    "content": _text_of(f"{name}.content", item.get("content")),
-                }
-            )
+            content = _text_of(f"{name}.content", item.get("content"))
+            messages.append({"role": item.get("role"), "content": content})
         else:
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append(
@@ -129,7 +126,7 @@ def _read_items(items: list[Any]) -> list[Json]:
                 )
             else:
                 key = "content" if kind == "message" else "reasoning_content"
-                text = _text_of(f"{name}.content", item.get("content") or "")
+                text = _text_of(f"{name}.content", item.get("content") or item.get("summary") or "")
                 messages[-1][key] = "\n".join(filter(None, (messages[-1][key], text)))
     return messages
 
@@ -205,9 +202,9 @@ class _Answer(BlockAnswer):
     def _inner_event(self, kind: str, block: str, **fields: Any) -> Json:
         place = {"item_id": self._blocks[-1]["id"], "output_index": len(self._blocks) - 1}
         place |= {} if block == "call" else {"content_index": 0}
-        return self._event(
-            kind, **place, **fields, **({"logprobs": []} if kind.startswith("output_text") else {})
-        )
+        if kind.startswith("output_text"):
+            fields["logprobs"] = []
+        return self._event(kind, **place, **fields)
 
     def _open(self, kind: str, name: str) -> list[Json]:
         item: Json
