@@ -60,6 +60,7 @@ target_sources(switchglu PRIVATE
   nn/planner.cpp
   nn/quantization.cpp
   engine/cache.cpp
+  engine/drafter.cpp
   engine/generation_config.cpp
   engine/model.cpp
   engine/prefix_cache.cpp

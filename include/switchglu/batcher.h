@@ -14,6 +14,7 @@ namespace switchglu {
 
 struct BatcherLimits {
   static constexpr int kMostSequences = 1024;
+  static constexpr int kMaxDrafts = 15;
 
   /// For all sequences together. Unset, as many as they can use, within half of the free memory.
   std::optional<std::int64_t> cache_tokens = {};
@@ -26,6 +27,8 @@ struct BatcherLimits {
   std::optional<int> snapshots = {};
   /// Makes room for `Generation::log_probs`.
   bool has_log_probs = false;
+  /// The most tokens that a step drafts for a sequence, which may then get as many more.
+  int speculate = 0;
 };
 
 /// Where the time went, under SWITCHGLU_PROFILE.
@@ -64,12 +67,12 @@ class Batcher {
     float value;
     std::vector<std::pair<int, float>> top;  ///< the likeliest tokens first
   };
-  /// What comes with an `Output`, where there is more to say.
+  /// What comes with a sequence's outputs of one step, where there is more to say.
   struct Details {
     Id id;
     /// With the first token: how many of the prompt's came from the cache, in whole pages.
     int cached_tokens = 0;
-    /// The last is the new token's. Any of the prompt come with the first.
+    /// One for each new token. Any of the prompt come ahead of the first's.
     std::vector<LogProb> log_probs = {};
   };
 
@@ -79,7 +82,7 @@ class Batcher {
   /// A batcher to which one generation has been submitted. Its cache has room for all of that, or
   /// else for as many new tokens as fit in memory, which `max_length` then tells.
   static Batcher for_one(const Model& model, Generation generation,
-                         const Options& options = Options::from_environment());
+                         const Options& options = Options::from_environment(), int speculate = 0);
   Batcher(Batcher&& other) noexcept;
   Batcher& operator=(Batcher&& other) noexcept;
   ~Batcher();
@@ -91,12 +94,16 @@ class Batcher {
   void cancel(Id id);
   /// Runs one forward pass: a token for each running sequence, and a chunk of any prompts.
   std::vector<Output> step();
-  // These two are for the thread that steps.
+  // These three are for the thread that steps.
   /// Returns those of the last step.
   [[nodiscard]] const std::vector<Details>& details() const;
   /// Restricts a sequence's next token to those whose bits are set: token t has bit t % 32 of word
   /// t / 32. An id that has finished is ignored.
+  ///
+  /// Further masks may follow, for the token after each of its `draft`, which ends where they do.
   void allow(Id id, std::span<const std::uint32_t> tokens);
+  /// Returns the tokens that a sequence's next step is to verify.
+  [[nodiscard]] std::vector<int> draft(Id id) const;
 
   [[nodiscard]] int waiting() const;
   [[nodiscard]] int running() const;

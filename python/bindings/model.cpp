@@ -160,6 +160,7 @@ auto profile(const Batcher& batcher) {
 
 void bind_model(nb::module_& module) {
   module.attr("MAX_SEQUENCES") = BatcherLimits::kMostSequences;
+  module.attr("MAX_DRAFTS") = BatcherLimits::kMaxDrafts;
 
   nb::class_<LogitReader>(module, "LogitReader")
       .def("__init__", init_reader)
@@ -200,21 +201,22 @@ void bind_model(nb::module_& module) {
       .def(
           "__init__",
           [](Batcher* self, const Model& model, std::optional<std::int64_t> cache_tokens,
-             int sequences, bool caches_prefixes, std::optional<int> snapshots,
-             bool has_log_probs) {
-            new (self) Batcher(
-                model, {cache_tokens, sequences, caches_prefixes, snapshots, has_log_probs});
+             int sequences, bool caches_prefixes, std::optional<int> snapshots, bool has_log_probs,
+             int speculate) {
+            new (self) Batcher(model, {cache_tokens, sequences, caches_prefixes, snapshots,
+                                       has_log_probs, speculate});
           },
           "model"_a, "cache_tokens"_a.none(), "max_sequences"_a, "caches_prefixes"_a = false,
-          "snapshots"_a = nb::none(), "has_log_probs"_a = false)
+          "snapshots"_a = nb::none(), "has_log_probs"_a = false, "speculate"_a = 0)
       .def_static("for_one",
-                  [](const Model& model, const Generation& request) {
-                    return Batcher::for_one(model, request);
+                  [](const Model& model, const Generation& request, int speculate) {
+                    return Batcher::for_one(model, request, Options::from_environment(), speculate);
                   })
       .def("submit", &Batcher::submit)
       .def("cancel", &Batcher::cancel)
       .def("step", step)
       .def("details", details)
+      .def("draft", &Batcher::draft)
       .def("allow", [](Batcher& self, Batcher::Id id,
                        const nb::bytes& mask) { self.allow(id, words_of(mask)); })
       .def_prop_ro("cache_usage", &Batcher::cache_usage)

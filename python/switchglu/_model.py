@@ -77,8 +77,12 @@ class Sampling:
 class Generation:
     """One sequence, in a cache of its own size, or of the size that fits in memory."""
 
-    def __init__(self, model: _core.Model, prompt: list[int], sampling: Sampling) -> None:
-        self.batcher = _core.Batcher.for_one(model, sampling.request(prompt))
+    def __init__(
+        self, model: _core.Model, prompt: list[int], sampling: Sampling, speculate: int = 0
+    ) -> None:
+        self.batcher = _core.Batcher.for_one(
+            model, sampling.request(prompt), to_int("speculate", speculate)
+        )
         wanted = min(len(prompt) + int(sampling.max_tokens), model.context_length)
         self.is_limited_by_memory = self.batcher.max_length < wanted
 
@@ -169,6 +173,7 @@ class Model:
         repetition_penalty: float | None = None,
         seed: int | None = None,
         ignore_eos: bool = False,
+        speculate: int = 0,
     ) -> list[int]:
         """The new ids, up to and with an end token, `max_tokens` or the end of the context.
 
@@ -179,7 +184,7 @@ class Model:
             max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos, repetition_penalty
         )
         prompt = token_ids("prompt_ids", prompt_ids)
-        return [token for token, _ in Generation(self._inner, prompt, sampling)]
+        return [token for token, _ in Generation(self._inner, prompt, sampling, speculate)]
 
     def logits(self, prompt_ids: Any) -> NDArray[np.float32]:
         """[vocab_size], at the last position."""

@@ -4,18 +4,21 @@
 
 namespace switchglu::engine {
 
+bool accumulates_state(const ModelSpec& model) {
+  return std::ranges::any_of(model.layers, [](const LayerSpec& layer) {
+    return layer.ngrams || std::holds_alternative<DeltaNetSpec>(layer.mixer) ||
+           std::get<AttentionSpec>(layer.mixer).index;
+  });
+}
+
 bool needs_snapshots(const ModelSpec& model) {
-  return model.window < kMaxContext ||
-         std::ranges::any_of(
-             model.layers,
-             [](const LayerSpec& layer) {
-               return layer.ngrams || std::holds_alternative<DeltaNetSpec>(layer.mixer) ||
-                      std::get<AttentionSpec>(layer.mixer).index;
-             });
+  return model.window < kMaxContext || accumulates_state(model);
 }
 
 nn::CacheShape cache_shape(const ModelSpec& model, const Capacity& capacity, int step_tokens) {
-  const int slots = capacity.sequences + capacity.snapshots;
+  const int backups =
+      accumulates_state(model) ? std::min(capacity.sequences, capacity.step_drafts()) : 0;
+  const int slots = capacity.sequences + capacity.snapshots + backups;
   const auto max_length = static_cast<int>(
       std::min<std::int64_t>(std::int64_t{capacity.pages} * kPageTokens, model.context_length));
   // A window may start inside a page, and a step's tokens may end inside another.
@@ -60,9 +63,13 @@ Allocation CacheAllocator::share_pages(const Allocation& from, int count) {
   return shared;
 }
 
+int CacheAllocator::copy_slot(int slot) {
+  copies_.push_back({nn::CachePool::kSlots, slot, slots_.take()});
+  return copies_.back().to;
+}
+
 void CacheAllocator::copy_state(const Allocation& from, Allocation& to) {
-  to.slot = slots_.take();
-  copies_.push_back({nn::CachePool::kSlots, from.slot, to.slot});
+  to.slot = copy_slot(from.slot);
   to.window_pages = from.window_pages;
   to.dropped = from.dropped;
   for (int& page : std::span(to.window_pages).subspan(to.dropped)) {
@@ -84,7 +91,7 @@ void CacheAllocator::keep_pages(Allocation& allocation, int count) {
 
 void CacheAllocator::release_state(Allocation& allocation) {
   window_pages_.release(std::span(allocation.window_pages).subspan(allocation.dropped));
-  if (allocation.slot != Allocation::kNoSlot) slots_.release({&allocation.slot, 1});
+  if (allocation.slot != Allocation::kNoSlot) release_slot(allocation.slot);
   allocation = {.pages = std::move(allocation.pages)};
 }
 

@@ -7,6 +7,7 @@
 // Pages of the first pool can have several holders. Only one of them ever writes to a page, and
 // only past what the others read.
 
+#include <algorithm>
 #include <numeric>
 #include <span>
 #include <utility>
@@ -23,10 +24,18 @@ struct Capacity {
   bool caches_prefixes = false;
   int snapshots = 0;      ///< see prefix_cache.h
   int scored_tokens = 0;  ///< of prompts, whose logits one step can give
+  int drafts = 0;         ///< of one sequence in a step
+
+  /// Returns those of all sequences together. In a larger batch, drafts would hardly pay.
+  [[nodiscard]] int step_drafts() const { return std::min(sequences * drafts, 64); }
 };
 
-/// Returns whether a model has state that cannot be cut back to an earlier position: that of a
-/// recurrent layer, or a window that has slid on.
+/// Returns whether a model folds its tokens into a state, out of which none can be taken again: a
+/// recurrent layer's, or the mean of a group's index keys.
+bool accumulates_state(const ModelSpec& model);
+
+/// Returns whether a model has state that cannot be cut back to an earlier position: an accumulated
+/// one, or a window that has slid on.
 bool needs_snapshots(const ModelSpec& model);
 
 /// Returns the shape for steps of at most `step_tokens`. The windows' pool and the slots are enough
@@ -78,6 +87,9 @@ class CacheAllocator {
   /// Appends a copy of a page, for which one must be available. The original may have just been
   /// released.
   void copy_page(int page, Allocation& to);
+  /// Returns a further slot with a copy of the recurrent state.
+  int copy_slot(int slot);
+  void release_slot(int slot) { slots_.release({&slot, 1}); }
   /// Returns the copies since the last call, which must be made in this order.
   std::vector<CacheCopy> take_copies() { return std::exchange(copies_, {}); }
 

@@ -33,6 +33,8 @@ engine::Capacity capacity_for(const nn::Decoder& decoder, const BatcherLimits& l
     refuse("cache_tokens is {}: expected 1 to {}", *tokens, kMaxCacheTokens);
   if (const auto count = limits.snapshots; count && (*count < 0 || *count > kMaxSnapshots))
     refuse("snapshots is {}: expected 0 to {}", *count, kMaxSnapshots);
+  if (limits.speculate < 0 || limits.speculate > BatcherLimits::kMaxDrafts)
+    refuse("speculate is {}: expected 0 to {}", limits.speculate, BatcherLimits::kMaxDrafts);
 
   const int context_pages = ceil_div(decoder.spec().context_length, kPageTokens);
   const auto wanted =
@@ -42,7 +44,8 @@ engine::Capacity capacity_for(const nn::Decoder& decoder, const BatcherLimits& l
   engine::Capacity capacity{.pages = wanted,
                             .sequences = limits.sequences,
                             .caches_prefixes = limits.caches_prefixes,
-                            .scored_tokens = limits.has_log_probs ? LogitReader::kMostRows : 0};
+                            .scored_tokens = limits.has_log_probs ? LogitReader::kMostRows : 0,
+                            .drafts = limits.speculate};
   const auto bytes_with = [&](int engine::Capacity::* member, int count) {
     engine::Capacity changed = capacity;
     changed.*member = count;
@@ -68,7 +71,7 @@ engine::Capacity capacity_for(const nn::Decoder& decoder, const BatcherLimits& l
 /// Returns as many pages as the generation can use, or as fit. A prompt that does not fit is
 /// refused later.
 int pages_for(const nn::Decoder& decoder, const engine::GenerationConfig& defaults,
-              const Generation& generation, const Options& options) {
+              const Generation& generation, const Options& options, int drafts) {
   const auto pages_with = [&](int new_tokens) {
     const std::int64_t length = std::ssize(generation.prompt) + new_tokens;
     return static_cast<int>(
@@ -79,7 +82,8 @@ int pages_for(const nn::Decoder& decoder, const engine::GenerationConfig& defaul
   const std::size_t free = backend_for(decoder.device()).free_bytes();
   const std::size_t budget = free - std::min(std::max(free / 8, kMinReserve), free);
   const auto fits = [&](int pages) {
-    return engine::ModelRunner::total_bytes(decoder, defaults, {.pages = pages}, options) <= budget;
+    return engine::ModelRunner::total_bytes(decoder, defaults, {.pages = pages, .drafts = drafts},
+                                            options) <= budget;
   };
   const int wanted = pages_with(std::max(generation.max_tokens, 1));
   return wanted == pages_with(1) || fits(wanted) ? wanted
@@ -185,7 +189,6 @@ std::vector<float> LogitReader::next() {
     const engine::Chunk chunk{.ids = std::span(state.prompt).first(end),
                               .position = state.position,
                               .allocation = &state.allocation,
-                              .sampling = std::nullopt,
                               .first_scored = std::max(start, state.position),
                               .scored = std::max(end - std::max(start, state.position), 0)};
     state.cache.begin_step(state.allocation, end);
@@ -218,11 +221,14 @@ class Batcher::State {
 Batcher::Batcher(const Model& model, const BatcherLimits& limits, const Options& options)
     : state_(std::make_unique<State>(model, capacity_for(*model.state_, limits), options)) {}
 
-Batcher Batcher::for_one(const Model& model, Generation generation, const Options& options) {
-  const int pages = pages_for(*model.state_, model.state_->defaults, generation, options);
+Batcher Batcher::for_one(const Model& model, Generation generation, const Options& options,
+                         int speculate) {
+  const int pages = pages_for(*model.state_, model.state_->defaults, generation, options,
+                              std::clamp(speculate, 0, BatcherLimits::kMaxDrafts));
   Batcher batcher(model,
                   {.cache_tokens = std::int64_t{pages} * kPageTokens,
-                   .has_log_probs = generation.log_probs.has_value()},
+                   .has_log_probs = generation.log_probs.has_value(),
+                   .speculate = speculate},
                   options);
   batcher.submit(std::move(generation));
   return batcher;
@@ -292,7 +298,24 @@ const std::vector<Batcher::Details>& Batcher::details() const { return state_->d
 
 void Batcher::allow(Id id, std::span<const std::uint32_t> tokens) {
   const std::scoped_lock lock(state_->mutex);
-  if (engine::Sequence* sequence = state_->scheduler.find(id)) sequence->sampling.allow(tokens);
+  engine::Sequence* sequence = state_->scheduler.find(id);
+  if (sequence == nullptr) return;
+  const std::size_t words = ceil_div(state_->model->spec().vocab_size, 32);
+  engine::Draft& draft = sequence->draft;
+  const std::size_t masks = std::max<std::size_t>(tokens.size() / words, 1);
+  if (tokens.size() != masks * words || masks > 1 + draft.tokens.size()) {
+    refuse("the allowed tokens have {} words: expected {} for each of at most {} masks",
+           tokens.size(), words, 1 + draft.tokens.size());
+  }
+  sequence->sampling.allow(tokens.first(words));
+  draft.tokens.resize(masks - 1);
+  draft.masks.assign(tokens.subspan(words).begin(), tokens.end());
+}
+
+std::vector<int> Batcher::draft(Id id) const {
+  const std::scoped_lock lock(state_->mutex);
+  const engine::Sequence* sequence = state_->scheduler.find(id);
+  return sequence == nullptr ? std::vector<int>() : sequence->draft.tokens;
 }
 
 double Batcher::cache_usage() const {

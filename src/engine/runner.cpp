@@ -19,6 +19,7 @@ Step::Size largest_step_of(const nn::Decoder& decoder, const GenerationConfig& c
                            const Capacity& capacity) {
   const int tokens = step_tokens_for(decoder, capacity);
   const std::int64_t sequences = capacity.sequences;
+  const int samples = std::min(capacity.sequences + capacity.step_drafts(), tokens);
   const int vocabulary = decoder.spec().vocab_size;
   const int longest = ceil_div(ModelRunner::cache_shape(decoder, capacity).max_length, kPageTokens);
   const std::int64_t pages = capacity.caches_prefixes ? sequences * longest : capacity.pages;
@@ -32,10 +33,10 @@ Step::Size largest_step_of(const nn::Decoder& decoder, const GenerationConfig& c
   return {.batch = {.tokens = tokens,
                     .sequences = capacity.sequences,
                     .tile_count = tokens / kPageTokens + capacity.sequences,
-                    .logit_count = std::min(capacity.sequences + capacity.scored_tokens, tokens)},
-          .samples = capacity.sequences,
+                    .logit_count = std::min(samples + capacity.scored_tokens, tokens)},
+          .samples = samples,
           .pages = static_cast<int>(decoder.spec().window < kMaxContext ? 2 * pages : pages),
-          .penalty_words = static_cast<int>(3 * distinct + sequences * each),
+          .penalty_words = static_cast<int>(3 * distinct + samples * each),
           .has_log_probs = capacity.scored_tokens > 0};
 }
 
@@ -77,7 +78,7 @@ ModelRunner::ModelRunner(const nn::Decoder& decoder, const GenerationConfig& def
   decoder.lay_out_cache(cache_.get(), shape_, &state_arrays_);
   stream_ = backend_for(device).make_stream();
   host_step_ = stream_->allocate_pinned(Step(nullptr, largest_, decoder).bytes);
-  sampled_ = stream_->allocate_pinned(sequences * sizeof(int));
+  sampled_ = stream_->allocate_pinned(largest_.samples * sizeof(int));
   if (largest_.has_log_probs)
     log_probs_ = stream_->allocate_pinned(largest_.batch.logit_count * sizeof(LogProbs::Result));
   if (options.profile) profiler_.emplace(decoder, *stream_, step_tokens());

@@ -29,7 +29,7 @@ class ModelRunner {
 
   /// These last until the next step.
   struct Results {
-    std::span<const int> tokens;                  ///< one for each chunk that samples
+    std::span<const int> tokens;                  ///< for each of the chunks' samples
     std::span<const LogProbs::Result> log_probs;  ///< one for each row of logits, or none
   };
 

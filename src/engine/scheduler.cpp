@@ -22,13 +22,27 @@ Batcher::LogProb log_prob_of(const LogProbs::Result& result, int top) {
   return log_prob;
 }
 
+int index_group_of(const ModelSpec& model) {
+  int tokens = 1;
+  for (const LayerSpec& layer : model.layers) {
+    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+    if (attention != nullptr && attention->index)
+      tokens = std::max(tokens, attention->index->group_tokens);
+  }
+  return tokens;
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const ModelRunner& runner, const Capacity& capacity, const ModelSpec& model)
     : allocator_(runner.cache_shape(), model.window),
       prefixes_(allocator_, capacity, needs_snapshots(model)),
       max_running_(capacity.sequences),
-      step_{runner.step_tokens(), capacity.scored_tokens, runner.largest_step().penalty_words} {}
+      step_{runner.step_tokens(), capacity.scored_tokens, runner.largest_step().penalty_words,
+            runner.largest_step().samples - capacity.sequences},
+      max_drafts_(capacity.drafts),
+      accumulates_state_(accumulates_state(model)),
+      group_tokens_(index_group_of(model)) {}
 
 Batcher::Id Scheduler::submit(Sequence sequence) {
   sequence.id = sequence.details.id = next_id_++;
@@ -75,6 +89,7 @@ int Scheduler::pages_held(std::span<const int> further) const {
 }
 
 void Scheduler::leave_cache(Sequence& sequence) {
+  take_back_draft(sequence, false);
   prefixes_.keep(sequence.first(std::exchange(sequence.cached, 0)),
                  std::exchange(sequence.allocation, {}));
 }
@@ -196,18 +211,84 @@ void Scheduler::add_chunk(Position sequence, int most, Room& room, std::vector<C
 
   const int scored = std::max(std::min(end, own.prompt_length - 1) - own.unscored, 0);
   allocator_.begin_step(own.allocation, end);
-  chunks.push_back({.ids = std::span(own.ids).first(end),
-                    .position = own.cached,
-                    .allocation = &own.allocation,
-                    .sampling = samples ? std::optional(own.sampling.params()) : std::nullopt,
-                    .penalty = penalty,
-                    .first_scored = own.unscored,
-                    .scored = scored,
-                    .top = own.top,
-                    .targets = std::span(own.ids).subspan(own.unscored + 1, scored)});
+  chunks.push_back(
+      {.ids = std::span(own.ids).first(end),
+       .position = own.cached,
+       .allocation = &own.allocation,
+       .samples = std::vector<SampleRow>(samples ? 1 : 0, {own.sampling.params(), penalty}),
+       .first_scored = own.unscored,
+       .scored = scored,
+       .top = own.top,
+       .targets = std::span(own.ids).subspan(own.unscored + 1, scored)});
   scheduled_.push_back(sequence);
-  room = {room.tokens - chunks.back().count(), room.scored - scored,
-          room.penalty_words - penalty.words()};
+  room.tokens -= chunks.back().count();
+  room.scored -= scored;
+  room.penalty_words -= penalty.words();
+}
+
+/// A draft ends with its page, so it needs no further one. A rejected one leaves keys past the
+/// sequence's end, which the next step overwrites. An indexer can do that only from a group's
+/// start.
+void Scheduler::propose_draft(Sequence& sequence, int decoding) const {
+  if (sequence.remaining() != 1 || sequence.cached % group_tokens_ != 0) return;
+  const int most = std::min({max_drafts_, kPageTokens - 1 - sequence.cached % kPageTokens,
+                             sequence.max_length - sequence.length() - 1});
+  std::vector<int>& tokens = sequence.draft.tokens;
+  tokens = sequence.drafter.propose(sequence.ids, most, decoding);
+  // Where it is accepted, the next draft can then follow at once.
+  if (std::ssize(tokens) >= group_tokens_)
+    tokens.resize(tokens.size() - (tokens.size() + 1) % group_tokens_);
+}
+
+/// Extends a decoding sequence's chunk by as much of its draft as fits.
+void Scheduler::add_draft(Sequence& sequence, Room& room, Chunk& chunk) {
+  Draft& draft = sequence.draft;
+  const std::size_t words = draft.masks.size() / std::max<std::size_t>(draft.tokens.size(), 1);
+  draft.sampling.reserve(draft.tokens.size());
+  for (const int token : draft.tokens) {
+    if (room.drafts == 0 || room.tokens == 0) break;
+    SamplingState next = draft.sampling.empty() ? sequence.sampling : draft.sampling.back();
+    next.append(token);
+    if (words > 0) next.allow(std::span(draft.masks).subspan(draft.in_step() * words, words));
+    if (next.penalty().words() > room.penalty_words) break;
+    const SamplingState& kept = draft.sampling.emplace_back(std::move(next));
+    chunk.samples.push_back({kept.params(), kept.penalty()});
+    sequence.ids.push_back(token);
+    room.penalty_words -= kept.penalty().words();
+    --room.drafts;
+    --room.tokens;
+  }
+  chunk.ids = sequence.ids;
+  chunk.targets = {};
+  if (accumulates_state_ && draft.in_step() > 0)
+    draft.backup = allocator_.copy_slot(sequence.allocation.slot);
+}
+
+/// Leaves the sequence without a draft. If it `rewinds`, its recurrent state is that of before the
+/// step.
+void Scheduler::take_back_draft(Sequence& sequence, bool rewinds) {
+  Draft draft = std::exchange(sequence.draft, {});
+  sequence.ids.resize(sequence.length() - draft.in_step());
+  if (draft.backup == Allocation::kNoSlot) return;
+  if (rewinds) std::swap(draft.backup, sequence.allocation.slot);
+  allocator_.release_slot(draft.backup);
+}
+
+/// Returns how many of a step's samples count, and moves `cached` back to the last that the cache
+/// can keep. An accumulated state keeps none of a step with a rejection, and the next step
+/// recomputes them.
+int Scheduler::settle_draft(Sequence& sequence, std::span<const int> sampled, int decoding) {
+  const int drafted = sequence.draft.in_step();
+  int accepted = 0;
+  while (accepted < drafted && sampled[accepted] == sequence.draft.tokens[accepted] &&
+         std::ranges::count(sequence.eos_ids, sampled[accepted]) == 0)
+    ++accepted;
+  const bool rewinds = accumulates_state_ && accepted < drafted;
+  const int recomputed = rewinds ? accepted + 1 : 0;
+  sequence.cached -= drafted - accepted + recomputed;
+  sequence.drafter.record(drafted + recomputed, accepted, decoding);
+  take_back_draft(sequence, rewinds);
+  return accepted + 1;
 }
 
 std::vector<Chunk> Scheduler::schedule() {
@@ -222,9 +303,19 @@ std::vector<Chunk> Scheduler::schedule() {
   scheduled_.clear();
   Room room = step_;
   std::vector<Position> prompts;
+  std::vector<Position> drafting;
   for (auto at = running_.begin(); at != running_.end(); ++at) {
-    at->remaining() == 1 ? add_chunk(at, 1, room, chunks) : prompts.push_back(at);
+    if (at->remaining() > 1) {
+      prompts.push_back(at);
+    } else if (!at->draft.tokens.empty()) {
+      drafting.push_back(at);
+    } else {
+      add_chunk(at, 1, room, chunks);
+    }
   }
+  const std::size_t plain = chunks.size();
+  for (const Position each : drafting) add_chunk(each, 1, room, chunks);
+  for (std::size_t i = plain; i < chunks.size(); ++i) add_draft(*scheduled_[i], room, chunks[i]);
   if (!prompts.empty()) add_prompts(prompts, room, chunks);
   return chunks;
 }
@@ -249,30 +340,39 @@ std::vector<Batcher::Output> Scheduler::advance(std::span<const Chunk> chunks,
                                                 const ModelRunner::Results& results,
                                                 std::vector<Batcher::Details>& details) {
   std::vector<Batcher::Output> outputs;
+  const auto decoding = static_cast<int>(chunks.size());
   std::size_t sample = 0;
   std::size_t scored = results.tokens.size();
   for (auto owner = scheduled_.begin(); const Chunk& chunk : chunks) {
     const Position at = *owner++;
+    const std::size_t first = std::exchange(sample, sample + chunk.samples.size());
+    const auto sampled = results.tokens.subspan(first, chunk.samples.size());
     at->cached += chunk.count();
+    const int count = sampled.empty() ? 0 : settle_draft(*at, sampled, decoding);
     allocator_.end_step(at->allocation, at->cached);
     if (at->snapshots.erase(at->cached) > 0)
       prefixes_.take_snapshot(at->first(at->cached), at->allocation);
     at->unscored += chunk.scored;
     for (int i = 0; i < chunk.scored; ++i)
       at->details.log_probs.push_back(log_prob_of(results.log_probs[scored++], at->top));
-    if (!chunk.sampling) continue;
+    if (count == 0) continue;
 
-    if (at->top != LogProbs::kUnwanted)
-      at->details.log_probs.push_back(log_prob_of(results.log_probs[sample], at->top));
-    const int token = at->ids.emplace_back(results.tokens[sample++]);
-    at->sampling.append(token);
-    const Batcher::Finish finish = finish_of(*at);
-    Batcher::Details own = std::exchange(at->details, {.id = at->id});
-    if (!at->is_cancelled) {
-      outputs.push_back({at->id, token, finish});
-      if (own.cached_tokens > 0 || !own.log_probs.empty()) details.push_back(std::move(own));
+    Batcher::Finish finish{};
+    for (std::size_t row = first; row < first + count; ++row) {
+      if (at->top != LogProbs::kUnwanted)
+        at->details.log_probs.push_back(log_prob_of(results.log_probs[row], at->top));
+      const int token = at->ids.emplace_back(results.tokens[row]);
+      at->sampling.append(token);
+      finish = finish_of(*at);
+      if (!at->is_cancelled) outputs.push_back({at->id, token, finish});
     }
-    if (finish == Batcher::Finish::kNotYet) continue;
+    Batcher::Details own = std::exchange(at->details, {.id = at->id});
+    if (!at->is_cancelled && (own.cached_tokens > 0 || !own.log_probs.empty()))
+      details.push_back(std::move(own));
+    if (finish == Batcher::Finish::kNotYet) {
+      propose_draft(*at, decoding);
+      continue;
+    }
     if (finish == Batcher::Finish::kError) at->salt.reset();  // Its pages may not be finite.
     leave_cache(*at);
     running_.erase(at);

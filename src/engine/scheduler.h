@@ -1,7 +1,7 @@
 #pragma once
 
-// Continuous batching over a paged KV cache, with chunked prefill, prefix caching, and preemption
-// by recomputation.
+// Continuous batching over a paged KV cache, with chunked prefill, prefix caching, speculative
+// decoding, and preemption by recomputation.
 
 #include <list>
 #include <optional>
@@ -10,10 +10,23 @@
 #include <string>
 #include <vector>
 
+#include "engine/drafter.h"
 #include "engine/prefix_cache.h"
 #include "engine/runner.h"
 
 namespace switchglu::engine {
+
+/// What a sequence's next step may verify.
+struct Draft {
+  std::vector<int> tokens = {};
+  std::vector<std::uint32_t> masks = {};  ///< for the token after each, unless there are none
+
+  // The rest lasts for that step, during which the sequence's ids end with the tokens.
+  std::vector<SamplingState> sampling = {};  ///< after each
+  int backup = Allocation::kNoSlot;          ///< of the recurrent state
+
+  [[nodiscard]] int in_step() const { return static_cast<int>(sampling.size()); }
+};
 
 struct Sequence {
   Batcher::Id id = 0;
@@ -33,6 +46,8 @@ struct Sequence {
   Allocation allocation = {};
   std::set<int> snapshots = {};   ///< the lengths at which it is to leave one
   Batcher::Details details = {};  ///< for its next token
+  Drafter drafter = {};
+  Draft draft = {};
 
   [[nodiscard]] int length() const { return static_cast<int>(ids.size()); }
   [[nodiscard]] int remaining() const { return length() - cached; }
@@ -78,7 +93,7 @@ class Scheduler {
   using Position = std::list<Sequence>::iterator;
   /// What a step still has room for.
   struct Room {
-    int tokens, scored, penalty_words;
+    int tokens, scored, penalty_words, drafts;
   };
 
   void give_pages();
@@ -90,12 +105,19 @@ class Scheduler {
   void start(Position sequence, const PrefixCache::Match& match);
   void add_chunk(Position sequence, int most, Room& room, std::vector<Chunk>& chunks);
   void add_prompts(std::span<Position> prompts, Room& room, std::vector<Chunk>& chunks);
+  void add_draft(Sequence& sequence, Room& room, Chunk& chunk);
+  void propose_draft(Sequence& sequence, int decoding) const;
+  int settle_draft(Sequence& sequence, std::span<const int> sampled, int decoding);
+  void take_back_draft(Sequence& sequence, bool rewinds);
   void leave_cache(Sequence& sequence);
 
   CacheAllocator allocator_;
   PrefixCache prefixes_;
   std::size_t max_running_;
   Room step_;
+  int max_drafts_;
+  bool accumulates_state_;
+  int group_tokens_;                       ///< of the model's indexer, or 1
   std::list<Sequence> waiting_, running_;  ///< the oldest first
   std::vector<Position> scheduled_;        ///< the owner of each chunk
   Batcher::Id next_id_ = 0;

@@ -15,11 +15,12 @@ Step::Size Step::Size::of(std::span<const Chunk> chunks) {
     if (count == 1 && size.batch.decode_tokens == size.batch.tokens) ++size.batch.decode_tokens;
     size.batch.tokens += count;
     size.batch.tile_count += ceil_div(count, kPageTokens);
-    size.samples += chunk.sampling ? 1 : 0;
-    size.batch.logit_count += (chunk.sampling ? 1 : 0) + chunk.scored;
+    const auto samples = static_cast<int>(chunk.samples.size());
+    size.samples += samples;
+    size.batch.logit_count += samples + chunk.scored;
     size.pages +=
         static_cast<int>(chunk.allocation->pages.size() + chunk.allocation->window_pages.size());
-    size.penalty_words += chunk.penalty.words();
+    for (const SampleRow& row : chunk.samples) size.penalty_words += row.penalty.words();
     size.has_log_probs |= chunk.top != LogProbs::kUnwanted;
   }
   return size;
@@ -91,20 +92,21 @@ void Step::fill_logit_rows(std::span<const Chunk> chunks) const {
       if (size.has_log_probs) log_probs[scored] = {chunk.top, chunk.targets[i]};
     }
     first += chunk.count();
-    const std::optional<SamplingParams> params = chunk.sampling;
-    if (!params) continue;
-    batch.logit_rows[sample] = first - 1;
-    sampling[sample] = *params;
-    if (size.has_log_probs) log_probs[sample] = {chunk.top};
-    if (const Penalty& penalty = chunk.penalty; size.penalty_words > 0) {
-      penalties[sample] = {word,
-                           append(penalty.repeated),
-                           append(penalty.biased),
-                           append(penalty.suppressed),
-                           append(penalty.allowed),
-                           penalty.repetition_penalty};
+    for (auto row = first - static_cast<int>(chunk.samples.size());
+         const auto& [params, penalty] : chunk.samples) {
+      batch.logit_rows[sample] = row++;
+      sampling[sample] = params;
+      if (size.has_log_probs) log_probs[sample] = {chunk.top};
+      if (size.penalty_words > 0) {
+        penalties[sample] = {word,
+                             append(penalty.repeated),
+                             append(penalty.biased),
+                             append(penalty.suppressed),
+                             append(penalty.allowed),
+                             penalty.repetition_penalty};
+      }
+      ++sample;
     }
-    ++sample;
   }
 }
 

@@ -3,8 +3,8 @@
 // What the host tells the device about one step.
 
 #include <cstddef>
-#include <optional>
 #include <span>
+#include <vector>
 
 #include "engine/cache.h"
 #include "engine/sampler.h"
@@ -13,18 +13,24 @@
 
 namespace switchglu::engine {
 
+/// How one token is to be sampled.
+struct SampleRow {
+  SamplingParams params;
+  Penalty penalty;
+};
+
 /// The next tokens of one sequence.
 struct Chunk {
   std::span<const int> ids;                ///< of the whole sequence, up to the last of them
   int position = 0;                        ///< of the first; the cache has all before it
   const Allocation* allocation = nullptr;  ///< with room for them
-  std::optional<SamplingParams> sampling;  ///< of the token after them, if that is wanted
-  Penalty penalty = {};                    ///< of that token
+  /// A successor is sampled for so many of its last tokens.
+  std::vector<SampleRow> samples = {};
   /// The logits of `scored` positions from `first_scored` on are wanted too.
   int first_scored = 0;
   int scored = 0;
   /// If log-probabilities are wanted, this is `LogProbs::Row::top`. They are those of the sampled
-  /// token, and of the `targets`, which follow the scored positions.
+  /// tokens, and of the `targets`, which follow the scored positions.
   int top = LogProbs::kUnwanted;
   std::span<const int> targets = {};
 

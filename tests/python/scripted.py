@@ -159,6 +159,9 @@ class Script:
     def cancel(self, number):
         self._open.pop(number, None)
 
+    def draft(self, number):
+        return []
+
     def details(self):
         return {}
 

@@ -31,6 +31,7 @@ def chat(
     min_p: answers.MinPOption = None,
     repetition_penalty: answers.RepetitionPenaltyOption = None,
     seed: answers.SeedOption = None,
+    speculate: models.SpeculateOption = 0,
     device: options.DeviceOption = None,
     threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
@@ -57,7 +58,7 @@ def chat(
         decoder = models.load(
             path, device, dtype, bits, group_size, mode, batch_invariant, act_bits
         )
-        batcher = _core.Batcher(decoder, None, 1, caches_prefixes=True)
+        batcher = _core.Batcher(decoder, None, 1, caches_prefixes=True, speculate=speculate)
         batcher.cancel(batcher.submit(sampling.request([0])))  # It checks the options.
         out.print(f"{models.describe(decoder)}\n{_HELP}", style="dim")
         messages = opening
@@ -116,6 +117,8 @@ def _answer(
         with closing(answers.Screen()) as screen:
             while reply.finish is None and not stopped.is_set():
                 for _, token, finish in batcher.step():
+                    if reply.finish is not None:
+                        break
                     if finish == "error":
                         raise RuntimeError(NOT_FINITE)
                     cached += batcher.details().get(number, (0,))[0]

@@ -41,6 +41,7 @@ def generate(
     ignore_eos: Annotated[
         bool, typer.Option("--ignore-eos", help="Go on past end tokens.")
     ] = False,
+    speculate: models.SpeculateOption = 0,
     device: options.DeviceOption = None,
     threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
@@ -73,7 +74,7 @@ def generate(
     sampling = Sampling(
         max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos, repetition_penalty
     )
-    generation = Generation(decoder, asked.ids, sampling)
+    generation = Generation(decoder, asked.ids, sampling, speculate)
 
     times = [time.perf_counter()]
     with closing(answers.Screen()) as screen:

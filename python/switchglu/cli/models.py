@@ -42,6 +42,12 @@ ActBitsOption = Annotated[
     int | None,
     typer.Option("--act-bits", min=8, max=8, help="Quantize activations where that is quicker."),
 ]
+SpeculateOption = Annotated[
+    int,
+    typer.Option(
+        min=0, max=_core.MAX_DRAFTS, help="Draft up to so many tokens from the text so far."
+    ),
+]
 BatchInvariantOption = Annotated[
     bool, typer.Option("--batch-invariant", help="Keep each token's bits independent of the batch.")
 ]

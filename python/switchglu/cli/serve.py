@@ -67,6 +67,7 @@ def serve(
             show_default="two for each sequence and six more, within an eighth of the free memory",
         ),
     ] = None,
+    speculate: models.SpeculateOption = 0,
     device: options.DeviceOption = None,
     threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
@@ -103,7 +104,13 @@ def serve(
                 path, device, dtype, bits, group_size, mode, batch_invariant, act_bits
             )
             batcher = _core.Batcher(
-                decoder, cache_tokens, max_sequences, prefix_cache, snapshots, has_log_probs=True
+                decoder,
+                cache_tokens,
+                max_sequences,
+                prefix_cache,
+                snapshots,
+                has_log_probs=True,
+                speculate=speculate,
             )
             guides = Guides(prompter.tokenizer, decoder.vocab_size, decoder.eos_ids)
             out.print(

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import Counter
 from typing import NamedTuple
 
 from .. import _core
@@ -115,10 +116,15 @@ class Engine:
         """Gives the batcher the masks for its next step."""
         with self._lock:
             guides = self._guides.copy()
+        is_open = {}
         for number, token, finish in tokens if guides else ():
-            if finish is None and (guide := guides.get(number)) is not None:
+            if (guide := guides.get(number)) is not None:
+                is_open[number] = finish is None
+                guide.advance(token)
+        for number, guide in guides.items():
+            if is_open.get(number):
                 try:
-                    self.batcher.allow(number, guide.mask(after=token))
+                    self.batcher.allow(number, guide.masks(self.batcher.draft(number)))
                 except ValueError as error:
                     self.batcher.cancel(number)
                     self._loop.call_soon_threadsafe(self._fail, number, ApiError(400, str(error)))
@@ -130,14 +136,18 @@ class Engine:
     def _deliver(
         self, tokens: list[tuple[int, int, str | None]], details: dict[int, Details]
     ) -> None:
+        counts = Counter(number for number, _, _ in tokens if details)
         for number, token, finish in tokens:
+            own = details.get(number)
+            if own is not None and counts[number] > 1:
+                own = 0, [own[1].pop(0)]  # A draft was accepted, and each token has its own.
             if (entry := self._tickets.get(number)) is None:
                 continue
             ticket, sequence = entry
             if finish == "error":
                 ticket.fail(ApiError(500, NOT_FINITE))
             else:
-                ticket.put(Token(sequence, token, finish, details.get(number)))
+                ticket.put(Token(sequence, token, finish, own))
 
     def _fail_all(self, error: ApiError) -> None:
         for ticket, _ in list(self._tickets.values()):

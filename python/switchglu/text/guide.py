@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Sequence
 
 import llguidance
 
@@ -16,16 +17,30 @@ _AFTER_REASON = re.compile(r"\n +1 \||<backtrace>|Enable '")
 class Guide:
     """It follows one sequence. Where the grammar is satisfied, it also allows the end tokens."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, mask_bytes: int) -> None:
-        self._matcher, self._mask_bytes = matcher, mask_bytes
+    def __init__(self, matcher: llguidance.LLMatcher, mask_bytes: int, ends: list[int]) -> None:
+        self._matcher, self._mask_bytes, self._ends = matcher, mask_bytes, ends
 
     def copy(self) -> Guide:
-        return Guide(self._matcher.deep_copy(), self._mask_bytes)
+        return Guide(self._matcher.deep_copy(), self._mask_bytes, self._ends)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def masks(self, draft: Sequence[int]) -> bytes:
+        """Gives the next mask, and those along the draft for as long as that is allowed."""
+        masks = [self.mask()]
+        for token in draft:
+            if token in self._ends or not masks[-1][token // 8] >> token % 8 & 1:
+                break
+            masks.append(self.mask(after=token))
+        if len(masks) > 1:
+            self._matcher.rollback(len(masks) - 1)
+        return b"".join(masks)
 
     def mask(self, after: int | None = None) -> bytes:
-        """Moves past the token `after`, and gives a mask for `Batcher.allow`."""
+        """Moves past any token `after`, and gives the mask of the next."""
         if after is not None:
-            self._matcher.consume_token(after)
+            self.advance(after)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             # What follows is the grammar's text, a backtrace, or advice on llguidance's options.
@@ -48,7 +63,7 @@ class Guides:
         matcher = llguidance.LLMatcher(
             self._read_vocabulary(), grammar, log_level=0, limits=_LIMITS
         )
-        return Guide(matcher, -(-self._vocab_size // 32) * 4)
+        return Guide(matcher, -(-self._vocab_size // 32) * 4, self._ends)
 
     def _read_vocabulary(self) -> llguidance.LLTokenizer:
         with self._lock:
