@@ -16,20 +16,31 @@ target_sources(switchglu PRIVATE
 set_source_files_properties(cuda/ops/quantize.cu TARGET_DIRECTORY switchglu
   PROPERTIES COMPILE_OPTIONS --fmad=false)  # see formats/quantizer.h
 
+# Adds a target for GEMM kernels, which are compiled for these architectures.
+function(switchglu_add_kernels target architectures)
+  add_library(${target} OBJECT)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(${target} PRIVATE switchglu_internal)
+  target_sources(switchglu PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+# These take most of a build's time, so a check that only compiles may name fewer architectures.
+if(NOT DEFINED SWITCHGLU_MMA_ARCHITECTURES)
+  set(SWITCHGLU_MMA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
+endif()
+switchglu_add_kernels(switchglu_mma "${SWITCHGLU_MMA_ARCHITECTURES}")
+
 # WGMMA exists only in sm_90a, whose code runs on nothing else.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90|native|all")
-  add_library(switchglu_wgmma OBJECT)
-  set_target_properties(switchglu_wgmma PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_include_directories(switchglu_wgmma PRIVATE ${PROJECT_SOURCE_DIR}/include)
-  target_link_libraries(switchglu_wgmma PRIVATE switchglu_internal)
-  target_sources(switchglu PRIVATE $<TARGET_OBJECTS:switchglu_wgmma>)
+  switchglu_add_kernels(switchglu_wgmma 90a-real)
   target_compile_definitions(switchglu PRIVATE SWITCHGLU_WITH_WGMMA)
 endif()
 
 # Compiles the GEMM kernels of a codec that formats/codecs/HEADER.h defines.
 function(switchglu_add_codec header codec)
   string(MAKE_C_IDENTIFIER ${codec} name)
-  foreach(target switchglu switchglu_wgmma)
+  foreach(target switchglu_mma switchglu_wgmma)
     if(TARGET ${target})
       string(COMPARE EQUAL ${target} switchglu_wgmma wgmma)
       configure_file(cuda/gemm/instantiate.cu.in ${name}${target}.cu @ONLY)

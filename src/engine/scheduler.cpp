@@ -153,7 +153,7 @@ void Scheduler::admit_past(Position blocked) {
   for (auto at = std::next(blocked); at != waiting_.end();) {
     if (running_.size() == max_running_ || std::cmp_equal(blocked->times_passed, max_running_))
       return;
-    const Position next = at++;
+    const auto next = at++;
     if (next->lacking_pages() + std::ssize(running_) > free) continue;
     free -= next->lacking_pages();
     ++blocked->times_passed;
