@@ -45,6 +45,7 @@ inline constexpr int kSubtileK = 64;
 
 constexpr int subtiles_per_k_tile(int bits) { return bits <= 8 ? 2 : 1; }
 constexpr int tile_k(int bits) { return subtiles_per_k_tile(bits) * kSubtileK; }
+static_assert(tile_k(8) == SuperBlock::kColumns, "a super-block is one K-tile");
 constexpr int subtile_bytes(int bits) { return kTileN * kSubtileK * bits / 8; }
 /// Returns the columns after which a kernel applies scales. A generic kernel has a `group_size` of
 /// 0.

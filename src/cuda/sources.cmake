@@ -16,7 +16,7 @@ target_sources(switchglu PRIVATE
 set_source_files_properties(cuda/ops/quantize.cu TARGET_DIRECTORY switchglu
   PROPERTIES COMPILE_OPTIONS --fmad=false)  # see formats/quantizer.h
 
-# Adds a target for GEMM kernels, which are compiled for these architectures.
+# Adds a target for kernels, which are compiled for these architectures.
 function(switchglu_add_kernels target architectures)
   add_library(${target} OBJECT)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
@@ -34,6 +34,7 @@ switchglu_add_kernels(switchglu_mma "${SWITCHGLU_MMA_ARCHITECTURES}")
 # WGMMA exists only in sm_90a, whose code runs on nothing else.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90|native|all")
   switchglu_add_kernels(switchglu_wgmma 90a-real)
+  target_sources(switchglu_wgmma PRIVATE cuda/attention/flash_wgmma.cu)
   target_compile_definitions(switchglu PRIVATE SWITCHGLU_WITH_WGMMA)
 endif()
 

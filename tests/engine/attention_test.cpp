@@ -136,7 +136,7 @@ TEST_P(PagedAttention, MatchesFloat64InChunksAndInSingleTokens) {
        {Case{{8, 1, 128}, 200}, Case{{3, 3, 16}, 131, 64, true}, Case{{6, 2, 80}, 140, 5},
         Case{{18, 1, 64}, 70, 1, true}, Case{{2, 1, 48}, 2300, 2200, true},
         Case{{4, 2, 256}, 150, 90, true}, Case{{18, 1, 512}, 70}, Case{{3, 1, 144}, 100},
-        Case{{2, 2, 400}, 100, 33, true}}) {
+        Case{{2, 2, 400}, 100, 33, true}, Case{{7, 1, 128}, 1100, 700}}) {
     for (const DType dtype : kFloatTypes) {
       SCOPED_TRACE(testing::Message() << to_string(dtype) << ", heads of " << sizes.heads.head_dim);
       const Sequence sequence(sizes, dtype);
@@ -166,7 +166,7 @@ TEST_P(PagedAttention, AnyNumberOfThreadsGivesTheSameBits) {
 
 TEST_P(PagedAttention, BatchInvariantBitsDoNotDependOnTheChunks) {
   for (const DType dtype : kFloatTypes) {
-    for (const int head_dim : {64, 256, 512}) {
+    for (const int head_dim : {64, 128, 256, 512}) {
       const Sequence sequence({{6, 2, head_dim}, 200, 90, true}, dtype);
       std::vector<double> in_chunks;
       for (int first = 0; const int count : {1, 30, 1, 97, 1, 69, 1}) {

@@ -115,11 +115,10 @@ def resident_bytes(server):
 
 
 @pytest.mark.parametrize("seconds", [0, pytest.param(300, marks=pytest.mark.long)])
-def test_sixty_four_clients(seconds, tmp_path):
+def test_sixty_four_clients(seconds, tmp_path, device):
     template = TEMPLATE + (texts.QWEN / "chat_template.jinja").read_text()
-    with serving(
-        texts.variant(tmp_path, {"chat_template.jinja": template}), "--batch-invariant", *LIMITS
-    ) as server:
+    folder = texts.variant(tmp_path, {"chat_template.jinja": template})
+    with serving(folder, "--batch-invariant", "--device", device, *LIMITS) as server:
         answers = [whole(server, request) for request in REQUESTS]
         assert len(set(answers)) == len(answers)
         assert answers[-2].startswith("call {")

@@ -1,4 +1,4 @@
-// The launches of attention. flash.cuh has the kernel.
+// The launches of attention. flash.cuh and flash_wgmma.cu have the kernels.
 
 #include <array>
 
@@ -36,11 +36,6 @@ using enum AttentionKind;
 constexpr int kMaxSplits = 32;
 constexpr std::array kHeadDims{64, 128, 256, kMaxHeadDim};
 
-struct AttentionKernel {
-  KernelFn<AttentionParams> kernel;
-  int rows, keys, threads, shared_bytes;
-};
-
 /// Returns the kernel of the least size that holds the head.
 template <class X, AttentionKind kKind, std::size_t kIndex = 0>
 AttentionKernel kernel_of_type(int head_dim) {
@@ -56,6 +51,14 @@ AttentionKernel kernel_of_type(int head_dim) {
 template <AttentionKind kKind>
 AttentionKernel kernel_for(DType dtype, int head_dim) {
   return visit_float(dtype, [&]<class X>(X) { return kernel_of_type<X, kKind>(head_dim); });
+}
+
+AttentionKernel prefill_kernel_for(DType dtype, int head_dim, const Gpu& gpu) {
+  if constexpr (kBuiltWithWgmma) {
+    if (gpu.has_wgmma && dtype != DType::kFloat32 && head_dim <= kMaxWgmmaHeadDim)
+      return wgmma_attention_kernel(dtype, head_dim);
+  }
+  return kernel_for<kPrefill>(dtype, head_dim);
 }
 
 KernelFn<AttentionParams> merge_kernel_for(DType dtype) {
@@ -81,7 +84,9 @@ void launch(const Attention& op, const OpContext& context, const Gpu& gpu) {
   const bool is_indexed = op.selection.places != nullptr;
   const AttentionKernel decode =
       (is_indexed ? kernel_for<kGather> : kernel_for<kDecode>)(op.cache.dtype, heads.head_dim);
-  const AttentionKernel prefill = kernel_for<kPrefill>(op.cache.dtype, heads.head_dim);
+  const AttentionKernel prefill = is_indexed
+                                      ? kernel_for<kPrefill>(op.cache.dtype, heads.head_dim)
+                                      : prefill_kernel_for(op.cache.dtype, heads.head_dim, gpu);
   const auto launch = [&](const AttentionKernel& kernel, int blocks, int tiles,
                           const AttentionParams& params) {
     launcher(kernel.kernel,
@@ -122,6 +127,7 @@ void prepare_attention(const Gpu& gpu) {
     for (const int size : kHeadDims) {
       for (const auto kernel : {kernel_for<kPrefill>, kernel_for<kDecode>, kernel_for<kGather>})
         prepare(kernel(dtype, size).kernel, gpu);
+      prepare(prefill_kernel_for(dtype, size, gpu).kernel, gpu);
     }
     prepare(merge_kernel_for(dtype), gpu);
   }

@@ -21,123 +21,11 @@
 // on the batch.
 
 #include <algorithm>
-#include <cfloat>
-#include <numbers>
 
+#include "cuda/attention/softmax.cuh"
 #include "cuda/ptx/copy.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "ops/attention.h"
 
 namespace switchglu::cuda {
-
-/// A *partial* is a row's attention over some of its positions: the head's unnormalized outputs,
-/// and then the largest logit and the sum of the exponentials.
-constexpr int partial_floats(int head_dim) { return head_dim + 4; }
-
-struct AttentionParams {
-  Attention attention;
-  int first_tile = 0;
-  // These are for the decoding kernel.
-  int tile_tokens = 1;              ///< the most in a query tile, each of which has its own blocks
-  bool leaves_dense_tiles = false;  ///< those within the indexer's budget, to the prefill kernel
-  int splits = 1;
-  int tile_keys = 0;
-  float* partials = nullptr;  ///< [tile][head][split], where there are several splits
-};
-
-/// Multiplies `kPairs` pairs of a head's columns, which lie `kStep` apart, by any gates, and writes
-/// them.
-template <class X, int kStep, int kPairs>
-__device__ __forceinline__ void write_pairs(const Attention& attention, int token, int head,
-                                            int first_column, float2 (&values)[kPairs]) {
-  const Heads& heads = attention.cache.heads;
-  if (attention.gates.data != nullptr) {
-    const auto* from = reinterpret_cast<const Packed2<X>*>(attention.gates_of<X>(token, head));
-    Packed2<X> gates[kPairs];
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i)
-      gates[i] = from[min(first_column + i * kStep, heads.head_dim - 2) / 2];
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const float2 logits = gates[i].floats();
-      values[i] = times(values[i], {ptx::sigmoid(logits.x), ptx::sigmoid(logits.y)});
-    }
-  }
-  auto* to = reinterpret_cast<Packed2<X>*>(static_cast<X*>(attention.y) + first_column +
-                                           (token * heads.num_heads + head) * heads.head_dim);
-#pragma unroll
-  for (int i = 0; i < kPairs; ++i) {
-    if (first_column + i * kStep < heads.head_dim)
-      to[i * kStep / 2] = pack2<X>(values[i].x, values[i].y);
-  }
-}
-
-/// Four columns of a partial. Logits are to base 2.
-struct Partial {
-  float4 sums{};
-  float top = -FLT_MAX;
-  float total = 0;
-
-  /// Merges `count` partials that lie `stride` floats apart, with `kLoads` in flight.
-  template <int kLoads>
-  __device__ static Partial merge(const float* first, int stride, int count, int size, int column) {
-    Partial all;
-    for (int done = 0; done < count; done += kLoads) {
-      float4 sums[kLoads];
-      float2 ends[kLoads];
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const float* one = first + min(done + i, count - 1) * stride;
-        sums[i] = *reinterpret_cast<const float4*>(one + column);
-        ends[i] = *reinterpret_cast<const float2*>(one + size);
-      }
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (done + i < count) all.add({sums[i], ends[i].x, ends[i].y});
-      }
-    }
-    return all;
-  }
-
-  __device__ void add(const Partial& other) {
-    const float higher = fmaxf(top, other.top);
-    const float a = exp2f(top - higher);
-    const float b = exp2f(other.top - higher);
-    sums = {a * sums.x + b * other.sums.x, a * sums.y + b * other.sums.y,
-            a * sums.z + b * other.sums.z, a * sums.w + b * other.sums.w};
-    total = a * total + b * other.total;
-    top = higher;
-  }
-
-  /// Adds the head's sink, and returns the normalized sums.
-  __device__ float4 normalized(const Attention& attention, int head) {
-    if (attention.sinks != nullptr)
-      add({{}, attention.sinks[head] * std::numbers::log2e_v<float>, 1});
-    const float inverse = 1 / total;
-    return {inverse * sums.x, inverse * sums.y, inverse * sums.z, inverse * sums.w};
-  }
-
-  template <class X>
-  __device__ void finish(const Attention& attention, int token, int head, int column) {
-    const float4 values = normalized(attention, head);
-    float2 pairs[] = {{values.x, values.y}, {values.z, values.w}};
-    write_pairs<X, 2>(attention, token, head, column, pairs);
-  }
-};
-
-/// The tiles of `keys` keys that positions from `first` to `last` see, in at most `splits` runs.
-struct KeySplits {
-  __device__ KeySplits(const Attention& attention, int first, int last, int keys, int splits)
-      : begin(attention.window_start(first) / keys),
-        end(last / keys + 1),
-        length(ceil_div(end - begin, splits)) {}
-
-  __device__ int count() const { return ceil_div(end - begin, length); }
-
-  int begin, end, length;
-};
-
-inline constexpr int kWarpRows = 16;
 
 /// The last is the decoding kernel on selected keys.
 enum class AttentionKind : std::uint8_t { kPrefill, kDecode, kGather };
@@ -182,6 +70,7 @@ class FlashAttention {
   static constexpr int kKeys = Shape::kKeys, kWarpKeys = Shape::kWarpKeys;
   static constexpr int kRows = Shape::kRows, kStride = Shape::kStride;
   static constexpr int kWarpColumns = Shape::kWarpColumns;
+  using Softmax = OnlineSoftmax<X, kWarpColumns>;
   static constexpr int kChunkColumns = 16 / sizeof(X);
   static constexpr int kChunks = kHeadDim / kChunkColumns;
 
@@ -200,13 +89,12 @@ class FlashAttention {
     if (begin >= end) return;
     const X* keys = keys_of(begin);
     if (kKind == AttentionKind::kDecode && begin + warp_ < end) prefetch_tile(begin + warp_);
-    find_rows();
     ptx::pdl_wait();
 
     if constexpr (Shape::kStagesQueries) stage_queries();
     load_tile(keys_, keys, begin, false);
     load_tile(values_, keys, begin, true);
-    if constexpr (Shape::kKeepsQueries) read_queries<kHeadDim>(queries_, 0);
+    if constexpr (Shape::kKeepsQueries) softmax_.template read_queries<kHeadDim>(queries_, 0);
 #pragma unroll 1
     for (int number = begin; number < end; ++number) {
       keys = number + 1 < end ? keys_of(number + 1) : nullptr;
@@ -215,7 +103,8 @@ class FlashAttention {
       multiply_keys(logits);
       __syncthreads();
       load_tile(keys_, keys, number + 1, false);
-      online_softmax(logits, number * kKeys + first_key_);
+      softmax_.exponentiate(logits, number * kKeys + first_key_);
+      softmax_.rescale();
       wait_for_tile();
       multiply_values(logits);
       __syncthreads();
@@ -302,11 +191,6 @@ class FlashAttention {
     __syncthreads();
   }
 
-  /// This lane's two rows are g and g + 8 of its warp's. The last stands in for any past it.
-  __device__ int my_row(int half) const {
-    return min(first_row_ + warp_row_ + lane_ / 4 + 8 * half, rows_ - 1);
-  }
-
   __device__ const X* query_of(int row) const {
     return static_cast<const X*>(attention_.queries) + attention_.row_offset(tile_, kv_head_, row);
   }
@@ -319,25 +203,6 @@ class FlashAttention {
                      [&](int row) { return query_of(min(first_row_ + row, rows_ - 1)); });
   }
 
-  /// Reads the A fragments of `kColumns` columns. Those past the head meet zeros.
-  template <int kColumns>
-  __device__ __forceinline__ void read_queries(Packed2<X>* to, int column) const {
-#pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) {
-      const X* from = query_rows_[i % 2] + min(column + i / 2 * 8, head_dim_ - 8);
-      to[i] = reinterpret_cast<const Packed2<X>*>(from)[lane_ % 4];
-    }
-  }
-
-  /// Its divisions come ahead of the PDL wait.
-  __device__ __forceinline__ void find_rows() {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      positions_[half] = attention_.position_of(tile_, my_row(half));
-      query_rows_[half] = query_of(my_row(half));
-    }
-  }
-
   __device__ __forceinline__ void multiply_keys(float (&logits)[kWarpKeys / 8][4]) {
 #pragma unroll(Shape::kKeepsQueries || Shape::kStagesQueries ? kHeadDim / 32 : 1)
     for (int column = 0; column < kHeadDim; column += 32) {
@@ -348,7 +213,7 @@ class FlashAttention {
         ptx::ldmatrix<4>(queries, at);
         ptx::ldmatrix<4>(queries + 4, at + 16 * sizeof(X));
       } else if constexpr (!Shape::kKeepsQueries) {
-        read_queries<32>(queries, column);
+        softmax_.template read_queries<32>(queries, column);
       }
 #pragma unroll
       for (int tile = 0; tile < kWarpKeys / 8; ++tile) {
@@ -367,50 +232,11 @@ class FlashAttention {
     }
   }
 
-  /// The online softmax turns the logits of the positions from `start` on into probabilities, and
-  /// rescales the accumulators.
-  __device__ __forceinline__ void online_softmax(float (&logits)[kWarpKeys / 8][4], int start) {
-    const float scale = attention_.scale * std::numbers::log2e_v<float>;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto for_each = [&](const auto& visit) SWITCHGLU_INLINE_LAMBDA {
-#pragma unroll
-        for (int i = 0; i < kWarpKeys / 4; ++i)
-          visit(logits[i / 2][2 * half + i % 2], i / 2 * 8 + i % 2);
-      };
-      const int ahead = positions_[half] - start - lane_ % 4 * 2;
-      if (ahead < kWarpKeys || ahead >= attention_.window) {
-        for_each([&](float& logit, int key) {
-          if (static_cast<unsigned>(ahead - key) >= attention_.window) logit = -INFINITY;
-        });
-      }
-      float top = -INFINITY;
-      for_each([&](float logit, int /*key*/) { top = fmaxf(top, logit); });
-      top = fmaxf(top, __shfl_xor_sync(ptx::kFullMask, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(ptx::kFullMask, top, 2));
-      top = fmaxf(top * scale, row_max_[half]);
-
-      const float rescale = ptx::exp2(row_max_[half] - top);
-      row_max_[half] = top;
-      row_sum_[half] *= rescale;
-      for_each([&](float& logit, int /*key*/) {
-        logit = ptx::exp2(fmaf(logit, scale, -top));
-        row_sum_[half] += logit;
-      });
-#pragma unroll
-      for (int i = 0; i < kWarpColumns / 4; ++i) accumulators_[i / 2][2 * half + i % 2] *= rescale;
-    }
-  }
-
   __device__ __forceinline__ void multiply_values(const float (&weights)[kWarpKeys / 8][4]) {
 #pragma unroll
     for (int key = 0; key < kWarpKeys; key += 16) {
       Packed2<X> rounded[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* both = &weights[key / 8 + i / 2][i % 2 * 2];
-        rounded[i] = pack2<X>(both[0], both[1]);
-      }
+      Softmax::round(rounded, weights + key / 8);
 #pragma unroll
       for (int column = 0; column < kWarpColumns; column += 16) {
         const std::uint32_t at =
@@ -426,17 +252,10 @@ class FlashAttention {
             values[i] = {from[0], from[kStride / sizeof(X)]};
           }
         }
-        mma(accumulators_[column / 8], rounded, values);
-        mma(accumulators_[column / 8 + 1], rounded, values + 2);
+        mma(softmax_.accumulators[column / 8], rounded, values);
+        mma(softmax_.accumulators[column / 8 + 1], rounded, values + 2);
       }
     }
-  }
-
-  /// A whole warp calls this.
-  __device__ float row_total(int half) const {
-    float total = row_sum_[half];
-    total += __shfl_xor_sync(ptx::kFullMask, total, 1);
-    return total + __shfl_xor_sync(ptx::kFullMask, total, 2);
   }
 
   __device__ float* partial(int row) const {
@@ -446,12 +265,8 @@ class FlashAttention {
   __device__ __forceinline__ void store_partials() const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      auto* to = reinterpret_cast<float2*>(partial(warp_ * kWarpRows + lane_ / 4 + 8 * half));
-#pragma unroll
-      for (int i = 0; i < kHeadDim / 8; ++i)
-        to[4 * i + lane_ % 4] = {accumulators_[i][2 * half], accumulators_[i][2 * half + 1]};
-      const float total = row_total(half);
-      if (lane_ % 4 == 0) to[kHeadDim / 2] = {row_max_[half], total};
+      softmax_.store_partial(half, softmax_.total(half),
+                             partial(warp_ * kWarpRows + lane_ / 4 + 8 * half), kHeadDim, 0);
     }
   }
 
@@ -490,29 +305,12 @@ class FlashAttention {
   __device__ __forceinline__ void write_accumulators() const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = row_total(half);
+      const float total = softmax_.total(half);
       const int row = first_row_ + warp_row_ + lane_ / 4 + 8 * half;
       if (row >= rows_) continue;
       const int head = attention_.head_of(kv_head_, row);
-      const int column = first_column_ + lane_ % 4 * 2;
-      const float factor =
-          is_split() ? 1
-                     : Partial{{1, 1, 1, 1}, row_max_[half], total}.normalized(attention_, head).x;
-      float2 sums[kWarpColumns / 8];
-#pragma unroll
-      for (int i = 0; i < kWarpColumns / 8; ++i)
-        sums[i] =
-            times({accumulators_[i][2 * half], accumulators_[i][2 * half + 1]}, {factor, factor});
-      if (!is_split()) {
-        write_pairs<X, 8>(attention_, token_of(row), head, column, sums);
-        continue;
-      }
-      float* to = split_of(head);
-#pragma unroll
-      for (int i = 0; i < kWarpColumns / 8; ++i) {
-        if (column + 8 * i < head_dim_) *reinterpret_cast<float2*>(to + column + 8 * i) = sums[i];
-      }
-      if (column == 0) *reinterpret_cast<float2*>(to + head_dim_) = {row_max_[half], total};
+      is_split() ? softmax_.store_partial(half, total, split_of(head), head_dim_, first_column_)
+                 : softmax_.write(half, total, token_of(row), head, first_column_);
     }
   }
 
@@ -536,11 +334,8 @@ class FlashAttention {
   const int last_position_ = attention_.position_of(tile_, min(first_row_ + kRows, rows_) - 1);
 
   Packed2<X> queries_[Shape::kKeepsQueries ? kHeadDim / 4 : 8];
-  int positions_[2];
-  const X* query_rows_[2];
-  float accumulators_[kWarpColumns / 8][4] = {};
-  float row_max_[2] = {-FLT_MAX, -FLT_MAX};
-  float row_sum_[2] = {};
+  /// Its divisions come ahead of the PDL wait.
+  Softmax softmax_{attention_, tile_, kv_head_, first_row_ + warp_row_};
 };
 
 template <class X, int kHeadDim, AttentionKind kKind,

@@ -17,6 +17,13 @@
 
 namespace switchglu::cuda {
 
+/// Returns the exponent of the row scale that brings a row's weights into float16's range, if X is
+/// that type. No weight is more than 2^9 times the largest scale.
+template <class X>
+__device__ int float16_row_exponent(int row_exponent) {
+  return HalfOps<X>::kIsBFloat ? 0 : row_exponent + 9 - kFloat16Exponent;
+}
+
 /// Dequantizes a lane's two rows of one N-tile. Packed pairs and `float2`s hold the even row's,
 /// then the odd's.
 template <class Config>
@@ -29,7 +36,7 @@ class Dequantizer {
   static constexpr bool kIsUnsigned = Code::kFamily == CodeFamily::kUnsigned;
   /// Whether the scales, or unscaled weights, are exact in X, so that float32 is not needed.
   static constexpr bool kWorksInX =
-      Config::kIsSpecialized && Code::kFamily != CodeFamily::kTable &&
+      Config::kIsSpecialized &&
       (Config::kMagnitudeType == kDTypeOf<X> || Config::kMagnitudeType == DType::kE4M3 ||
        (Config::kMagnitudeType == DType::kE8M0 && Bits::kIsBFloat));
   static constexpr bool kUsesSubnormals = kWorksInX && Codec::kIsScaled;
@@ -99,8 +106,7 @@ class Dequantizer {
       constexpr int kFits = Converter::kExponentBiasGap - kEvenShift - Bits::kExponentBias;
       return max(exponent + kFits - 1, std::max(kFits - kSecondPower, 0));
     } else {
-      // No weight is more than 2^9 times the largest scale.
-      return Bits::kIsBFloat || kWorksInX ? 0 : exponent + 9 - kFloat16Exponent;
+      return kWorksInX ? 0 : float16_row_exponent<X>(exponent);
     }
   }
 
@@ -162,6 +168,59 @@ class ZeroPointDequantizer {
     const auto pair = [&](int index) {
       return Bits::multiply(differences.pair(words, index).bits, Bits::broadcast(scales, index % 2))
           .bits;
+    };
+    return {pair(4 * mma), pair(4 * mma + 1), pair(4 * mma + 2), pair(4 * mma + 3)};
+  }
+
+ private:
+  float2 factors_;
+  float2 row_scales_;
+};
+
+/// Dequantizes ggml's super-blocks and tables, whose scales are rounded to X. A code is first taken
+/// from the middle of its range, which is exact. The rounding of a scale and of a minimum then
+/// stays as small beside the weights as their own.
+template <class Config>
+class CenteredDequantizer {
+  using X = typename Config::X;
+  using Bits = HalfOps<X>;
+  using Code = typename Config::Codec::Element;
+  using Converter = typename Config::Converter;
+  static constexpr SuperBlock kBlock = Config::Codec::kSuperBlock;
+  static constexpr bool kHasMinimums = kBlock.has_minimums;
+  static constexpr float kMiddle = kHasMinimums ? 1 << (Code::kBits - 1) : kBlock.middle;
+
+ public:
+  using Scales = float2;
+
+  __device__ explicit CenteredDequantizer(char2 row_exponents) {
+    const int even = float16_row_exponent<X>(row_exponents.x);
+    const int odd = float16_row_exponent<X>(row_exponents.y);
+    factors_ = {exp2_of(-even), exp2_of(-odd)};
+    row_scales_ = {exp2_of(even), exp2_of(odd)};
+  }
+
+  __device__ float2 row_scales() const { return row_scales_; }
+
+  template <class AllScales>
+  __device__ uint4 fragment(const AllScales& all, int n_tile, const std::uint32_t* words,
+                            int mma) const {
+    const int step = mma * 16 / Config::kScaleK;
+    const float2 scales = times(all.scales[n_tile][step], factors_);
+    const float2 offsets = times(all.offsets[n_tile][step], factors_);
+    const Packed2<X> rounded = pack2<X>(scales.x, scales.y);
+    const Packed2<X> middles =
+        pack2<X>(fmaf(kMiddle, scales.x, offsets.x), fmaf(kMiddle, scales.y, offsets.y));
+    const auto pair = [&](int index) {
+      const bool odd = index % 2 != 0;
+      std::uint32_t code = Converter::pair(words, index).bits;
+      if constexpr (kMiddle != 0) {
+        const float middle = Converter::magic_bias(odd) + kMiddle;
+        code = Bits::subtract(code, pack2<X>(middle, middle).bits).bits;
+      }
+      const std::uint32_t scale = Bits::broadcast(rounded, odd);
+      return kHasMinimums ? Bits::multiply_add(code, scale, Bits::broadcast(middles, odd)).bits
+                          : Bits::multiply(code, scale).bits;
     };
     return {pair(4 * mma), pair(4 * mma + 1), pair(4 * mma + 2), pair(4 * mma + 3)};
   }

@@ -23,6 +23,9 @@ constexpr auto choose_dequantizer() {
     return type_identity<SymmetricDequantizer<Config>>{};
   } else if constexpr (Config::kLoadsZeroPoints) {
     return type_identity<ZeroPointDequantizer<Config>>{};
+  } else if constexpr (Config::Codec::kHasSuperBlocks ||
+                       Config::Codec::Code::kFamily == CodeFamily::kTable) {
+    return type_identity<CenteredDequantizer<Config>>{};
   } else if constexpr (Config::Codec::kIsScaled && Config::kMagnitudeType == DType::kFloat32 &&
                        Config::Codec::Code::kFamily == CodeFamily::kMiniFloat) {
     return type_identity<SplitScaleDequantizer<Config>>{};
