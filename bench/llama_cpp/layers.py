@@ -125,9 +125,12 @@ def main() -> None:
 
     print(f"| us: switchglu / ggml = speed-up | {' | '.join(map(str, tokens))} |")
     print("| --- |" + " ---: |" * len(tokens), flush=True)
+    # ggml's memory is never freed, so each type has a process of its own. This one has asked CUDA
+    # for its devices, after which a fork could not use them.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["gguf", "torch"])
     for name in arguments.types:
-        # ggml's memory is never freed, so each type has a process of its own.
-        process = multiprocessing.Process(target=compare, args=(workload, name, arguments.seconds))
+        process = context.Process(target=compare, args=(workload, name, arguments.seconds))
         process.start()
         process.join()
         if process.exitcode != 0:

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 import gguf
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -71,7 +72,8 @@ def write_model(path: Path, layers: int = LAYERS, experts: str | None = None) ->
         norms = {"attn": HIDDEN, "ffn": HIDDEN, "attn_q": HEAD, "attn_k": HEAD}
         floats |= {f"blk.{layer}.{name}_norm": np.ones(size, "f4") for name, size in norms.items()}
         router = rng.normal(0, HIDDEN**-0.5, (EXPERTS, HIDDEN))
-        floats[f"blk.{layer}.ffn_gate_inp"] = router.astype("f4")
+        # The converter widens the checkpoint's bfloat16 routers.
+        floats[f"blk.{layer}.ffn_gate_inp"] = router.astype(ml_dtypes.bfloat16).astype("f4")
     for module, values in floats.items():
         writer.add_tensor_info(f"{module}.weight", values.shape, values.dtype, values.nbytes)
 

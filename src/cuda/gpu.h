@@ -23,7 +23,8 @@ struct Dim3 {
 struct Grid {
   Dim3 blocks;
   Dim3 threads;
-  int shared_bytes = 0;  ///< dynamic
+  int shared_bytes = 0;    ///< dynamic
+  int cluster_blocks = 1;  ///< along x; more than one needs Hopper
 };
 
 /// Every kernel takes one struct.

@@ -43,7 +43,6 @@ void launch(const Gemm& op, const OpContext& context, const Gpu& gpu);
 void launch(const LogProbs& op, const OpContext& context, const Gpu& gpu);
 void launch(const Penalties& op, const OpContext& context, const Gpu& gpu);
 void launch(const Quantize& op, const OpContext& context, const Gpu& gpu);
-void launch(const RopeAppend& op, const OpContext& context, const Gpu& gpu);
 void launch(const Sample& op, const OpContext& context, const Gpu& gpu);
 void launch(const SelectKeys& op, const OpContext& context, const Gpu& gpu);
 void launch(const TopK& op, const OpContext& context, const Gpu& gpu);

@@ -163,6 +163,8 @@ struct GemmParams {
   Routing routing = {};
   /// A later GEMM of the call may read the routing and load weights before its PDL wait.
   bool is_first = true;
+  /// A GEMV after another of the same x may also read that before its PDL wait.
+  bool shares_input = false;
   Tiling tiling = {};
 
   Epilogue epilogue = Epilogue::kStore;
@@ -170,6 +172,7 @@ struct GemmParams {
   Intermediate intermediate = {};
   float* floats = nullptr;  ///< [pairs, padded N]
   void* y = nullptr;
+  DeferredNorms norms = {};  ///< only in the GEMV
 };
 
 /// One grouped GEMM, or two back to back in one launch: gate and up, and then a down of the same
@@ -190,7 +193,8 @@ struct SkinnyParams {
   void* y = nullptr;
   DType y_type = DType::kFloat32;
   int tile_m = 0;
-  Tiling tiling = {};  ///< of each warp's own pipeline
+  Tiling tiling = {};        ///< of each warp's own pipeline
+  DeferredNorms norms = {};  ///< only in a narrow block
 };
 
 /// A block's shared memory in the GEMM on unpacked weights: some columns of its weights and of its

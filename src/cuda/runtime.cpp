@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
+#include <array>
 #include <map>
 #include <mutex>
 #include <new>
@@ -88,15 +89,19 @@ void copy(void* to, const void* from, std::size_t bytes) {
 
 void Launcher::launch(const void* kernel, const Grid& grid, const void* arguments) const {
   const auto as_dim3 = [](Dim3 size) { return dim3(size.x, size.y, size.z); };
-  cudaLaunchAttribute pdl{};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  auto& [pdl, cluster] = attributes;
   pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   pdl.val.programmaticStreamSerializationAllowed = 1;
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  const unsigned attribute_count = grid.cluster_blocks > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{.gridDim = as_dim3(grid.blocks),
                                   .blockDim = as_dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(stream),
-                                  .attrs = &pdl,
-                                  .numAttrs = gpu.has_pdl ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = gpu.has_pdl ? attribute_count : 0U};
   // NOLINTNEXTLINE(*-const-cast): the runtime only copies it
   void* only_argument = const_cast<void*>(arguments);
   check(cudaLaunchKernelExC(&config, kernel, &only_argument), "launching a kernel");

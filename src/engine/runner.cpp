@@ -40,6 +40,15 @@ Step::Size largest_step_of(const nn::Decoder& decoder, const GenerationConfig& c
           .has_log_probs = capacity.scored_tokens > 0};
 }
 
+/// Decoding steps are replayed, and so are those of a lone sequence with a draft. The drafts of a
+/// batch come in too many shapes.
+bool has_graph(const Step::Size& size) {
+  const nn::Batch& batch = size.batch;
+  return size.is_decoding() ||
+         (batch.sequences == 1 && size.samples == batch.tokens &&
+          batch.logit_count == batch.tokens && batch.short_tiles.tokens == batch.tokens);
+}
+
 }  // namespace
 
 ModelRunner::Scratch::Scratch(void* buffer, const nn::Decoder& decoder, const Step::Size& largest,
@@ -156,8 +165,9 @@ ModelRunner::Results ModelRunner::run(std::span<const Chunk> chunks,
   const Step step(scratch_.step, size, decoder_);
   Step(host_step_.get(), size, decoder_).fill(chunks, decoder_);
   stream_->copy(scratch_.step, host_step_.get(), step.bytes);
-  if (size.is_decoding()) {
-    Stream::Work& replay = graphs_[{size.batch.tokens, size.penalty_words > 0, size.has_log_probs}];
+  if (has_graph(size)) {
+    Stream::Work& replay = graphs_[{size.batch.short_tiles, size.batch.decode_tokens,
+                                    size.penalty_words > 0, size.has_log_probs}];
     if (!replay) replay = stream_->capture([this, step] { enqueue(step); });
     replay();
   } else {

@@ -78,9 +78,9 @@ class ModelRunner {
   std::optional<Profiler> profiler_;
   Profile profile_;
   int cos_sin_positions_ = 0;  ///< that the tables hold so far
-  /// The graphs of decoding steps, by the number of sequences, whether any is penalized, and
-  /// whether any has log-probabilities.
-  std::map<std::tuple<int, bool, bool>, Stream::Work> graphs_;
+  /// The graphs of steps, by their tiles, their decoding tokens, whether any sample is penalized,
+  /// and whether any has log-probabilities.
+  std::map<std::tuple<ShortTiles, int, bool, bool>, Stream::Work> graphs_;
 };
 
 /// Refuses an empty prompt, an id that is not in the vocabulary, and more than `max_tokens` of

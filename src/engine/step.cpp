@@ -13,6 +13,9 @@ Step::Size Step::Size::of(std::span<const Chunk> chunks) {
     const int count = chunk.count();
     ++size.batch.sequences;
     if (count == 1 && size.batch.decode_tokens == size.batch.tokens) ++size.batch.decode_tokens;
+    ShortTiles& short_tiles = size.batch.short_tiles;
+    if (count <= ShortTiles::kMaxTokens && short_tiles.tokens == size.batch.tokens)
+      short_tiles.add(count, chunk.position + count);
     size.batch.tokens += count;
     size.batch.tile_count += ceil_div(count, kPageTokens);
     const auto samples = static_cast<int>(chunk.samples.size());

@@ -62,7 +62,8 @@ void run_chunk(const Backend& backend, const PackedMatrix& weights, ExpertCall c
 }
 
 void run_gemm(const Backend& backend, Gemm gemm, OpContext context) {
-  if (const void* x = gather_input(backend, gemm.weights, gemm.call(), context)) gemm.x = x;
+  if (const void* x = gather_input(backend, gemm.weights, gemm.call(), context))
+    std::tie(gemm.x, gemm.shares_input) = std::pair(x, false);
   backend.run(gemm, context);
 }
 

@@ -89,6 +89,7 @@ CallPlan Experts::plan(const CallShape& shape, const OpContext& context) const {
         std::max(bank_bytes, plan_call(bank.spec(), chunk, device_, context).workspace_bytes);
   }
   plan.chunk_tokens = static_cast<int>(chunk.tokens);
+  plan.defers_norms = false;
   plan.workspace_bytes = BanksWorkspace(nullptr, chunk, hidden_size()).arena.used() + bank_bytes;
   return plan;
 }

@@ -54,11 +54,11 @@ std::size_t Router::workspace_bytes(const Backend& backend, int tokens, DType dt
 
 void Router::forward(const Backend& backend, const void* x, int tokens, DType dtype,
                      const TopKOutput& routed, const TopKOutput& shared_output,
-                     const OpContext& context) const {
+                     const OpContext& context, const DeferredNorm& norm) const {
   Arena arena(context.workspace);
   auto* logits = arena.take<float>(tokens * weights.spec.rows);
   // A token's experts must never depend on the other tokens.
-  run_gemm(backend, {weights, tokens, dtype, x, logits, DType::kFloat32},
+  run_gemm(backend, {weights, tokens, dtype, x, logits, DType::kFloat32, nullptr, {norm}},
            {context.stream, arena.take<std::byte>(0), context.options, true});
   backend.run(TopK{.rule = rule,
                    .tokens = tokens,
@@ -185,18 +185,19 @@ void Moe::route(const void* x, int tokens, const TopKOutput& output, const Plan&
   router_.forward(backend_for(experts_.device()), x, tokens, plan.shape.dtype, output, {}, context);
 }
 
-TopKOutput Moe::route(const void* x, int tokens, const Plan& plan, const OpContext& context) const {
+TopKOutput Moe::route(const void* x, int tokens, const Plan& plan, const OpContext& context,
+                      const DeferredNorm& norm) const {
   const Workspace workspace(*this, tokens, context);
   const auto [ids, scores, stride] = workspace.routed;
   // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): only a plan has no workspace
   const TopKOutput fused{ids + router_.rule.top_k, scores + router_.rule.top_k, stride};
   router_.forward(backend_for(experts_.device()), x, tokens, plan.shape.dtype, workspace.routed,
-                  separate_shared_ ? workspace.separate : fused, workspace.rest);
+                  separate_shared_ ? workspace.separate : fused, workspace.rest, norm);
   return workspace.routed;
 }
 
-void Moe::apply(const void* x, int tokens, void* y, const Plan& plan,
-                const OpContext& context) const {
+void Moe::apply(const void* x, int tokens, void* y, const Plan& plan, const OpContext& context,
+                const DeferredNorms& norms) const {
   const DType dtype = plan.shape.dtype;
   const Workspace workspace(*this, tokens, context);
   const auto call = [&](const TopKOutput& routes, void* to) {
@@ -204,7 +205,8 @@ void Moe::apply(const void* x, int tokens, void* y, const Plan& plan,
         .dtype = dtype,
         .routing = {.ids = {routes.ids}, .scores = routes.scores, .top_k = routes.stride},
         .x = x,
-        .y = to};
+        .y = to,
+        .norms = norms};
   };
   experts_.forward(call(workspace.routed, y), tokens, plan.experts, workspace.rest);
   if (!separate_shared_) return;

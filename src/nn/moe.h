@@ -23,8 +23,8 @@ struct Router {
   [[nodiscard]] std::size_t workspace_bytes(const Backend& backend, int tokens, DType dtype) const;
   /// Without `shared_output` it leaves the shared experts out.
   void forward(const Backend& backend, const void* x, int tokens, DType dtype,
-               const TopKOutput& routed, const TopKOutput& shared_output,
-               const OpContext& context) const;
+               const TopKOutput& routed, const TopKOutput& shared_output, const OpContext& context,
+               const DeferredNorm& norm = {}) const;
 };
 
 /// A router, its experts and any shared expert: all of a `MoeBlock`, or a model's feed-forward.
@@ -50,14 +50,20 @@ class Moe {
   [[nodiscard]] switchglu::Plan explain(const Plan& plan, std::int64_t tokens,
                                         const Options& options) const;
 
+  [[nodiscard]] bool defers_norms(const Plan& plan) const {
+    return plan.experts.defers_norms && !separate_shared_;
+  }
+
   // Each of these takes one chunk.
   /// Writes only the routed experts, into the caller's arrays.
   void route(const void* x, int tokens, const TopKOutput& output, const Plan& plan,
              const OpContext& context) const;
   /// The first half of a forward pass leaves the routing in the workspace, and says where.
-  TopKOutput route(const void* x, int tokens, const Plan& plan,
-                   const OpContext& context) const;  // NOLINT(*-use-nodiscard)
-  void apply(const void* x, int tokens, void* y, const Plan& plan, const OpContext& context) const;
+  // NOLINTNEXTLINE(*-use-nodiscard)
+  TopKOutput route(const void* x, int tokens, const Plan& plan, const OpContext& context,
+                   const DeferredNorm& norm = {}) const;
+  void apply(const void* x, int tokens, void* y, const Plan& plan, const OpContext& context,
+             const DeferredNorms& norms = {}) const;
 
   /// The module must outlive the result.
   [[nodiscard]] StoredBlock unpack() const;

@@ -2,6 +2,7 @@
 
 // Causal grouped-query attention (GQA) over a paged KV cache, for any number of sequences at once.
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -76,6 +77,29 @@ struct KeySelection {
   }
 };
 
+/// The first tiles of a call, as long as they are short: a decoding token, or one with its draft.
+struct ShortTiles {
+  static constexpr int kMaxTokens = 16;
+
+  int count = 0;
+  int tokens = 0;      ///< of them all
+  int max_tokens = 0;  ///< in one
+  /// Whether any ends past `kShortContext`. A CUDA graph knows no more of their positions.
+  bool see_long_context = false;
+
+  static constexpr int kShortContext = 2048;
+  /// Counts the next tile in.
+  void add(int tile_tokens, int end_position) {
+    ++count;
+    tokens += tile_tokens;
+    max_tokens = std::max(max_tokens, tile_tokens);
+    see_long_context |= end_position > kShortContext;
+  }
+  auto operator<=>(const ShortTiles&) const = default;
+};
+
+struct RopeAppend;
+
 struct Attention {
   KvCache cache;
   int window = 0;  ///< how many positions a token sees, its own among them
@@ -90,6 +114,10 @@ struct Attention {
   /// If there is data, y is multiplied by its sigmoid. Its heads lie twice `head_dim` apart.
   Strided gates = {};
   KeySelection selection = {};
+  ShortTiles short_tiles = {};
+  /// Unless it is null, this first makes the queries and appends to the cache, from parts that do
+  /// not overlap y. A GPU may keep the queries of short tiles to itself. Only the host reads this.
+  const RopeAppend* append = nullptr;
 
   [[nodiscard]] SWITCHGLU_INLINE int position_of(const QueryTile& tile, int row) const {
     return tile.position + row / cache.heads.group();

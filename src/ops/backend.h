@@ -37,9 +37,9 @@ using Operator =
                  const struct GatedDeltaRule*, const struct GatherColumns*,
                  const struct GatherRows*, const struct IndexAppend*, const struct InjectAndNorm*,
                  const struct LogProbs*, const struct MixStreams*, const struct Penalties*,
-                 const struct Quantize*, const struct RopeAppend*, const struct Sample*,
-                 const struct SandwichNorm*, const struct SaveHistory*, const struct SelectKeys*,
-                 const struct SoftCap*, const struct TopK*, const struct UnpackedGemm*>;
+                 const struct Quantize*, const struct Sample*, const struct SandwichNorm*,
+                 const struct SaveHistory*, const struct SelectKeys*, const struct SoftCap*,
+                 const struct TopK*, const struct UnpackedGemm*>;
 
 /// Any step of loading. Each is defined in ops/convert.h.
 using Conversion = std::variant<const struct ConvertScales*, const struct CopyStrided*,

@@ -105,6 +105,33 @@ struct ExpertBank {
   [[nodiscard]] GluSpec spec() const { return {gate.spec, up.spec, down.spec, activation}; }
 };
 
+/// A fused add and RMSNorm between GEMMs of a few tokens, which costs no launch. A norm's factor
+/// commutes with a GEMM, so no block needs a whole row:
+///
+///     the GEMM before    residual += y_scale * y;  x = weights * residual;  sums its squares
+///     the GEMMs after    multiply their sums by 1 / rms(residual)
+///
+/// float16 lacks the range for such an x.
+struct DeferredNorm {
+  static constexpr int kMaxTokens = 8;
+  static constexpr int kRunColumns = 16;  ///< that share a sum of squares
+
+  float* residual = nullptr;  ///< null for no norm
+  int columns = 0;            ///< a multiple of `kRunColumns`
+  float y_scale = 1;
+  const float* weights = nullptr;
+  float epsilon = 0;
+  void* x = nullptr;
+  float* squares = nullptr;  ///< [token][run]
+
+  SWITCHGLU_INLINE explicit operator bool() const { return residual != nullptr; }
+};
+
+/// The norm that a GEMM's input still lacks, and the one that takes its result in the place of y.
+struct DeferredNorms {
+  DeferredNorm input = {}, output = {};
+};
+
 /// One chunk of a call, with at least one token. Planning reads only its type and counts.
 struct ExpertCall {
   DType dtype = DType::kFloat32;  ///< of x and y, which are aligned only to their elements
@@ -114,6 +141,7 @@ struct ExpertCall {
   bool x_per_pair = false;
   const void* up_x = nullptr;  ///< up's rows where they differ from gate's, on the unfused path
   void* y = nullptr;           ///< a row for each token with scores, and for each pair without
+  DeferredNorms norms = {};    ///< only for a plan that `defers_norms`
 };
 
 /// How a call runs. Unlike the public `Plan`, it takes no allocation to make.
@@ -125,6 +153,8 @@ struct CallPlan {
   int chunk_tokens = 0;
   /// Enough for a chunk, and for one with fewer tokens or a narrower type.
   std::size_t workspace_bytes = 0;
+  /// Whether the call takes `DeferredNorms`. A dense GEMM of as many tokens then does too.
+  bool defers_norms = false;
 };
 
 /// A dense GEMM: one matrix for every token, of which there are from 1 to `kMaxChunkPairs`.
@@ -136,11 +166,17 @@ struct Gemm {
   void* y = nullptr;
   DType y_type = dtype;                ///< or float32
   const PackedMatrix* next = nullptr;  ///< a prefetch hint: weights that will be read soon after
+  DeferredNorms norms = {};
+  /// Whether the operator before is a GEMM of the same x, so that this one need not wait for it.
+  bool shares_input = false;
 
   /// Returns the same GEMM as a call of a layer that has one expert.
   [[nodiscard]] ExpertCall call() const {
-    return {
-        .dtype = dtype, .routing = {.tokens = tokens, .top_k = 1, .experts = 1}, .x = x, .y = y};
+    return {.dtype = dtype,
+            .routing = {.tokens = tokens, .top_k = 1, .experts = 1},
+            .x = x,
+            .y = y,
+            .norms = norms};
   }
 };
 

@@ -197,6 +197,21 @@ StoredProjection in_float32(const StoredProjection& projection) {
           }};
 }
 
+StoredProjection narrowed(const StoredProjection& projection) {
+  MatrixSpec spec = projection.spec;
+  if (spec.format != make_format("none", 0, 0, DType::kFloat32)) return projection;
+  const OwnedMatrix wide = to_host(spec, projection.read(0));
+  spec.format = make_format("none", 0, 0, DType::kBFloat16);
+  OwnedMatrix narrow = wide;
+  std::byte* values = narrow.allocate(&StoredMatrix::codes, spec.expert_bytes());
+  for (std::int64_t at = 0; at < spec.rows * spec.columns; ++at) {
+    const float value = read_float(wide.codes, DType::kFloat32, at);
+    write_float(values, DType::kBFloat16, at, value);
+    if (read_float(values, DType::kBFloat16, at) != value) return projection;
+  }
+  return StoredProjection::of(spec, {narrow});
+}
+
 StoredBank fold_down_order(StoredBank bank) {
   if (!bank.down.spec.is_permuted()) return bank;
   const auto down = std::make_shared<const StoredProjection>(bank.down);

@@ -1,7 +1,7 @@
 #pragma once
 
-// Stored projections, joined, cut and reordered. Only `in_float32` changes a format. Nothing is
-// copied until the result is read, and then it is copied on the device that holds it.
+// Stored projections, joined, cut and reordered. Only `in_float32` and `narrowed` change a format.
+// Nothing is copied until the result is read, and then it is copied on the device that holds it.
 
 #include <cstdint>
 #include <span>
@@ -32,6 +32,10 @@ StoredProjection append_experts(const StoredProjection& first, const StoredProje
 
 /// Dequantizes a projection on the host, and puts its columns in their natural order.
 StoredProjection in_float32(const StoredProjection& projection);
+
+/// Returns a lone float32 matrix in bfloat16 if that is exact, and otherwise as it is. It reads the
+/// matrix at once.
+StoredProjection narrowed(const StoredProjection& projection);
 
 /// Moves down's permutation into the rows of gate and up, where it costs a call nothing.
 StoredBank fold_down_order(StoredBank bank);

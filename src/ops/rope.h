@@ -39,7 +39,7 @@ struct Rotary {
   }
 };
 
-/// QK-norm, clipping, RoPE and KV append for the new tokens, in one operator.
+/// QK-norm, clipping, RoPE and KV append for the new tokens, with which `Attention` starts.
 struct RopeAppend {
   /// The result of the query, key or value projection.
   struct Part {
@@ -92,29 +92,38 @@ class RopeHead {
   }
 
   SWITCHGLU_INLINE void run() const {
+    X* to = destination();
+    const std::ptrdiff_t stride = kTransposesKeys && kind_ == kKey ? kPageTokens : 1;
+    run([&](int column, X value) { to[column * stride] = value; });
+  }
+
+  /// Calls `store(column, value)` with this thread's results, and writes nothing itself.
+  template <class Store>
+  SWITCHGLU_INLINE void run(const Store& store) const {
     const X* row = part_.x.template row<X>(token_);
     std::array<Pair, kPerThread> values{};
     for_each(
         [&](int index, int pair) { values[index] = read(row, head_ * part_.head_step, pair); });
     const float factor = part_.norm == nullptr ? 1 : inverse_rms_of(row, values);
-
-    const int slot = token_slot_.position % kPageTokens;
-    const bool is_transposed = kTransposesKeys && kind_ == kKey;
-    const std::ptrdiff_t stride = is_transposed ? kPageTokens : 1;
-    X* to = static_cast<X*>(op_.queries) + (token_ * heads_.num_heads + head_) * heads_.head_dim;
-    if (kind_ != kQuery) {
-      to = kind_ == kKey ? op_.cache.keys<X>(token_slot_.page, head_)
-                         : op_.cache.values<X>(token_slot_.page, head_);
-      to += is_transposed ? slot : slot * heads_.head_dim;
-    }
     for_each([&](int index, int pair) {
       const float low = clipped(values[index].low * factor * weights_[index].low);
       const float high = clipped(values[index].high * factor * weights_[index].high);
       const Pair rotated = cos_sin_[index].rotate({low, high});
       const Rotary::Columns columns = op_.rotary.columns_of(pair, heads_.head_dim);
-      to[columns.low * stride] = from_float<X>(rotated.low);
-      to[columns.high * stride] = from_float<X>(rotated.high);
+      store(columns.low, from_float<X>(rotated.low));
+      store(columns.high, from_float<X>(rotated.high));
     });
+  }
+
+  /// Returns where the head's first column goes, among the queries or in the cache.
+  [[nodiscard]] SWITCHGLU_INLINE X* destination() const {
+    if (kind_ == kQuery)
+      return static_cast<X*>(op_.queries) + (token_ * heads_.num_heads + head_) * heads_.head_dim;
+    const int slot = token_slot_.position % kPageTokens;
+    if (kind_ == kValue)
+      return op_.cache.values<X>(token_slot_.page, head_) + slot * heads_.head_dim;
+    return op_.cache.keys<X>(token_slot_.page, head_) +
+           slot * (kTransposesKeys ? 1 : heads_.head_dim);
   }
 
  private:

@@ -53,7 +53,7 @@ void for_each_layer(const Visit& visit) {
 
 /// Whether the card can launch `grid` for a kernel with so much static shared memory.
 bool can_launch(const Grid& grid, int static_bytes, const Gpu& gpu) {
-  const auto [blocks, threads, dynamic_bytes] = grid;
+  const auto [blocks, threads, dynamic_bytes, cluster_blocks] = grid;
   return std::min({blocks.x, blocks.y, blocks.z, threads.x, threads.y, threads.z}) >= 1 &&
          std::max(blocks.y, blocks.z) <= 65535 && threads.x * threads.y * threads.z <= 1024 &&
          dynamic_bytes + static_bytes <= gpu.shared_bytes;

@@ -71,14 +71,15 @@ class PagedAttention : public OnEveryTarget {
       const std::unique_ptr<Stream> stream = backend.make_stream();
       const OpContext context{stream->handle(), workspace.mutable_view().data, GetParam().options(),
                               batch_invariant};
-      backend.run(RopeAppend{.cache = cache,
-                             .parts = {part(0), part(heads_.num_heads),
-                                       part(heads_.num_heads + heads_.num_kv_heads)},
-                             .rotary = {.distance = heads_.head_dim / 2},
-                             .count = count,
-                             .tokens = device_tokens.get(),
-                             .queries = queries.mutable_view().data},
-                  context);
+      const RopeAppend append{
+          .cache = cache,
+          .parts = {part(0), part(heads_.num_heads), part(heads_.num_heads + heads_.num_kv_heads)},
+          .rotary = {.distance = heads_.head_dim / 2},
+          .count = count,
+          .tokens = device_tokens.get(),
+          .queries = queries.mutable_view().data};
+      ShortTiles short_tiles;
+      if (count <= ShortTiles::kMaxTokens) short_tiles.add(count, first + count);
       backend.run(
           Attention{
               .cache = cache,
@@ -90,7 +91,9 @@ class PagedAttention : public OnEveryTarget {
               .tiles = device_tiles.get(),
               .pages = page_table.get(),
               .queries = queries.view().data,
-              .y = y.mutable_view().data},
+              .y = y.mutable_view().data,
+              .short_tiles = short_tiles,
+              .append = &append},
           context);
       stream->synchronize();
       EXPECT_TRUE(cache_.guards_intact() && workspace.guards_intact() && y.guards_intact());
@@ -136,12 +139,13 @@ TEST_P(PagedAttention, MatchesFloat64InChunksAndInSingleTokens) {
        {Case{{8, 1, 128}, 200}, Case{{3, 3, 16}, 131, 64, true}, Case{{6, 2, 80}, 140, 5},
         Case{{18, 1, 64}, 70, 1, true}, Case{{2, 1, 48}, 2300, 2200, true},
         Case{{4, 2, 256}, 150, 90, true}, Case{{18, 1, 512}, 70}, Case{{3, 1, 144}, 100},
-        Case{{2, 2, 400}, 100, 33, true}, Case{{7, 1, 128}, 1100, 700}}) {
+        Case{{2, 2, 400}, 100, 33, true}, Case{{7, 1, 128}, 1100, 700}, Case{{4, 2, 128}, 300, 200},
+        Case{{40, 40, 32}, 300}}) {
     for (const DType dtype : kFloatTypes) {
       SCOPED_TRACE(testing::Message() << to_string(dtype) << ", heads of " << sizes.heads.head_dim);
       const Sequence sequence(sizes, dtype);
       int first = 0;
-      for (const int count : {1, 62, 1, 1, sizes.length - 66, 1}) {
+      for (const int count : {1, 16, 46, 1, 1, sizes.length - 69, 3, 1}) {
         const std::vector<double> y = sequence.run(first, count, false);
         const std::size_t row = y.size() / count;
         for (const int token : {0, count / 2, count - 1}) {

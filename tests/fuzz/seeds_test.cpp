@@ -61,6 +61,8 @@ OwnedWeights noisy_copy(const Weights& weights, Device device) {
 TEST_P(Importing, EverySchemeConvertsOnTheDeviceThatHoldsIt) {
   for (const auto& seed :
        std::filesystem::directory_iterator(SWITCHGLU_TEST_DATA "/../fuzz/seeds")) {
+    // ggml's blocks are read only on the host.
+    if (seed.path().filename().string().starts_with("gguf")) continue;
     SCOPED_TRACE(seed.path());
     std::ifstream file(seed.path(), std::ios::binary);
     open_checkpoint(

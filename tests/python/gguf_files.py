@@ -25,15 +25,17 @@ def random_tensor(rng, name, shape):
     return stored, gguf.dequantize(stored, kind)
 
 
-def write_model(path, types, *, keys=None, dequantized=False, architecture="qwen3moe", **options):
+def write_model(
+    path, types, *, keys=None, dequantized=False, architecture="qwen3moe", hidden=HIDDEN, **options
+):
     """Writes one layer of Qwen3, whose matrices take the `types` in turn. Returns their values."""
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, architecture, **options)
     settings = {
         "block_count": 1,
         "context_length": 2048,
-        "embedding_length": HIDDEN,
-        "attention.head_count": HIDDEN // HEAD,
+        "embedding_length": hidden,
+        "attention.head_count": hidden // HEAD,
         "attention.head_count_kv": 2,
         "attention.key_length": HEAD,
         "attention.layer_norm_rms_epsilon": 1e-6,
@@ -46,15 +48,15 @@ def write_model(path, types, *, keys=None, dequantized=False, architecture="qwen
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     matrices = {
-        "blk.0.ffn_gate_exps": (EXPERTS, WIDTH, HIDDEN),
-        "blk.0.ffn_up_exps": (EXPERTS, WIDTH, HIDDEN),
-        "blk.0.ffn_down_exps": (EXPERTS, HIDDEN, WIDTH),
-        "blk.0.attn_q": (HIDDEN, HIDDEN),
-        "blk.0.attn_k": (2 * HEAD, HIDDEN),
-        "blk.0.attn_v": (2 * HEAD, HIDDEN),
-        "blk.0.attn_output": (HIDDEN, HIDDEN),
-        "token_embd": (VOCABULARY, HIDDEN),
-        "output": (VOCABULARY, HIDDEN),
+        "blk.0.ffn_gate_exps": (EXPERTS, WIDTH, hidden),
+        "blk.0.ffn_up_exps": (EXPERTS, WIDTH, hidden),
+        "blk.0.ffn_down_exps": (EXPERTS, hidden, WIDTH),
+        "blk.0.attn_q": (hidden, hidden),
+        "blk.0.attn_k": (2 * HEAD, hidden),
+        "blk.0.attn_v": (2 * HEAD, hidden),
+        "blk.0.attn_output": (hidden, hidden),
+        "token_embd": (VOCABULARY, hidden),
+        "output": (VOCABULARY, hidden),
     }
     values = {}
     for turn, (module, shape) in enumerate(matrices.items()):
@@ -64,8 +66,8 @@ def write_model(path, types, *, keys=None, dequantized=False, architecture="qwen
             writer.add_tensor(f"{module}.weight", values[module])
         else:
             writer.add_tensor(f"{module}.weight", stored, raw_dtype=gguf.GGMLQuantizationType[name])
-    floats = {"blk.0.ffn_gate_inp": (EXPERTS, HIDDEN), "output_norm": HIDDEN}
-    floats |= {f"blk.0.{part}_norm": HIDDEN for part in ("attn", "ffn")}
+    floats = {"blk.0.ffn_gate_inp": (EXPERTS, hidden), "output_norm": hidden}
+    floats |= {f"blk.0.{part}_norm": hidden for part in ("attn", "ffn")}
     floats |= {f"blk.0.attn_{part}_norm": HEAD for part in "qk"}
     for module, shape in floats.items():
         writer.add_tensor(f"{module}.weight", rng.normal(1, 0.2, shape).astype("f4"))

@@ -53,7 +53,7 @@ class TestTypes:
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_a_layer_takes_at_most_a_tenth_more_than_it_is_stored_in(name, path, device):
-    write_model(path, [name])
+    write_model(path, [name], hidden=512)  # docs/gguf.md has the exception for narrower rows.
     stored = sum(each.n_bytes for each in gguf.GGUFReader(path).tensors if "_exps" in each.name)
     assert SwitchGLU.load(path, "blk.0", device=device).weight_bytes <= 1.1 * stored
 

@@ -291,13 +291,8 @@ class FlashAttention {
       Partial all = Partial::merge<Shape::kKeyWarps>(
           partial(row), kWarpRows * partial_floats(kHeadDim), Shape::kKeyWarps, kHeadDim, column);
       const int head = attention_.head_of(kv_head_, first_row_ + row);
-      if (!is_split()) {
-        all.finish<X>(attention_, token_of(first_row_ + row), head, column);
-        continue;
-      }
-      float* to = split_of(head);
-      *reinterpret_cast<float4*>(to + column) = all.sums;
-      if (column == 0) *reinterpret_cast<float2*>(to + head_dim_) = {all.top, all.total};
+      is_split() ? all.store(split_of(head), head_dim_, column)
+                 : all.finish<X>(attention_, token_of(first_row_ + row), head, column);
     }
   }
 

@@ -13,13 +13,13 @@ constexpr int partial_floats(int head_dim) { return head_dim + 4; }
 
 struct AttentionParams {
   Attention attention;
-  int first_tile = 0;
+  int first_tile = 0;  ///< where there are partials, the tiles before it have one token each
   // These are for the decoding kernel.
   int tile_tokens = 1;              ///< the most in a query tile, each of which has its own blocks
   bool leaves_dense_tiles = false;  ///< those within the indexer's budget, to the prefill kernel
   int splits = 1;
-  int tile_keys = 0;
-  float* partials = nullptr;  ///< [tile][head][split], where there are several splits
+  int tile_keys = 0;          ///< 0 where even a split without keys writes its partial
+  float* partials = nullptr;  ///< [token][head][split], where the merge kernel takes the splits
 };
 
 struct AttentionKernel {

@@ -57,22 +57,36 @@ struct Partial {
         sums[i] = *reinterpret_cast<const float4*>(one + column);
         ends[i] = *reinterpret_cast<const float2*>(one + size);
       }
+      Partial batch;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) batch.top = fmaxf(batch.top, ends[i].x);
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        if (done + i < count) all.add({sums[i], ends[i].x, ends[i].y});
+        if (done + i < count) batch.add_lower({sums[i], ends[i].x, ends[i].y});
       }
+      done == 0 ? void(all = batch) : all.add(batch);
     }
     return all;
   }
 
+  /// Adds a partial whose largest logit is no larger than this one's.
+  __device__ void add_lower(const Partial& other) {
+    const float factor = ptx::exp2(other.top - top);
+    sums = {fmaf(factor, other.sums.x, sums.x), fmaf(factor, other.sums.y, sums.y),
+            fmaf(factor, other.sums.z, sums.z), fmaf(factor, other.sums.w, sums.w)};
+    total = fmaf(factor, other.total, total);
+  }
+
   __device__ void add(const Partial& other) {
-    const float higher = fmaxf(top, other.top);
-    const float a = exp2f(top - higher);
-    const float b = exp2f(other.top - higher);
-    sums = {a * sums.x + b * other.sums.x, a * sums.y + b * other.sums.y,
-            a * sums.z + b * other.sums.z, a * sums.w + b * other.sums.w};
-    total = a * total + b * other.total;
-    top = higher;
+    Partial both{{}, fmaxf(top, other.top)};
+    both.add_lower(*this);
+    both.add_lower(other);
+    *this = both;
+  }
+
+  __device__ void store(float* partial, int size, int column) const {
+    *reinterpret_cast<float4*>(partial + column) = sums;
+    if (column == 0) *reinterpret_cast<float2*>(partial + size) = {top, total};
   }
 
   /// Adds the head's sink, and returns the normalized sums.

@@ -1,6 +1,6 @@
 #pragma once
 
-// From codes to whole weights, rounded once to the activations' 16-bit type. Only the prefill
+// From codes to whole weights, rounded to the activations' 16-bit type. Only the prefill
 // kernels do this: with many tokens it is cheaper to scale each weight once than to scale each
 // group's sum for every token.
 //

@@ -16,6 +16,7 @@
 // the time that they finish.
 
 #include "cuda/dequant/scales.cuh"
+#include "cuda/gemm/deferred_norm.cuh"
 #include "cuda/gemm/epilogue.cuh"
 
 namespace switchglu::cuda {
@@ -153,8 +154,10 @@ class GemvWarp {
   __device__ GemvWarp(const GemmParams& gemm, const KSplit& split, const Pipeline& pipeline)
       : gemm_(gemm), tiling_(gemm.tiling), split_(split), pipeline_(pipeline) {}
 
-  /// Returns this lane's part of its two rows' results.
-  __device__ __forceinline__ float2 multiply() {
+  /// Returns this lane's part of its two rows' results. It calls `after_pdl_wait` once it may read
+  /// what earlier kernels wrote.
+  template <class Callback>
+  __device__ __forceinline__ float2 multiply(const Callback& after_pdl_wait) {
     const Layout& layout = gemm_.layout;
     const WeightParts& matrix = gemm_.weights[split_.matrix];
     const bool is_first = gemm_.is_first;
@@ -165,6 +168,7 @@ class GemvWarp {
     if (is_first) load_all_tokens();
     if (expert == kNoId) {
       ptx::pdl_wait_and_trigger();
+      after_pdl_wait();
       ptx::cp_async_wait_all();
       return {};
     }
@@ -173,14 +177,17 @@ class GemvWarp {
     const float score = applies_scores(gemm_.epilogue) ? gemm_.routing.score(split_.pair) : 1;
     ScaleAndBias scale_and_bias(matrix, expert, split_.n_tile * kTileN + lane_index() / 4 * 2);
     if (!is_first) {
-      ptx::pdl_wait();
+      if (!gemm_.shares_input) ptx::pdl_wait();
       load_all_tokens();
       // The pipeline has long been full, so DRAM would stand idle until its first stage is free.
       if (const int next = split_.first_k_tile + pipeline_k_tiles_; next < split_.end_k_tile) {
-        ptx::prefetch_l2(n_tile_ + next * k_tile_.bytes, bytes_of(next, 1));
+        const int count = split_.end_k_tile - next == 2 ? 2 : 1;
+        ptx::prefetch_l2(n_tile_ + next * k_tile_.bytes, bytes_of(next, count));
       }
     }
     ptx::pdl_trigger();
+    after_pdl_wait();
+    const float norm = kDefersNorms<X> ? inverse_rms(gemm_.norms.input, split_.x_row) : 1;
 
     const int exponent =
         kHasExponents<X> && gemm_.x.is_intermediate
@@ -189,7 +196,7 @@ class GemvWarp {
             : 0;
     const float2 sums = add_stages(exponent);
     if (split_.first_k_tile != 0 || lane_index() % 4 != 0) scale_and_bias.bias = {};
-    const float input_scale = exp2_of(exponent);
+    const float input_scale = norm * exp2_of(exponent);
     return times(scale_and_bias.apply(sums, {input_scale, input_scale}), {score, score});
   }
 
@@ -333,7 +340,12 @@ __global__ void __launch_bounds__(GemvShape::kMaxWarps* kWarpSize,
                      .n_tile = static_cast<int>(blockIdx.z),
                      .first_k_tile = part * tiling.warp_k_tiles,
                      .end_k_tile = min((part + 1) * tiling.warp_k_tiles, layout.k_tiles)};
-  const float2 sums = GemvWarp<Config>(gemm, split, pipeline).multiply();
+  const int row = split.n_tile * kTileN + lane / 4 * 2;
+  const bool ends_in_norm = kDefersNorms<X> && gemm.norms.output;
+  ResidualPair residual;
+  const float2 sums = GemvWarp<Config>(gemm, split, pipeline).multiply([&] {
+    if (ends_in_norm && warp == 0) residual.load(gemm.norms.output, token, row);
+  });
   // The parts take the stages' place, since a few more kilobytes would keep down's blocks from
   // fitting beside those of gate and up.
   __syncwarp();
@@ -341,7 +353,6 @@ __global__ void __launch_bounds__(GemvShape::kMaxWarps* kWarpSize,
   __syncthreads();
   if (warp != 0) return;
 
-  const int row = split.n_tile * kTileN + lane / 4 * 2;
   const bool writes = lane % 4 == 0;
   if (gemm.epilogue == Epilogue::kActivate) {
     const float2 values =
@@ -358,6 +369,8 @@ __global__ void __launch_bounds__(GemvShape::kMaxWarps* kWarpSize,
     return store_intermediate<X, 4>(gemm.intermediate, layout.padded_n(), writes ? y_row : -1, row,
                                     squared_relu(values));
   }
+  if (gemm.shares_input) ptx::pdl_wait();
+  if (ends_in_norm) return residual.add<X, 4>(gemm.norms.output, token, row, values, writes);
   if (!writes) return;
   if (gemm.epilogue == Epilogue::kStoreFloat32 || gemm.epilogue == Epilogue::kScaleFloat32) {
     *reinterpret_cast<float2*>(gemm.floats + y_row * layout.padded_n() + row) = values;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <stdexcept>
 #include <utility>
 
 #include "cuda/gemm/heuristics.h"
@@ -33,6 +34,12 @@ KernelFn<GroupedParams> grouped_kernel(GemmKernel kernel, const Format& format, 
   if (kernel == GemmKernel::kGroupedMma) return kernels.grouped_mma;
   if (kernel == GemmKernel::kPrefillMma) return kernels.prefill_mma;
   return format.is_symmetric ? kernels.symmetric_wgmma : kernels.grouped_wgmma;
+}
+
+/// Only the GEMV and the narrow skinny GEMM apply norms, and `CallPlan::defers_norms` promises
+/// those.
+void expect_none(const DeferredNorms& norms) {
+  if (norms.input || norms.output) throw std::logic_error("this GEMM cannot take a deferred norm");
 }
 
 /// What the sort writes: the sorted routing, and the scheduler's counters, which it clears.
@@ -175,6 +182,7 @@ class GemmSequence {
 
  private:
   void launch_grouped(const Tiled& first, GroupedParams params) {
+    expect_none(call_.norms);
     if (launches_ == 0) {
       launch_sort(launch_, {.routing = call_.routing,
                             .sorted = workspace_.sorted,
@@ -226,14 +234,17 @@ GemmInput quantized(const Launcher& launcher, const PackedMatrix& weights, GemmI
 
 /// Launches one projection, into the call's y.
 void launch_projection(const PackedMatrix& weights, const ExpertCall& call, const CallPlan& plan,
-                       Epilogue epilogue, const OpContext& context, const Gpu& gpu) {
+                       Epilogue epilogue, const OpContext& context, const Gpu& gpu,
+                       bool shares_input = false) {
   Arena arena(context.workspace);
   const SortWorkspace workspace(arena, call.routing.pairs());
   GemmSequence gemms({&weights.spec, 1}, call, plan, workspace, {gpu, context.stream});
   gemms.launch(gemms.tile({.x = input_of(call, weights.spec),
+                           .shares_input = shares_input,
                            .epilogue = epilogue,
                            .floats = static_cast<float*>(call.y),
-                           .y = call.y},
+                           .y = call.y,
+                           .norms = call.norms},
                           weights));
 }
 
@@ -270,6 +281,9 @@ CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpCo
                 takes_fp8(matrices, {.tokens = tokens, .top_k = top_k}, allowed, gpu)
                     ? bytes_of(GemmKernel::kGroupedFp8, tokens)
                     : 0});
+  chosen.defers_norms = static_cast<GemmKernel>(chosen.kernel) == GemmKernel::kGemv &&
+                        path == Path::kFused && call.dtype != DType::kFloat16 &&
+                        tokens <= DeferredNorm::kMaxTokens && !spec.gate.is_permuted();
   return chosen;
 }
 
@@ -296,11 +310,13 @@ void launch(const ExpertBank& weights, const ExpertCall& call, const CallPlan& p
                   .epilogue = down_epilogue(call, plan),
                   .intermediate = workspace.results,
                   .floats = static_cast<float*>(workspace.results.data),
-                  .y = call.y};
+                  .y = call.y,
+                  .norms = {.output = call.norms.output}};
   GemmParams gate_up{.x = x,
                      .epilogue = has_gate ? Epilogue::kActivate : Epilogue::kSquareRelu,
                      .activation = weights.activation,
-                     .intermediate = workspace.activations};
+                     .intermediate = workspace.activations,
+                     .norms = {.input = call.norms.input}};
   const Routing& routing = call.routing;
   if (static_cast<GemmKernel>(plan.kernel) == GemmKernel::kGroupedFp8) {
     // A row's scale needs the whole row, so the two GEMMs cannot run back to back.
@@ -354,16 +370,17 @@ void launch(const Gemm& op, const OpContext& context, const Gpu& gpu) {
   if (!prefers_skinny(op, context.batch_invariant)) {
     launch_projection(op.weights, call, plan(spec, call, context, gpu),
                       op.y_type == op.dtype ? Epilogue::kStore : Epilogue::kStoreFloat32, context,
-                      gpu);
+                      gpu, op.shares_input);
     return;
   }
   const Layout layout(spec);
   const SkinnyLaunch tiled = tile_skinny(layout, op.tokens, op.dtype, gpu);
+  if (tiled.is_wide) expect_none(op.norms);
   const GemmKernels kernels = kernels_for(spec.format, op.dtype);
   Launcher{gpu, context.stream}(tiled.is_wide ? kernels.skinny_wide : kernels.skinny_narrow,
                                 tiled.grid,
                                 {layout, WeightParts(op.weights), input_of(call, spec), op.tokens,
-                                 op.y, op.y_type, tiled.tile_m, tiled.tiling});
+                                 op.y, op.y_type, tiled.tile_m, tiled.tiling, op.norms});
 }
 
 std::size_t workspace_of(const UnpackedGemm& op, const Gpu& /*gpu*/) {

@@ -7,6 +7,7 @@
 // warps' sums are added in their order, so a token's bits do not depend on the batch. The first
 // weights are loaded before the PDL wait.
 
+#include "cuda/gemm/deferred_norm.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/warp_mma.cuh"
 
@@ -26,8 +27,10 @@ class SkinnyWarp {
   __device__ SkinnyWarp(const SkinnyParams& gemm, std::uint32_t stages, int tokens)
       : gemm_(gemm), stages_(stages), tokens_(tokens) {}
 
-  /// Leaves its partial sums in its stages, as [token][N-tile][row].
-  __device__ __forceinline__ void multiply() {
+  /// Leaves its partial sums in its stages, as [token][N-tile][row]. It calls `after_pdl_wait`
+  /// after the PDL wait.
+  template <class Callback>
+  __device__ __forceinline__ void multiply(const Callback& after_pdl_wait) {
     const int k_tiles = gemm_.layout.k_tiles;
     const int pipeline_k_tiles = tiling_.stages * SkinnyShape::kWarps;
     for_each_stage([&](std::uint32_t stage, int k_tile) {
@@ -38,6 +41,7 @@ class SkinnyWarp {
       if (k_tile < k_tiles) load_tokens(stage, k_tile);
       ptx::cp_async_commit();
     });
+    after_pdl_wait();
 
 #pragma unroll 1
     for (int k_tile = warp_, index = 0; k_tile < k_tiles; k_tile += SkinnyShape::kWarps) {
@@ -132,6 +136,7 @@ __global__ void __launch_bounds__(SkinnyShape::kWarps* kWarpSize,
   ptx::pdl_trigger();
 
   const Layout& layout = gemm.layout;
+  const int own_warp = warp_index();
   const int first_token = blockIdx.y * gemm.tile_m;
   const int tokens = min(gemm.tile_m, gemm.tokens - first_token);
   const int row = 2 * (blockIdx.x * kPairs + threadIdx.x % kPairs);
@@ -139,22 +144,40 @@ __global__ void __launch_bounds__(SkinnyShape::kWarps* kWarpSize,
   const auto stages_of = [&](int warp) {
     return ptx::shared_address(skinny_stages) + warp * gemm.tiling.stages * gemm.tiling.stage_bytes;
   };
-  if (gemm.x.vectorized && blockIdx.x == 0 && warp_index() == 0) {
+  if (gemm.x.vectorized && blockIdx.x == 0 && own_warp == 0) {
     ptx::prefetch_l2(row_of<X>(gemm.x, first_token), gemm.x.stride * sizeof(X));
   }
-  SkinnyWarp<Config, kIsWide>(gemm, stages_of(warp_index()), tokens).multiply();
+  // With norms, one block has all the tokens, and a warp for each.
+  static_assert(DeferredNorm::kMaxTokens <= std::min(kMmaTokens, SkinnyShape::kWarps));
+  constexpr bool kHasNorms = kDefersNorms<X> && !kIsWide;
+  const bool ends_in_norm = kHasNorms && gemm.norms.output;
+  __shared__ float input_scales[SkinnyShape::kWarps];
+  ResidualPair residual;
+  SkinnyWarp<Config, kIsWide>(gemm, stages_of(own_warp), tokens).multiply([&] {
+    if (ends_in_norm && threadIdx.x < tokens * kPairs)
+      residual.load(gemm.norms.output, threadIdx.x / kPairs, row);
+    if (!kHasNorms || own_warp >= tokens) return;
+    const float scale = inverse_rms(gemm.norms.input, own_warp);
+    if (lane_index() == 0) input_scales[own_warp] = scale;
+  });
   __syncthreads();
 
+  // Whole warps go through this loop.
 #pragma unroll 1
-  for (int at = threadIdx.x; at < tokens * kPairs; at += SkinnyShape::kWarps * kWarpSize) {
+  for (int own = threadIdx.x; own - lane_index() < tokens * kPairs;
+       own += SkinnyShape::kWarps * kWarpSize) {
+    const int at = min(own, tokens * kPairs - 1);
     float2 sum{};
 #pragma unroll
     for (int warp = 0; warp < SkinnyShape::kWarps; ++warp) {
       const float2 term = ptx::shared<float2>(stages_of(warp))[at];
       sum = {sum.x + term.x, sum.y + term.y};
     }
-    sum = scale_and_bias.apply(sum, {1, 1});
+    const float input_scale = kHasNorms ? input_scales[at / kPairs] : 1;
+    sum = scale_and_bias.apply(sum, {input_scale, input_scale});
     const int token = first_token + at / kPairs;
+    if (ends_in_norm) return residual.add<X, 1>(gemm.norms.output, token, row, sum, own == at);
+    if (own != at) return;
     gemm.y_type == DType::kFloat32 ? store<float>(gemm.y, layout.n, token, row, sum)
                                    : store<X>(gemm.y, layout.n, token, row, sum);
   }

@@ -1,11 +1,10 @@
-// A model's small operators: the embedding, RoPE, the penalties and sampling.
+// A model's small operators: the embedding, the penalties and sampling.
 
 #include "cuda/operators.h"
 #include "cuda/ops/groups.cuh"
 #include "ops/log_probs.h"
 #include "ops/norm.h"
 #include "ops/penalties.h"
-#include "ops/rope.h"
 #include "ops/sample.h"
 
 namespace switchglu::cuda {
@@ -18,26 +17,6 @@ struct EmbedVector {
 
   __device__ void operator()(int index) const { op.write<Codec>(index); }
 };
-
-constexpr int kRopeWarps = 8;
-
-/// A warp owns one head of one token.
-template <class X, int kMaxDim>
-__global__ void __launch_bounds__(kRopeWarps* kWarpSize)
-    rope_kernel(const __grid_constant__ RopeAppend op) {
-  ptx::pdl_trigger();
-  const int head = blockIdx.y * kRopeWarps + warp_index();
-  if (head >= op.all_heads()) return;
-  const RopeHead<CooperativeWarp, X, false, kMaxDim> rope(op, blockIdx.x, head);
-  ptx::pdl_wait();
-  rope.run();
-}
-
-KernelFn<RopeAppend> rope_kernel_for(DType dtype, int head_dim) {
-  return visit_max_dim(head_dim, [&]<int kMaxDim>(std::integral_constant<int, kMaxDim>) {
-    return visit_float(dtype, []<class X>(X) { return rope_kernel<X, kMaxDim>; });
-  });
-}
 
 /// A block owns one row of logits, here and in `sample_kernel`.
 template <class Op>
@@ -64,11 +43,6 @@ void launch(const Embedding& op, const OpContext& context, const Gpu& gpu) {
   });
 }
 
-void launch(const RopeAppend& op, const OpContext& context, const Gpu& gpu) {
-  const Grid grid{{op.count, ceil_div(op.all_heads(), kRopeWarps)}, {kRopeWarps * kWarpSize}};
-  Launcher{gpu, context.stream}(rope_kernel_for(op.cache.dtype, op.cache.heads.head_dim), grid, op);
-}
-
 void launch(const LogProbs& op, const OpContext& context, const Gpu& gpu) {
   Launcher{gpu, context.stream}(logits_kernel<LogProbs>, {{op.count}, {CooperativeBlock::kSize}},
                                 op);
@@ -84,9 +58,6 @@ void launch(const Sample& op, const OpContext& context, const Gpu& gpu) {
 }
 
 void prepare_decoder(const Gpu& gpu) {
-  for (const DType dtype : kFloatTypes) {
-    for (const int size : kRopeDims) prepare(rope_kernel_for(dtype, size), gpu);
-  }
   prepare(logits_kernel<LogProbs>, gpu);
   prepare(logits_kernel<Penalties>, gpu);
   prepare(sample_kernel, gpu);

@@ -45,6 +45,21 @@ struct CooperativeWarp {
   }
 };
 
+/// So many neighbouring lanes of a warp, which need not keep step with the others.
+template <int kLanes>
+struct CooperativeLanes {
+  static constexpr int kSize = kLanes;
+
+  __device__ static int rank() { return threadIdx.x % kSize; }
+  __device__ static float sum(float value) {
+    const unsigned lanes = ptx::kFullMask >> (kWarpSize - kSize) << (lane_index() - rank());
+#pragma unroll
+    for (int distance = 1; distance < kSize; distance *= 2)
+      value += __shfl_xor_sync(lanes, value, distance);
+    return value;
+  }
+};
+
 /// `max` and `sum` also work in a block of fewer warps.
 template <int kThreads>
 struct CooperativeThreads {

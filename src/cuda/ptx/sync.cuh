@@ -14,13 +14,16 @@ namespace switchglu::cuda::ptx {
 // 1. Every kernel has a thread that calls `pdl_wait`, which returns once the previous kernel has
 //    finished and its writes are visible. So when a kernel has finished, all before it have too.
 // 2. Before its `pdl_wait`, a thread writes no global memory. It reads only what no running kernel
-//    can be writing: weights, a model step's uploaded inputs, a recurrent state, and what rule 3
-//    allows. L2 prefetches are always safe, since other kernels' writes go through that cache.
+//    can be writing: weights, a model step's uploaded inputs, what earlier steps left in the cache,
+//    and what rule 3 allows. L2 prefetches are always safe, since other kernels' writes go through
+//    that cache.
 // 3. A kernel that triggers only after its wait vouches for everything before it, so the next
 //    kernel may read that early. The sort and a call's first GEMV vouch for the routing in this
 //    way, and `GemmParams::is_first` marks the GEMM that nobody has vouched to.
 // 4. A kernel that triggers before its wait vouches for nothing. A model's small operators do
 //    this, so that the next projection has its weights in shared memory before its input exists.
+// 5. A GEMV that `shares_input` with the one before reads that input on its word, and passes the
+//    word on with an early trigger. It waits only before it writes.
 //
 // Before Hopper these functions are empty, and the stream's order gives the same guarantees.
 
@@ -51,6 +54,29 @@ __device__ inline int load_acquire(const int* counter) {
   int count;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
   return count;
+}
+
+// A cluster's barrier, and the shared memory of its other blocks. Only Hopper launches clusters.
+
+__device__ inline void cluster_arrive() {
+#if SWITCHGLU_HOPPER
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
+
+__device__ inline void cluster_wait() {
+#if SWITCHGLU_HOPPER
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+/// Returns the same place in the shared memory of the cluster's block of that `rank`.
+template <class T>
+__device__ T* in_cluster_block(T* pointer, [[maybe_unused]] int rank) {
+#if SWITCHGLU_HOPPER
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+#endif
+  return pointer;
 }
 
 // Named barriers. Each of the `threads` either waits there or only arrives.

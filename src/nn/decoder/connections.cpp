@@ -94,6 +94,12 @@ void PreNorm::forward(const Forward& pass, const Residual& residual, const int* 
                       .y = residual.x});
 }
 
+DeferredNorm PreNorm::deferred(const Residual& residual) const {
+  if (columns_ % DeferredNorm::kRunColumns != 0) return {};
+  return {residual.values, columns_,   result_scale_,   weights_.array(0),
+          epsilon_,        residual.x, residual.squares};
+}
+
 Sandwich::Sandwich(const Loader& loader, int number, Device device)
     : columns_(loader.spec().hidden_size),
       epsilon_(loader.spec().norm_epsilon),

@@ -21,6 +21,8 @@ class PreNorm {
 
   [[nodiscard]] static std::size_t workspace_bytes(const Forward& /*pass*/) { return 0; }
   void forward(const Forward& pass, const Residual& residual, const int* rows) const;
+  /// Returns the same as work for the GEMMs on both sides, or nothing if they cannot do it.
+  [[nodiscard]] DeferredNorm deferred(const Residual& residual) const;
   [[nodiscard]] const PartWeights& weights() const { return weights_; }
 
  private:

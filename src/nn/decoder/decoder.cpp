@@ -29,6 +29,8 @@ struct Decoder::Workspace {
     const std::int64_t streams = std::int64_t{pass.batch.tokens} * spec.streams;
     residual.values = arena.take<float>(streams * spec.hidden_size);
     if (spec.low_rank > 0) residual.injections = arena.take<float>(streams);
+    residual.squares =
+        arena.take<float>(DeferredNorm::kMaxTokens * spec.hidden_size / DeferredNorm::kRunColumns);
     for (void** array : {&residual.x, &residual.y})
       *array = pass.take_rows(arena, spec.hidden_size);
     if (spec.residual != ModelSpec::Residual::kSandwich) return;
@@ -173,6 +175,16 @@ std::size_t Decoder::workspace_bytes(const Forward& pass) const {
   return Workspace(spec_, pass).arena.used() + bytes;
 }
 
+/// The connection to the head picks its rows, so it always has a launch of its own.
+DeferredNorm Decoder::deferred_norm(const Forward& pass, int number,
+                                    const Residual& residual) const {
+  if (pass.batch.tokens > DeferredNorm::kMaxTokens || number >= 2 * std::ssize(layers_)) return {};
+  const auto* norm = std::get_if<PreNorm>(&connections_[number]);
+  if (norm == nullptr || layers_[number / 2].ngrams) return {};
+  return layers_[(number - 1) / 2].feed_forward.defers_norms(pass) ? norm->deferred(residual)
+                                                                   : DeferredNorm{};
+}
+
 void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   const Batch& batch = pass.batch;
   Workspace workspace(spec_, pass);
@@ -182,8 +194,12 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   const std::byte* ngrams = batch.ngrams;
   const auto count = static_cast<int>(layers_.size());
   const auto connect = [&](int number, const int* rows = nullptr) {
-    std::visit([&](const auto& each) { each.forward(parts, residual, rows); },
-               connections_[number]);
+    residual.norms = {std::exchange(residual.norms.output, {}),
+                      deferred_norm(parts, number + 1, residual)};
+    if (!residual.norms.input) {
+      std::visit([&](const auto& each) { each.forward(parts, residual, rows); },
+                 connections_[number]);
+    }
     residual.has_result = true;
   };
   const auto first_weights = [&](int index) {

@@ -72,6 +72,9 @@ class Decoder {
   Decoder(const Checkpoint& checkpoint, const Loader& loader, const ModelOptions& options);
 
   void load_embedding_and_head(const Loader& loader);
+  /// Returns a connection as work for the parts on both sides, or nothing if it runs by itself.
+  [[nodiscard]] DeferredNorm deferred_norm(const Forward& pass, int number,
+                                           const Residual& residual) const;
   /// Calls `visit(part)` for each part that has `PartWeights`.
   template <class Visit>
   void for_each_part(const Visit& visit) const;

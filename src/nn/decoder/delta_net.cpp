@@ -86,7 +86,8 @@ void DeltaNet::forward(const Forward& pass, const State& state, const Residual& 
   const auto columns = [&](int first) { return input.columns(pass, workspace.projected, first); };
   const int b = heads.channels() + heads.value_size();
 
-  input.forward(rest, residual.x, workspace.projected, &output.first());
+  input.forward(rest, residual.x, workspace.projected, &output.first(),
+                {.input = residual.norms.input});
   rest.run(GatedDeltaRule{.heads = heads,
                           .dtype = pass.dtype,
                           .segments = pass.batch.segments(),
@@ -105,7 +106,7 @@ void DeltaNet::forward(const Forward& pass, const State& state, const Residual& 
                           .gate_is_sigmoid = spec_.gate_is_sigmoid,
                           .states = state.recurrent,
                           .y = workspace.y});
-  output.forward(rest, workspace.y, residual.y, next);
+  output.forward(rest, workspace.y, residual.y, next, {.output = residual.norms.output});
 }
 
 }  // namespace switchglu::nn

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/rearrange.h"
+
 namespace switchglu::nn {
 
 FeedForward::FeedForward(const StoredFeedForward& stored, Device device) {
@@ -9,7 +11,12 @@ FeedForward::FeedForward(const StoredFeedForward& stored, Device device) {
     mlp_buffer_ = pack(Experts::contents_of(*stored.mlp), {.device = device});
     mlp_.emplace(mlp_buffer_.matrices, nullptr, stored.mlp->activation, device);
   }
-  if (stored.moe) moe_.emplace(*stored.moe, LoadOptions{.device = device});
+  if (!stored.moe) return;
+  // llama.cpp's converter widens every router to float32, which takes twice as long to multiply.
+  StoredBlock block = *stored.moe;
+  block.router = narrowed(block.router);
+  if (block.shared_gate) block.shared_gate = narrowed(*block.shared_gate);
+  moe_.emplace(block, LoadOptions{.device = device});
 }
 
 std::pair<Plan, CallShape> FeedForward::explain(const Forward& pass, std::int64_t tokens) const {
@@ -27,18 +34,23 @@ std::pair<Plan, CallShape> FeedForward::explain(const Forward& pass, std::int64_
   return {words, shape};
 }
 
+bool FeedForward::defers_norms(const Forward& pass) const {
+  return moe_ && !mlp_ &&
+         moe_->defers_norms(moe_->plan(pass.batch.tokens, pass.dtype, pass.context));
+}
+
 /// A step is within one of the MoE's chunks.
 void FeedForward::forward(const Forward& pass, int layer, const Residual& residual) const {
   const int tokens = pass.batch.tokens;
   if (moe_) {
     const bool is_beside = mlp_.has_value();
     const Moe::Plan plan = moe_->plan(tokens, pass.dtype, pass.context);
-    const TopKOutput routing =
-        moe_->route(is_beside ? residual.router_x : residual.x, tokens, plan, pass.context);
+    const TopKOutput routing = moe_->route(is_beside ? residual.router_x : residual.x, tokens, plan,
+                                           pass.context, residual.norms.input);
     if (pass.observer != nullptr) pass.observer->routed(layer, routing, tokens);
     pass.begin(Observer::Stage::kExperts, layer);
     moe_->apply(is_beside ? residual.experts_x : residual.x, tokens,
-                is_beside ? residual.experts_y : residual.y, plan, pass.context);
+                is_beside ? residual.experts_y : residual.y, plan, pass.context, residual.norms);
   } else {
     pass.begin(Observer::Stage::kExperts, layer);
   }

@@ -17,6 +17,8 @@ class FeedForward {
 
   /// Returns the plan of the MoE, or else of the MLP, with the workspace that both need.
   [[nodiscard]] std::pair<Plan, CallShape> explain(const Forward& pass, std::int64_t tokens) const;
+  /// Returns whether the pass's GEMMs can take over the norms before and after this.
+  [[nodiscard]] bool defers_norms(const Forward& pass) const;
   void forward(const Forward& pass, int layer, const Residual& residual) const;
 
   [[nodiscard]] const std::optional<Moe>& moe() const { return moe_; }

@@ -68,6 +68,7 @@ struct Batch {
   int tile_count = 0;
   int decode_tokens = 0;  ///< sequences with one new token, ahead of any with more
   int logit_count = 0;
+  ShortTiles short_tiles = {};
   int* ids = nullptr;
   Segment* segment_list = nullptr;
   int* token_segments = nullptr;
@@ -135,6 +136,8 @@ struct Residual {
   void *experts_x = nullptr, *experts_y = nullptr, *router_x = nullptr;
   float* injections = nullptr;  ///< [token][stream]: what each stream will take of y
   bool has_result = false;      ///< whether y still has to be added
+  DeferredNorms norms = {};     ///< that the part takes over from the connections around it
+  float* squares = nullptr;     ///< for those
 };
 
 }  // namespace switchglu::nn

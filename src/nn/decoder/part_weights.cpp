@@ -30,10 +30,13 @@ std::size_t Linear::workspace_bytes(const Forward& pass) const {
   return bytes;
 }
 
-void Linear::forward(const Forward& pass, const void* x, void* y, const PackedMatrix* next) const {
+void Linear::forward(const Forward& pass, const void* x, void* y, const PackedMatrix* next,
+                     const DeferredNorms& norms) const {
   auto* to = static_cast<std::byte*>(y);
   for (const PackedMatrix& matrix : matrices_) {
-    run_gemm(pass.backend, {matrix, pass.batch.tokens, pass.dtype, x, to, pass.dtype, next},
+    const bool shares_input = &matrix != &first();
+    run_gemm(pass.backend,
+             {matrix, pass.batch.tokens, pass.dtype, x, to, pass.dtype, next, norms, shares_input},
              pass.context);
     to += result_bytes(pass, matrix);
   }

@@ -18,8 +18,10 @@ class Linear {
   [[nodiscard]] int outputs() const;
   [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
 
-  /// `next` are the weights that will be read next, as a prefetch hint.
-  void forward(const Forward& pass, const void* x, void* y, const PackedMatrix* next) const;
+  /// `next` are the weights that will be read next, as a prefetch hint. Only a lone matrix can end
+  /// in a norm.
+  void forward(const Forward& pass, const void* x, void* y, const PackedMatrix* next,
+               const DeferredNorms& norms = {}) const;
   /// Returns the outputs from number `first` on in what `forward` wrote, to their GEMM's last.
   [[nodiscard]] Strided columns(const Forward& pass, const void* y, int first) const;
 

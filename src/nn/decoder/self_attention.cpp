@@ -57,8 +57,7 @@ struct SelfAttention::Workspace {
       : arena(pass.context.workspace),
         projected(pass.take_rows(arena, part.weights_.linear(kInput).outputs())),
         queries(pass.take_rows(arena, part.spec_.query_size())),
-        // Only the gates are still needed once the queries and the cache have been written.
-        y(part.spec_.has_output_gate ? pass.take_rows(arena, part.spec_.query_size()) : projected) {
+        y(pass.take_rows(arena, part.spec_.query_size())) {
     if (const auto& index = part.spec_.index) {
       index_queries = pass.take_rows(arena, std::int64_t{index->heads} * index->head_dim);
       places = arena.take<int>(std::int64_t{pass.batch.tokens} * (index->budget + 1));
@@ -119,18 +118,20 @@ void SelfAttention::forward(const Forward& pass, const State& state, const Resid
   const Paging& paging = spec_.slides() ? batch.windowed : batch.full;
   const KvCache cache{spec_.heads, pass.dtype, state.pages};
 
-  input.forward(rest, residual.x, workspace.projected, &output.first());
-  rest.run(RopeAppend{.cache = cache,
-                      .parts = {{columns(0), weights_.array(kQNorm), spec_.has_output_gate ? 2 : 1},
-                                {columns(keys), weights_.array(kKNorm)},
-                                {columns(values), weights_.array(kVNorm)}},
-                      .norms_each_head = spec_.qk_norm == QkNorm::kEachHead,
-                      .epsilon = epsilon_,
-                      .clip = spec_.clip,
-                      .rotary = pass.ropes[spec_.rope],
-                      .count = batch.tokens,
-                      .tokens = paging.positions,
-                      .queries = workspace.queries});
+  input.forward(rest, residual.x, workspace.projected, &output.first(),
+                {.input = residual.norms.input});
+  const RopeAppend append{
+      .cache = cache,
+      .parts = {{columns(0), weights_.array(kQNorm), spec_.has_output_gate ? 2 : 1},
+                {columns(keys), weights_.array(kKNorm)},
+                {columns(values), weights_.array(kVNorm)}},
+      .norms_each_head = spec_.qk_norm == QkNorm::kEachHead,
+      .epsilon = epsilon_,
+      .clip = spec_.clip,
+      .rotary = pass.ropes[spec_.rope],
+      .count = batch.tokens,
+      .tokens = paging.positions,
+      .queries = workspace.queries};
   KeySelection selection;
   if (spec_.index) {
     const SelectKeys select = select_keys(pass, workspace, state.index_keys);
@@ -151,8 +152,10 @@ void SelfAttention::forward(const Forward& pass, const State& state, const Resid
                      .queries = workspace.queries,
                      .y = workspace.y,
                      .gates = spec_.has_output_gate ? columns(spec_.heads.head_dim) : Strided{},
-                     .selection = selection});
-  output.forward(rest, workspace.y, residual.y, next);
+                     .selection = selection,
+                     .short_tiles = batch.short_tiles,
+                     .append = &append});
+  output.forward(rest, workspace.y, residual.y, next, {.output = residual.norms.output});
 }
 
 }  // namespace switchglu::nn
