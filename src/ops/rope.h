@@ -74,6 +74,7 @@ template <class Group, class X, bool kTransposesKeys, int kMaxDim>
 class RopeHead {
   static constexpr int kPerThread = kMaxDim / 2 / Group::kSize;
   using Pair = Rotary::Pair;
+  using Columns = Rotary::Columns;
   enum Kind : std::uint8_t { kQuery, kKey, kValue };
 
  public:
@@ -82,13 +83,15 @@ class RopeHead {
         token_(token),
         kind_(head < heads_.num_heads
                   ? kQuery
-                  : static_cast<Kind>(kKey + (head - heads_.num_heads) / heads_.num_kv_heads)),
-        head_(kind_ == kQuery ? head : (head - heads_.num_heads) % heads_.num_kv_heads) {
-    for_each([&](int index, int pair) {
-      cos_sin_[index] =
-          kind_ == kValue ? Rotary::CosSin{1, 0} : op.rotary.angle(token_slot_.position, pair);
-      weights_[index] = part_.norm == nullptr ? Pair{1, 1} : read(part_.norm, head_, pair);
+                  : (head < heads_.num_heads + heads_.num_kv_heads ? kKey : kValue)),
+        head_(kind_ == kQuery ? head
+                              : head - heads_.num_heads - (kind_ - kKey) * heads_.num_kv_heads) {
+    for_each([&](int index, int pair, bool /*exists*/) {
+      columns_[index] = op.rotary.columns_of(pair, heads_.head_dim);
+      cos_sin_[index] = op.rotary.angle(token_slot_.position, kind_ == kValue ? half_ : pair);
+      weights_[index] = {1, 1};
     });
+    if (part_.norm != nullptr) read(weights_, part_.norm + head_ * heads_.head_dim);
   }
 
   SWITCHGLU_INLINE void run() const {
@@ -100,18 +103,20 @@ class RopeHead {
   /// Calls `store(column, value)` with this thread's results, and writes nothing itself.
   template <class Store>
   SWITCHGLU_INLINE void run(const Store& store) const {
-    const X* row = part_.x.template row<X>(token_);
-    std::array<Pair, kPerThread> values{};
-    for_each(
-        [&](int index, int pair) { values[index] = read(row, head_ * part_.head_step, pair); });
-    const float factor = part_.norm == nullptr ? 1 : inverse_rms_of(row, values);
-    for_each([&](int index, int pair) {
-      const float low = clipped(values[index].low * factor * weights_[index].low);
-      const float high = clipped(values[index].high * factor * weights_[index].high);
-      const Pair rotated = cos_sin_[index].rotate({low, high});
-      const Rotary::Columns columns = op_.rotary.columns_of(pair, heads_.head_dim);
-      store(columns.low, from_float<X>(rotated.low));
-      store(columns.high, from_float<X>(rotated.high));
+    Pairs values{};
+    read(values, row_ + head_ * part_.head_step * heads_.head_dim);
+    const float factor = part_.norm == nullptr ? 1 : inverse_rms_of(values);
+    for_each([&](int index, int /*pair*/, bool /*exists*/) {
+      values[index] = {values[index].low * factor * weights_[index].low,
+                       values[index].high * factor * weights_[index].high};
+    });
+    if (op_.clip > 0) {
+      for (Pair& pair : values) pair = {clipped(pair.low), clipped(pair.high)};
+    }
+    for_each([&](int index, int /*pair*/, bool exists) {
+      const Pair rotated = cos_sin_[index].rotate(values[index]);
+      if (exists) store(columns_[index].low, from_float<X>(rotated.low));
+      if (exists) store(columns_[index].high, from_float<X>(rotated.high));
     });
   }
 
@@ -120,46 +125,52 @@ class RopeHead {
     if (kind_ == kQuery)
       return static_cast<X*>(op_.queries) + (token_ * heads_.num_heads + head_) * heads_.head_dim;
     const int slot = token_slot_.position % kPageTokens;
-    if (kind_ == kValue)
-      return op_.cache.values<X>(token_slot_.page, head_) + slot * heads_.head_dim;
+    const bool is_transposed = kTransposesKeys && kind_ == kKey;
     return op_.cache.keys<X>(token_slot_.page, head_) +
-           slot * (kTransposesKeys ? 1 : heads_.head_dim);
+           ((kind_ - kKey) * op_.cache.tile_elements() +
+            slot * (is_transposed ? 1 : heads_.head_dim));
   }
 
  private:
+  using Pairs = std::array<Pair, kPerThread>;
+
+  /// Calls `visit(index, pair, exists)`. In a group, the last pair stands in for any past the head,
+  /// since a branch would keep the loads from being in flight together.
   template <class Visit>
   SWITCHGLU_INLINE void for_each(const Visit& visit) const {
-    for (int index = 0; index < kPerThread; ++index) {
-      if (const int pair = index * Group::kSize + Group::rank(); pair < half_) visit(index, pair);
+    for (int index = 0; index < (Group::kSize == 1 ? half_ : kPerThread); ++index) {
+      const int pair = index * Group::kSize + Group::rank();
+      visit(index, std::min(pair, half_ - 1), pair < half_);
     }
   }
 
   template <class T>
-  [[nodiscard]] SWITCHGLU_INLINE Pair read(const T* row, int head, int pair) const {
-    const T* at = row + head * heads_.head_dim;
-    const Rotary::Columns columns = op_.rotary.columns_of(pair, heads_.head_dim);
-    return {to_float(at[columns.low]), to_float(at[columns.high])};
+  SWITCHGLU_INLINE void read(Pairs& pairs, const T* head) const {
+    for_each([&](int index, int /*pair*/, bool /*exists*/) {
+      pairs[index] = {to_float(head[columns_[index].low]), to_float(head[columns_[index].high])};
+    });
   }
 
-  [[nodiscard]] SWITCHGLU_INLINE float inverse_rms_of(
-      const X* row, const std::array<Pair, kPerThread>& values) const {
+  [[nodiscard]] SWITCHGLU_INLINE float inverse_rms_of(const Pairs& values) const {
     float squares = 0;
     int columns = heads_.head_dim;
     if (op_.norms_each_head) {
-      for (const auto& [low, high] : values) squares += low * low + high * high;
+      for_each([&](int index, int /*pair*/, bool exists) {
+        const auto [low, high] = values[index];
+        squares += exists ? low * low + high * high : 0;
+      });
     } else {
       columns *= kind_ == kQuery ? heads_.num_heads : heads_.num_kv_heads;
       for (int i = Group::rank(); i < columns; i += Group::kSize) {
-        squares += to_float(row[i]) * to_float(row[i]);
+        squares += to_float(row_[i]) * to_float(row_[i]);
       }
     }
-    return 1 / sqrtf(Group::sum(squares) / static_cast<float>(columns) + op_.epsilon);
+    return inverse_rms(Group::sum(squares), columns, op_.epsilon);
   }
 
   /// NaN passes through.
   [[nodiscard]] SWITCHGLU_INLINE float clipped(float value) const {
-    const float clip = op_.clip;
-    return clip > 0 && fabsf(value) > clip ? copysignf(clip, value) : value;
+    return fabsf(value) > op_.clip ? copysignf(op_.clip, value) : value;
   }
 
   const RopeAppend& op_;
@@ -169,9 +180,11 @@ class RopeHead {
   const Kind kind_;
   const int head_;  ///< among the queries, the keys or the values
   const RopeAppend::Part& part_ = op_.parts[kind_];
+  const X* row_ = part_.x.template row<X>(token_);
   const RopeAppend::Token token_slot_ = op_.tokens[token_];
+  std::array<Columns, kPerThread> columns_{};
   std::array<Rotary::CosSin, kPerThread> cos_sin_{};
-  std::array<Pair, kPerThread> weights_{};
+  Pairs weights_{};
 };
 
 /// The values of `kMaxDim`. Smaller heads need fewer registers.

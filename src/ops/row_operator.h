@@ -46,6 +46,15 @@ concept VectorOperator = RowOperator<Op> && requires(const Op& op) {
   { Op::kMaxColumns } -> std::convertible_to<int>;
 };
 
+/// Returns 1 / sqrt(squares / count + epsilon), on a GPU to a few units in the last place.
+SWITCHGLU_INLINE float inverse_rms(float squares, int count, float epsilon) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(__fdividef(squares, count) + epsilon);
+#else
+  return 1 / sqrtf(squares / static_cast<float>(count) + epsilon);
+#endif
+}
+
 SWITCHGLU_INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 SWITCHGLU_INLINE float silu(float x) { return x * sigmoid(x); }
 

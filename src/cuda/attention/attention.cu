@@ -38,10 +38,14 @@ __global__ void __launch_bounds__(kRopeHeads* rope_lanes(kMaxDim))
   rope.run();
 }
 
-/// A warp merges the splits of some columns of one head of one token.
+constexpr int kMergeThreads = 128;
+
+/// A block merges the splits of some columns of one head of one token. Neighbouring lanes, of which
+/// there are a power of two, each load one split of the same four columns.
 template <class X>
-__global__ void __launch_bounds__(kWarpSize)
+__global__ void __launch_bounds__(kMergeThreads)
     merge_kernel(const __grid_constant__ AttentionParams params) {
+  static_assert(kMaxSplits <= kWarpSize);
   const Attention& attention = params.attention;
   const Heads& heads = attention.cache.heads;
   ptx::pdl_trigger();
@@ -51,17 +55,30 @@ __global__ void __launch_bounds__(kWarpSize)
     const int position = attention.selection.packed_position(attention.tiles[token].position);
     count = KeySplits(attention, position, position, params.tile_keys, count).count();
   }
+  const int shift = 32 - __clz(params.splits - 1);
+  const int split = threadIdx.x & ((1 << shift) - 1);
+  const int column = 4 * ((blockIdx.z * kMergeThreads + threadIdx.x) >> shift);
   const int head = blockIdx.x;
-  const int stride = partial_floats(heads.head_dim);
-  const float* first =
-      params.partials + (blockIdx.y * heads.num_heads + head) * params.splits * stride;
-  const int column = 4 * (blockIdx.z * kWarpSize + threadIdx.x);
+  const int number = (blockIdx.y * heads.num_heads + head) * params.splits + split;
+  const float* from = params.partials + number * partial_floats(heads.head_dim);
   ptx::pdl_wait();
-  if (column >= heads.head_dim) return;
-  Partial all = count <= 8
-                    ? Partial::merge<8>(first, stride, count, heads.head_dim, column)
-                    : Partial::merge<kMaxSplits>(first, stride, count, heads.head_dim, column);
-  all.finish<X>(attention, token, head, column);
+
+  Partial own;
+  if (split < count && column < heads.head_dim) own = Partial::load(from, heads.head_dim, column);
+  Partial all{{}, own.top};
+  const auto other = [](float value, int lane) {
+    return __shfl_xor_sync(ptx::kFullMask, value, lane);
+  };
+#pragma unroll 1
+  for (int lane = 1; lane < params.splits; lane *= 2)
+    all.top = fmaxf(all.top, other(all.top, lane));
+  all.add_lower(own);
+#pragma unroll 1
+  for (int lane = 1; lane < params.splits; lane *= 2) {
+    for (float* sum : {&all.sums.x, &all.sums.y, &all.sums.z, &all.sums.w, &all.total})
+      *sum += other(*sum, lane);
+  }
+  if (split == 0 && column < heads.head_dim) all.finish<X>(attention, token, head, column);
 }
 
 using enum AttentionKind;
@@ -174,12 +191,14 @@ class AttentionLaunches {
     const int head_dim = heads_.head_dim <= 64 ? 64 : Shape::kMaxHeadDim;
     const bool is_deep = passes > 2 * splits && blocks <= gpu_.sm_count &&
                          !(is_clustered && splits > 2) &&
-                         Shape::shared_bytes(head_dim, Shape::kMaxStages) <= gpu_.shared_bytes;
+                         Shape::shared_bytes(head_dim, Shape::kMaxStages) < gpu_.shared_bytes;
     const ShortTilesParams params{{.attention = op_,
                                    .first_tile = first_tile,
                                    .splits = splits,
                                    .partials = is_clustered ? nullptr : partials_},
                                   *op_.append,
+                                  Divisor(heads_.group()),
+                                  Divisor(splits),
                                   is_deep ? Shape::kMaxStages : 1};
     launcher_((head_dim == 64 ? short_tiles_kernel_for<64>
                               : short_tiles_kernel_for<Shape::kMaxHeadDim>)(dtype_),
@@ -203,8 +222,10 @@ class AttentionLaunches {
 
   void merge(const AttentionParams& params, int tokens) const {
     if (params.splits == 1) return;
+    const auto threads =
+        static_cast<int>(heads_.head_dim / 4 * std::bit_ceil<unsigned>(params.splits));
     launcher_(merge_kernel_for(dtype_),
-              {{heads_.num_heads, tokens, ceil_div(heads_.head_dim, 4 * kWarpSize)}, {kWarpSize}},
+              {{heads_.num_heads, tokens, ceil_div(threads, kMergeThreads)}, {kMergeThreads}},
               params);
   }
 

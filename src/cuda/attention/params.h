@@ -8,8 +8,9 @@
 namespace switchglu::cuda {
 
 /// A *partial* is a row's attention over some of its positions: the head's unnormalized outputs,
-/// and then the largest logit and the sum of the exponentials.
-constexpr int partial_floats(int head_dim) { return head_dim + 4; }
+/// and then the largest logit and the sum of the exponentials. The padding spreads rows over the
+/// banks.
+constexpr int partial_floats(int head_dim) { return head_dim + 8; }
 
 struct AttentionParams {
   Attention attention;

@@ -14,6 +14,9 @@
 // Every block makes its own queries in shared memory, and split 0 also the new keys and values. The
 // warps' partials are merged in shared memory. A few splits form a cluster, and merge theirs
 // through distributed shared memory. More splits leave that to the merge kernel.
+//
+// With so few warps on an SM, each instruction after the PDL wait costs about 3 ns, and a division
+// is 30 of them.
 
 #include "cuda/attention/softmax.cuh"
 #include "cuda/ops/groups.cuh"
@@ -22,9 +25,22 @@
 
 namespace switchglu::cuda {
 
+/// Divides numbers below 2^15 by multiplying, like CUTLASS's `FastDivmod`.
+struct Divisor {
+  explicit Divisor(int divisor)
+      : value(divisor), multiplier(ceil_div(1U << 31, static_cast<unsigned>(divisor))) {}
+
+  __device__ int quotient(int number) const { return __umulhi(2 * number, multiplier); }
+  __device__ int remainder(int number) const { return number - quotient(number) * value; }
+
+  int value;
+  unsigned multiplier;
+};
+
 struct ShortTilesParams {
   AttentionParams splits;
   RopeAppend append;
+  Divisor group, split_count;
   int stages = 1;  ///< of each warp
 };
 
@@ -64,20 +80,21 @@ class ShortTileAttention {
   static constexpr int kPartialFloats = partial_floats(kHeadDim);
   static constexpr int kRowThreads = kHeadDim / 4;  // that merge a row
   static_assert(kWarpRows * kPartialFloats * 4 <= kStageBytes, "partials take a stage's place");
-  static_assert(Shape::shared_bytes(kHeadDim, 1) <= 99 << 10, "every card has this much");
+  static_assert(Shape::shared_bytes(kHeadDim, 1) < 98 << 10, "every card has this much");
 
  public:
-  __device__ ShortTileAttention(const ShortTilesParams& params, std::uint32_t shared)
-      : params_(params), queries_(shared) {}
+  __device__ ShortTileAttention(const ShortTilesParams& params, std::uint32_t shared,
+                                std::uint32_t barrier)
+      : params_(params), queries_(shared), barrier_(barrier) {}
 
   __device__ __forceinline__ void run() {
     if (rows_ <= 0) return;
-    if (is_clustered_) ptx::cluster_arrive();  // The others then know that this block has started.
     const int step = splits_ * Shape::kWarps * kKeys;
-    int start = attention_.window_start(attention_.position_of(tile_, first_row_)) / kKeys * kKeys +
+    int start = attention_.window_start(position_of(0)) / kKeys * kKeys +
                 (warp_ * splits_ + split_) * kKeys;
     for (int i = 0; i < params_.stages; ++i)
       load(stage(warp_, i), start + i * step, page_of(start + i * step));
+    if (is_clustered_) expect_partials();
     rotate_heads();
 
 #pragma unroll 1
@@ -99,7 +116,7 @@ class ShortTileAttention {
 
  private:
   __device__ std::uint32_t stage(int warp, int index) const {
-    return queries_ + Shape::stages_start(kHeadDim) + (warp * params_.stages + index) * kStageBytes;
+    return queries_ + Shape::stages_start(kHeadDim) + (index * Shape::kWarps + warp) * kStageBytes;
   }
 
   __device__ int page_of(int position) const {
@@ -132,10 +149,12 @@ class ShortTileAttention {
   /// Half a warp takes each head of the queries, and of any new keys and values.
   __device__ __forceinline__ void rotate_heads() const {
     using Group = CooperativeLanes<kWarpSize / 2>;
+#pragma unroll 1
     for (int at = 16 * threadIdx.x; at < Shape::partials_start(kHeadDim);
          at += 16 * Shape::kThreads)
       *ptx::shared<uint4>(queries_ + at) = make_uint4(0, 0, 0, 0);
     __syncthreads();
+    if (is_clustered_) ptx::cluster_wait();
     const int count = rows_ + (split_ == 0 ? 2 * tile_.count : 0);
 #pragma unroll 1
     for (int i = threadIdx.x / Group::kSize; i < count; i += Shape::kThreads / Group::kSize) {
@@ -154,7 +173,8 @@ class ShortTileAttention {
         if (!is_query && first_row_ == 0) cached[column] = value;
       });
     }
-    ptx::pdl_wait();
+    // Were the next GEMM to start while the last still runs, its blocks would be placed unevenly.
+    ptx::pdl_wait_and_trigger();
     __syncthreads();
   }
 
@@ -188,41 +208,58 @@ class ShortTileAttention {
     }
   }
 
-  // These take the number of a row within the block.
-  __device__ int token_of(int row) const {
-    return tile_.first + (first_row_ + row) / heads_.group();
+  // These take the number of a row within the block. The last stands in for any past it.
+  __device__ int position_of(int row) const {
+    return tile_.position + params_.group.quotient(first_row_ + min(row, rows_ - 1));
   }
-  __device__ int head_of(int row) const { return attention_.head_of(kv_head_, first_row_ + row); }
+  __device__ int token_of(int row) const {
+    return tile_.first + params_.group.quotient(first_row_ + row);
+  }
+  __device__ int head_of(int row) const {
+    return kv_head_ * params_.group.value + params_.group.remainder(first_row_ + row);
+  }
 
-  /// Block `row % splits` merges a row. Returns where it gathers that row's partials.
-  __device__ float* gathered(int row) const {
-    return ptx::shared<float>(queries_ + Shape::partials_start(kHeadDim)) +
-           (row & -splits_) * kPartialFloats;
+  /// In a cluster, block `row % splits` merges a row. Returns where it gathers the row's partials.
+  __device__ std::uint32_t gathered(int row) const {
+    return queries_ + Shape::partials_start(kHeadDim) + (row & -splits_) * kPartialFloats * 4;
+  }
+
+  __device__ void expect_partials() const {
+    if (threadIdx.x == 0) {
+      const int partials = (rows_ - split_ + splits_ - 1) & -splits_;
+      ptx::mbarrier_init(barrier_, 1);
+      ptx::mbarrier_arrive_expect_tx(barrier_, partials * (kRowThreads + 1) * sizeof(float4));
+    }
+    __syncwarp();
+    ptx::cluster_arrive();
   }
 
   __device__ __forceinline__ void merge_warps() const {
+    const auto partial = [&](int warp, int row) {
+      return ptx::shared<float>(stage(warp, 0)) + row * kPartialFloats;
+    };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = lane_ / 4 + 8 * half;
-      const float total = softmax_.total(half);
-      float* to = ptx::shared<float>(stage(warp_, 0)) + row * kPartialFloats;
-      if (row < rows_) softmax_.store_partial(half, total, to, kHeadDim, 0);
+      if (8 * half >= rows_) break;
+      softmax_.store_partial(half, softmax_.total(half), partial(warp_, lane_ / 4 + 8 * half),
+                             kHeadDim, 0);
     }
     __syncthreads();
-    if (is_clustered_) ptx::cluster_wait();
-    if (column_ >= heads_.head_dim) return;
+#pragma unroll 1
     for (int row = threadIdx.x / kRowThreads; row < rows_; row += Shape::kThreads / kRowThreads) {
-      Partial all = Partial::merge<Shape::kWarps>(
-          ptx::shared<float>(stage(0, 0)) + row * kPartialFloats, params_.stages * kStageBytes / 4,
-          Shape::kWarps, kHeadDim, column_);
+      Partial all = Partial::merge<Shape::kWarps>(partial(0, row), kStageBytes / 4, Shape::kWarps,
+                                                  kHeadDim, column_);
       if (is_clustered_) {
-        float* to = ptx::in_cluster_block(gathered(row), row & (splits_ - 1));
-        all.store(to + split_ * kPartialFloats, kHeadDim, column_);
+        const int owner = row & (splits_ - 1);
+        const std::uint32_t to = gathered(row) + split_ * kPartialFloats * 4;
+        ptx::store_in_cluster(owner, to + column_ * 4, all.sums, barrier_);
+        if (column_ == 0)
+          ptx::store_in_cluster(owner, to + kHeadDim * 4, {all.top, all.total}, barrier_);
+      } else if (column_ >= heads_.head_dim) {
+        return;
       } else if (splits_ > 1) {
-        const int number =
-            ((token_of(row) - params_.splits.first_tile) * heads_.num_heads + head_of(row)) *
-                splits_ +
-            split_;
+        const int token = token_of(row) - params_.splits.first_tile;
+        const int number = (token * heads_.num_heads + head_of(row)) * splits_ + split_;
         all.store(params_.splits.partials + number * partial_floats(heads_.head_dim),
                   heads_.head_dim, column_);
       } else {
@@ -233,40 +270,43 @@ class ShortTileAttention {
 
   __device__ __forceinline__ void merge_cluster() const {
     const int row = threadIdx.x / kRowThreads * splits_ + split_;
-    ptx::cluster_arrive();
-    const int token = token_of(row);
-    const int head = head_of(row);
-    ptx::cluster_wait();
     if (row >= rows_ || column_ >= heads_.head_dim) return;
-    Partial::merge<Shape::kMaxClusterBlocks>(gathered(row), kPartialFloats, splits_, kHeadDim,
-                                             column_)
-        .template finish<X>(attention_, token, head, column_);
+    constexpr int kAll = Shape::kMaxClusterBlocks;
+    const float* first = ptx::shared<float>(gathered(row));
+    ptx::mbarrier_wait(barrier_, 0);
+    Partial all = splits_ == kAll
+                      ? Partial::merge<kAll>(first, kPartialFloats, kAll, kHeadDim, column_)
+                      : Partial::merge<kAll / 2>(first, kPartialFloats, splits_, kHeadDim, column_);
+    all.finish<X>(attention_, token_of(row), head_of(row), column_);
   }
 
   const ShortTilesParams& params_;
   const Attention& attention_ = params_.splits.attention;
   const Heads& heads_ = attention_.cache.heads;
   const std::uint32_t queries_;
+  const std::uint32_t barrier_;  ///< on which the cluster's partials arrive
   const std::uint32_t new_keys_ = queries_ + kWarpRows * kStride;
   const int splits_ = params_.splits.splits;  ///< a power of two in a cluster
   const bool is_clustered_ = splits_ > 1 && params_.splits.partials == nullptr;
   const int warp_ = warp_index();
   const int lane_ = lane_index();
   const int column_ = threadIdx.x % kRowThreads * 4;
-  const int split_ = blockIdx.x % splits_;
-  const int first_row_ = blockIdx.x / splits_ * kWarpRows;
+  const int split_ = params_.split_count.remainder(blockIdx.x);
+  const int first_row_ = params_.split_count.quotient(blockIdx.x) * kWarpRows;
   const int kv_head_ = blockIdx.y;
   const QueryTile tile_ = attention_.tiles[params_.splits.first_tile + blockIdx.z];
-  const int rows_ = min(tile_.count * heads_.group() - first_row_, kWarpRows);
-  Softmax softmax_{attention_, tile_, kv_head_, first_row_};
+  const int rows_ = min(tile_.count * params_.group.value - first_row_, kWarpRows);
+  Softmax softmax_{attention_, position_of(lane_ / 4), position_of(lane_ / 4 + 8)};
 };
 
 template <class X, int kHeadDim>
 __global__ void __launch_bounds__(ShortTilesShape::kThreads, 2)
     short_tiles_kernel(const __grid_constant__ ShortTilesParams params) {
   extern __shared__ __align__(128) std::byte short_tiles_stages[];
-  ptx::pdl_trigger();
-  ShortTileAttention<X, kHeadDim>(params, ptx::shared_address(short_tiles_stages)).run();
+  __shared__ std::uint64_t barrier;
+  ShortTileAttention<X, kHeadDim>(params, ptx::shared_address(short_tiles_stages),
+                                  ptx::shared_address(&barrier))
+      .run();
 }
 
 }  // namespace switchglu::cuda

@@ -44,28 +44,25 @@ struct Partial {
   float top = -FLT_MAX;
   float total = 0;
 
-  /// Merges `count` partials that lie `stride` floats apart, with `kLoads` in flight.
-  template <int kLoads>
+  __device__ static Partial load(const float* partial, int size, int column) {
+    const float2 ends = *reinterpret_cast<const float2*>(partial + size);
+    return {*reinterpret_cast<const float4*>(partial + column), ends.x, ends.y};
+  }
+
+  /// Merges from 1 to `kMax` partials that lie `stride` floats apart. It has no branch, so that all
+  /// its loads are in flight together.
+  template <int kMax>
   __device__ static Partial merge(const float* first, int stride, int count, int size, int column) {
+    Partial each[kMax];
     Partial all;
-    for (int done = 0; done < count; done += kLoads) {
-      float4 sums[kLoads];
-      float2 ends[kLoads];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        const float* one = first + min(done + i, count - 1) * stride;
-        sums[i] = *reinterpret_cast<const float4*>(one + column);
-        ends[i] = *reinterpret_cast<const float2*>(one + size);
-      }
-      Partial batch;
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) batch.top = fmaxf(batch.top, ends[i].x);
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (done + i < count) batch.add_lower({sums[i], ends[i].x, ends[i].y});
-      }
-      done == 0 ? void(all = batch) : all.add(batch);
+    for (int i = 0; i < kMax; ++i) {
+      each[i] = load(first + min(i, count - 1) * stride, size, column);
+      all.top = fmaxf(all.top, each[i].top);
+      if (i >= count) each[i].top = -INFINITY;
     }
+#pragma unroll
+    for (const Partial& one : each) all.add_lower(one);
     return all;
   }
 
@@ -93,7 +90,7 @@ struct Partial {
   __device__ float4 normalized(const Attention& attention, int head) {
     if (attention.sinks != nullptr)
       add({{}, attention.sinks[head] * std::numbers::log2e_v<float>, 1});
-    const float inverse = 1 / total;
+    const float inverse = __fdividef(1, total);
     return {inverse * sums.x, inverse * sums.y, inverse * sums.z, inverse * sums.w};
   }
 
@@ -126,6 +123,10 @@ class OnlineSoftmax {
  public:
   float accumulators[kColumns / 8][4] = {};
   float row_max[2] = {-FLT_MAX, -FLT_MAX};
+
+  /// This one cannot `read_queries`.
+  __device__ OnlineSoftmax(const Attention& attention, int first_position, int second_position)
+      : attention_(attention), positions_{first_position, second_position} {}
 
   /// The warp's rows of the tile start at `first_row`. The last stands in for any past it.
   __device__ OnlineSoftmax(const Attention& attention, const QueryTile& tile, int kv_head,

@@ -181,8 +181,7 @@ class GemvWarp {
       load_all_tokens();
       // The pipeline has long been full, so DRAM would stand idle until its first stage is free.
       if (const int next = split_.first_k_tile + pipeline_k_tiles_; next < split_.end_k_tile) {
-        const int count = split_.end_k_tile - next == 2 ? 2 : 1;
-        ptx::prefetch_l2(n_tile_ + next * k_tile_.bytes, bytes_of(next, count));
+        ptx::prefetch_l2(n_tile_ + next * k_tile_.bytes, bytes_of(next, 1));
       }
     }
     ptx::pdl_trigger();

@@ -36,6 +36,10 @@ KernelFn<GroupedParams> grouped_kernel(GemmKernel kernel, const Format& format, 
   return format.is_symmetric ? kernels.symmetric_wgmma : kernels.grouped_wgmma;
 }
 
+/// The sums of squares of a wider row take each warp a second round of loads, which costs more than
+/// the norm's own launch.
+constexpr int kMaxDeferredColumns = 2048;
+
 /// Only the GEMV and the narrow skinny GEMM apply norms, and `CallPlan::defers_norms` promises
 /// those.
 void expect_none(const DeferredNorms& norms) {
@@ -283,7 +287,8 @@ CallPlan plan(const GluSpec& spec, Path path, const ExpertCall& call, const OpCo
                     : 0});
   chosen.defers_norms = static_cast<GemmKernel>(chosen.kernel) == GemmKernel::kGemv &&
                         path == Path::kFused && call.dtype != DType::kFloat16 &&
-                        tokens <= DeferredNorm::kMaxTokens && !spec.gate.is_permuted();
+                        tokens <= DeferredNorm::kMaxTokens && !spec.gate.is_permuted() &&
+                        spec.hidden_size() <= kMaxDeferredColumns;
   return chosen;
 }
 

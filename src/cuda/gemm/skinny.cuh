@@ -28,7 +28,7 @@ class SkinnyWarp {
       : gemm_(gemm), stages_(stages), tokens_(tokens) {}
 
   /// Leaves its partial sums in its stages, as [token][N-tile][row]. It calls `after_pdl_wait`
-  /// after the PDL wait.
+  /// once it may read what earlier kernels wrote.
   template <class Callback>
   __device__ __forceinline__ void multiply(const Callback& after_pdl_wait) {
     const int k_tiles = gemm_.layout.k_tiles;

@@ -63,7 +63,7 @@ struct RegisterRow {
   template <class Function>
   __device__ float inverse_rms(const Function& values, float epsilon) const {
     const float squares = sum([&](int i) { return values(i) * values(i); });
-    return rsqrtf(__fdividef(squares, columns) + epsilon);
+    return switchglu::inverse_rms(squares, columns, epsilon);
   }
   __device__ static float sigmoid(float x) { return ptx::sigmoid(x); }
   __device__ static void wait() { ptx::pdl_wait(); }

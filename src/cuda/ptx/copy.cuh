@@ -50,6 +50,15 @@ __device__ __forceinline__ void cp_async_wait(int pending = kMax) {
   asm volatile("cp.async.wait_group %0;" ::"n"(kMax) : "memory");
 }
 
+/// Arrives, and holds the barrier until `bytes` have been delivered to it. It needs Hopper.
+__device__ inline void mbarrier_arrive_expect_tx([[maybe_unused]] std::uint32_t barrier,
+                                                 [[maybe_unused]] int bytes) {
+#if SWITCHGLU_HOPPER
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+#endif
+}
+
 #if SWITCHGLU_HOPPER
 /// Returns true in one lane of a whole warp.
 __device__ inline bool elect_one() {
@@ -57,12 +66,6 @@ __device__ inline bool elect_one() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
-}
-
-/// Arrives, and holds the barrier until `tma_load` has delivered `bytes` to it.
-__device__ inline void mbarrier_arrive_expect_tx(std::uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
 }
 
 /// Starts a 1-D TMA copy. Unless other blocks will read the data too, it is the first to leave the

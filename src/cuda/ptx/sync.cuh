@@ -56,29 +56,6 @@ __device__ inline int load_acquire(const int* counter) {
   return count;
 }
 
-// A cluster's barrier, and the shared memory of its other blocks. Only Hopper launches clusters.
-
-__device__ inline void cluster_arrive() {
-#if SWITCHGLU_HOPPER
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
-#endif
-}
-
-__device__ inline void cluster_wait() {
-#if SWITCHGLU_HOPPER
-  asm volatile("barrier.cluster.wait;" ::: "memory");
-#endif
-}
-
-/// Returns the same place in the shared memory of the cluster's block of that `rank`.
-template <class T>
-__device__ T* in_cluster_block(T* pointer, [[maybe_unused]] int rank) {
-#if SWITCHGLU_HOPPER
-  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
-#endif
-  return pointer;
-}
-
 // Named barriers. Each of the `threads` either waits there or only arrives.
 
 __device__ inline void bar_sync(int barrier, int threads) {
@@ -123,6 +100,38 @@ __device__ inline void mbarrier_wait(std::uint32_t barrier, int parity) {
         : "r"(barrier), "r"(parity)
         : "memory");
   } while (done == 0);
+}
+
+// Thread block clusters, which only Hopper launches.
+
+/// Tells the cluster that this block has started, and has initialized its mbarriers.
+__device__ inline void cluster_arrive() {
+#if SWITCHGLU_HOPPER
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+__device__ inline void cluster_wait() {
+#if SWITCHGLU_HOPPER
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+/// Stores in the shared memory of the cluster's block of that `rank`, and delivers 16 bytes to its
+/// mbarrier. Both addresses are those of the same places in this block.
+__device__ inline void store_in_cluster([[maybe_unused]] int rank,
+                                        [[maybe_unused]] std::uint32_t to,
+                                        [[maybe_unused]] float4 values,
+                                        [[maybe_unused]] std::uint32_t barrier) {
+#if SWITCHGLU_HOPPER
+  asm volatile(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0;\n"
+      "mapa.shared::cluster.u32 barrier, %2, %0;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, "
+      "[barrier]; }" ::"r"(rank),
+      "r"(to), "r"(barrier), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
+#endif
 }
 
 }  // namespace switchglu::cuda::ptx
