@@ -81,9 +81,7 @@ class RopeHead {
   SWITCHGLU_INLINE RopeHead(const RopeAppend& op, int token, int head)
       : op_(op),
         token_(token),
-        kind_(head < heads_.num_heads
-                  ? kQuery
-                  : (head < heads_.num_heads + heads_.num_kv_heads ? kKey : kValue)),
+        kind_(head < heads_.num_heads ? kQuery : key_or_value(head)),
         head_(kind_ == kQuery ? head
                               : head - heads_.num_heads - (kind_ - kKey) * heads_.num_kv_heads) {
     for_each([&](int index, int pair, bool /*exists*/) {
@@ -91,6 +89,7 @@ class RopeHead {
       cos_sin_[index] = op.rotary.angle(token_slot_.position, kind_ == kValue ? half_ : pair);
       weights_[index] = {1, 1};
     });
+    // NOLINTNEXTLINE(*-implicit-widening-*): a row has far fewer than 2^31 columns
     if (part_.norm != nullptr) read(weights_, part_.norm + head_ * heads_.head_dim);
   }
 
@@ -133,6 +132,10 @@ class RopeHead {
 
  private:
   using Pairs = std::array<Pair, kPerThread>;
+
+  [[nodiscard]] SWITCHGLU_INLINE Kind key_or_value(int head) const {
+    return head < heads_.num_heads + heads_.num_kv_heads ? kKey : kValue;
+  }
 
   /// Calls `visit(index, pair, exists)`. In a group, the last pair stands in for any past the head,
   /// since a branch would keep the loads from being in flight together.
