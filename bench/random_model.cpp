@@ -33,7 +33,10 @@ class RandomWeights {
       add_matrix("lm_head", formats.others, {model.vocab_size, hidden_size});
     add_experts();
     const auto layers = static_cast<int>(model.layers.size());
-    for (int layer = 0; layer < layers; ++layer) add_layer(layer);
+    for (int layer = 0; layer < layers; ++layer)
+      add_layer(fmt::format("model.layers.{}", layer), model, layer, layer < dense_layers_);
+    const std::optional<ModelSpec> mtp_head = model.mtp_head();
+    if (mtp_head && !settings.find({"mtp_num_hidden_layers"}).is_empty()) add_mtp_head(*mtp_head);
     for (const TensorSpec& tensor : model.tensors(layers)) add("model." + tensor.name, tensor);
     if (settings.ties_embeddings()) untie_head("model." + model.tensors(layers).front().name);
   }
@@ -111,11 +114,17 @@ class RandomWeights {
       add_glu(join_name(kDense, "mlp"), 1, settings_.find({"intermediate_size"}).count(kMaxWidth));
   }
 
-  void add_layer(int layer) {
-    const std::string name = fmt::format("model.layers.{}", layer);
-    if (is_parallel_ || layer < dense_layers_) weights_.add_alias(name, kDense);
-    if (layer >= dense_layers_) add_moe(name);
-    for (const TensorSpec& tensor : model_.tensors(layer)) {
+  void add_mtp_head(const ModelSpec& head) {
+    add_layer("mtp.layers.0", head, 0, false);
+    for (const auto& list : {head.mtp_input_tensors(MtpNames::kQwen3), head.tensors(1)}) {
+      for (const TensorSpec& tensor : list) add("mtp." + tensor.name, tensor);
+    }
+  }
+
+  void add_layer(const std::string& name, const ModelSpec& model, int layer, bool is_dense) {
+    if (is_parallel_ || is_dense) weights_.add_alias(name, kDense);
+    if (!is_dense) add_moe(name);
+    for (const TensorSpec& tensor : model.tensors(layer)) {
       if (tensor.name == tensors_.router) continue;
       if (tensor.kind != TensorSpec::Kind::kMatrix) {
         add(join_name(name, tensor.name), tensor);
@@ -127,7 +136,7 @@ class RandomWeights {
       if (!get().contains(original + ".weight")) add(original, tensor);
       weights_.add_alias(join_name(name, tensor.name), original);
     }
-    if (const auto& ngrams = model_.layers[layer].ngrams)
+    if (const auto& ngrams = model.layers[layer].ngrams)
       add_ngram_table(name + ".ple.ple_embedding", *ngrams);
   }
 

@@ -50,6 +50,7 @@ target_sources(switchglu PRIVATE
   nn/decoder/delta_net.cpp
   nn/decoder/feed_forward.cpp
   nn/decoder/loader.cpp
+  nn/decoder/mtp_input.cpp
   nn/decoder/ngram_layer.cpp
   nn/decoder/part_weights.cpp
   nn/decoder/self_attention.cpp
@@ -62,7 +63,9 @@ target_sources(switchglu PRIVATE
   engine/cache.cpp
   engine/drafter.cpp
   engine/generation_config.cpp
+  engine/loaded_model.cpp
   engine/model.cpp
+  engine/mtp_drafts.cpp
   engine/prefix_cache.cpp
   engine/profiler.cpp
   engine/runner.cpp

@@ -90,6 +90,11 @@ class Model {
   [[nodiscard]] std::vector<float> logits(
       std::span<const int> prompt, const Options& options = Options::from_environment()) const;
 
+  /// Returns what the MTP head predicts for the same token, from the prompt's last token and the
+  /// model's hidden states before it.
+  [[nodiscard]] std::vector<float> draft_logits(
+      std::span<const int> prompt, const Options& options = Options::from_environment()) const;
+
   /// Returns what each layer's block does in a step of so many tokens.
   [[nodiscard]] std::vector<Plan> plan(std::int64_t tokens,
                                        const Options& options = Options::from_environment()) const;
@@ -101,6 +106,9 @@ class Model {
   [[nodiscard]] std::vector<int> eos_ids() const;
   /// The settings in generation_config.json that `generate` does not follow, such as "num_beams".
   [[nodiscard]] std::vector<std::string> ignored_settings() const;
+  /// Whether the checkpoint has a multi-token prediction head, which then makes the drafts. It is
+  /// loaded when it is first needed, and `weight_bytes` leaves it out.
+  [[nodiscard]] bool has_mtp_head() const;
   [[nodiscard]] Device device() const;
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] std::size_t weight_bytes() const;

@@ -38,6 +38,9 @@ struct Options {
   /// SWITCHGLU_WGMMA. Without it, Hopper runs the experts as a card with `mma.sync` and 99 KB
   /// would.
   bool wgmma = true;
+  /// SWITCHGLU_DRAFT_COST: the time of a drafted token, in percent of a plain token's. Only models
+  /// heed it. Unset, it is estimated for the device and the batch.
+  std::optional<std::int64_t> draft_cost = {};
 
   /// The variables as they are now. Refuses a value that it cannot read.
   static Options from_environment();

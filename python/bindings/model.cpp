@@ -172,6 +172,10 @@ void bind_model(nb::module_& module) {
       .def_static("of_seed", of_seed, "config"_a, "device"_a, "dtype"_a.none(), "experts"_a,
                   "others"_a, "batch_invariant"_a, "act_bits"_a.none(), "progress"_a.none())
       .def("logits", logits)
+      .def("draft_logits",
+           [](const Model& model, const std::vector<int>& prompt) {
+             return model.draft_logits(prompt);
+           })
       .def("paths",
            [](const Model& model, std::int64_t tokens) {
              std::vector<std::string_view> paths;
@@ -184,6 +188,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("context_length", &Model::context_length)
       .def_prop_ro("eos_ids", &Model::eos_ids)
       .def_prop_ro("ignored_settings", &Model::ignored_settings)
+      .def_prop_ro("has_mtp_head", &Model::has_mtp_head)
       .def_prop_ro("device", [](const Model& model) { return to_string(model.device()); })
       .def_prop_ro("dtype", [](const Model& model) { return to_string(model.dtype()); })
       .def_prop_ro("weight_bytes", &Model::weight_bytes)

@@ -217,6 +217,19 @@ void Checkpoint::add(Weights& tensors, ForeignTensors& foreign, const fs::path& 
   foreign_.merge(foreign);
 }
 
+void Checkpoint::keep_only(std::string_view module) {
+  check_unchanged();
+  const std::string prefix = std::string(module) + ".";
+  const auto is_outside = [&](const auto& entry) { return !entry.first.starts_with(prefix); };
+  std::erase_if(catalog_, is_outside);
+  std::erase_if(tensors_, is_outside);
+  std::erase_if(files_, [&](const MappedFile& file) {
+    return std::ranges::none_of(tensors_,
+                                [&](const auto& entry) { return file.holds(entry.second.data); });
+  });
+  for (MappedFile& file : files_) file = file.kept_open();
+}
+
 void Checkpoint::check_readable(std::string_view prefix) const {
   for (const auto& [name, refusal] : entries_under(absent_, prefix)) refuse("{}", refusal);
   for (const auto& [name, tensor] : entries_under(foreign_, prefix)) {

@@ -43,6 +43,8 @@ class Checkpoint {
   /// Refuses a tensor under `prefix` that `tensors` lacks, though a file or the index lists it.
   void check_readable(std::string_view prefix) const;
 
+  /// Returns false for a caller's tensors.
+  [[nodiscard]] bool has_files() const { return !files_.empty(); }
   /// Returns the file that holds a tensor, which keeps it mapped. A caller's tensors have none.
   [[nodiscard]] std::optional<MappedFile> file_of(const TensorView& tensor) const {
     for (const MappedFile& file : files_) {
@@ -50,6 +52,10 @@ class Checkpoint {
     }
     return std::nullopt;
   }
+
+  /// Drops all but one module's tensors, and keeps their files for a reader that outlasts loading.
+  /// See `MappedFile::kept_open`.
+  void keep_only(std::string_view module);
 
   /// See `MappedFile::release`.
   void release() const {

@@ -224,6 +224,7 @@ std::vector<std::string> list_layers(const Checkpoint& checkpoint) {
   checkpoint.config().check_scheme();
   std::vector<std::string> prefixes = layer_prefixes(checkpoint.catalog());
   if (!checkpoint.config().is_gguf()) return prefixes;
+  std::erase_if(prefixes, [](const std::string& prefix) { return prefix.starts_with("mtp."); });
   for (std::string& prefix : prefixes) {
     const std::size_t number = prefix.find_first_of("0123456789");
     if (number == std::string::npos) continue;

@@ -34,12 +34,12 @@ bool read_switch(const char* name, bool fallback) {
   return text == "1";
 }
 
-std::optional<std::int64_t> read_width(const char* name) {
+std::optional<std::int64_t> read_count(const char* name) {
   const std::string_view text = variable(name);
   if (text.empty()) return std::nullopt;
-  const auto width = parse_number<std::int64_t>(text);
-  if (!width || *width < 0) refuse("{} is '{}': expected a whole number, 0 or more", name, text);
-  return width;
+  const auto count = parse_number<std::int64_t>(text);
+  if (!count || *count < 0) refuse("{} is '{}': expected a whole number, 0 or more", name, text);
+  return count;
 }
 
 std::optional<Isa> read_isa(const char* name) {
@@ -56,11 +56,12 @@ std::optional<Isa> read_isa(const char* name) {
 Options Options::from_environment() {
   if (!has_variables()) return {};
   return {.fused = read_switch("SWITCHGLU_FUSED", true),
-          .fused_max_dff = read_width("SWITCHGLU_FUSED_MAX_DFF"),
+          .fused_max_dff = read_count("SWITCHGLU_FUSED_MAX_DFF"),
           .max_isa = read_isa("SWITCHGLU_ISA"),
           .trace = read_switch("SWITCHGLU_TRACE", false),
           .profile = read_switch("SWITCHGLU_PROFILE", false),
-          .wgmma = read_switch("SWITCHGLU_WGMMA", true)};
+          .wgmma = read_switch("SWITCHGLU_WGMMA", true),
+          .draft_cost = read_count("SWITCHGLU_DRAFT_COST")};
 }
 
 bool asks_for_8_bits(std::optional<int> act_bits) {

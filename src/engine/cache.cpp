@@ -4,33 +4,36 @@
 
 namespace switchglu::engine {
 
-bool accumulates_state(const ModelSpec& model) {
+bool has_recurrent_state(const ModelSpec& model) {
   return std::ranges::any_of(model.layers, [](const LayerSpec& layer) {
-    return layer.ngrams || std::holds_alternative<DeltaNetSpec>(layer.mixer) ||
-           std::get<AttentionSpec>(layer.mixer).index;
+    return layer.ngrams || std::holds_alternative<DeltaNetSpec>(layer.mixer);
   });
 }
 
 bool needs_snapshots(const ModelSpec& model) {
-  return model.window < kMaxContext || accumulates_state(model);
+  return model.window < kMaxContext || has_recurrent_state(model) ||
+         std::ranges::any_of(
+             model.layers,
+             [](const LayerSpec& layer) {
+               return std::get<AttentionSpec>(layer.mixer).index.has_value();
+             });
 }
 
 nn::CacheShape cache_shape(const ModelSpec& model, const Capacity& capacity, int step_tokens) {
-  const int backups =
-      accumulates_state(model) ? std::min(capacity.sequences, capacity.step_drafts()) : 0;
-  const int slots = capacity.sequences + capacity.snapshots + backups;
+  const int holders = capacity.sequences + capacity.snapshots;
   const auto max_length = static_cast<int>(
       std::min<std::int64_t>(std::int64_t{capacity.pages} * kPageTokens, model.context_length));
   // A window may start inside a page, and a step's tokens may end inside another.
   const std::int64_t each =
       std::min(ceil_div(model.window - 1, kPageTokens) + 2, ceil_div(max_length, kPageTokens));
-  std::int64_t windows = slots * each + step_tokens / kPageTokens;
+  std::int64_t windows = holders * each + step_tokens / kPageTokens;
   // Where no page is shared, each window's page has a page of the first pool to itself.
   if (!capacity.caches_prefixes) windows = std::min<std::int64_t>(windows, capacity.pages);
   return {.pages = capacity.pages,
           .window_pages = model.window < kMaxContext ? static_cast<int>(windows) : 0,
-          .slots = slots,
-          .max_length = max_length};
+          .slots = holders + (has_recurrent_state(model) ? capacity.step_drafts() : 0),
+          .max_length = max_length,
+          .takes_drafts = capacity.drafts > 0};
 }
 
 int CacheAllocator::add_page(Allocation& allocation) {
@@ -63,13 +66,9 @@ Allocation CacheAllocator::share_pages(const Allocation& from, int count) {
   return shared;
 }
 
-int CacheAllocator::copy_slot(int slot) {
-  copies_.push_back({nn::CachePool::kSlots, slot, slots_.take()});
-  return copies_.back().to;
-}
-
 void CacheAllocator::copy_state(const Allocation& from, Allocation& to) {
-  to.slot = copy_slot(from.slot);
+  to.slot = slots_.take();
+  copies_.push_back({nn::CachePool::kSlots, from.slot, to.slot});
   to.window_pages = from.window_pages;
   to.dropped = from.dropped;
   for (int& page : std::span(to.window_pages).subspan(to.dropped)) {
@@ -91,7 +90,7 @@ void CacheAllocator::keep_pages(Allocation& allocation, int count) {
 
 void CacheAllocator::release_state(Allocation& allocation) {
   window_pages_.release(std::span(allocation.window_pages).subspan(allocation.dropped));
-  if (allocation.slot != Allocation::kNoSlot) release_slot(allocation.slot);
+  if (allocation.slot != Allocation::kNoSlot) release_slots({&allocation.slot, 1});
   allocation = {.pages = std::move(allocation.pages)};
 }
 

@@ -30,12 +30,11 @@ struct Capacity {
   [[nodiscard]] int step_drafts() const { return std::min(sequences * drafts, 64); }
 };
 
-/// Returns whether a model folds its tokens into a state, out of which none can be taken again: a
-/// recurrent layer's, or the mean of a group's index keys.
-bool accumulates_state(const ModelSpec& model);
+/// Returns whether a model keeps anything in slots: a delta-net's state, or a convolution's inputs.
+bool has_recurrent_state(const ModelSpec& model);
 
-/// Returns whether a model has state that cannot be cut back to an earlier position: an accumulated
-/// one, or a window that has slid on.
+/// Returns whether a model has state that cannot be cut back to an earlier position: a recurrent
+/// one, the mean of a group's index keys, or a window that has slid on.
 bool needs_snapshots(const ModelSpec& model);
 
 /// Returns the shape for steps of at most `step_tokens`. The windows' pool and the slots are enough
@@ -87,9 +86,9 @@ class CacheAllocator {
   /// Appends a copy of a page, for which one must be available. The original may have just been
   /// released.
   void copy_page(int page, Allocation& to);
-  /// Returns a further slot with a copy of the recurrent state.
-  int copy_slot(int slot);
-  void release_slot(int slot) { slots_.release({&slot, 1}); }
+  /// Returns a spare slot, for the state after a drafted token.
+  int take_slot() { return slots_.take(); }
+  void release_slots(std::span<const int> slots) { slots_.release(slots); }
   /// Returns the copies since the last call, which must be made in this order.
   std::vector<CacheCopy> take_copies() { return std::exchange(copies_, {}); }
 

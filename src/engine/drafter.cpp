@@ -10,21 +10,58 @@ namespace {
 constexpr int kShortestMatch = 2;
 /// The search ends at a match of this length, which bounds its time in a text that repeats itself.
 constexpr int kLongestMatch = 16;
-/// What rejected drafts may cost, for each step.
-constexpr float kAllowance = 0.04F;
 /// What a run of rejections may cost after a run of successes.
 constexpr float kMaxCredit = 16;
-
-/// Returns the time of a further token. About half of a lone token's step reads weights that
-/// further tokens share, and the other half its own experts. A batch shares the first half already.
-float cost_of_token(int decoding) {
-  return static_cast<float>(decoding) / static_cast<float>(decoding + 1);
-}
+/// It stands for no cost, by which the account could not divide.
+constexpr float kLeastCost = 1e-6F;
+/// The acceptance rate follows about the last 16 drafts.
+constexpr float kDecay = 15.0F / 16;
 
 }  // namespace
 
-std::vector<int> Drafter::propose(std::span<const int> ids, int most, int decoding) const {
-  most = std::min(most, static_cast<int>(credit_ / cost_of_token(decoding)));
+DraftCost::DraftCost(const ModelRunner& runner, int decoding)
+    // An MTP head also computes its keys and values in the steps that draft nothing.
+    : allowance(runner.mtp_head() != nullptr ? 0.02F : 0.04F) {
+  const nn::Decoder& model = runner.decoder();
+  // A further token adds this share of a lone token's step, for its own experts and arithmetic. The
+  // rest is launches, and reading the weights that all tokens share.
+  const float own = model.device() == Device::cpu() ? 0.65F : 0.3F;
+  const float batch = own * static_cast<float>(decoding);
+  token = batch / (1 - own + batch);
+  if (const nn::Decoder* head = runner.mtp_head())
+    token += static_cast<float>(head->token_bytes()) / static_cast<float>(model.token_bytes());
+  if (const auto percent = runner.options().draft_cost)
+    token = std::max(static_cast<float>(*percent) / 100, kLeastCost);
+}
+
+int DraftAccount::affordable(const DraftCost& cost) const {
+  return cost.token < 1 ? static_cast<int>(credit_ / cost.token) : 0;
+}
+
+int DraftAccount::best_length(int most, const DraftCost& cost) const {
+  const float rate = accepted_ / tried_;
+  int length = 1;
+  float chance = rate;  // that the whole draft is accepted
+  float tokens = 1 + rate;
+  // One more token helps if it comes sooner than the others do on average.
+  while (length < most &&
+         chance * rate / cost.token > tokens / (1 + static_cast<float>(length) * cost.token)) {
+    ++length;
+    chance *= rate;
+    tokens += chance;
+  }
+  return length;
+}
+
+void DraftAccount::record(int drafted, int accepted, const DraftCost& cost) {
+  const float gain = static_cast<float>(accepted) - static_cast<float>(drafted) * cost.token;
+  credit_ = std::min(credit_ + cost.allowance + gain, kMaxCredit);
+  if (drafted == 0) return;
+  accepted_ = kDecay * accepted_ + static_cast<float>(accepted);
+  tried_ = kDecay * tried_ + static_cast<float>(std::min(accepted + 1, drafted));
+}
+
+std::vector<int> look_up_draft(std::span<const int> ids, int most) {
   if (most <= 0) return {};
   // The longest match wins, and of equals the latest.
   const auto length = static_cast<int>(ids.size());
@@ -43,11 +80,6 @@ std::vector<int> Drafter::propose(std::span<const int> ids, int most, int decodi
   std::vector<int> draft(std::min(most, matched));
   for (int i = 0; int& token : draft) token = ids[source + i++ % (length - source)];
   return draft;
-}
-
-void Drafter::record(int further, int accepted, int decoding) {
-  const float cost = static_cast<float>(further) * cost_of_token(decoding);
-  credit_ = std::min(credit_ + kAllowance + static_cast<float>(accepted) - cost, kMaxCredit);
 }
 
 }  // namespace switchglu::engine

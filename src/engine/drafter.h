@@ -1,7 +1,6 @@
 #pragma once
 
-// Drafts for speculative decoding, by prompt lookup: where the last tokens have occurred before,
-// what followed them then is the draft.
+// How many tokens a sequence drafts for speculative decoding, and drafts by prompt lookup.
 //
 // A step verifies a draft by sampling at each of its positions as plain decoding would, with the
 // same noise. It keeps the samples up to the first that differs from the draft, so a draft changes
@@ -10,20 +9,37 @@
 #include <span>
 #include <vector>
 
+#include "engine/runner.h"
+
 namespace switchglu::engine {
 
-/// One sequence's drafts. It backs off by an account of the time that they have saved and lost,
-/// counted in the time of one plain token. The account follows a model and no clock, so that the
-/// same requests get the same steps on every run.
-class Drafter {
+/// What drafts cost, in the time that plain decoding takes for a token. It is a model and reads no
+/// clock, so that the same requests get the same steps on every run.
+struct DraftCost {
+  /// `decoding` sequences share the step.
+  DraftCost(const ModelRunner& runner, int decoding);
+
+  float token;      ///< to draft one and verify it
+  float allowance;  ///< what rejected drafts may cost, for each step
+};
+
+/// One sequence's account of the time that its drafts have saved and lost, by which it backs off.
+class DraftAccount {
  public:
-  /// Returns at most `most` tokens to follow `ids`, while `decoding` sequences share the steps.
-  [[nodiscard]] std::vector<int> propose(std::span<const int> ids, int most, int decoding) const;
-  /// Books a step that ran `further` tokens beyond the plain one, and gained `accepted` by that.
-  void record(int further, int accepted, int decoding);
+  /// Returns how many tokens it can afford to have rejected, or 0 where no draft could gain.
+  [[nodiscard]] int affordable(const DraftCost& cost) const;
+  /// Returns the length, from 1 to `most`, that its recent acceptance rate makes the quickest.
+  [[nodiscard]] int best_length(int most, const DraftCost& cost) const;
+  /// Books a step, whose draft may have been empty.
+  void record(int drafted, int accepted, const DraftCost& cost);
 
  private:
   float credit_ = 2;
+  /// Moving counts of the tokens that were accepted, and of those and the first that was not.
+  float accepted_ = 4, tried_ = 5;
 };
+
+/// Returns what followed the last tokens of `ids` where they occurred before, up to `most` tokens.
+std::vector<int> look_up_draft(std::span<const int> ids, int most);
 
 }  // namespace switchglu::engine

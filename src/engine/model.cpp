@@ -1,6 +1,7 @@
 // The public `Model`, `LogitReader` and `Batcher`.
 
 #include <algorithm>
+#include <exception>
 #include <mutex>
 #include <ranges>
 #include <stdexcept>
@@ -23,7 +24,14 @@ int most_that_fit(int least, int most, const Fits& fits) {
   return least + static_cast<int>(std::ranges::partition_point(more, fits) - more.begin());
 }
 
-engine::Capacity capacity_for(const nn::Decoder& decoder, const BatcherLimits& limits) {
+/// Returns the free memory once any MTP head that the drafts need has been loaded.
+std::size_t free_bytes_for(const engine::LoadedModel& model, int drafts) {
+  const nn::Decoder* mtp_head = drafts > 0 ? model.mtp_head() : nullptr;
+  return backend_for((mtp_head != nullptr ? *mtp_head : model.decoder()).device()).free_bytes();
+}
+
+engine::Capacity capacity_for(const engine::LoadedModel& model, const BatcherLimits& limits) {
+  const nn::Decoder& decoder = model.decoder();
   constexpr int kMaxSnapshots = 4 * BatcherLimits::kMostSequences;
   if (limits.sequences < 1 || limits.sequences > BatcherLimits::kMostSequences) {
     refuse("the number of sequences is {}: expected 1 to {}", limits.sequences,
@@ -40,7 +48,7 @@ engine::Capacity capacity_for(const nn::Decoder& decoder, const BatcherLimits& l
   const auto wanted =
       static_cast<int>(limits.cache_tokens ? ceil_div(*limits.cache_tokens, kPageTokens)
                                            : std::int64_t{limits.sequences} * context_pages);
-  const std::size_t free = backend_for(decoder.device()).free_bytes();
+  const std::size_t free = free_bytes_for(model, limits.speculate);
   engine::Capacity capacity{.pages = wanted,
                             .sequences = limits.sequences,
                             .caches_prefixes = limits.caches_prefixes,
@@ -49,7 +57,7 @@ engine::Capacity capacity_for(const nn::Decoder& decoder, const BatcherLimits& l
   const auto bytes_with = [&](int engine::Capacity::* member, int count) {
     engine::Capacity changed = capacity;
     changed.*member = count;
-    return decoder.cache_bytes(engine::ModelRunner::cache_shape(decoder, changed));
+    return engine::ModelRunner::cache_bytes(model, changed);
   };
   if (limits.caches_prefixes && engine::needs_snapshots(decoder.spec())) {
     constexpr auto kSnapshots = &engine::Capacity::snapshots;
@@ -70,8 +78,9 @@ engine::Capacity capacity_for(const nn::Decoder& decoder, const BatcherLimits& l
 
 /// Returns as many pages as the generation can use, or as fit. A prompt that does not fit is
 /// refused later.
-int pages_for(const nn::Decoder& decoder, const engine::GenerationConfig& defaults,
-              const Generation& generation, const Options& options, int drafts) {
+int pages_for(const engine::LoadedModel& model, const Generation& generation,
+              const Options& options, int drafts) {
+  const nn::Decoder& decoder = model.decoder();
   const auto pages_with = [&](int new_tokens) {
     const std::int64_t length = std::ssize(generation.prompt) + new_tokens;
     return static_cast<int>(
@@ -79,11 +88,11 @@ int pages_for(const nn::Decoder& decoder, const engine::GenerationConfig& defaul
   };
   // The rest of the process, and the alignment of large buffers, need some room too.
   constexpr std::size_t kMinReserve = 16 << 20;
-  const std::size_t free = backend_for(decoder.device()).free_bytes();
+  const std::size_t free = free_bytes_for(model, drafts);
   const std::size_t budget = free - std::min(std::max(free / 8, kMinReserve), free);
   const auto fits = [&](int pages) {
-    return engine::ModelRunner::total_bytes(decoder, defaults, {.pages = pages, .drafts = drafts},
-                                            options) <= budget;
+    return engine::ModelRunner::total_bytes(model, {.pages = pages, .drafts = drafts}, options) <=
+           budget;
   };
   const int wanted = pages_with(std::max(generation.max_tokens, 1));
   return wanted == pages_with(1) || fits(wanted) ? wanted
@@ -92,27 +101,22 @@ int pages_for(const nn::Decoder& decoder, const engine::GenerationConfig& defaul
 
 }  // namespace
 
-struct Model::State : nn::Decoder {
-  State(const Checkpoint& checkpoint, const ModelOptions& options)
-      : State(checkpoint, options, {checkpoint, ModelSpec(checkpoint.config())}) {}
-  /// The defaults are read first, so that a fault in them is found before the weights are loaded.
-  State(const Checkpoint& checkpoint, const ModelOptions& options, engine::GenerationConfig config)
-      : Decoder(checkpoint, options), defaults(std::move(config)) {}
-
-  engine::GenerationConfig defaults;
+struct Model::State : engine::LoadedModel {
+  using LoadedModel::LoadedModel;
 };
 
 Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Model Model::load(const std::filesystem::path& path, const ModelOptions& options) {
-  const Checkpoint checkpoint(path);
+  const auto checkpoint = std::make_shared<Checkpoint>(path);
   return Model(
-      checkpoint.read_consistently([&] { return std::make_shared<State>(checkpoint, options); }));
+      checkpoint->read_consistently([&] { return std::make_shared<State>(checkpoint, options); }));
 }
 
 Model Model::from_weights(const Weights& weights, std::string_view config,
                           const ModelOptions& options) {
-  const Checkpoint checkpoint(weights, Config::of_model(Json::parse(config, "config.json")));
+  const auto checkpoint =
+      std::make_shared<Checkpoint>(weights, Config::of_model(Json::parse(config, "config.json")));
   return Model(std::make_shared<State>(checkpoint, options));
 }
 
@@ -134,19 +138,44 @@ std::vector<float> Model::logits(std::span<const int> prompt, const Options& opt
   return LogitReader(*this, prompt, static_cast<int>(prompt.size()) - 1, options).next();
 }
 
-std::vector<Plan> Model::plan(std::int64_t tokens, const Options& options) const {
-  return state_->plan(tokens, options);
+std::vector<float> Model::draft_logits(std::span<const int> prompt, const Options& options) const {
+  engine::check_prompt(prompt, vocab_size(), context_length());
+  if (!has_mtp_head()) refuse("the checkpoint has no MTP head");
+  const int length = static_cast<int>(prompt.size()) - 1;
+  if (length == 0) refuse("the prompt has one token: an MTP head needs two");
+  engine::ModelRunner runner(*state_, {.pages = ceil_div(length, kPageTokens), .drafts = 1},
+                             options);
+  engine::Allocation allocation;
+  engine::CacheAllocator(runner.cache_shape(), kMaxContext).reserve(allocation, length);
+  for (int position = 0; position < length; position += runner.step_tokens()) {
+    const int count = std::min(length - position, runner.step_tokens());
+    engine::Chunk chunk{.ids = prompt.subspan(position, count),
+                        .position = position,
+                        .allocation = &allocation,
+                        .sequence = prompt.first(position + count)};
+    runner.run({&chunk, 1});
+    chunk.ids = prompt.subspan(position + 1, count);
+    chunk.first_scored = length - 1;
+    chunk.scored = position + count == length ? 1 : 0;
+    runner.run_mtp_head({&chunk, 1});
+  }
+  return runner.logits(1);
 }
 
-std::string_view Model::family() const { return state_->spec().family.name; }
-int Model::vocab_size() const { return state_->spec().vocab_size; }
-int Model::context_length() const { return state_->spec().context_length; }
-std::vector<int> Model::eos_ids() const { return state_->defaults.eos_ids; }
-std::vector<std::string> Model::ignored_settings() const { return state_->defaults.ignored; }
-Device Model::device() const { return state_->device(); }
-DType Model::dtype() const { return state_->dtype(); }
-std::size_t Model::weight_bytes() const { return state_->weight_bytes(); }
-std::size_t Model::token_bytes() const { return state_->token_bytes(); }
+std::vector<Plan> Model::plan(std::int64_t tokens, const Options& options) const {
+  return state_->decoder().plan(tokens, options);
+}
+
+std::string_view Model::family() const { return state_->decoder().spec().family.name; }
+int Model::vocab_size() const { return state_->decoder().spec().vocab_size; }
+int Model::context_length() const { return state_->decoder().spec().context_length; }
+std::vector<int> Model::eos_ids() const { return state_->defaults().eos_ids; }
+std::vector<std::string> Model::ignored_settings() const { return state_->defaults().ignored; }
+bool Model::has_mtp_head() const { return state_->has_mtp_head(); }
+Device Model::device() const { return state_->decoder().device(); }
+DType Model::dtype() const { return state_->decoder().dtype(); }
+std::size_t Model::weight_bytes() const { return state_->decoder().weight_bytes(); }
+std::size_t Model::token_bytes() const { return state_->decoder().token_bytes(); }
 
 struct LogitReader::State {
   State(const Model& of, std::span<const int> ids, int first_wanted, const Options& options)
@@ -154,11 +183,11 @@ struct LogitReader::State {
         prompt(ids.begin(), ids.end()),
         length(static_cast<int>(ids.size())),
         first(first_wanted),
-        runner(*of.state_, of.state_->defaults,
+        runner(*of.state_,
                {.pages = ceil_div(length, kPageTokens),
                 .scored_tokens = std::min(length - first, kMostRows)},
                options),
-        cache(runner.cache_shape(), of.state_->spec().window) {
+        cache(runner.cache_shape(), of.state_->decoder().spec().window) {
     cache.reserve(allocation, length);
   }
 
@@ -186,11 +215,13 @@ std::vector<float> LogitReader::next() {
   std::vector<float> logits;
   while (state.position < start + rows) {
     const int end = std::min(start + rows, state.position + state.runner.step_tokens());
-    const engine::Chunk chunk{.ids = std::span(state.prompt).first(end),
+    const std::span<const int> sequence = std::span(state.prompt).first(end);
+    const engine::Chunk chunk{.ids = sequence.subspan(state.position),
                               .position = state.position,
                               .allocation = &state.allocation,
                               .first_scored = std::max(start, state.position),
-                              .scored = std::max(end - std::max(start, state.position), 0)};
+                              .scored = std::max(end - std::max(start, state.position), 0),
+                              .sequence = sequence};
     state.cache.begin_step(state.allocation, end);
     state.runner.run({&chunk, 1});
     state.cache.end_step(state.allocation, end);
@@ -206,14 +237,13 @@ std::vector<float> LogitReader::next() {
 class Batcher::State {
  public:
   State(const Model& owner, const engine::Capacity& capacity, const Options& options)
-      : model(owner.state_),
-        runner(*model, model->defaults, capacity, options),
-        scheduler(runner, capacity, model->spec()) {}
+      : model(owner.state_), runner(*model, capacity, options), scheduler(runner, capacity) {}
 
   std::shared_ptr<const Model::State> model;
   engine::ModelRunner runner;
   std::vector<Details> details;
-  std::mutex mutex;  ///< guards the next two
+  std::exception_ptr failure;  ///< of the MTP head, after a step whose tokens still had to go out
+  std::mutex mutex;            ///< guards the next two
   engine::Scheduler scheduler;
   Profile profile;
 };
@@ -223,7 +253,7 @@ Batcher::Batcher(const Model& model, const BatcherLimits& limits, const Options&
 
 Batcher Batcher::for_one(const Model& model, Generation generation, const Options& options,
                          int speculate) {
-  const int pages = pages_for(*model.state_, model.state_->defaults, generation, options,
+  const int pages = pages_for(*model.state_, generation, options,
                               std::clamp(speculate, 0, BatcherLimits::kMaxDrafts));
   Batcher batcher(model,
                   {.cache_tokens = std::int64_t{pages} * kPageTokens,
@@ -239,8 +269,8 @@ Batcher& Batcher::operator=(Batcher&& other) noexcept = default;
 Batcher::~Batcher() = default;
 
 Batcher::Id Batcher::submit(Generation generation) {
-  const engine::GenerationConfig& defaults = state_->model->defaults;
-  const int vocabulary = state_->model->spec().vocab_size;
+  const engine::GenerationConfig& defaults = state_->model->defaults();
+  const int vocabulary = state_->model->decoder().spec().vocab_size;
   engine::check_prompt(generation.prompt, vocabulary, max_length() - 1);
   if (generation.max_tokens < 1)
     refuse("max_tokens is {}: expected 1 or more", generation.max_tokens);
@@ -276,6 +306,7 @@ void Batcher::cancel(Id id) {
 
 std::vector<Batcher::Output> Batcher::step() {
   state_->details.clear();
+  if (state_->failure) std::rethrow_exception(std::exchange(state_->failure, nullptr));
   std::unique_lock lock(state_->mutex);
   const std::vector<engine::Chunk> chunks = state_->scheduler.schedule();
   if (chunks.empty()) return {};
@@ -291,7 +322,19 @@ std::vector<Batcher::Output> Batcher::step() {
   }
   lock.lock();
   state_->profile = state_->runner.profile();
-  return state_->scheduler.advance(chunks, results, state_->details);
+  std::vector<Output> outputs = state_->scheduler.advance(chunks, results, state_->details);
+
+  if (std::vector<engine::MtpTask> tasks = state_->scheduler.take_mtp_tasks(); !tasks.empty()) {
+    lock.unlock();
+    try {
+      engine::draft_with_mtp_head(state_->runner, std::move(tasks));
+    } catch (...) {
+      state_->failure = std::current_exception();
+    }
+    lock.lock();
+  }
+  state_->failure ? state_->scheduler.restart() : state_->scheduler.retire();
+  return outputs;
 }
 
 const std::vector<Batcher::Details>& Batcher::details() const { return state_->details; }
@@ -300,7 +343,7 @@ void Batcher::allow(Id id, std::span<const std::uint32_t> tokens) {
   const std::scoped_lock lock(state_->mutex);
   engine::Sequence* sequence = state_->scheduler.find(id);
   if (sequence == nullptr) return;
-  const std::size_t words = ceil_div(state_->model->spec().vocab_size, 32);
+  const std::size_t words = ceil_div(state_->model->decoder().spec().vocab_size, 32);
   engine::Draft& draft = sequence->draft;
   const std::size_t masks = std::max<std::size_t>(tokens.size() / words, 1);
   if (tokens.size() != masks * words || masks > 1 + draft.tokens.size()) {

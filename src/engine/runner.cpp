@@ -15,13 +15,22 @@ int step_tokens_for(const nn::Decoder& decoder, const Capacity& capacity) {
   return std::max(std::min(chunk / kPageTokens, capacity.pages) * kPageTokens, capacity.sequences);
 }
 
-Step::Size largest_step_of(const nn::Decoder& decoder, const GenerationConfig& config,
-                           const Capacity& capacity) {
+nn::CacheShape shape_for(const nn::Decoder& decoder, const Capacity& capacity) {
+  return cache_shape(decoder.spec(), capacity, step_tokens_for(decoder, capacity));
+}
+
+const nn::Decoder* mtp_head_for(const LoadedModel& model, const Capacity& capacity) {
+  return capacity.drafts > 0 ? model.mtp_head() : nullptr;
+}
+
+Step::Size largest_step_of(const LoadedModel& model, const Capacity& capacity) {
+  const nn::Decoder& decoder = model.decoder();
+  const GenerationConfig& config = model.defaults();
   const int tokens = step_tokens_for(decoder, capacity);
   const std::int64_t sequences = capacity.sequences;
   const int samples = std::min(capacity.sequences + capacity.step_drafts(), tokens);
   const int vocabulary = decoder.spec().vocab_size;
-  const int longest = ceil_div(ModelRunner::cache_shape(decoder, capacity).max_length, kPageTokens);
+  const int longest = ceil_div(shape_for(decoder, capacity).max_length, kPageTokens);
   const std::int64_t pages = capacity.caches_prefixes ? sequences * longest : capacity.pages;
   // A token in the cache may be both repeated and biased, which takes three words. Where shared
   // pages make the sequences longer than that together, the scheduler lets some wait.
@@ -37,13 +46,19 @@ Step::Size largest_step_of(const nn::Decoder& decoder, const GenerationConfig& c
           .samples = samples,
           .pages = static_cast<int>(decoder.spec().window < kMaxContext ? 2 * pages : pages),
           .penalty_words = static_cast<int>(3 * distinct + samples * each),
-          .has_log_probs = capacity.scored_tokens > 0};
+          .has_log_probs = capacity.scored_tokens > 0,
+          .has_draft_slots = capacity.drafts > 0};
 }
 
 /// Decoding steps are replayed, and so are those of a lone sequence with a draft. The drafts of a
-/// batch come in too many shapes.
-bool has_graph(const Step::Size& size) {
+/// batch come in too many shapes. An MTP head samples once for each sequence, or not at all.
+bool has_graph(const nn::Decoder& decoder, const Step::Size& size) {
   const nn::Batch& batch = size.batch;
+  if (decoder.is_mtp_head()) {
+    return (size.samples == 0 || size.samples == batch.sequences) &&
+           (batch.decode_tokens == batch.tokens ||
+            (batch.sequences == 1 && batch.short_tiles.tokens == batch.tokens));
+  }
   return size.is_decoding() ||
          (batch.sequences == 1 && size.samples == batch.tokens &&
           batch.logit_count == batch.tokens && batch.short_tiles.tokens == batch.tokens);
@@ -51,58 +66,76 @@ bool has_graph(const Step::Size& size) {
 
 }  // namespace
 
-ModelRunner::Scratch::Scratch(void* buffer, const nn::Decoder& decoder, const Step::Size& largest,
-                              const nn::CacheShape& cache, const Options& options) {
+ModelRunner::Scratch::Scratch(void* buffer, const LoadedModel& model, const Capacity& capacity,
+                              const Options& options) {
+  const nn::Decoder& decoder = model.decoder();
+  const nn::Decoder* mtp_head = mtp_head_for(model, capacity);
+  const Step::Size largest = largest_step_of(model, capacity);
+  const nn::CacheShape cache = shape_for(decoder, capacity);
+  std::size_t workspace_bytes = 0;
+  for (const nn::Decoder* each : {&decoder, mtp_head}) {
+    if (each == nullptr) continue;
+    const nn::Forward pass = each->begin_pass(largest.batch, cache, nullptr, options);
+    workspace_bytes = std::max(workspace_bytes, each->workspace_bytes(pass));
+    step_bytes = std::max(step_bytes, Step(nullptr, largest, *each).bytes);
+  }
+
   Arena arena(buffer);
   for (const RopeSpec& rope : decoder.spec().ropes) {
     const auto pairs = static_cast<int>(rope.frequencies.size());
     cos_sin.push_back(arena.take<Rotary::CosSin>(std::int64_t{cache.max_length} * pairs));
     ropes.push_back({cos_sin.back(), pairs, rope.distance});
   }
-  step = arena.take<std::byte>(static_cast<std::int64_t>(Step(nullptr, largest, decoder).bytes));
+  step = arena.take<std::byte>(static_cast<std::int64_t>(step_bytes));
   logits = arena.take<float>(std::int64_t{largest.batch.logit_count} * decoder.spec().vocab_size);
   unpenalized = arena.take<float>(
       largest.has_log_probs ? std::int64_t{largest.samples} * decoder.spec().vocab_size : 0);
+  if (mtp_head != nullptr) {
+    hidden = arena.take<float>(std::int64_t{largest.batch.tokens} * decoder.spec().streams *
+                               decoder.spec().hidden_size);
+  }
   workspace = arena.take<std::byte>(0);
-  bytes = arena.used() +
-          decoder.workspace_bytes(decoder.begin_pass(largest.batch, cache, nullptr, options));
+  bytes = arena.used() + workspace_bytes;
 }
 
-ModelRunner::ModelRunner(const nn::Decoder& decoder, const GenerationConfig& defaults,
-                         const Capacity& capacity, const Options& options)
-    : decoder_(decoder),
+ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, const Options& options)
+    : decoder_(model.decoder()),
+      mtp_head_(mtp_head_for(model, capacity)),
       options_(options),
-      largest_(largest_step_of(decoder, defaults, capacity)),
-      shape_(cache_shape(decoder, capacity)),
-      scratch_(nullptr, decoder, largest_, shape_, options) {
-  const Device device = decoder.device();
+      largest_(largest_step_of(model, capacity)),
+      shape_(shape_for(decoder_, capacity)),
+      cache_bytes_(cache_bytes(model, capacity)),
+      scratch_(nullptr, model, capacity, options) {
+  const Device device = decoder_.device();
   const int sequences = capacity.sequences;
   nn::check_room(fmt::format("a cache of {} tokens {}and its scratch memory",
                              std::int64_t{capacity.pages} * kPageTokens,
                              sequences > 1 ? fmt::format("for {} sequences ", sequences) : ""),
                  cache_bytes() + scratch_bytes(), device);
   scratch_memory_ = allocate(device, scratch_bytes());
-  scratch_ = Scratch(scratch_memory_.get(), decoder, largest_, shape_, options);
+  scratch_ = Scratch(scratch_memory_.get(), model, capacity, options);
   cache_ = allocate(device, cache_bytes());
-  decoder.lay_out_cache(cache_.get(), shape_, &state_arrays_);
+  mtp_cache_ = static_cast<std::byte*>(cache_.get()) +
+               decoder_.lay_out_cache(cache_.get(), shape_, &state_arrays_);
+  if (mtp_head_ != nullptr) mtp_head_->lay_out_cache(mtp_cache_, shape_, &state_arrays_);
   stream_ = backend_for(device).make_stream();
-  host_step_ = stream_->allocate_pinned(Step(nullptr, largest_, decoder).bytes);
+  host_step_ = stream_->allocate_pinned(scratch_.step_bytes);
   sampled_ = stream_->allocate_pinned(largest_.samples * sizeof(int));
   if (largest_.has_log_probs)
     log_probs_ = stream_->allocate_pinned(largest_.batch.logit_count * sizeof(LogProbs::Result));
-  if (options.profile) profiler_.emplace(decoder, *stream_, step_tokens());
+  if (options.profile) profiler_.emplace(decoder_, *stream_, step_tokens());
 }
 
-nn::CacheShape ModelRunner::cache_shape(const nn::Decoder& decoder, const Capacity& capacity) {
-  return engine::cache_shape(decoder.spec(), capacity, step_tokens_for(decoder, capacity));
+std::size_t ModelRunner::cache_bytes(const LoadedModel& model, const Capacity& capacity) {
+  const nn::CacheShape shape = shape_for(model.decoder(), capacity);
+  const nn::Decoder* mtp_head = mtp_head_for(model, capacity);
+  return model.decoder().cache_bytes(shape) +
+         (mtp_head != nullptr ? mtp_head->cache_bytes(shape) : 0);
 }
 
-std::size_t ModelRunner::total_bytes(const nn::Decoder& decoder, const GenerationConfig& defaults,
-                                     const Capacity& capacity, const Options& options) {
-  const nn::CacheShape shape = cache_shape(decoder, capacity);
-  const Scratch scratch(nullptr, decoder, largest_step_of(decoder, defaults, capacity), shape,
-                        options);
-  return decoder.cache_bytes(shape) + scratch.bytes;
+std::size_t ModelRunner::total_bytes(const LoadedModel& model, const Capacity& capacity,
+                                     const Options& options) {
+  return cache_bytes(model, capacity) + Scratch(nullptr, model, capacity, options).bytes;
 }
 
 void ModelRunner::copy(const CacheCopy& copy) {
@@ -116,7 +149,7 @@ void ModelRunner::copy(const CacheCopy& copy) {
 void ModelRunner::extend_cos_sin(std::span<const Chunk> chunks) {
   constexpr int kPositionsAtOnce = 256;
   int needed = 0;
-  for (const Chunk& chunk : chunks) needed = std::max(needed, static_cast<int>(chunk.ids.size()));
+  for (const Chunk& chunk : chunks) needed = std::max(needed, chunk.position + chunk.count());
   if (needed <= cos_sin_positions_) return;
   const int end = std::min(round_up(needed, kPositionsAtOnce), max_length());
   for (std::size_t i = 0; const RopeSpec& rope : decoder_.spec().ropes) {
@@ -128,12 +161,14 @@ void ModelRunner::extend_cos_sin(std::span<const Chunk> chunks) {
   cos_sin_positions_ = end;
 }
 
-void ModelRunner::enqueue(const Step& step) {
-  nn::Forward pass = decoder_.begin_pass(step.batch, shape_, stream_->handle(), options_);
+void ModelRunner::enqueue(const nn::Decoder& decoder, const Step& step) {
+  nn::Forward pass = decoder.begin_pass(step.batch, shape_, stream_->handle(), options_);
   pass.context.workspace = scratch_.workspace;
   pass.ropes = scratch_.ropes;
-  pass.observer = profiler_ ? &*profiler_ : nullptr;
-  decoder_.forward(pass, cache_.get(), scratch_.logits);
+  pass.hidden = scratch_.hidden;
+  const bool is_profiled = profiler_ && !decoder.is_mtp_head();
+  if (is_profiled) pass.observer = &*profiler_;
+  decoder.forward(pass, decoder.is_mtp_head() ? mtp_cache_ : cache_.get(), scratch_.logits);
 
   const int samples = step.size.samples;
   const int vocabulary = decoder_.spec().vocab_size;
@@ -154,29 +189,40 @@ void ModelRunner::enqueue(const Step& step) {
                       .rows = step.log_probs,
                       .results = static_cast<LogProbs::Result*>(log_probs_.get())});
   }
-  if (profiler_) profiler_->end();
+  if (is_profiled) profiler_->end();
 }
 
 ModelRunner::Results ModelRunner::run(std::span<const Chunk> chunks,
                                       std::span<const CacheCopy> copies) {
   for (const CacheCopy& each : copies) copy(each);
-  extend_cos_sin(chunks);
   const Step::Size size = Step::Size::of(chunks);
-  const Step step(scratch_.step, size, decoder_);
-  Step(host_step_.get(), size, decoder_).fill(chunks, decoder_);
-  stream_->copy(scratch_.step, host_step_.get(), step.bytes);
-  if (has_graph(size)) {
-    Stream::Work& replay = graphs_[{size.batch.short_tiles, size.batch.decode_tokens,
-                                    size.penalty_words > 0, size.has_log_probs}];
-    if (!replay) replay = stream_->capture([this, step] { enqueue(step); });
-    replay();
-  } else {
-    enqueue(step);
-  }
   // Planning is pure, so these are also the plans that a graph holds.
   if (options_.trace) decoder_.trace(size.batch.tokens, options_);
-  stream_->synchronize();
+  const Results results = run(decoder_, chunks, size);
   if (profiler_) profiler_->collect(size, profile_);
+  return results;
+}
+
+ModelRunner::Results ModelRunner::run_mtp_head(std::span<const Chunk> chunks) {
+  return run(*mtp_head_, chunks, Step::Size::of(chunks));
+}
+
+ModelRunner::Results ModelRunner::run(const nn::Decoder& decoder, std::span<const Chunk> chunks,
+                                      const Step::Size& size) {
+  extend_cos_sin(chunks);
+  const Step step(scratch_.step, size, decoder);
+  Step(host_step_.get(), size, decoder).fill(chunks, decoder);
+  stream_->copy(scratch_.step, host_step_.get(), step.bytes);
+  if (has_graph(decoder, size)) {
+    Stream::Work& replay =
+        graphs_[{size.batch.short_tiles, size.batch.decode_tokens, size.samples,
+                 decoder.is_mtp_head(), size.penalty_words > 0, size.has_log_probs}];
+    if (!replay) replay = stream_->capture([this, &decoder, step] { enqueue(decoder, step); });
+    replay();
+  } else {
+    enqueue(decoder, step);
+  }
+  stream_->synchronize();
   return {std::span(static_cast<const int*>(sampled_.get()), size.samples),
           std::span(static_cast<const LogProbs::Result*>(log_probs_.get()),
                     size.has_log_probs ? size.batch.logit_count : 0)};

@@ -4,9 +4,9 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <tuple>
 #include <vector>
 
+#include "engine/loaded_model.h"
 #include "engine/profiler.h"
 #include "engine/step.h"
 
@@ -17,15 +17,15 @@ namespace switchglu::engine {
 /// business.
 class ModelRunner {
  public:
-  /// Refuses a cache that does not fit. The decoder must outlive this.
-  ModelRunner(const nn::Decoder& decoder, const GenerationConfig& defaults,
-              const Capacity& capacity, const Options& options);
+  /// Refuses a cache that does not fit. The model must outlive this. With room for drafts, this
+  /// also runs the model's MTP head, if it has one.
+  ModelRunner(const LoadedModel& model, const Capacity& capacity, const Options& options);
 
-  /// Returns the shape of a runner's cache.
-  static nn::CacheShape cache_shape(const nn::Decoder& decoder, const Capacity& capacity);
+  /// Returns the bytes of a runner's cache.
+  static std::size_t cache_bytes(const LoadedModel& model, const Capacity& capacity);
   /// Returns the bytes of a runner's cache and scratch memory together.
-  static std::size_t total_bytes(const nn::Decoder& decoder, const GenerationConfig& defaults,
-                                 const Capacity& capacity, const Options& options);
+  static std::size_t total_bytes(const LoadedModel& model, const Capacity& capacity,
+                                 const Options& options);
 
   /// These last until the next step.
   struct Results {
@@ -36,51 +36,71 @@ class ModelRunner {
   /// Makes the `copies`, and then runs the chunks. They are of different sequences, and together
   /// no larger than `largest_step`.
   Results run(std::span<const Chunk> chunks, std::span<const CacheCopy> copies = {});
+  /// Runs the MTP head, on the hidden states that the model or the head itself has last left. The
+  /// head keeps its keys and values in the same pages as the model.
+  Results run_mtp_head(std::span<const Chunk> chunks);
   /// Returns the last step's first rows of logits.
   std::vector<float> logits(int rows);
 
+  [[nodiscard]] const nn::Decoder& decoder() const { return decoder_; }
+  /// Returns null unless this runs one.
+  [[nodiscard]] const nn::Decoder* mtp_head() const { return mtp_head_; }
+  [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] int step_tokens() const { return largest_.batch.tokens; }
   [[nodiscard]] const Step::Size& largest_step() const { return largest_; }
   [[nodiscard]] int max_length() const { return shape_.max_length; }
   [[nodiscard]] const nn::CacheShape& cache_shape() const { return shape_; }
-  [[nodiscard]] std::size_t cache_bytes() const { return decoder_.cache_bytes(shape_); }
+  [[nodiscard]] std::size_t cache_bytes() const { return cache_bytes_; }
   [[nodiscard]] std::size_t scratch_bytes() const { return scratch_.bytes; }
   [[nodiscard]] const Profile& profile() const { return profile_; }
 
  private:
   struct Scratch {
     /// With a null buffer it only finds the size.
-    Scratch(void* buffer, const nn::Decoder& decoder, const Step::Size& largest,
-            const nn::CacheShape& cache, const Options& options);
+    Scratch(void* buffer, const LoadedModel& model, const Capacity& capacity,
+            const Options& options);
 
     std::vector<Rotary::CosSin*> cos_sin;
     std::vector<Rotary> ropes;
     void* step;
+    std::size_t step_bytes = 0;
     float* logits;
-    float* unpenalized;  ///< for the log-probabilities of samples
+    float* unpenalized;       ///< for the log-probabilities of samples
+    float* hidden = nullptr;  ///< for an MTP head
     void* workspace;
     std::size_t bytes;
   };
 
+  /// What two steps must have in common for one CUDA graph to serve both.
+  struct GraphKey {
+    ShortTiles tiles;
+    int decode_tokens, samples;
+    bool is_mtp_head, is_penalized, has_log_probs;
+
+    auto operator<=>(const GraphKey&) const = default;
+  };
+
   void extend_cos_sin(std::span<const Chunk> chunks);
   void copy(const CacheCopy& copy);
-  void enqueue(const Step& step);
+  Results run(const nn::Decoder& decoder, std::span<const Chunk> chunks, const Step::Size& size);
+  void enqueue(const nn::Decoder& decoder, const Step& step);
 
   const nn::Decoder& decoder_;
+  const nn::Decoder* mtp_head_;
   Options options_;
   Step::Size largest_;
   nn::CacheShape shape_;
+  std::size_t cache_bytes_;
   Scratch scratch_;
   std::shared_ptr<void> scratch_memory_, cache_;
+  void* mtp_cache_ = nullptr;  ///< the end of that
   std::vector<nn::StateArray> state_arrays_;
   std::unique_ptr<Stream> stream_;
   std::shared_ptr<void> host_step_, sampled_, log_probs_;  ///< pinned
   std::optional<Profiler> profiler_;
   Profile profile_;
   int cos_sin_positions_ = 0;  ///< that the tables hold so far
-  /// The graphs of steps, by their tiles, their decoding tokens, whether any sample is penalized,
-  /// and whether any has log-probabilities.
-  std::map<std::tuple<ShortTiles, int, bool, bool>, Stream::Work> graphs_;
+  std::map<GraphKey, Stream::Work> graphs_;
 };
 
 /// Refuses an empty prompt, an id that is not in the vocabulary, and more than `max_tokens` of

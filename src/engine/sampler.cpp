@@ -93,9 +93,9 @@ void SamplingState::append(int token) {
   update_mask();
 }
 
-SamplingParams SamplingState::params() const {
+SamplingParams SamplingState::params(int ahead) const {
   SamplingParams next = params_;
-  next.noise = Random(params_.noise, length_).bits();
+  next.noise = Random(params_.noise, length_ + ahead).bits();
   return next;
 }
 

@@ -65,7 +65,9 @@ class SamplingState {
   void allow(std::span<const std::uint32_t> tokens);
 
   // These are for the next token, and last until `append`.
-  [[nodiscard]] SamplingParams params() const;
+
+  /// The parameters of a later token, which is `ahead` of that one, differ only in their noise.
+  [[nodiscard]] SamplingParams params(int ahead = 0) const;
   [[nodiscard]] Penalty penalty() const {
     return {repetition_penalty_, repeated_, biased_, suppressed_, allowed_};
   }

@@ -22,27 +22,17 @@ Batcher::LogProb log_prob_of(const LogProbs::Result& result, int top) {
   return log_prob;
 }
 
-int index_group_of(const ModelSpec& model) {
-  int tokens = 1;
-  for (const LayerSpec& layer : model.layers) {
-    const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
-    if (attention != nullptr && attention->index)
-      tokens = std::max(tokens, attention->index->group_tokens);
-  }
-  return tokens;
-}
-
 }  // namespace
 
-Scheduler::Scheduler(const ModelRunner& runner, const Capacity& capacity, const ModelSpec& model)
-    : allocator_(runner.cache_shape(), model.window),
-      prefixes_(allocator_, capacity, needs_snapshots(model)),
+Scheduler::Scheduler(const ModelRunner& runner, const Capacity& capacity)
+    : runner_(runner),
+      allocator_(runner.cache_shape(), runner.decoder().spec().window),
+      prefixes_(allocator_, capacity, needs_snapshots(runner.decoder().spec())),
       max_running_(capacity.sequences),
       step_{runner.step_tokens(), capacity.scored_tokens, runner.largest_step().penalty_words,
             runner.largest_step().samples - capacity.sequences},
       max_drafts_(capacity.drafts),
-      accumulates_state_(accumulates_state(model)),
-      group_tokens_(index_group_of(model)) {}
+      has_recurrent_state_(has_recurrent_state(runner.decoder().spec())) {}
 
 Batcher::Id Scheduler::submit(Sequence sequence) {
   sequence.id = sequence.details.id = next_id_++;
@@ -89,12 +79,23 @@ int Scheduler::pages_held(std::span<const int> further) const {
 }
 
 void Scheduler::leave_cache(Sequence& sequence) {
-  take_back_draft(sequence, false);
+  take_back_draft(sequence, 0);
   prefixes_.keep(sequence.first(std::exchange(sequence.cached, 0)),
                  std::exchange(sequence.allocation, {}));
 }
 
+void Scheduler::retire() {
+  running_.remove_if([&](Sequence& sequence) {
+    if (sequence.finish == Batcher::Finish::kNotYet) return false;
+    // The pages of a sequence that has failed may not be finite.
+    if (sequence.finish == Batcher::Finish::kError) sequence.salt.reset();
+    leave_cache(sequence);
+    return true;
+  });
+}
+
 void Scheduler::restart() {
+  retire();
   for (Sequence& sequence : running_) leave_cache(sequence);
   running_.remove_if([](const Sequence& sequence) { return sequence.is_cancelled; });
   waiting_.splice(waiting_.begin(), running_);
@@ -212,14 +213,15 @@ void Scheduler::add_chunk(Position sequence, int most, Room& room, std::vector<C
   const int scored = std::max(std::min(end, own.prompt_length - 1) - own.unscored, 0);
   allocator_.begin_step(own.allocation, end);
   chunks.push_back(
-      {.ids = std::span(own.ids).first(end),
+      {.ids = std::span(own.ids).first(end).subspan(own.cached),
        .position = own.cached,
        .allocation = &own.allocation,
        .samples = std::vector<SampleRow>(samples ? 1 : 0, {own.sampling.params(), penalty}),
        .first_scored = own.unscored,
        .scored = scored,
        .top = own.top,
-       .targets = std::span(own.ids).subspan(own.unscored + 1, scored)});
+       .targets = std::span(own.ids).subspan(own.unscored + 1, scored),
+       .sequence = std::span(own.ids).first(end)});
   scheduled_.push_back(sequence);
   room.tokens -= chunks.back().count();
   room.scored -= scored;
@@ -227,17 +229,27 @@ void Scheduler::add_chunk(Position sequence, int most, Room& room, std::vector<C
 }
 
 /// A draft ends with its page, so it needs no further one. A rejected one leaves keys past the
-/// sequence's end, which the next step overwrites. An indexer can do that only from a group's
-/// start.
-void Scheduler::propose_draft(Sequence& sequence, int decoding) const {
-  if (sequence.remaining() != 1 || sequence.cached % group_tokens_ != 0) return;
-  const int most = std::min({max_drafts_, kPageTokens - 1 - sequence.cached % kPageTokens,
-                             sequence.max_length - sequence.length() - 1});
-  std::vector<int>& tokens = sequence.draft.tokens;
-  tokens = sequence.drafter.propose(sequence.ids, most, decoding);
-  // Where it is accepted, the next draft can then follow at once.
-  if (std::ssize(tokens) >= group_tokens_)
-    tokens.resize(tokens.size() - (tokens.size() + 1) % group_tokens_);
+/// sequence's end, which the next step overwrites.
+int Scheduler::draft_limit(const Sequence& sequence, const DraftCost& cost) const {
+  if (sequence.finish != Batcher::Finish::kNotYet) return 0;
+  return std::min({max_drafts_, sequence.account.affordable(cost),
+                   kPageTokens - 1 - sequence.cached % kPageTokens,
+                   sequence.max_length - sequence.length() - 1});
+}
+
+/// Follows a sequence's chunk, whose first token had `row` in the step.
+void Scheduler::plan_draft(Sequence& sequence, const Chunk& chunk, int row, const DraftCost& cost) {
+  int most = chunk.samples.empty() ? 0 : draft_limit(sequence, cost);
+  if (runner_.mtp_head() == nullptr) {
+    sequence.draft.tokens = look_up_draft(sequence.ids, most);
+  } else if (sequence.finish != Batcher::Finish::kError) {
+    // Unlike a lookup, a token that the step has no room for would have cost a pass.
+    most = std::min(most, ceil_div(step_.drafts, static_cast<int>(running_.size())));
+    // The head needs the next page for a second token, and the sequence may not have that yet.
+    if (sequence.lacking_pages() > 0) most = std::min(most, 1);
+    mtp_tasks_.push_back(
+        {&sequence, chunk.position, row, most > 0 ? sequence.account.best_length(most, cost) : 0});
+  }
 }
 
 /// Extends a decoding sequence's chunk by as much of its draft as fits.
@@ -254,40 +266,37 @@ void Scheduler::add_draft(Sequence& sequence, Room& room, Chunk& chunk) {
     const SamplingState& kept = draft.sampling.emplace_back(std::move(next));
     chunk.samples.push_back({kept.params(), kept.penalty()});
     sequence.ids.push_back(token);
+    if (has_recurrent_state_) draft.slots.push_back(allocator_.take_slot());
     room.penalty_words -= kept.penalty().words();
     --room.drafts;
     --room.tokens;
   }
-  chunk.ids = sequence.ids;
+  chunk.sequence = sequence.ids;
+  chunk.ids = chunk.sequence.subspan(chunk.position);
   chunk.targets = {};
-  if (accumulates_state_ && draft.in_step() > 0)
-    draft.backup = allocator_.copy_slot(sequence.allocation.slot);
+  chunk.draft_slots = draft.slots;
 }
 
-/// Leaves the sequence without a draft. If it `rewinds`, its recurrent state is that of before the
-/// step.
-void Scheduler::take_back_draft(Sequence& sequence, bool rewinds) {
+/// Leaves the sequence without a draft, and with the recurrent state after its `accepted` tokens.
+void Scheduler::take_back_draft(Sequence& sequence, int accepted) {
   Draft draft = std::exchange(sequence.draft, {});
   sequence.ids.resize(sequence.length() - draft.in_step());
-  if (draft.backup == Allocation::kNoSlot) return;
-  if (rewinds) std::swap(draft.backup, sequence.allocation.slot);
-  allocator_.release_slot(draft.backup);
+  if (accepted > 0 && has_recurrent_state_)
+    std::swap(draft.slots[accepted - 1], sequence.allocation.slot);
+  allocator_.release_slots(draft.slots);
 }
 
-/// Returns how many of a step's samples count, and moves `cached` back to the last that the cache
-/// can keep. An accumulated state keeps none of a step with a rejection, and the next step
-/// recomputes them.
-int Scheduler::settle_draft(Sequence& sequence, std::span<const int> sampled, int decoding) {
+/// Returns how many of a step's samples count, and moves `cached` back over the rejected tokens.
+int Scheduler::settle_draft(Sequence& sequence, std::span<const int> sampled,
+                            const DraftCost& cost) {
   const int drafted = sequence.draft.in_step();
   int accepted = 0;
   while (accepted < drafted && sampled[accepted] == sequence.draft.tokens[accepted] &&
          std::ranges::count(sequence.eos_ids, sampled[accepted]) == 0)
     ++accepted;
-  const bool rewinds = accumulates_state_ && accepted < drafted;
-  const int recomputed = rewinds ? accepted + 1 : 0;
-  sequence.cached -= drafted - accepted + recomputed;
-  sequence.drafter.record(drafted + recomputed, accepted, decoding);
-  take_back_draft(sequence, rewinds);
+  sequence.cached -= drafted - accepted;
+  sequence.account.record(drafted, accepted, cost);
+  take_back_draft(sequence, accepted);
   return accepted + 1;
 }
 
@@ -315,6 +324,8 @@ std::vector<Chunk> Scheduler::schedule() {
   }
   const std::size_t plain = chunks.size();
   for (const Position each : drafting) add_chunk(each, 1, room, chunks);
+  // Only a GPU's recurrent kernel keeps the state after each token, and it is slow on prompts.
+  if (has_recurrent_state_ && !prompts.empty()) room.drafts = 0;
   for (std::size_t i = plain; i < chunks.size(); ++i) add_draft(*scheduled_[i], room, chunks[i]);
   if (!prompts.empty()) add_prompts(prompts, room, chunks);
   return chunks;
@@ -340,7 +351,8 @@ std::vector<Batcher::Output> Scheduler::advance(std::span<const Chunk> chunks,
                                                 const ModelRunner::Results& results,
                                                 std::vector<Batcher::Details>& details) {
   std::vector<Batcher::Output> outputs;
-  const auto decoding = static_cast<int>(chunks.size());
+  const DraftCost cost(runner_, static_cast<int>(chunks.size()));
+  int first_row = 0;
   std::size_t sample = 0;
   std::size_t scored = results.tokens.size();
   for (auto owner = scheduled_.begin(); const Chunk& chunk : chunks) {
@@ -348,34 +360,27 @@ std::vector<Batcher::Output> Scheduler::advance(std::span<const Chunk> chunks,
     const std::size_t first = std::exchange(sample, sample + chunk.samples.size());
     const auto sampled = results.tokens.subspan(first, chunk.samples.size());
     at->cached += chunk.count();
-    const int count = sampled.empty() ? 0 : settle_draft(*at, sampled, decoding);
+    const int count = sampled.empty() ? 0 : settle_draft(*at, sampled, cost);
     allocator_.end_step(at->allocation, at->cached);
     if (at->snapshots.erase(at->cached) > 0)
       prefixes_.take_snapshot(at->first(at->cached), at->allocation);
     at->unscored += chunk.scored;
     for (int i = 0; i < chunk.scored; ++i)
       at->details.log_probs.push_back(log_prob_of(results.log_probs[scored++], at->top));
-    if (count == 0) continue;
 
-    Batcher::Finish finish{};
     for (std::size_t row = first; row < first + count; ++row) {
       if (at->top != LogProbs::kUnwanted)
         at->details.log_probs.push_back(log_prob_of(results.log_probs[row], at->top));
       const int token = at->ids.emplace_back(results.tokens[row]);
       at->sampling.append(token);
-      finish = finish_of(*at);
-      if (!at->is_cancelled) outputs.push_back({at->id, token, finish});
+      at->finish = finish_of(*at);
+      if (!at->is_cancelled) outputs.push_back({at->id, token, at->finish});
     }
+    plan_draft(*at, chunk, std::exchange(first_row, first_row + chunk.count()), cost);
+    if (count == 0) continue;
     Batcher::Details own = std::exchange(at->details, {.id = at->id});
     if (!at->is_cancelled && (own.cached_tokens > 0 || !own.log_probs.empty()))
       details.push_back(std::move(own));
-    if (finish == Batcher::Finish::kNotYet) {
-      propose_draft(*at, decoding);
-      continue;
-    }
-    if (finish == Batcher::Finish::kError) at->salt.reset();  // Its pages may not be finite.
-    leave_cache(*at);
-    running_.erase(at);
   }
   return outputs;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "core/arena.h"
 
@@ -25,6 +26,7 @@ Step::Size Step::Size::of(std::span<const Chunk> chunks) {
         static_cast<int>(chunk.allocation->pages.size() + chunk.allocation->window_pages.size());
     for (const SampleRow& row : chunk.samples) size.penalty_words += row.penalty.words();
     size.has_log_probs |= chunk.top != LogProbs::kUnwanted;
+    size.has_draft_slots |= !chunk.draft_slots.empty();
   }
   return size;
 }
@@ -35,6 +37,8 @@ Step::Step(void* buffer, const Size& step_size, const nn::Decoder& decoder)
   batch.ids = arena.take<int>(batch.tokens);
   batch.segment_list = arena.take<Segment>(batch.sequences);
   batch.token_segments = arena.take<int>(batch.tokens);
+  if (size.has_draft_slots) batch.draft_slots = arena.take<int>(batch.tokens);
+  if (decoder.is_mtp_head()) batch.hidden_rows = arena.take<int>(batch.tokens);
   const auto take_paging = [&] {
     return nn::Paging{arena.take<RopeAppend::Token>(batch.tokens),
                       arena.take<QueryTile>(batch.tile_count)};
@@ -70,10 +74,17 @@ void Step::fill(std::span<const Chunk> chunks, const nn::Decoder& decoder) const
     };
     add_paging(batch.full, chunk.allocation->pages);
     add_paging(batch.windowed, chunk.allocation->window_pages);
-    std::ranges::copy(chunk.ids.subspan(chunk.position), batch.ids + token);
+    std::ranges::copy(chunk.ids, batch.ids + token);
+    if (batch.draft_slots != nullptr) {
+      batch.draft_slots[token] = segment.slot;
+      std::ranges::copy(chunk.draft_slots, batch.draft_slots + token + 1);
+    }
+    if (batch.hidden_rows != nullptr)
+      std::iota(batch.hidden_rows + token, batch.hidden_rows + token + segment.count,
+                chunk.hidden_row);
     std::fill_n(batch.token_segments + token, segment.count, number);
     batch.segment_list[number++] = segment;
-    decoder.look_up_ngrams(batch, segment, chunk.ids);
+    decoder.look_up_ngrams(batch, segment, chunk.sequence);
     token += segment.count;
     tile += ceil_div(segment.count, kPageTokens);
   }

@@ -21,7 +21,7 @@ struct SampleRow {
 
 /// The next tokens of one sequence.
 struct Chunk {
-  std::span<const int> ids;                ///< of the whole sequence, up to the last of them
+  std::span<const int> ids;
   int position = 0;                        ///< of the first; the cache has all before it
   const Allocation* allocation = nullptr;  ///< with room for them
   /// A successor is sampled for so many of its last tokens.
@@ -33,8 +33,15 @@ struct Chunk {
   /// tokens, and of the `targets`, which follow the scored positions.
   int top = LogProbs::kUnwanted;
   std::span<const int> targets = {};
+  /// The whole sequence, up to the last of these tokens. Only n-grams need it.
+  std::span<const int> sequence = {};
+  /// Where the recurrent state goes after each token but the first, if those are a draft. No chunk
+  /// of such a step may be a prompt's.
+  std::span<const int> draft_slots = {};
+  /// For an MTP head: the token of the last pass whose hidden state goes with the first of these.
+  int hidden_row = 0;
 
-  [[nodiscard]] int count() const { return static_cast<int>(ids.size()) - position; }
+  [[nodiscard]] int count() const { return static_cast<int>(ids.size()); }
 };
 
 /// A step's arrays, over a buffer on the host or the device. The lengths of the page tables and of
@@ -47,6 +54,7 @@ struct Step {
     int pages = 0;          ///< in the tables of both pools
     int penalty_words = 0;  ///< of all the sequences together
     bool has_log_probs = false;
+    bool has_draft_slots = false;
 
     static Size of(std::span<const Chunk> chunks);
     [[nodiscard]] bool is_decoding() const {

@@ -106,4 +106,15 @@ ModelSpec::ModelSpec(const ModelConfig& config, const std::function<bool(int lay
   }
 }
 
+std::optional<ModelSpec> ModelSpec::mtp_head() const {
+  const auto attends = std::ranges::find_if(layers, [](const LayerSpec& layer) {
+    return std::holds_alternative<AttentionSpec>(layer.mixer);
+  });
+  if (attends == layers.end() || window < kMaxContext || residual == Residual::kSandwich)
+    return std::nullopt;
+  ModelSpec head = *this;
+  head.layers = {{attends->mixer, layers.back().feed_forward}};
+  return head;
+}
+
 }  // namespace switchglu

@@ -3,6 +3,7 @@
 // A whole model's shapes and settings: what its `Family` makes of its config.json.
 
 #include <functional>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -111,6 +112,9 @@ struct TensorSpec {
   bool needs_bias = false;
 };
 
+/// The families whose names an MTP head's tensors can have.
+enum class MtpNames : std::uint8_t { kDeepSeek, kQwen3, kQwen4 };
+
 struct ModelSpec {
   using Residual = DecoderTraits::Residual;
 
@@ -121,6 +125,12 @@ struct ModelSpec {
 
   /// Returns a layer's tensors. The layer after the last has those that lead to the head.
   [[nodiscard]] std::vector<TensorSpec> tensors(int layer) const;
+
+  /// Returns what an MTP head of this model would be: one layer, with full attention and experts.
+  [[nodiscard]] std::optional<ModelSpec> mtp_head() const;
+  /// Returns the tensors that make its input: the norms of the embedding and of the hidden state,
+  /// and then their projections, which may be one matrix.
+  [[nodiscard]] std::vector<TensorSpec> mtp_input_tensors(MtpNames names) const;
 
   const Family& family;
   int hidden_size = 0;

@@ -132,4 +132,18 @@ std::vector<TensorSpec> ModelSpec::tensors(int layer) const {
   return list.tensors;
 }
 
+std::vector<TensorSpec> ModelSpec::mtp_input_tensors(MtpNames names) const {
+  const bool is_qwen = names != MtpNames::kDeepSeek;
+  std::vector<TensorSpec> list{
+      {is_qwen ? "pre_fc_norm_embedding.weight" : "enorm.weight", kNorm, hidden_size},
+      {is_qwen ? "pre_fc_norm_hidden.weight" : "hnorm.weight", kNorm, streams * hidden_size}};
+  if (names == MtpNames::kQwen4) {
+    for (const char* name : {"fc_embedding", "fc_hidden"})
+      list.push_back({name, kMatrix, hidden_size, hidden_size});
+  } else {
+    list.push_back({is_qwen ? "fc" : "eh_proj", kMatrix, hidden_size, 2 * hidden_size});
+  }
+  return list;
+}
+
 }  // namespace switchglu

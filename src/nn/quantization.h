@@ -68,7 +68,7 @@ class Quantizer {
   QuantizationPolicy policy_;
   DType dtype_;
   Device device_;
-  std::unique_ptr<Stream> stream_;
+  std::shared_ptr<Stream> stream_;
 };
 
 }  // namespace switchglu::nn

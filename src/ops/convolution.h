@@ -59,14 +59,22 @@ struct Convolution {
     return weights[(taps - 1) * channels + channel];
   }
 
-  /// Saves the segment's last inputs of `count` channels, once nothing needs their history.
+  /// Saves the segment's last inputs of `count` channels, once nothing needs their history. A
+  /// drafted token's slot gets a whole history, so those come before the segment's own slot
+  /// changes.
   template <class Group, class X>
-  SWITCHGLU_INLINE void save(const Segment& segment, int first, int count) const {
-    for (int index = std::max(segment.count - history_length(), 0); index < segment.count;
-         ++index) {
-      const X* from = x.row<X>(segment.first + index) + first;
-      X* to = saved<X>(segment, index) + first;
-      for_each_column<Group>(count, [&](int i) { to[i] = from[i]; });
+  SWITCHGLU_INLINE void save(const Segments& segments, const Segment& segment, int first,
+                             int count) const {
+    const int histories = segments.draft_slots == nullptr ? 1 : segment.count;
+    for (int end = segment.count; end > segment.count - histories; --end) {
+      Segment target = segment;
+      target.slot = segments.slot_after(segment, end - 1);
+      const int earliest = target.slot == segment.slot ? 0 : -segment.position;
+      for (int index = std::max(end - history_length(), earliest); index < end; ++index) {
+        const X* from = row<X>(segment, index) + first;
+        X* to = saved<X>(target, index) + first;
+        for_each_column<Group>(count, [&](int i) { to[i] = from[i]; });
+      }
     }
   }
 
@@ -112,7 +120,7 @@ struct SaveHistory {
   template <class Group, class X>
   SWITCHGLU_INLINE void run(int row) const {
     const int first = row % segment_rows() * kRowChannels;
-    convolution.save<Group, X>(segments.list[row / segment_rows()], first,
+    convolution.save<Group, X>(segments, segments.list[row / segment_rows()], first,
                                std::min(convolution.channels - first, +kRowChannels));
   }
 };

@@ -72,8 +72,8 @@ struct GatedDeltaRule {
   float* states = nullptr;       ///< [slot][value head], each in the device's own order
   void* y = nullptr;             ///< [token][value head][value_dim]
 
-  [[nodiscard]] SWITCHGLU_INLINE float* state_of(const Segment& segment, int head) const {
-    return states + (std::int64_t{segment.slot} * heads.value_heads + head) * heads.state_size();
+  [[nodiscard]] SWITCHGLU_INLINE float* state_of(int slot, int head) const {
+    return states + (std::int64_t{slot} * heads.value_heads + head) * heads.state_size();
   }
 
   template <class X>

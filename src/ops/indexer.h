@@ -66,6 +66,9 @@ struct IndexAppend {
   const float* key_norm = nullptr;
   float epsilon = 0;
   Rotary rotary;
+  /// [page][token][head_dim], or null. It keeps the partial mean after every token, so that a step
+  /// can start wherever a draft was rejected.
+  void* partial_means = nullptr;
 
   [[nodiscard]] int row_count() const { return index.segments.tokens * (index.shape.heads + 1); }
 
@@ -85,13 +88,23 @@ struct IndexAppend {
     const bool is_whole = earlier + 1 == shape.group_tokens;
     if (!is_whole && token + 1 < segment.first + segment.count) return;
     const int new_tokens = std::min(earlier, token - segment.first) + 1;
-    X* key = index.key<X>(segment, position / shape.group_tokens);
+    const int group = position / shape.group_tokens;
+    X* key = index.key<X>(segment, group);
+    // This gives the mean after one of the group's tokens.
+    const auto mean_after = [&](int member) {
+      if (partial_means == nullptr) return key;
+      return static_cast<X*>(partial_means) +
+             std::int64_t{index.place_of(segment, group) + member} * shape.head_dim;
+    };
     const float share = 1 / static_cast<float>(shape.group_tokens);
     for_each_column<Group>(shape.head_dim, [&](int i) {
       // Each partial mean is rounded, so that the bits do not depend on where a step ends.
-      X mean = new_tokens > earlier ? X{} : key[i];
-      for (std::int64_t back = new_tokens - 1; back >= 0; --back)
-        mean = from_float<X>(to_float(mean) + share * to_float(from[i - back * x.stride]));
+      X mean = new_tokens > earlier ? X{} : mean_after(earlier - new_tokens)[i];
+      for (int back = new_tokens - 1; back >= 0; --back) {
+        const X added = from[i - std::int64_t{back} * x.stride];
+        mean = from_float<X>(to_float(mean) + share * to_float(added));
+        if (partial_means != nullptr) mean_after(earlier - back)[i] = mean;
+      }
       key[i] = mean;
     });
     if (is_whole) norm_and_rotate<Group>(key, key_norm, position - earlier, key);

@@ -34,9 +34,16 @@ struct Segments {
   int decode_tokens = 0;  ///< how many of the first segments are known to have one token
   const Segment* list = nullptr;
   const int* of_token = nullptr;  ///< an index into the list
+  /// In a step that verifies drafts, the slot that gets the recurrent state after each token. A
+  /// segment's first token has the segment's own slot, and each drafted token a spare one.
+  const int* draft_slots = nullptr;
 
   [[nodiscard]] SWITCHGLU_INLINE const Segment& at(int token) const {
     return list[of_token[token]];
+  }
+  /// Returns the slot of the state after token number `index` of a segment, or before it for -1.
+  [[nodiscard]] SWITCHGLU_INLINE int slot_after(const Segment& segment, int index) const {
+    return draft_slots == nullptr || index < 0 ? segment.slot : draft_slots[segment.first + index];
   }
   [[nodiscard]] SWITCHGLU_INLINE int position_of(int token) const {
     return at(token).position + token - at(token).first;

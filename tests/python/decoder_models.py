@@ -121,14 +121,14 @@ def build(family, *, text_only=False, **changes):
     return model
 
 
-def _stable_topk(scores, k, dim=-1):
+def stable_topk(scores, k, dim=-1):
     """An indexer's scores tie at zero, and `topk` leaves open which of those it takes."""
     ordered = scores.sort(dim=dim, descending=True, stable=True)
     return torch.return_types.topk([each.narrow(dim, 0, k) for each in ordered])
 
 
 def logits_of(model, ids):
-    with torch.no_grad(), mock.patch.object(torch.Tensor, "topk", _stable_topk):
+    with torch.no_grad(), mock.patch.object(torch.Tensor, "topk", stable_topk):
         return to_array(model(torch.tensor([ids]), use_cache=False).logits[0].float())
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import decoder_models
 import tiny_models
+from mtp_heads import TheirHead, add_head
 from with_torch import torch
 
 FOLDER = Path(__file__).parents[1] / "data" / "gguf"
@@ -39,6 +40,7 @@ CHANGES = {
     | {"heads_per_ngram": 2, "ngram_vocab_size_base": 23, "indexer_head_dim": 32}
     | {"indexer_budget": 16},
 }  # fmt: skip
+WITH_MTP_HEAD = ["glm4_moe", "qwen3_next", "qwen4_exp"]
 # The converter knows no tokenizer of 32 tokens, so it is told to write none.
 CONVERT = """
 import pathlib, runpy, sys
@@ -55,8 +57,12 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+def rounded(logits):
+    return [round(float(logit), 6) for logit in logits]
+
+
 def convert(family, converter):
-    """Returns transformers' logits after the prompt."""
+    """Returns transformers' logits after the prompt, and those of any MTP head."""
     build = decoder_models.build if family in decoder_models.FAMILIES else tiny_models.build
     model = build(family, **SMALL | CHANGES[family])
     for tensor in model.state_dict().values():
@@ -64,16 +70,24 @@ def convert(family, converter):
             tensor.copy_(tensor.to(torch.bfloat16))
     with tempfile.TemporaryDirectory() as root:
         model.save_pretrained(folder := Path(root) / family)
+        drafted = None
+        if family in WITH_MTP_HEAD:
+            add_head(folder, model)
+            drafted = rounded(TheirHead(folder, type(model)).logits(PROMPT)[0])
         # Gemma's embedding is cut to the size of this vocabulary.
         vocabulary = {"model": {"vocab": {str(token): token for token in range(32)}}}
         (folder / "tokenizer.json").write_text(json.dumps(vocabulary | {"added_tokens": []}))
         options = ["--outtype", "bf16", "--outfile", FOLDER / f"{family}.gguf"]
-        options += ["--no-mtp"] * (family in ("glm4_moe", "qwen3_next", "qwen3_5_moe", "qwen4_exp"))
+        options += ["--no-mtp"] * (family == "qwen3_5_moe")
         subprocess.run([sys.executable, "-c", CONVERT, converter, folder, *options], check=True)
-    return [round(float(logit), 6) for logit in decoder_models.logits_of(model, PROMPT)[-1]]
+    return rounded(decoder_models.logits_of(model, PROMPT)[-1]), drafted
 
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    logits = {family: convert(family, sys.argv[1]) for family in CHANGES}
-    (FOLDER / "expected.json").write_text(json.dumps({"prompt": PROMPT, "logits": logits}) + "\n")
+    expected = {"prompt": PROMPT, "logits": {}, "draft_logits": {}}
+    for family in CHANGES:
+        expected["logits"][family], drafted = convert(family, sys.argv[1])
+        if drafted:
+            expected["draft_logits"][family] = drafted
+    (FOLDER / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -20,8 +20,10 @@ SAMPLINGS = {
 }
 
 
-@pytest.fixture(params=FAMILIES)
-def model(request, device):
+# The last, and Qwen4, draft with their MTP heads.
+@pytest.fixture(params=[*FAMILIES, "glm4_moe"])
+def model(request, device, monkeypatch):
+    monkeypatch.setenv("SWITCHGLU_DRAFT_COST", "0")  # A tiny model's head would cost too much.
     return Model.load(FOLDER / f"{request.param}.gguf", device=device, batch_invariant=True)
 
 
@@ -66,12 +68,19 @@ def test_accepted_drafts_save_steps(model):
     assert steps < 200 / 4
 
 
-def test_it_backs_off_from_drafts_that_are_rejected(model):
+def test_it_backs_off_from_drafts_that_are_rejected(model, monkeypatch):
     """Most pairs of its eight tokens have occurred, and no draft is better than chance."""
     prompt = random.Random(0).choices(range(8), k=70)
-    settings = {"temperature": 5, "logit_bias": dict.fromkeys(range(8), 100)}
-    _, steps, drafts = run(batcher_of(model, 7), [prompt], 180, **settings)
-    assert 0 < drafts / 2 + steps - 180 <= 0.05 * 180
+    temperature = 0 if model._inner.has_mtp_head else 5
+    settings = {"temperature": temperature, "logit_bias": dict.fromkeys(range(8), 100)}
+
+    def time_lost():
+        _, steps, drafts = run(batcher_of(model, 7), [prompt], 180, **settings)
+        return drafts / 2 + steps - 180
+
+    assert time_lost() > 0.1 * 180
+    monkeypatch.setenv("SWITCHGLU_DRAFT_COST", "50")
+    assert 0 < time_lost() <= 0.05 * 180
 
 
 def test_generate_takes_it_and_refuses_too_many(model):

@@ -34,6 +34,7 @@ class Source:
     mode: str | None = None
     batch_invariant: bool = False
     act_bits: int | None = None
+    with_mtp_head: bool = False  # for a seeded model
 
     def load(self) -> _core.Model:
         if not is_random_model(self.name):
@@ -42,7 +43,8 @@ class Source:
         name = self.name.lower()
         dtype = None if self.dtype is None else self.dtype.value
         experts = (self.mode or SHAPES[name].mode, self.bits or 0, self.group_size or 0)
-        config = json.dumps(MODELS[name] | {"quantization": {"mode": experts[0]}})
+        head = {"mtp_num_hidden_layers": int(self.with_mtp_head)}
+        config = json.dumps(MODELS[name] | head | {"quantization": {"mode": experts[0]}})
         # gpt-oss is published with all but its experts in bfloat16.
         others = ("none", 0, 0) if name == "gpt-oss-20b" else experts
         with models.loading() as progress:

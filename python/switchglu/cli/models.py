@@ -45,7 +45,7 @@ ActBitsOption = Annotated[
 SpeculateOption = Annotated[
     int,
     typer.Option(
-        min=0, max=_core.MAX_DRAFTS, help="Draft up to so many tokens from the text so far."
+        min=0, max=_core.MAX_DRAFTS, help="Draft up to so many tokens, by MTP or prompt lookup."
     ),
 ]
 BatchInvariantOption = Annotated[

@@ -37,6 +37,16 @@ Renamings model_names() {
   return names;
 }
 
+/// Returns the names of what an MTP head has beside its layer. They are Qwen's for every family.
+Renamings mtp_names() {
+  Renamings names{{"enorm", "mtp.pre_fc_norm_embedding"},
+                  {"hnorm", "mtp.pre_fc_norm_hidden"},
+                  {"eh_proj", "mtp.fc"},
+                  {"shared_head_norm", "mtp.norm"}};
+  add_hyper_connection(names, "hc_head", "mtp.hyper_connection_mixer");
+  return names;
+}
+
 /// Returns the names inside a layer, of modules or else of whole tensors.
 Renamings layer_names(const Family& family) {
   const TensorMap& tensors = family.tensors;
@@ -129,8 +139,10 @@ class Translator {
     const auto [first, rest] = cut(name);
     const auto [number, own] = cut(rest);
     if (const auto layer = parse_number<unsigned>(number); first == "blk" && layer) {
-      // The layers after the last predict further tokens.
-      if (*layer < spec_.layers.size()) add_to_layer(static_cast<int>(*layer), own, tensor);
+      if (*layer < spec_.layers.size())
+        add_to_layer(fmt::format("model.layers.{}", *layer), spec_.layers[*layer], own, tensor);
+      // The layers after the last predict further tokens, and only the first of them is used.
+      if (*layer == spec_.layers.size()) add_to_mtp_head(own, tensor);
     } else if (first == kNgramTable) {
       add_ngram_table(rest, tensor);
     } else if (first != "rope_freqs" ||
@@ -191,16 +203,27 @@ class Translator {
     }
   }
 
-  void add_to_layer(int layer, std::string_view name, Tensor tensor) {
+  void add_to_mtp_head(std::string_view name, const Tensor& tensor) {
+    if (!mtp_head_) return;
+    const auto [module, own] = cut(name);
+    if (module == "nextn") {
+      store(renamed(mtp_names(), own, "mtp"), tensor);
+    } else {
+      add_to_layer("mtp.layers.0", mtp_head_->layers.front(), name, tensor);
+    }
+  }
+
+  void add_to_layer(std::string_view prefix, const LayerSpec& layer, std::string_view name,
+                    Tensor tensor) {
     const auto [module, suffix] = cut(name);
     const auto put = [&](std::string_view own, const Tensor& each) {
-      store(fmt::format("model.layers.{}.{}", layer, renamed(names_, own, "")), each);
+      store(join_name(prefix, renamed(names_, own, "")), each);
     };
-    const auto* delta_net = std::get_if<DeltaNetSpec>(&spec_.layers[layer].mixer);
+    const auto* delta_net = std::get_if<DeltaNetSpec>(&layer.mixer);
     const auto has_rows = [&](std::int64_t rows) {
       return tensor.rank <= 2 && tensor.outermost == rows;
     };
-    const Merged parts = merged_in(module, spec_.layers[layer]);
+    const Merged parts = merged_in(module, layer);
     std::int64_t rows = 0;
     for (const auto& [part, count] : parts) rows += count;
 
@@ -265,6 +288,7 @@ class Translator {
 
   const Files& files_;
   const ModelSpec spec_;
+  const std::optional<ModelSpec> mtp_head_ = spec_.mtp_head();
   const Renamings names_ = layer_names(spec_.family);
   Tensors& result_;
 };

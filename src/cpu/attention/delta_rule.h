@@ -35,7 +35,7 @@ class RecurrentDeltaRule {
 
   void run() {
     for (int i = 0; i < heads_.group() && segment_.position == 0; ++i)
-      std::fill_n(op_.state_of(segment_, heads_.value_head(key_head_, i)), heads_.state_size(),
+      std::fill_n(op_.state_of(segment_.slot, heads_.value_head(key_head_, i)), heads_.state_size(),
                   0.0F);
     for (first_ = 0; first_ < segment_.count; first_ += kTokens) {
       count_ = std::min(segment_.count - first_, +kTokens);
@@ -43,12 +43,12 @@ class RecurrentDeltaRule {
       for (int i = 0; i < heads_.group(); ++i) {
         const int head = heads_.value_head(key_head_, i);
         load_values(head);
-        advance(op_.state_of(segment_, head));
+        advance(head);
         write(head);
       }
     }
     const auto save = [&](int channel, int count) {
-      op_.convolution.save<OneThread, X>(segment_, channel, count);
+      op_.convolution.save<OneThread, X>(op_.segments, segment_, channel, count);
     };
     save(heads_.query_channel(key_head_), heads_.key_dim);
     save(heads_.key_channel(key_head_), heads_.key_dim);
@@ -108,12 +108,17 @@ class RecurrentDeltaRule {
 
   /// Passes the tokens through the panels from `column` on. Their results replace their values.
   template <int kVectors = kPanelVectors>
-  void advance(float* state, int column = 0) {
+  void advance(int head, int column = 0) {
     constexpr int kColumns = kVectors * kLanes;
     const int size = heads_.key_dim;
     for (; column + kColumns <= heads_.value_dim; column += kColumns) {
-      float* panel = state + std::ptrdiff_t{column} * size;
+      const auto panel_after = [&](int token) {
+        return op_.state_of(op_.segments.slot_after(segment_, first_ + token), head) +
+               std::ptrdiff_t{column} * size;
+      };
       for (int token = 0; token < count_; ++token) {
+        const float* panel = panel_after(token - 1);
+        float* next = panel_after(token);
         const Row& key = keys_[token];
         const Floats<Simd> decay = broadcast<Simd>(decays_[token]);
         float* values = &values_[token][column];
@@ -130,17 +135,17 @@ class RecurrentDeltaRule {
         Floats<Simd> results[kVectors] = {};
         for (std::ptrdiff_t k = 0; k < size; ++k) {
           for (std::ptrdiff_t i = 0; i < kVectors; ++i) {
-            float* at = panel + k * kColumns + i * kLanes;
+            const std::ptrdiff_t at = k * kColumns + i * kLanes;
             const Floats<Simd> updated =
-                Simd::fma(broadcast<Simd>(key[k]), deltas[i], decay * load<Simd>(at));
-            store<Simd>(at, updated);
+                Simd::fma(broadcast<Simd>(key[k]), deltas[i], decay * load<Simd>(panel + at));
+            store<Simd>(next + at, updated);
             results[i] = Simd::fma(broadcast<Simd>(queries_[token][k]), updated, results[i]);
           }
         }
         for (std::ptrdiff_t i = 0; i < kVectors; ++i) store<Simd>(values + i * kLanes, results[i]);
       }
     }
-    if constexpr (kVectors > 1) advance<1>(state, column);
+    if constexpr (kVectors > 1) advance<1>(head, column);
   }
 
   void write(int head) const {

@@ -270,7 +270,7 @@ class ChunkScan {
 
   template <class Visit>
   __device__ __forceinline__ void for_each_state(const Visit& visit) {
-    float* stored = op_.state_of(segment_, head_);
+    float* stored = op_.state_of(segment_.slot, head_);
 #pragma unroll
     for (int i = 0; i < kMaxDeltaDim / 2; ++i) {
       const int key = i / 4 * 8 + lane_ % 4 * 2 + i % 2;

@@ -19,8 +19,10 @@ ChunkedKernels chunked_kernels_for(DType dtype) {
   return dtype == DType::kFloat16 ? of(Float16{}) : of(BFloat16{});
 }
 
-KernelFn<GatedDeltaRule> recurrent_kernel_for(DType dtype) {
-  return visit_float(dtype, []<class X>(X) { return recurrent_kernel<X>; });
+KernelFn<GatedDeltaRule> recurrent_kernel_for(DType dtype, bool verifies) {
+  return visit_float(dtype, [&]<class X>(X) {
+    return verifies ? recurrent_kernel<X, true> : recurrent_kernel<X, false>;
+  });
 }
 
 ChunkedParams lay_out(const GatedDeltaRule& op, Arena& arena) {
@@ -62,11 +64,12 @@ std::size_t workspace_of(const GatedDeltaRule& op, const Gpu& /*gpu*/) {
 void launch(const GatedDeltaRule& op, const OpContext& context, const Gpu& gpu) {
   const Launcher launcher{gpu, context.stream};
   const Segments& segments = op.segments;
-  // The chunked form's bits depend on where a step starts.
-  const bool may_chunk = op.dtype != DType::kFloat32 && !context.batch_invariant;
+  const bool verifies = segments.draft_slots != nullptr;
+  // The chunked form's bits depend on where a step starts, and it has no state between its tokens.
+  const bool may_chunk = op.dtype != DType::kFloat32 && !context.batch_invariant && !verifies;
   const int recurrent = may_chunk ? segments.decode_tokens : segments.count;
   if (recurrent > 0) {
-    launcher(recurrent_kernel_for(op.dtype),
+    launcher(recurrent_kernel_for(op.dtype, verifies),
              {{op.heads.group(), op.heads.key_heads, recurrent}, {kRecurrentWarps * kWarpSize}},
              op);
   }
@@ -77,7 +80,7 @@ void launch(const GatedDeltaRule& op, const OpContext& context, const Gpu& gpu) 
 
 void prepare_delta_rule(const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
-    prepare(recurrent_kernel_for(dtype), gpu);
+    for (const bool verifies : {false, true}) prepare(recurrent_kernel_for(dtype, verifies), gpu);
     const auto [precompute, scan, gate] = chunked_kernels_for(dtype);
     for (const auto kernel : {precompute, scan, gate}) prepare(kernel, gpu);
   }

@@ -1,7 +1,8 @@
 #pragma once
 
 // The gated delta rule in its recurrent form, fused from the convolution to the gated norm. It is
-// the decoding step, and also takes prompts in float32 and under batch invariance.
+// the decoding step, and also takes prompts in float32 and under batch invariance. With `kVerifies`
+// it takes drafts, and stores the state after every token.
 //
 // A block owns one value head of one segment, and keeps its state in registers:
 //
@@ -50,7 +51,7 @@ __device__ void write_gated(const GatedDeltaRule& op, int token, int head, const
 
 inline constexpr int kRecurrentWarps = 16;
 
-template <class X>
+template <class X, bool kVerifies>
 class RecurrentDeltaRule {
   static constexpr int kWarpKeys = kMaxDeltaDim / kRecurrentWarps;
   static_assert(kMaxDeltaDim == 4 * kWarpSize && kDeltaDimMultiple % kWarpKeys == 0);
@@ -76,15 +77,10 @@ class RecurrentDeltaRule {
       : op_(op), segment_(op.segments.list[blockIdx.z]), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
-    const bool has_state = 4 * lane_ < heads_.value_dim && warp_ * kWarpKeys < heads_.key_dim;
-    float* stored =
-        op_.state_of(segment_, head_) + warp_ * kWarpKeys * heads_.value_dim + 4 * lane_;
-    const auto row = [&](int key) {
-      return reinterpret_cast<Four*>(stored + key * heads_.value_dim);
-    };
+    float* stored = own_state(segment_.slot);
 #pragma unroll
     for (int key = 0; key < kWarpKeys; ++key)
-      state_[key] = has_state && segment_.position > 0 ? *row(key) : Four{};
+      state_[key] = has_state_ && segment_.position > 0 ? *row(stored, key) : Four{};
     const bool convolves = has_column_ && part_ != kGate;
     float weight = 0;  // of the token's own tap, or of the norm
     if (has_column_) weight = convolves ? op_.convolution.own_weight(channel_) : op_.norm[column_];
@@ -99,16 +95,30 @@ class RecurrentDeltaRule {
       part_ == kGate ? load_gates(token, weight, decay) : convolve(token, weight, earlier);
       __syncthreads();
       advance(token);
+      if constexpr (kVerifies) store(own_state(op_.segments.draft_slots[token]));
     }
+    if constexpr (!kVerifies) store(stored);
+  }
+
+ private:
+  /// Returns where this thread's part of the head's state starts in a slot.
+  __device__ float* own_state(int slot) const {
+    return op_.state_of(slot, head_) + warp_ * kWarpKeys * heads_.value_dim + 4 * lane_;
+  }
+  __device__ Four* row(float* state, int key) const {
+    return reinterpret_cast<Four*>(state + key * heads_.value_dim);
+  }
+
+  __device__ __forceinline__ void store(float* state) const {
 #pragma unroll
     for (int key = 0; key < kWarpKeys; ++key) {
       const Four& own = state_[key];
       // nvcc splits a plain assignment into four stores, which takes microseconds.
-      if (has_state) __stcg(reinterpret_cast<float4*>(row(key)), {own[0], own[1], own[2], own[3]});
+      if (has_state_)
+        __stcg(reinterpret_cast<float4*>(row(state, key)), {own[0], own[1], own[2], own[3]});
     }
   }
 
- private:
   __device__ int first_channel() const {
     if (part_ == kValue) return heads_.value_channel(head_);
     return part_ == kKey ? heads_.key_channel(blockIdx.y) : heads_.query_channel(blockIdx.y);
@@ -197,15 +207,16 @@ class RecurrentDeltaRule {
   const int column_ = threadIdx.x % kMaxDeltaDim;
   const bool has_column_ = column_ < (part_ < kValue ? heads_.key_dim : heads_.value_dim);
   const int channel_ = first_channel() + column_;
+  const bool has_state_ = 4 * lane_ < heads_.value_dim && warp_ * kWarpKeys < heads_.key_dim;
   Four state_[kWarpKeys];
 };
 
-template <class X>
+template <class X, bool kVerifies>
 __global__ void __launch_bounds__(kRecurrentWarps* kWarpSize, 2)
     recurrent_kernel(const __grid_constant__ GatedDeltaRule op) {
-  __shared__ typename RecurrentDeltaRule<X>::Shared shared;
+  __shared__ typename RecurrentDeltaRule<X, kVerifies>::Shared shared;
   ptx::pdl_trigger();
-  RecurrentDeltaRule<X>(op, shared).run();
+  RecurrentDeltaRule<X, kVerifies>(op, shared).run();
 }
 
 }  // namespace switchglu::cuda

@@ -5,6 +5,7 @@
 
 #include "core/refuse.h"
 #include "ops/operands.h"
+#include "ops/rows.h"
 #include "ops/scale_range.h"
 
 namespace switchglu::nn {
@@ -27,7 +28,8 @@ Mixer make_mixer(const DeltaNetSpec& spec, const LayerTensors& tensors, Device d
 struct Decoder::Workspace {
   Workspace(const ModelSpec& spec, const Forward& pass) : arena(pass.context.workspace) {
     const std::int64_t streams = std::int64_t{pass.batch.tokens} * spec.streams;
-    residual.values = arena.take<float>(streams * spec.hidden_size);
+    residual.values =
+        pass.hidden != nullptr ? pass.hidden : arena.take<float>(streams * spec.hidden_size);
     if (spec.low_rank > 0) residual.injections = arena.take<float>(streams);
     residual.squares =
         arena.take<float>(DeferredNorm::kMaxTokens * spec.hidden_size / DeferredNorm::kRunColumns);
@@ -42,7 +44,7 @@ struct Decoder::Workspace {
   Residual residual;
 };
 
-Decoder::Decoder(const Checkpoint& checkpoint, const Loader& loader, const ModelOptions& options)
+Decoder::Decoder(const Loader& loader, const ModelOptions& options)
     : spec_(loader.spec()),
       device_(options.device),
       dtype_(options.dtype.value_or(device_ == Device::cpu() ? DType::kFloat32 : loader.dtype())),
@@ -51,6 +53,25 @@ Decoder::Decoder(const Checkpoint& checkpoint, const Loader& loader, const Model
   check_float("dtype", dtype_);
   check_room("the model's weights", loader.estimate_bytes(), device_);
   load_embedding_and_head(loader);
+  load_layers(loader, options.progress);
+}
+
+Decoder::Decoder(const Loader& loader, const Decoder& model)
+    : spec_(loader.spec()),
+      device_(model.device_),
+      dtype_(model.dtype_),
+      batch_invariant_(model.batch_invariant_),
+      quantizes_activations_(model.quantizes_activations_),
+      embedding_(model.embedding_),
+      embedding_memory_(model.embedding_memory_),
+      head_(model.head_) {
+  check_room("the model's MTP head", loader.estimate_bytes(), device_);
+  mtp_input_.emplace(loader.mtp_input(), device_);
+  load_layers(loader, {});
+}
+
+void Decoder::load_layers(const Loader& loader, const decltype(ModelOptions::progress)& progress) {
+  const Checkpoint& checkpoint = loader.checkpoint();
   const auto count = static_cast<int>(spec_.layers.size());
   for (int index = 0; index < count; ++index) {
     checkpoint.release();
@@ -65,7 +86,7 @@ Decoder::Decoder(const Checkpoint& checkpoint, const Loader& loader, const Model
          std::visit([&](const auto& spec) { return make_mixer(spec, tensors, device_); },
                     layer.mixer),
          FeedForward(loader.feed_forward(index), device_)});
-    if (options.progress) options.progress(index + 1, count);
+    if (progress) progress(index + 1, count);
   }
   connections_.push_back(make_connection(loader, 2 * count, device_));
   checkpoint.release();
@@ -92,6 +113,7 @@ void Decoder::load_embedding_and_head(const Loader& loader) {
 
 template <class Visit>
 void Decoder::for_each_part(const Visit& visit) const {
+  if (mtp_input_) visit(*mtp_input_);
   for (const Connection& connection : connections_) std::visit(visit, connection);
   for (const DecoderLayer& layer : layers_) {
     if (layer.ngrams) visit(*layer.ngrams);
@@ -185,23 +207,50 @@ DeferredNorm Decoder::deferred_norm(const Forward& pass, int number,
                                                                    : DeferredNorm{};
 }
 
+void Decoder::connect(const Forward& pass, int number, Residual& residual, const int* rows) const {
+  residual.norms = {std::exchange(residual.norms.output, {}),
+                    deferred_norm(pass, number + 1, residual)};
+  if (!residual.norms.input)
+    std::visit([&](const auto& each) { each.forward(pass, residual, rows); }, connections_[number]);
+  residual.has_result = true;
+}
+
+/// Only the tokens with logits need the last connection, unless the hidden states are wanted. Those
+/// are the streams of a residual that has several, and otherwise the last norm's result.
+const void* Decoder::finish_residual(const Forward& pass, Residual& residual) const {
+  const Batch& batch = pass.batch;
+  const auto last = static_cast<int>(connections_.size()) - 1;
+  if (pass.hidden == nullptr) {
+    Forward wanted = pass;
+    wanted.batch.tokens = batch.logit_count;
+    if (batch.logit_count > 0) connect(wanted, last, residual, batch.logit_rows);
+    return residual.x;
+  }
+  connect(pass, last, residual);
+  if (const auto* norm = std::get_if<PreNorm>(&connections_.back())) {
+    Forward in_float32 = pass;
+    in_float32.dtype = DType::kFloat32;
+    norm->forward(in_float32, {.values = residual.values, .x = residual.values}, nullptr);
+  }
+  if (batch.logit_count > 0) {
+    pass.run(GatherRows{.ids = {batch.logit_rows},
+                        .id_count = batch.tokens,
+                        .rows = batch.logit_count,
+                        .row_bytes = spec_.hidden_size * static_cast<std::int64_t>(size_of(dtype_)),
+                        .from = residual.x,
+                        .to = residual.y});
+  }
+  return residual.y;
+}
+
 void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   const Batch& batch = pass.batch;
   Workspace workspace(spec_, pass);
   Residual& residual = workspace.residual;
-  Forward parts = pass.after(workspace.arena);
+  const Forward parts = pass.after(workspace.arena);
   CacheArena states(cache, pass.cache);
   const std::byte* ngrams = batch.ngrams;
   const auto count = static_cast<int>(layers_.size());
-  const auto connect = [&](int number, const int* rows = nullptr) {
-    residual.norms = {std::exchange(residual.norms.output, {}),
-                      deferred_norm(parts, number + 1, residual)};
-    if (!residual.norms.input) {
-      std::visit([&](const auto& each) { each.forward(parts, residual, rows); },
-                 connections_[number]);
-    }
-    residual.has_result = true;
-  };
   const auto first_weights = [&](int index) {
     if (index == count) return &head_.matrices.front();
     return std::visit([](const auto& mixer) { return &mixer.weights().linear(0).first(); },
@@ -209,8 +258,9 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   };
 
   pass.begin(Stage::kMixer, 0);
-  parts.run(Embedding{embedding_, spec_.hidden_size, spec_.embedding_scale, batch.tokens, batch.ids,
-                      residual.values, spec_.streams});
+  const Embedding embedding{embedding_, spec_.hidden_size, spec_.embedding_scale, batch.tokens,
+                            batch.ids,  residual.values,   spec_.streams};
+  mtp_input_ ? mtp_input_->forward(parts, embedding) : parts.run(embedding);
   for (int index = 0; index < count; ++index) {
     const DecoderLayer& layer = layers_[index];
     if (layer.ngrams) {
@@ -218,24 +268,24 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
       ngrams += size_of(dtype_) * batch.tokens * layer.ngrams->table_columns();
       residual.has_result = false;
     }
-    connect(2 * index);
+    connect(parts, 2 * index, residual);
     // The experts come sooner than the next mixer, but which of them is not known yet.
     std::visit(
         [&](const auto& mixer) {
           mixer.forward(parts, mixer.take_state(parts, states), residual, first_weights(index + 1));
         },
         layer.mixer);
+    if (mtp_input_ && batch.logit_count == 0) return;  // Its keys and values were all it was for.
 
     pass.begin(Stage::kRouter, index);
-    connect(2 * index + 1);
+    connect(parts, 2 * index + 1, residual);
     layer.feed_forward.forward(parts, index, residual);
     pass.begin(Stage::kMixer, index + 1);
   }
+  const void* x = finish_residual(parts, residual);
   if (batch.logit_count == 0) return;
-  parts.batch.tokens = batch.logit_count;
-  connect(2 * count, batch.logit_rows);
   run_gemm(pass.backend,
-           {head_.matrices.front(), batch.logit_count, dtype_, residual.x, logits, DType::kFloat32},
+           {head_.matrices.front(), batch.logit_count, dtype_, x, logits, DType::kFloat32},
            parts.context);
   if (spec_.logit_cap > 0)
     parts.run(SoftCap{std::int64_t{batch.logit_count} * spec_.vocab_size, spec_.logit_cap, logits});

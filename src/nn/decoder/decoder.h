@@ -7,6 +7,9 @@
 //
 // A connection adds the last part's result to the residual, in the operator that normalizes it for
 // the next.
+//
+// A model's multi-token prediction (MTP) head is a decoder too, of one layer. It shares the model's
+// embedding and head, and its input also has the hidden states that the last pass has left.
 
 #include <cstddef>
 #include <optional>
@@ -17,6 +20,7 @@
 #include "nn/decoder/connections.h"
 #include "nn/decoder/feed_forward.h"
 #include "nn/decoder/mixers.h"
+#include "nn/decoder/mtp_input.h"
 #include "nn/decoder/ngram_layer.h"
 #include "ops/norm.h"
 
@@ -31,13 +35,15 @@ struct DecoderLayer {
 /// A model's weights on its device. It is immutable: a pass's state belongs to its caller.
 class Decoder {
  public:
-  Decoder(const Checkpoint& checkpoint, const ModelOptions& options)
-      : Decoder(checkpoint, Loader(checkpoint, options), options) {}
+  Decoder(const Loader& loader, const ModelOptions& options);
+  /// Loads the MTP head of a model, from `Loader::mtp_head`.
+  Decoder(const Loader& loader, const Decoder& model);
 
   [[nodiscard]] const ModelSpec& spec() const { return spec_; }
   [[nodiscard]] std::span<const DecoderLayer> layers() const { return layers_; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] bool is_mtp_head() const { return mtp_input_.has_value(); }
   /// It leaves out any n-gram table, which stays in its file.
   [[nodiscard]] std::size_t weight_bytes() const;
   /// Returns the part of them that one token reads.
@@ -69,9 +75,14 @@ class Decoder {
 
  private:
   struct Workspace;
-  Decoder(const Checkpoint& checkpoint, const Loader& loader, const ModelOptions& options);
 
   void load_embedding_and_head(const Loader& loader);
+  void load_layers(const Loader& loader, const decltype(ModelOptions::progress)& progress);
+  /// Runs a connection, unless the last part has begun it as a `DeferredNorm`.
+  void connect(const Forward& pass, int number, Residual& residual,
+               const int* rows = nullptr) const;
+  /// Runs the last connection, and returns the head's input.
+  const void* finish_residual(const Forward& pass, Residual& residual) const;
   /// Returns a connection as work for the parts on both sides, or nothing if it runs by itself.
   [[nodiscard]] DeferredNorm deferred_norm(const Forward& pass, int number,
                                            const Residual& residual) const;
@@ -88,6 +99,7 @@ class Decoder {
   Dequantize embedding_;
   std::vector<std::shared_ptr<std::byte>> embedding_memory_;
   std::size_t embedding_bytes_ = 0;
+  std::optional<MtpInput> mtp_input_;
   std::vector<DecoderLayer> layers_;
   std::vector<Connection> connections_;
   PackedBuffer head_;

@@ -18,8 +18,9 @@ namespace switchglu::nn {
 struct CacheShape {
   int pages = 0;         ///< of each layer whose attention sees the whole sequence
   int window_pages = 0;  ///< of each layer with a sliding window
-  int slots = 0;         ///< of each recurrent layer: one for each sequence or snapshot
-  int max_length = 0;    ///< of a sequence
+  int slots = 0;  ///< of each recurrent layer: one for each sequence, snapshot or drafted token
+  int max_length = 0;         ///< of a sequence
+  bool takes_drafts = false;  ///< whose tokens may be rejected
 };
 
 /// The cache's three kinds of numbered unit.
@@ -72,6 +73,8 @@ struct Batch {
   int* ids = nullptr;
   Segment* segment_list = nullptr;
   int* token_segments = nullptr;
+  int* draft_slots = nullptr;  ///< see `Segments`
+  int* hidden_rows = nullptr;  ///< for an MTP head: each token's row of `Forward::hidden`
   Paging full = {}, windowed = {};
   int* logit_rows = nullptr;    ///< the tokens whose logits are wanted
   std::byte* ngrams = nullptr;  ///< [table][token]: the rows that the host has looked up
@@ -80,7 +83,7 @@ struct Batch {
   int* page_tables = nullptr;
 
   [[nodiscard]] Segments segments() const {
-    return {sequences, tokens, decode_tokens, segment_list, token_segments};
+    return {sequences, tokens, decode_tokens, segment_list, token_segments, draft_slots};
   }
 };
 
@@ -103,6 +106,9 @@ struct Forward {
   CacheShape cache = {};
   std::span<const Rotary> ropes = {};  ///< one for each of the spec's
   Observer* observer = nullptr;
+  /// [token][stream][hidden], or null. The pass leaves its last hidden states here. An MTP head
+  /// first reads those of the pass before.
+  float* hidden = nullptr;
 
   void begin(Observer::Stage stage, int layer) const {
     if (observer != nullptr) observer->begin(stage, layer);

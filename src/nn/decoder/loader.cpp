@@ -63,6 +63,28 @@ Loader::Loader(const Checkpoint& checkpoint, const ModelOptions& options)
   }
 }
 
+Loader::Loader(const Loader& model, ModelSpec head, MtpPlace place)
+    : checkpoint_(model.checkpoint_),
+      body_(model.body_),
+      embedding_(model.embedding_),
+      head_(model.head_),
+      mtp_(std::move(place)),
+      spec_(std::move(head)),
+      has_shifted_norms_(model.has_shifted_norms_),
+      quantizer_(model.quantizer_) {}
+
+std::optional<Loader> Loader::mtp_head() const {
+  const std::optional<ModelSpec> head = spec_.mtp_head();
+  if (!head) return std::nullopt;
+  if (has("mtp.pre_fc_norm_hidden")) {
+    const MtpNames names = has("mtp.fc_hidden") ? MtpNames::kQwen4 : MtpNames::kQwen3;
+    return Loader(*this, *head, {names, "mtp", "mtp.layers.0", "mtp"});
+  }
+  const std::string layer = layer_name(static_cast<int>(spec_.layers.size()));
+  if (!has(layer + ".hnorm")) return std::nullopt;
+  return Loader(*this, *head, {MtpNames::kDeepSeek, layer, layer, layer + ".shared_head"});
+}
+
 bool Loader::has(std::string_view prefix) const {
   return !entries_under(checkpoint_.catalog(), prefix).empty();
 }
@@ -73,11 +95,12 @@ std::string Loader::first_present(std::span<const char* const> names) const {
 }
 
 std::string Loader::layer_name(int index) const {
-  return fmt::format("{}.layers.{}", body_, index);
+  return mtp_ ? mtp_->layer : fmt::format("{}.layers.{}", body_, index);
 }
 
 std::string Loader::owner_name(int index) const {
-  return index == std::ssize(spec_.layers) ? body_ : layer_name(index);
+  if (index < std::ssize(spec_.layers)) return layer_name(index);
+  return mtp_ ? mtp_->output : body_;
 }
 
 std::string Loader::feed_forward_name(int index) const {
@@ -152,9 +175,18 @@ TensorRole Loader::role_of(std::string_view tensor) const {
 
 std::size_t Loader::estimate_bytes() const {
   std::size_t bytes = 0;
-  for (const std::string& prefix : {body_, head_}) {
+  const std::string next_layer = layer_name(static_cast<int>(spec_.layers.size())) + ".";
+  // An MTP head shares the model's embedding and head, though a checkpoint may repeat them.
+  const auto is_left_out = [&](const std::string& name) {
+    const auto contains = [&](std::string_view part) {
+      return name.find(part) != std::string::npos;
+    };
+    if (mtp_) return contains(kEmbedding) || contains(".shared_head.head.");
+    return contains(kNgramTable) || name.starts_with(next_layer);
+  };
+  for (const std::string& prefix : mtp_ ? Names{mtp_->input} : Names{body_, head_}) {
     for (const auto& [name, tensor] : entries_under(checkpoint_.tensors(), prefix)) {
-      if (name.find(kNgramTable) != std::string::npos) continue;
+      if (is_left_out(name)) continue;
       bytes += quantizer_ && tensor.shape.rank() > 1 ? quantizer_->bytes_of(role_of(name), tensor)
                                                      : tensor.bytes();
     }
@@ -193,7 +225,15 @@ std::optional<StoredProjection> Loader::head() const {
   return converted(TensorRole::kHead, head_, matrix(head_, spec_.vocab_size, spec_.hidden_size));
 }
 
-LayerTensors Loader::layer(int index) const { return {*this, index}; }
+LayerTensors Loader::layer(int index) const {
+  return {*this, owner_name(index), spec_.tensors(index)};
+}
+
+LayerTensors Loader::mtp_input() const {
+  const MtpPlace place = mtp_.value_or(MtpPlace{});
+  checkpoint_.check_readable(place.input);
+  return {*this, place.input, spec_.mtp_input_tensors(place.names)};
+}
 
 float Loader::norm_offset(std::string_view name) const {
   const Family& family = spec_.family;
@@ -244,7 +284,7 @@ StoredFeedForward Loader::read(int layer, const ParallelSpec& spec) const {
   const std::string name = has(own) ? own : join_name(layer_name(layer), "experts");
   const StoredGlu experts = import_glu(checkpoint_, name, {});
   check_expert_count(name, experts, spec.experts);
-  const LayerTensors router = LayerTensors(*this, layer).under("router");
+  const LayerTensors router = this->layer(layer).under("router");
   const RoutingRule rule{.top_k = spec.top_k};
   check_rule(rule, spec.experts, false);
   return {read(layer, MlpSpec{}).mlp,
@@ -256,9 +296,6 @@ StoredFeedForward Loader::read(int layer, const ParallelSpec& spec) const {
                       .shared_gate = {},
                       .expert_scales = router.array("per_expert_scale")}};
 }
-
-LayerTensors::LayerTensors(const Loader& loader, int index)
-    : loader_(loader), layer_(loader.owner_name(index)), specs_(loader.spec_.tensors(index)) {}
 
 LayerTensors LayerTensors::under(std::string_view module) const {
   LayerTensors inside = *this;

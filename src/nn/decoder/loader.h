@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/import_block.h"
@@ -28,6 +29,10 @@ class Loader {
   /// Refuses a tensor of the text model for which its family has no place.
   Loader(const Checkpoint& checkpoint, const ModelOptions& options);
 
+  /// Returns a loader of the checkpoint's MTP head, as a model of one layer, if it has one.
+  [[nodiscard]] std::optional<Loader> mtp_head() const;
+
+  [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const ModelSpec& spec() const { return spec_; }
   /// Returns about what all the parts will take on the device.
   [[nodiscard]] std::size_t estimate_bytes() const;
@@ -40,9 +45,21 @@ class Loader {
   /// The layer after the last has the tensors that lead to the head.
   [[nodiscard]] LayerTensors layer(int index) const;
   [[nodiscard]] StoredFeedForward feed_forward(int index) const;
+  /// Returns the module that has all of an MTP head's tensors.
+  [[nodiscard]] std::string mtp_module() const { return mtp_ ? mtp_->input : ""; }
+  /// Returns an MTP head's `ModelSpec::mtp_input_tensors`.
+  [[nodiscard]] LayerTensors mtp_input() const;
 
  private:
   friend class LayerTensors;
+
+  /// The modules of an MTP head.
+  struct MtpPlace {
+    MtpNames names;
+    std::string input, layer, output;
+  };
+
+  Loader(const Loader& model, ModelSpec head, MtpPlace place);
 
   [[nodiscard]] bool has(std::string_view prefix) const;
   [[nodiscard]] std::string first_present(std::span<const char* const> names) const;
@@ -69,6 +86,7 @@ class Loader {
   const Checkpoint& checkpoint_;
   std::string body_;              ///< what holds the embedding, the layers and the final norm
   std::string embedding_, head_;  ///< the same name where they are tied
+  std::optional<MtpPlace> mtp_;   ///< unless this loads the model itself
   ModelSpec spec_;
   bool has_shifted_norms_ = false;
   std::optional<Quantizer> quantizer_;
@@ -78,8 +96,10 @@ class Loader {
 /// layer is left out, so a part can ask for all that it might have.
 class LayerTensors {
  public:
-  LayerTensors(const Loader& loader, int index);
+  LayerTensors(const Loader& loader, std::string layer, std::vector<TensorSpec> specs)
+      : loader_(loader), layer_(std::move(layer)), specs_(std::move(specs)) {}
 
+  [[nodiscard]] std::span<const TensorSpec> specs() const { return specs_; }
   [[nodiscard]] const ModelSpec& model() const { return loader_.spec_; }
   /// Returns the same, by their names from inside `module`.
   [[nodiscard]] LayerTensors under(std::string_view module) const;

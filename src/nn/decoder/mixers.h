@@ -14,6 +14,7 @@ class SelfAttention {
   struct State {
     void* pages;
     void* index_keys;
+    void* partial_means;  ///< of those keys, or null
   };
 
   SelfAttention(const AttentionSpec& spec, const LayerTensors& tensors, Device device);

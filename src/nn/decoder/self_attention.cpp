@@ -81,7 +81,10 @@ SelfAttention::State SelfAttention::take_state(const Forward& pass, CacheArena& 
   const CachePool pool = spec_.slides() ? CachePool::kWindowPages : CachePool::kPages;
   const int page_keys = spec_.index ? spec_.index->page_groups() * spec_.index->head_dim : 0;
   return {cache.take(pool, std::int64_t{kPageTokens} * 2 * spec_.kv_size(), pass.dtype),
-          cache.take(pool, page_keys, pass.dtype)};
+          cache.take(pool, page_keys, pass.dtype),
+          spec_.index && pass.cache.takes_drafts
+              ? cache.take(pool, std::int64_t{kPageTokens} * spec_.index->head_dim, pass.dtype)
+              : nullptr};
 }
 
 SelectKeys SelfAttention::select_keys(const Forward& pass, const Workspace& workspace,
@@ -137,7 +140,7 @@ void SelfAttention::forward(const Forward& pass, const State& state, const Resid
     const SelectKeys select = select_keys(pass, workspace, state.index_keys);
     rest.run(IndexAppend{select.index, pass.dtype, columns(values + spec_.kv_size()),
                          weights_.array(kIndexQNorm), weights_.array(kIndexKNorm), epsilon_,
-                         pass.ropes[spec_.rope]});
+                         pass.ropes[spec_.rope], state.partial_means});
     rest.run(select);
     selection = select.result();
   }

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "engine/sampler.h"
+#include "nn/decoder/decoder.h"
+
+namespace switchglu::engine {
+
+/// What a checkpoint gives the engine. Any number of threads may use it.
+class LoadedModel {
+ public:
+  /// An MTP head stays in the checkpoint's files until it is first asked for, so that it costs only
+  /// those who speculate. A checkpoint without files has its head loaded now.
+  LoadedModel(const std::shared_ptr<Checkpoint>& checkpoint, const ModelOptions& options);
+
+  [[nodiscard]] const GenerationConfig& defaults() const { return defaults_; }
+  [[nodiscard]] const nn::Decoder& decoder() const { return decoder_; }
+  [[nodiscard]] bool has_mtp_head() const { return has_mtp_head_; }
+  /// Returns null if there is none.
+  [[nodiscard]] const nn::Decoder* mtp_head() const;
+
+ private:
+  struct UnreadHead {
+    std::shared_ptr<const Checkpoint> checkpoint;
+    nn::Loader loader;
+  };
+
+  LoadedModel(const std::shared_ptr<Checkpoint>& checkpoint, const nn::Loader& loader,
+              const ModelOptions& options);
+
+  /// They come first, so that a fault in them is found before the weights are loaded.
+  GenerationConfig defaults_;
+  nn::Decoder decoder_;
+  bool has_mtp_head_ = false;
+  mutable std::mutex mutex_;  ///< guards the next two
+  mutable std::optional<UnreadHead> unread_head_;
+  mutable std::optional<nn::Decoder> mtp_head_;
+};
+
+}  // namespace switchglu::engine
