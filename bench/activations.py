@@ -1,4 +1,7 @@
-"""`python -m bench.activations`: clipped SwiGLU beside eager PyTorch, torch.compile and a copy."""
+"""`python -m bench.activations`: clipped SwiGLU beside eager PyTorch, torch.compile and a copy.
+
+On a GPU it also times the Triton kernel that other devices take.
+"""
 
 import argparse
 import functools
@@ -40,23 +43,34 @@ def copy(gate_up: torch.Tensor) -> torch.Tensor:
     return gate_up.view(-1)[: gate_up.numel() * 3 // 4].clone()
 
 
+def in_triton(gate_up: torch.Tensor) -> torch.Tensor:
+    from switchglu import _triton
+
+    return _triton.gated_activation(gate_up, "clipped_swiglu", 1.702, 7.0, False)
+
+
+def arms_on(device: str) -> dict[str, Operator]:
+    return {
+        "switchglu": switchglu.clipped_swiglu,
+        **({} if device == "cpu" else {"Triton": in_triton}),
+        "torch.compile": torch.compile(eager, dynamic=False),
+        "Eager": eager,
+        "Copy": copy,
+    }
+
+
 def measure(shape: tuple[int, ...], dtype: str, device: str, seconds: float) -> dict[str, float]:
     """Each arm's microseconds for one call."""
     element = getattr(torch, dtype)
     calls = min(math.ceil(COLD_BYTES / (math.prod(shape) * element.itemsize)), MAX_CALLS)
     inputs = [torch.randn(shape, dtype=element, device=device).mul_(4) for _ in range(calls)]
     torch.compiler.reset()
-    arms: dict[str, Operator] = {
-        "switchglu": switchglu.clipped_swiglu,
-        "torch.compile": torch.compile(eager, dynamic=False),
-        "Eager": eager,
-        "Copy": copy,
-    }
+    arms = arms_on(device)
     runs = {name: Run([functools.partial(arm, x) for x in inputs]) for name, arm in arms.items()}
     times = time_in_turns(list(runs.values()), seconds)
 
     expected = eager(inputs[-1].flatten(0, -2)[-64:].double())
-    for name in ("switchglu", "torch.compile", "Eager"):
+    for name in arms.keys() - {"Copy"}:
         error = (runs[name].output.flatten(0, -2)[-64:] - expected).norm() / expected.norm()
         if not error < _core.error_bound(dtype):
             raise RuntimeError(f"{name} is off by {error:.1e} for {shape} in {dtype}")
@@ -69,8 +83,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="of timed work for each row")
     arguments = parser.parse_args()
     device = choose_device(arguments.device)
-    print("| Input, in µs | Type | switchglu | torch.compile | Eager | Copy |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |")
+    names = arms_on(device).keys()
+    print(f"| Input, in µs | Type | {' | '.join(names)} |")
+    print("| --- | --- |" + " ---: |" * len(names))
     for dtype in ("float32", "float16", "bfloat16"):
         for shape in SHAPES:
             times = measure(shape, dtype, device, arguments.seconds).values()

@@ -34,10 +34,10 @@ def view(name: str, value: Any, role: int, leader: Any) -> View:
     """
     if role == _OUTPUT:
         return _view_output(name, value)
-    if _is_tensor(value):
+    if is_tensor(value):
         return _view_tensor(name, value, _CONVERSIONS[role])
     array = _to_array(name, value, _CONVERSIONS[role])
-    if not (role and _is_tensor(leader) and leader.is_cuda):
+    if not (role and is_tensor(leader) and leader.is_cuda):
         return array.ctypes.data, _name_of(array.dtype), array.shape, -1, array
     # It goes as bytes, since PyTorch cannot read NumPy's bfloat16.
     copy = sys.modules["torch"].tensor(array.reshape(-1).view("uint8"), device=leader.device)
@@ -46,7 +46,7 @@ def view(name: str, value: Any, role: int, leader: Any) -> View:
 
 def empty(like: Any, shape: list[int], dtype: str) -> Any:
     """Returns a new array of `like`'s library, on its device."""
-    if _is_tensor(like):
+    if is_tensor(like):
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
     return np.empty(shape, dtype)
 
@@ -58,18 +58,18 @@ def stream(like: Any) -> int:
 
 
 def is_on(value: Any, device: str) -> bool:
-    return _is_tensor(value) and str(value.device) == device
+    return is_tensor(value) and str(value.device) == device
 
 
 def to_host(value: Any) -> Any:
     """Returns the value without any gradient, in host memory."""
     # A meta tensor has nothing to copy, and `view` refuses it by name.
-    if not _is_tensor(value) or value.is_meta:
+    if not is_tensor(value) or value.is_meta:
         return value
     return value.detach().cpu()
 
 
-def _is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> bool:
     # Nobody can hold a tensor without having imported PyTorch, so it is never imported here.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -94,12 +94,12 @@ def _to_array(name: str, value: Any, conversions: Mapping[str, str]) -> Any:
 
 
 def _view_output(name: str, value: Any) -> View:
-    if not (_is_tensor(value) or isinstance(value, np.ndarray)):
+    if not (is_tensor(value) or isinstance(value, np.ndarray)):
         raise ValueError(f"{name} is a {type(value).__name__}: expected an array or a tensor")
     if isinstance(value, np.ndarray) and not value.flags.writeable:
         raise ValueError(f"{name} is read-only")
     fields = view(name, value, 0, None)
-    if fields[0] != (value.data_ptr() if _is_tensor(value) else value.ctypes.data):
+    if fields[0] != (value.data_ptr() if is_tensor(value) else value.ctypes.data):
         raise ValueError(
             f"{name} cannot be written in place: expected contiguous, aligned elements"
         )
@@ -107,13 +107,19 @@ def _view_output(name: str, value: Any) -> View:
 
 
 def _view_tensor(name: str, value: Any, conversions: Mapping[str, str]) -> View:
-    torch = sys.modules["torch"]
     if not (value.is_cuda or value.is_cpu):
         raise ValueError(f"{name} is on {value.device}: expected cpu or cuda")
+    value = dense_tensor(name, value, conversions.get(_name_of(value.dtype)))
+    return value.data_ptr(), _name_of(value.dtype), value.shape, value.get_device(), value
+
+
+def dense_tensor(name: str, value: Any, dtype: str | None = None) -> Any:
+    """Returns the tensor with contiguous, aligned elements, converted to any `dtype`."""
+    torch = sys.modules["torch"]
     if value.layout is not torch.strided or value.is_nested:
         raise ValueError(f"{name} is sparse or nested: expected a dense tensor")
-    if converted := conversions.get(_name_of(value.dtype)):
-        value = value.to(getattr(torch, converted))
+    if dtype:
+        value = value.to(getattr(torch, dtype))
     if not value.is_contiguous() or value.data_ptr() % value.itemsize or value.is_neg():
         value = value.clone(memory_format=torch.contiguous_format)
-    return value.data_ptr(), _name_of(value.dtype), value.shape, value.get_device(), value
+    return value

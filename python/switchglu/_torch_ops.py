@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from . import _core
+from . import _core, _dispatch
 
 Function = Callable[..., Any]
 
@@ -30,7 +31,7 @@ def operator(
             """The dispatcher leaves out the last arguments if they have their default values."""
             return lambda *arguments: function(*arguments, *defaults[len(arguments) :])
 
-        library.impl(name, completed(getattr(_core, name)), "CompositeExplicitAutograd")
+        library.impl(name, completed(partial(_dispatch.run, name)), "CompositeExplicitAutograd")
         torch.library.register_fake(overload, completed(fake), lib=library)
         torch.library.register_autograd(
             overload,

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from . import _core
+from . import _core, _dispatch
 from ._arguments import dtype_name, quantization, to_int
 
 Array = TypeVar("Array")
@@ -267,7 +267,7 @@ def call(name: str, *arguments: Any) -> Any:
     else:
         is_watched = _core.is_watched(arguments)
     if not is_watched:
-        return getattr(_core, name)(*arguments)
+        return _dispatch.run(name, *arguments)
     from . import _torch_ops  # noqa: F401
 
     for value in arguments if torch.autograd.forward_ad._current_level >= 0 else ():

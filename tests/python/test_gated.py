@@ -1,4 +1,11 @@
-"""The gated activations, against NumPy and against PyTorch's autograd in float64."""
+"""The gated activations, against NumPy and against PyTorch's autograd in float64.
+
+The tests run on the extension's kernels, and on the Triton kernel that other devices take.
+"""
+
+import re
+import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,13 +13,60 @@ from ml_dtypes import bfloat16
 
 import oracle
 import switchglu
+from switchglu import _core, _dispatch
 
 NAMES = ["swiglu", "geglu", "clipped_swiglu", "clamped_swiglu"]
+IN_TRITON = ["triton_interpreter", "triton_cuda"]
 
 
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def triton_module(torch):
+    pytest.importorskip("triton")
+    from switchglu import _triton
+
+    return _triton
+
+
+@pytest.fixture(params=["cpu", "cuda", *IN_TRITON])
+def device(request, monkeypatch):
+    """Where the tensors go, or None for NumPy. In Triton's cases it stands for another device."""
+    if request.param == "numpy":
+        yield None
+        return
+    torch = request.getfixturevalue("torch")
+    device = request.getfixturevalue("gpu") if "cuda" in request.param else torch.device("cpu")
+    if request.param not in IN_TRITON:
+        yield device
+        return
+    module = request.getfixturevalue("triton_module")
+    if device.type == "cpu":
+        from triton.runtime.interpreter import InterpretedFunction
+
+        # TRITON_INTERPRET would hold for the whole process, and so for the GPU's cases too.
+        monkeypatch.setattr(module, "kernel", InterpretedFunction(module.kernel.fn))
+    monkeypatch.setattr(_dispatch, "needs_triton", lambda _: True)
+    monkeypatch.setattr(module, "dense_tensor", Mock(wraps=module.dense_tensor))
+    with np.errstate(all="ignore"):  # The interpreter computes in NumPy.
+        yield device
+    assert module.dense_tensor.called, "the call did not go to Triton"
+
+
+numpy_and_triton = pytest.mark.parametrize("device", ["numpy", *IN_TRITON], indirect=True)
+only_triton = pytest.mark.parametrize("device", IN_TRITON, indirect=True)
+
+
+def activate(name, gate_up, device, **options):
+    """Runs on a NumPy array, or on a tensor with the same strides if there is a device."""
+    if device is None:
+        return getattr(switchglu, name)(gate_up, **options)
+    from with_torch import to_array, to_tensor
+
+    return to_array(getattr(switchglu, name)(to_tensor(gate_up, device), **options))
 
 
 def eager(torch, name, gate_up, interleaved=False):
@@ -40,30 +94,34 @@ def error(actual, expected):
     return float((actual.double() - expected).norm() / expected.norm())
 
 
+@numpy_and_triton
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
-def test_numpy_of_any_strides(name, dtype):
+def test_any_strides(device, name, dtype):
     gate_up = np.random.default_rng(0).normal(0, 6, (74, 2, 3)).astype(dtype).T
-    y = getattr(switchglu, name)(gate_up)
+    y = activate(name, gate_up, device)
     assert (type(y), y.dtype, y.shape) == (np.ndarray, dtype, (3, 2, 37))
     expected = oracle.activate(*np.split(gate_up.astype(np.float64), 2, -1), name)
     bound = oracle.BOUNDS[np.dtype(dtype).name]
     assert np.linalg.norm(y.astype(np.float64) - expected) < bound * np.linalg.norm(expected)
 
 
-def test_alpha_and_limit():
+@numpy_and_triton
+def test_alpha_and_limit(device):
     gate_up = np.array([20, -20], np.float32)
-    y = switchglu.clipped_swiglu(gate_up, swiglu_alpha=0.5, swiglu_limit=3)
+    y = activate("clipped_swiglu", gate_up, device, swiglu_alpha=0.5, swiglu_limit=3)
     assert y == pytest.approx([3 / (1 + np.exp(-1.5)) * (-3 + 1)])
-    y = switchglu.clamped_swiglu(gate_up, swiglu_limit=3)
+    y = activate("clamped_swiglu", gate_up, device, swiglu_limit=3)
     assert y == pytest.approx([3 / (1 + np.exp(-3)) * -3])
 
 
+@numpy_and_triton
 @pytest.mark.parametrize(("shape", "expected"), [((0, 8), (0, 4)), ((3, 0), (3, 0))])
-def test_empty(shape, expected):
-    assert switchglu.swiglu(np.empty(shape, np.float16)).shape == expected
+def test_empty(device, shape, expected):
+    assert activate("swiglu", np.empty(shape, np.float16), device).shape == expected
 
 
+@numpy_and_triton
 @pytest.mark.parametrize(
     ("gate_up", "options", "message"),
     [
@@ -75,9 +133,9 @@ def test_empty(shape, expected):
         (np.ones(2, np.float32), {"swiglu_alpha": np.nan}, "swiglu_alpha is nan"),
     ],
 )
-def test_wrong_argument(gate_up, options, message):
+def test_wrong_argument(device, gate_up, options, message):
     with pytest.raises(ValueError, match=message):
-        switchglu.clipped_swiglu(gate_up, **options)
+        activate("clipped_swiglu", gate_up, device, **options)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -134,8 +192,132 @@ def test_compiles_as_one_graph(torch, device):
     torch.testing.assert_close(*gradients)
 
 
-def test_a_second_derivative_is_refused(torch):
-    gate_up = torch.randn(8, requires_grad=True)
+def test_a_second_derivative_is_refused(torch, device):
+    gate_up = torch.randn(8, device=device, requires_grad=True)
     (gradient,) = torch.autograd.grad(switchglu.swiglu(gate_up).sum(), gate_up, create_graph=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         gradient.sum().backward()
+
+
+def test_a_wrong_gradient_is_refused(torch, device):
+    import switchglu.torch  # noqa: F401
+
+    gate_up = torch.ones(2, 8, device=device)
+    for y_gradient in (gate_up, gate_up[:, :4].half()):
+        with pytest.raises(ValueError, match="y_gradient"):
+            torch.ops.switchglu.gated_activation_backward(
+                gate_up, y_gradient, "swiglu", 1, 1, False
+            )
+
+
+def assert_like_the_extension(torch, gate_up, y_gradient, name, interleaved):
+    """Compares both passes with those of the CPU's kernel, element by element."""
+    settings = name, 1.702, 2.0, interleaved
+    for operator, tensors in {
+        "gated_activation": [gate_up],
+        "gated_activation_backward": [gate_up, y_gradient],
+    }.items():
+        expected = getattr(_core, operator)(*(each.cpu() for each in tensors), *settings)
+        actual = _dispatch.run(operator, *tensors, *settings)
+        torch.testing.assert_close(actual.cpu(), expected, equal_nan=True)
+
+
+@only_triton
+@pytest.mark.parametrize("name", NAMES)
+def test_triton_has_the_extensions_special_values(torch, device, name):
+    at_limit = [2, -2, 2.0000002, -2.0000002]
+    values = torch.tensor([np.nan, np.inf, -np.inf, 0, 1, 6e4, -6e4, *at_limit], device=device)
+    cases = torch.cartesian_prod(values, values, values[:5])
+    assert_like_the_extension(torch, cases[:, :2], cases[:, 2:], name, False)
+
+
+@only_triton
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("rows", "columns"), [(129, 1), (33, 255), (5, 2064)])
+def test_triton_in_several_unaligned_launches(
+    torch, device, triton_module, monkeypatch, dtype, interleaved, rows, columns
+):
+    monkeypatch.setattr(triton_module, "MAX_PROGRAMS", 2)
+    torch.manual_seed(0)
+    values = torch.randn(1 + 3 * rows * columns, device=device).to(getattr(torch, dtype))
+    gate_up, y_gradient = (part.view(rows, -1) for part in values[1:].split(2 * rows * columns))
+    assert_like_the_extension(torch, gate_up, y_gradient, "clipped_swiglu", interleaved)
+
+
+@only_triton
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("shape", [(2**20 + 4, 2048), (1, 2**31 + 2048)])
+def test_triton_past_32_bit_offsets(torch, device, triton_module, monkeypatch, interleaved, shape):
+    if device.type == "cpu":
+        # The interpreter runs only the last tile, so the other pages are never touched.
+        monkeypatch.setattr(triton_module, "grids", lambda x, y: [((x - 1, y - 1), (1, 1))])
+    gate_up = torch.empty(shape, dtype=torch.float16, device=device)
+    gate_up[-1, -2 if interleaved else shape[1] // 2 - 1] = 20
+    gate_up[-1, -1] = 3
+    assert switchglu.swiglu(gate_up, interleaved=interleaved)[-1, -1] == 60
+
+
+def test_tiles_and_grids_are_within_ascends_limits(triton_module):
+    assert all(rows * columns <= 4096 for rows, columns in triton_module.TILES[2])
+    assert all(rows * width <= 2048 and width <= 1024 for rows, width in triton_module.TILES[4])
+    for across, down in [(1, 65536), (12, 8192), (70000, 3)]:
+        programs = [x * y for _, (x, y) in triton_module.grids(across, down)]
+        assert max(programs) <= 65535
+        assert sum(programs) == across * down
+
+
+def test_which_devices_take_triton(torch, monkeypatch):
+    def taken():
+        for kind in ("cpu", "meta", "cuda", "npu"):
+            tensor = Mock(is_cpu=kind == "cpu", is_meta=kind == "meta", is_cuda=kind == "cuda")
+            if _dispatch.needs_triton(tensor):
+                yield kind
+
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert [*taken()] == ["npu"]
+    monkeypatch.setattr(torch.version, "cuda", None)  # As on ROCm.
+    assert [*taken()] == ["cuda", "npu"]
+
+
+def test_a_missing_triton_is_named(torch, monkeypatch):
+    monkeypatch.setattr(_dispatch, "needs_triton", lambda _: True)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ImportError, match="gate_up is on cpu, where the activations need Triton"):
+        switchglu.swiglu(torch.ones(2))
+
+
+def compile_ahead(module, target, element, backward, interleaved, cubic):
+    """Compiles the widest tile as a launch with aligned tensors specializes it."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    tile_rows, tile_columns = module.choose_tile(int(element[2:]) // 8, 4096, backward)
+    constants = {"cubic": cubic, "interleaved": interleaved}
+    constants |= {"tile_rows": tile_rows, "tile_columns": tile_columns}
+    constants |= {} if backward else {"y_gradient": None}
+    names = module.kernel.arg_names
+    types = [f"*{element}"] * 3 + ["i32"] * 5 + ["fp32"] * 3
+    signature = dict(zip(names, types, strict=False)) | dict.fromkeys(constants, "constexpr")
+    aligned = ["gate_up", "out", "columns", "width", *["y_gradient"] * backward]
+    hints = {(names.index(name),): [["tt.divisibility", 16]] for name in aligned}
+    source = triton.compiler.ASTSource(module.kernel, signature, constants, hints)
+    return triton.compile(source, target=GPUTarget(*target)).asm
+
+
+@pytest.mark.parametrize(
+    ("target", "language", "access", "wide"),
+    [
+        (("cuda", 90, 32), "ptx", r"(?:ld|st)\.global\S*", ".v4.b32"),
+        (("hip", "gfx942", 64), "amdgcn", r"(?:global|buffer)_(?:load|store)\S*", "dwordx4"),
+    ],
+    ids=["sm_90", "gfx942"],
+)
+@pytest.mark.parametrize("variant", [("bf16", False, False, 0.0), ("fp32", True, True, 0.07)])
+def test_triton_compiles_to_128_bit_accesses(
+    triton_module, monkeypatch, tmp_path, target, language, access, wide, variant
+):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    accesses = re.findall(access, compile_ahead(triton_module, target, *variant)[language])
+    assert accesses
+    assert [each for each in accesses if not each.endswith(wide)] == []
