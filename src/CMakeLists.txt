@@ -5,6 +5,7 @@ target_sources(switchglu PRIVATE
   core/system.cpp
   core/tensor.cpp
   formats/format.cpp
+  formats/host_layout.cpp
   formats/stored_layer.cpp
   ops/activation.cpp
   ops/gather_qmm.cpp
@@ -56,7 +57,14 @@ target_sources(switchglu PRIVATE
   nn/decoder/self_attention.cpp
   nn/experts.cpp
   nn/layers.cpp
+  nn/memory.cpp
   nn/moe.cpp
+  nn/offload/cost_model.cpp
+  nn/offload/expert_cache.cpp
+  nn/offload/host_channel.cpp
+  nn/offload/host_experts.cpp
+  nn/offload/offloaded_layer.cpp
+  nn/offload/prefetcher.cpp
   nn/packing.cpp
   nn/planner.cpp
   nn/quantization.cpp

@@ -16,7 +16,8 @@ struct BatcherLimits {
   static constexpr int kMostSequences = 1024;
   static constexpr int kMaxDrafts = 15;
 
-  /// For all sequences together. Unset, as many as they can use, within half of the free memory.
+  /// For all sequences together. Unset, as many as they can use, within half of the free memory,
+  /// or a quarter where experts need the rest as their cache.
   std::optional<std::int64_t> cache_tokens = {};
   /// That run at once.
   int sequences = 1;
@@ -104,6 +105,10 @@ class Batcher {
   void allow(Id id, std::span<const std::uint32_t> tokens);
   /// Returns the tokens that a sequence's next step is to verify.
   [[nodiscard]] std::vector<int> draft(Id id) const;
+
+  /// Returns nothing unless the model's experts are in host memory. It is for the thread that
+  /// steps.
+  [[nodiscard]] std::optional<ExpertCacheUsage> expert_cache() const;
 
   [[nodiscard]] int waiting() const;
   [[nodiscard]] int running() const;

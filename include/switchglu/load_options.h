@@ -63,6 +63,10 @@ struct LoadOptions {
 
   /// Whether the rows of a fused `gate_up` alternate, rather than gate filling the first half.
   std::optional<bool> interleaved = {};
+
+  /// Keeps the experts in host memory, and caches so many of them on the device. Only a `SwitchGLU`
+  /// takes this, and not with `allocate`.
+  std::optional<int> cached_experts = {};
 };
 
 }  // namespace switchglu

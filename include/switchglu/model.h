@@ -31,6 +31,16 @@ struct ModelOptions {
   /// With 8, the experts quantize their activations in calls where that is quicker. `plan` says
   /// when.
   std::optional<int> act_bits = {};
+  /// The most bytes of a GPU that the model and its batchers take, with the process's CUDA context.
+  std::optional<std::size_t> gpu_memory = {};
+};
+
+/// Where a model's weights go. Its routed experts stay in host memory if a GPU lacks room for them,
+/// and each batcher then caches some in all the room that it has left.
+struct Placement {
+  std::size_t device_bytes = 0;
+  std::size_t host_bytes = 0;   ///< of those experts, or 0
+  std::size_t spare_bytes = 0;  ///< that the device has left for the caches
 };
 
 /// The penalties and biases apply first, and then the others in this order. What is unset comes
@@ -75,8 +85,10 @@ struct Generation {
 /// A whole language model. It is immutable, and copies share its weights.
 class Model {
  public:
-  /// Loads a checkpoint folder or a GGUF file. Refuses an unknown family, and a model that does not
-  /// fit.
+  /// Estimates what `load` would do, from the checkpoint's headers.
+  static Placement place(const std::filesystem::path& path, const ModelOptions& options = {});
+  /// Loads a checkpoint folder or a GGUF file. Refuses an unknown family, and a model that fits in
+  /// no way.
   static Model load(const std::filesystem::path& path, const ModelOptions& options = {});
   /// `config` is the text of config.json.
   static Model from_weights(const Weights& weights, std::string_view config,
@@ -112,6 +124,8 @@ class Model {
   [[nodiscard]] Device device() const;
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] std::size_t weight_bytes() const;
+  /// The part of them that is in host memory, though the model is on a GPU.
+  [[nodiscard]] std::size_t host_bytes() const;
   /// The part of them that one token reads.
   [[nodiscard]] std::size_t token_bytes() const;
 

@@ -41,9 +41,24 @@ struct Options {
   /// SWITCHGLU_DRAFT_COST: the time of a drafted token, in percent of a plain token's. Only models
   /// heed it. Unset, it is estimated for the device and the batch.
   std::optional<std::int64_t> draft_cost = {};
+  /// SWITCHGLU_EXPERT_CACHE: a model that loads with this keeps its experts in host memory even if
+  /// they fit, and caches at most this percentage of them.
+  std::optional<std::int64_t> expert_cache = {};
+  /// SWITCHGLU_FETCH_COST: the time to fetch an expert, in percent of the CPU's time to read it.
+  /// Unset, it is estimated from the link and the number of threads.
+  std::optional<std::int64_t> fetch_cost = {};
 
   /// The variables as they are now. Refuses a value that it cannot read.
   static Options from_environment();
+};
+
+/// A GPU's cache of the experts that are in host memory.
+struct ExpertCacheUsage {
+  std::int64_t experts = 0;  ///< of all the layers together
+  std::int64_t slots = 0;    ///< each of which holds one
+  std::size_t bytes = 0;     ///< of the slots, and of the memory into which prompts prefetch
+  // These count the (token, expert) pairs of short calls so far, by where they ran.
+  std::int64_t hits = 0, fetched = 0, on_cpu = 0;
 };
 
 /// What a call will do, and why.

@@ -42,6 +42,10 @@ struct Verdict {
 ///
 /// Only `update` changes a layer. Copies share its weights, and any number of threads and streams
 /// may call it at once.
+///
+/// A layer with `cached_experts` is the exception. Each call changes its cache, so the calls must
+/// be in one stream's order, and it can be neither updated nor relocated. If the CPU fails or
+/// stalls in a call, that call's y is NaN, and the next call throws.
 class SwitchGLU {
  public:
   /// Loads the layer named `prefix` from a checkpoint folder or one .safetensors file.
@@ -96,6 +100,9 @@ class SwitchGLU {
   [[nodiscard]] Device device() const;
   /// Returns the size of the repacked weights.
   [[nodiscard]] std::size_t weight_bytes() const;
+
+  /// Returns nothing unless the layer has `cached_experts`. It waits for the device.
+  [[nodiscard]] std::optional<ExpertCacheUsage> expert_cache() const;
 
   /// Encodes the shapes, formats and settings. Layers with equal descriptors can run each other's
   /// repacked weights.

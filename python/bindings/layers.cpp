@@ -48,7 +48,7 @@ void init_options(LoadOptions* self, std::string_view device, std::optional<std:
                   std::optional<float> swiglu_limit, bool batch_invariant,
                   std::optional<std::pair<std::int64_t, std::int64_t>> experts,
                   std::optional<int> act_bits, std::optional<std::string> quantization_config,
-                  std::optional<bool> interleaved) {
+                  std::optional<bool> interleaved, std::optional<int> cached_experts) {
   new (self) LoadOptions{
       .device = Device::parse(device),
       .mode = std::move(mode),
@@ -62,7 +62,8 @@ void init_options(LoadOptions* self, std::string_view device, std::optional<std:
           experts ? std::optional(ExpertRange{experts->first, experts->second}) : std::nullopt,
       .act_bits = act_bits,
       .quantization_config = std::move(quantization_config),
-      .interleaved = interleaved};
+      .interleaved = interleaved,
+      .cached_experts = cached_experts};
 }
 
 using NamedArrays = std::map<std::string, nb::handle>;
@@ -300,6 +301,7 @@ void bind_layer(nb::module_& module) {
            [](const SwitchGLU& layer, std::int64_t tokens, int top_k, std::string_view dtype) {
              return to_dict(layer.plan(tokens, top_k, parse_dtype("dtype", dtype)));
            })
+      .def("expert_cache", &SwitchGLU::expert_cache)
       .def_prop_ro("intermediate_size", &SwitchGLU::intermediate_size);
 }
 
@@ -410,9 +412,16 @@ void bind_layers(nb::module_& module) {
       .def("__init__", init_options, "device"_a, "mode"_a.none(), "group_size"_a.none(),
            "bits"_a.none(), "activation"_a.none(), "swiglu_alpha"_a.none(), "swiglu_limit"_a.none(),
            "batch_invariant"_a, "experts"_a.none(), "act_bits"_a.none(),
-           "quantization_config"_a.none(), "interleaved"_a.none())
+           "quantization_config"_a.none(), "interleaved"_a.none(), "cached_experts"_a.none())
       .def_prop_ro("device", [](const LoadOptions& options) { return to_string(options.device); })
       .def("set_allocator", set_allocator);
+  nb::class_<ExpertCacheUsage>(module, "ExpertCacheUsage")
+      .def_ro("experts", &ExpertCacheUsage::experts)
+      .def_ro("slots", &ExpertCacheUsage::slots)
+      .def_ro("bytes", &ExpertCacheUsage::bytes)
+      .def_ro("hits", &ExpertCacheUsage::hits)
+      .def_ro("fetched", &ExpertCacheUsage::fetched)
+      .def_ro("on_cpu", &ExpertCacheUsage::on_cpu);
   bind_layer(module);
   bind_block(module);
 }

@@ -28,8 +28,8 @@ using FormatFields = std::tuple<std::string, int, int>;
 
 /// `progress` must outlive the result.
 ModelOptions to_options(std::string_view device, const std::optional<std::string>& dtype,
-                        bool batch_invariant, std::optional<int> act_bits,
-                        const Progress& progress) {
+                        bool batch_invariant, std::optional<int> act_bits, const Progress& progress,
+                        std::optional<std::size_t> gpu_memory) {
   return {.device = Device::parse(device),
           .dtype = dtype ? std::optional(parse_dtype("dtype", *dtype)) : std::nullopt,
           .batch_invariant = batch_invariant,
@@ -39,13 +39,15 @@ ModelOptions to_options(std::string_view device, const std::optional<std::string
                 const CallbackScope locked;
                 call_python(*progress, loaded, layers);
               },
-          .act_bits = act_bits};
+          .act_bits = act_bits,
+          .gpu_memory = gpu_memory};
 }
 
 Model load(const nb::bytes& path, std::string_view device, const std::optional<std::string>& dtype,
            const std::optional<QuantizationFields>& quantization, bool batch_invariant,
-           std::optional<int> act_bits, const Progress& progress) {
-  ModelOptions options = to_options(device, dtype, batch_invariant, act_bits, progress);
+           std::optional<int> act_bits, const Progress& progress,
+           std::optional<std::size_t> gpu_memory) {
+  ModelOptions options = to_options(device, dtype, batch_invariant, act_bits, progress, gpu_memory);
   if (quantization) {
     const auto& [group_size, bits, mode, global_scale] = *quantization;
     options.quantization = Quantization{mode, group_size, bits, global_scale};
@@ -55,11 +57,21 @@ Model load(const nb::bytes& path, std::string_view device, const std::optional<s
   return Model::load(folder, options);
 }
 
+/// Gives the bytes on the device, those in host memory, and those that the device has left.
+std::tuple<std::size_t, std::size_t, std::size_t> place(const nb::bytes& path,
+                                                        std::string_view device,
+                                                        std::optional<std::size_t> gpu_memory) {
+  const Placement placement =
+      Model::place(to_path(path), {.device = Device::parse(device), .gpu_memory = gpu_memory});
+  return {placement.device_bytes, placement.host_bytes, placement.spare_bytes};
+}
+
 Model of_seed(std::string_view config, std::string_view device,
               const std::optional<std::string>& dtype, const FormatFields& experts,
               const FormatFields& others, bool batch_invariant, std::optional<int> act_bits,
-              const Progress& progress) {
-  const ModelOptions options = to_options(device, dtype, batch_invariant, act_bits, progress);
+              const Progress& progress, std::optional<std::size_t> gpu_memory) {
+  const ModelOptions options =
+      to_options(device, dtype, batch_invariant, act_bits, progress, gpu_memory);
   const DType stored = options.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
   const auto to_format = [&](const FormatFields& fields) {
     const auto& [mode, bits, group_size] = fields;
@@ -168,9 +180,12 @@ void bind_model(nb::module_& module) {
 
   nb::class_<Model>(module, "Model")
       .def_static("load", load, "path"_a, "device"_a, "dtype"_a.none(), "quantization"_a.none(),
-                  "batch_invariant"_a, "act_bits"_a.none(), "progress"_a.none())
+                  "batch_invariant"_a, "act_bits"_a.none(), "progress"_a.none(),
+                  "gpu_memory"_a = nb::none())
       .def_static("of_seed", of_seed, "config"_a, "device"_a, "dtype"_a.none(), "experts"_a,
-                  "others"_a, "batch_invariant"_a, "act_bits"_a.none(), "progress"_a.none())
+                  "others"_a, "batch_invariant"_a, "act_bits"_a.none(), "progress"_a.none(),
+                  "gpu_memory"_a = nb::none())
+      .def_static("place", place, "path"_a, "device"_a, "gpu_memory"_a.none())
       .def("logits", logits)
       .def("draft_logits",
            [](const Model& model, const std::vector<int>& prompt) {
@@ -192,6 +207,7 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("device", [](const Model& model) { return to_string(model.device()); })
       .def_prop_ro("dtype", [](const Model& model) { return to_string(model.dtype()); })
       .def_prop_ro("weight_bytes", &Model::weight_bytes)
+      .def_prop_ro("host_bytes", &Model::host_bytes)
       .def_prop_ro("token_bytes", &Model::token_bytes);
 
   nb::class_<Sampling>(module, "Sampling")
@@ -226,6 +242,7 @@ void bind_model(nb::module_& module) {
                        const nb::bytes& mask) { self.allow(id, words_of(mask)); })
       .def_prop_ro("cache_usage", &Batcher::cache_usage)
       .def_prop_ro("preemptions", &Batcher::preemptions)
+      .def("expert_cache", &Batcher::expert_cache)
       .def("profile", profile)
       .def_prop_ro("max_length", &Batcher::max_length)
       .def_prop_ro("cache_bytes", &Batcher::cache_bytes)

@@ -1,6 +1,7 @@
 """Readers of the arguments that are not arrays."""
 
 import json
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,6 +13,16 @@ def to_int(name: str, value: object, width: int = 32) -> int:
         if abs(number) < 2 ** (width - 1):
             return number
     raise ValueError(f"{name} is {value!r}: expected a whole number below 2**{width - 1}")
+
+
+def to_bytes(name: str, value: object) -> int | None:
+    """Of None, a number of bytes, or a size such as "12GiB" or "7.5 GB"."""
+    if value is None or (isinstance(value, (int, np.integer)) and 0 < value < 2**63):
+        return None if value is None else int(value)
+    size = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([kmgt])(i?)b", str(value).strip().lower())
+    if size is None:
+        raise ValueError(f"{name} is {value!r}: expected a size such as 12GiB or 7500MB")
+    return int(float(size[1]) * (1024 if size[3] else 1000) ** ("kmgt".index(size[2]) + 1))
 
 
 def dtype_name(dtype: object) -> str:

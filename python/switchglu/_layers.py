@@ -56,6 +56,7 @@ class Keywords(TypedDict, total=False):
     experts: range | None
     quantization_config: Any
     interleaved: bool | None
+    cached_experts: int | None
 
 
 class Loaded(Generic[Inner]):
@@ -173,6 +174,7 @@ def load_options(
     experts: range | None = None,
     quantization_config: object = None,
     interleaved: bool | None = None,
+    cached_experts: int | None = None,
     **others: object,
 ) -> _core.LoadOptions:
     if others:
@@ -193,6 +195,7 @@ def load_options(
         if quantization_config is None
         else json_object("quantization_config", quantization_config),
         interleaved=None if interleaved is None else bool(interleaved),
+        cached_experts=None if cached_experts is None else to_int("cached_experts", cached_experts),
     )
 
 
@@ -259,6 +262,8 @@ class SwitchGLU(Loaded[_core.Layer]):
             quantization_config: The dict of that name in a config.json, or transformers' object.
             interleaved: Whether the rows of a fused gate_up alternate, rather than gate filling
                 the first half. It must be given for a gate_up with a bias.
+            cached_experts: Keeps the experts in host memory, and caches so many on the device.
+                Such a layer's calls must be in one stream's order, and it has no `update`.
         """
         names = cls._names_in(weights, text("prefix", prefix))
 
@@ -331,6 +336,10 @@ class SwitchGLU(Loaded[_core.Layer]):
         """What a call would do now. `dtype` is `x`'s: a name, or a NumPy or PyTorch type."""
         tokens, top_k = to_int("tokens", tokens, width=64), to_int("top_k", top_k)
         return Plan(**self._inner.plan(tokens, top_k, dtype_name(dtype)))
+
+    def expert_cache(self) -> _core.ExpertCacheUsage | None:
+        """With `cached_experts`, it counts the pairs that were `hits`, `fetched` or `on_cpu`."""
+        return self._inner.expert_cache()
 
     @property
     def intermediate_size(self) -> int:

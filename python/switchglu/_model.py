@@ -6,9 +6,10 @@ import math
 import numbers
 import os
 import reprlib
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
-from ._arguments import dtype_name, quantization, to_int
+from ._arguments import dtype_name, quantization, to_bytes, to_int
 from ._hub import find_model
 from ._quantization import quality_warning
 
@@ -86,6 +87,10 @@ class Generation:
         wanted = min(len(prompt) + int(sampling.max_tokens), model.context_length)
         self.is_limited_by_memory = self.batcher.max_length < wanted
 
+    def close(self) -> None:
+        """Frees the cache, which the traceback of an interruption would otherwise keep."""
+        del self.batcher
+
     def __iter__(self) -> Iterator[tuple[int, str | None]]:
         """Each token, and with the last one "stop" or "length". Signals are heard between steps."""
         while True:
@@ -134,6 +139,8 @@ class Model:
         if not isinstance(inner, _core.Model):
             raise TypeError("make one with Model.load")
         self._inner = inner
+        # A call's cache of experts takes all the free memory, so such a model's calls take turns.
+        self._turn = threading.Lock() if inner.host_bytes else nullcontext()
 
     @classmethod
     def load(
@@ -147,6 +154,7 @@ class Model:
         mode: str | None = None,
         batch_invariant: bool = False,
         act_bits: int | None = None,
+        gpu_memory: int | str | None = None,
     ) -> Self:
         """Loads a folder or a GGUF file, or downloads owner/name or owner/name:Q4_K_M.
 
@@ -156,10 +164,12 @@ class Model:
             bits, group_size, mode: Any of them quantizes unquantized weights, as `quantize` does.
             batch_invariant: Makes a token's bits independent of the others in its step.
             act_bits: With 8, the experts quantize their activations where that is quicker.
+            gpu_memory: The most that it takes of a GPU, in bytes or such as "12GiB". Experts that
+                do not fit stay in host memory, with or without it.
         """
         path = find_model(path_or_hub_id)
         settings = (bits, group_size, mode, batch_invariant, act_bits)
-        return cls(load_decoder(path, device, dtype, *settings))
+        return cls(load_decoder(path, device, dtype, *settings, gpu_memory=gpu_memory))
 
     def generate(
         self,
@@ -184,11 +194,13 @@ class Model:
             max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos, repetition_penalty
         )
         prompt = token_ids("prompt_ids", prompt_ids)
-        return [token for token, _ in Generation(self._inner, prompt, sampling, speculate)]
+        with self._turn, closing(Generation(self._inner, prompt, sampling, speculate)) as tokens:
+            return [token for token, _ in tokens]
 
     def logits(self, prompt_ids: Any) -> NDArray[np.float32]:
         """[vocab_size], at the last position."""
-        return np.array(self._inner.logits(token_ids("prompt_ids", prompt_ids)), np.float32)
+        with self._turn:
+            return np.array(self._inner.logits(token_ids("prompt_ids", prompt_ids)), np.float32)
 
     @property
     def family(self) -> str:
@@ -225,6 +237,11 @@ class Model:
         """The size of the repacked weights."""
         return self._inner.weight_bytes
 
+    @property
+    def host_bytes(self) -> int:
+        """The part of them that is in host memory, though the model is on a GPU."""
+        return self._inner.host_bytes
+
     def __repr__(self) -> str:
         names = ["family", "vocab_size", "context_length", "device", "dtype", "weight_bytes"]
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
@@ -241,6 +258,7 @@ def load_decoder(
     batch_invariant: bool,
     act_bits: int | None,
     progress: Callable[[int, int], None] | None = None,
+    gpu_memory: int | str | None = None,
 ) -> _core.Model:
     form = None
     if (bits, group_size, mode) != (None, None, None):
@@ -251,8 +269,9 @@ def load_decoder(
     act_bits = None if act_bits is None else to_int("act_bits", act_bits)
     # Python hears Ctrl-C only while it runs, so it is called after each layer even for nothing.
     progress = progress or (lambda done, layers: None)
+    cap = to_bytes("gpu_memory", gpu_memory)
     model = _core.Model.load(
-        os.fsencode(path), str(device), name, form, bool(batch_invariant), act_bits, progress
+        os.fsencode(path), str(device), name, form, bool(batch_invariant), act_bits, progress, cap
     )
     if ignored := ", ".join(model.ignored_settings):
         message = f"these of the model's generation settings are not followed: {ignored}"

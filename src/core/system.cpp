@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 #include <omp.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -11,9 +12,12 @@
 #include <cstdint>
 #include <cstdlib>
 #include <fstream>
+#include <new>
 #include <string>
 
 #include "core/common.h"
+
+#include "switchglu/device.h"
 
 namespace switchglu {
 namespace {
@@ -121,6 +125,20 @@ int thread_count() {
 std::optional<int> cpu_quota(const std::filesystem::path& membership,
                              const std::filesystem::path& mount) {
   return tightest(membership, mount, "cpu", quota_in);
+}
+
+std::shared_ptr<void> allocate_host(std::size_t bytes) {
+  // On small pages, a stream of weights would wait for a page walk every 4 KB.
+  const bool is_large = bytes >= kHugePageBytes;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, is_large ? kHugePageBytes : kAlignment,
+                     std::max(bytes, kAlignment)) != 0) {
+    throw std::bad_alloc();
+  }
+#ifdef MADV_HUGEPAGE
+  if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);  // only advice: a refusal costs only speed
+#endif
+  return {memory, std::free};
 }
 
 std::size_t free_memory(const std::filesystem::path& membership,

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <filesystem>
+#include <memory>
 #include <optional>
 
 namespace switchglu {
@@ -20,6 +21,11 @@ void set_thread_count(int count);
 /// rounded up.
 std::optional<int> cpu_quota(const std::filesystem::path& membership = "/proc/self/cgroup",
                              const std::filesystem::path& mount = "/sys/fs/cgroup");
+
+inline constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+
+/// A buffer of at least a huge page starts on one.
+std::shared_ptr<void> allocate_host(std::size_t bytes);
 
 /// The bytes that the system has available, and that those groups and the process's limits on data
 /// and address space still allow. Page cache that the kernel can reclaim counts as free.

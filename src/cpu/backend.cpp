@@ -2,12 +2,9 @@
 
 #include <omp.h>
 #include <pthread.h>
-#include <sys/mman.h>
 
 #include <chrono>
-#include <cstdlib>
 #include <cstring>
-#include <new>
 #include <utility>
 #include <vector>
 
@@ -20,22 +17,6 @@
 namespace switchglu::cpu {
 
 namespace {
-
-/// Large buffers go on huge pages.
-std::shared_ptr<void> allocate(std::size_t bytes) {
-  // On small pages, a stream of weights would wait for a page walk every 4 KB.
-  constexpr std::size_t kHugePage = std::size_t{2} << 20;
-  const bool is_large = bytes >= kHugePage;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, is_large ? kHugePage : kAlignment, std::max(bytes, kAlignment)) !=
-      0) {
-    throw std::bad_alloc();
-  }
-#ifdef MADV_HUGEPAGE
-  if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);  // only advice: a refusal costs only speed
-#endif
-  return {memory, std::free};
-}
 
 /// Square tiles keep both sides of a transpose in the first-level cache.
 template <class Op>
@@ -61,7 +42,7 @@ class CpuStream final : public Stream {
  public:
   [[nodiscard]] void* handle() const override { return nullptr; }
   [[nodiscard]] std::shared_ptr<void> allocate_pinned(std::size_t bytes) const override {
-    return cpu::allocate(bytes);
+    return allocate_host(bytes);
   }
   void copy(void* to, const void* from, std::size_t bytes) override {
     std::memcpy(to, from, bytes);
@@ -85,6 +66,14 @@ class CpuStream final : public Stream {
   std::vector<Clock::time_point> events_;
 };
 
+/// The CPU has finished all that it was given.
+class CpuEvent final : public Event {
+ public:
+  void record(void* /*stream*/) override {}
+  void hold(void* /*stream*/) const override {}
+  void wait() const override {}
+};
+
 class CpuBackend final : public Backend {
  public:
   /// A forked child has none of its parent's threads, and GCC's OpenMP would wait for them for
@@ -101,7 +90,16 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {
-    return cpu::allocate(bytes);
+    return allocate_host(bytes);
+  }
+
+  [[nodiscard]] MappedMemory allocate_mapped(std::size_t bytes) const override {
+    const std::shared_ptr<void> memory = allocate_host(bytes);
+    return {memory, static_cast<std::byte*>(memory.get())};
+  }
+
+  [[nodiscard]] std::unique_ptr<Event> make_event() const override {
+    return std::make_unique<CpuEvent>();
   }
 
   [[nodiscard]] std::size_t free_bytes() const override { return free_memory(); }

@@ -35,17 +35,21 @@ void run(const PackedMatrix& weights, const ExpertCall& call, const CallPlan& pl
 inline constexpr int kWorthElements = 1 << 15;
 
 void run(const Add& op, const OpContext& context);
+void run(const AddHostResults& op, const OpContext& context);
 void run(const Argsort& op, const OpContext& context);
 void run(const Attention& op, const OpContext& context);
 void run(const Dequantize& op, const OpContext& context);
 void run(const Embedding& op, const OpContext& context);
+void run(const FetchExperts& op, const OpContext& context);
 void run(const GatedActivation& op, const OpContext& context);
 void run(const GatedDeltaRule& op, const OpContext& context);
 void run(const GatherColumns& op, const OpContext& context);
 void run(const GatherRows& op, const OpContext& context);
 void run(const Gemm& op, const OpContext& context);
+void run(const ListExperts& op, const OpContext& context);
 void run(const LogProbs& op, const OpContext& context);
 void run(const Penalties& op, const OpContext& context);
+void run(const PlaceExperts& op, const OpContext& context);
 void run(const Quantize& op, const OpContext& context);
 void run(const RopeAppend& op, const OpContext& context);
 void run(const Sample& op, const OpContext& context);

@@ -1,4 +1,4 @@
-// The packed layout: its geometry, packing and unpacking.
+// Packing to the host's layout, and unpacking.
 
 #include <array>
 #include <cstring>
@@ -106,18 +106,6 @@ void pack_tile(const StoredMatrix& matrix, const Layout& layout, int first_row, 
   pack_codes(matrix.codes + first_row * row_bytes, lanes, layout, tile);
 }
 
-void unpack_zero_points(const Layout& layout, const std::byte* packed, std::byte* to) {
-  for (int row = 0; row < layout.rows; ++row) {
-    const std::byte* both =
-        packed + row / kTileRows * layout.tile_bytes + layout.offsets_at + row % kTileRows / 2;
-    for (int first = 0; first < layout.columns;
-         first += layout.group_columns, both += layout.group_bytes) {
-      *to++ = layout.has_zero_points() ? *both >> row % 2 * 4 & std::byte{15}
-                                       : std::byte{kSymmetricZeroPoint};
-    }
-  }
-}
-
 /// Writes what follows a matrix's tiles.
 void pack_trailer(const StoredMatrix& matrix, const Layout& layout, std::byte* expert) {
   std::fill(expert + layout.tiles * layout.tile_bytes, expert + layout.matrix_bytes, std::byte{});
@@ -128,30 +116,13 @@ void pack_trailer(const StoredMatrix& matrix, const Layout& layout, std::byte* e
   write_float(expert + layout.global_scale_at, DType::kFloat32, 0, matrix.global_scale);
 }
 
-int word_bytes_of(const Format& format) {
-  const CodecInfo& codec = format.info();
-  if (codec.code_type) return codec.bits / 8;
-  return format.scale_columns() * codec.bits % kWordBits == 0 ? 4 : 2;
-}
-
 }  // namespace
 
 Layout::Layout(const MatrixSpec& spec)
-    : rows(static_cast<int>(spec.rows)),
-      columns(static_cast<int>(spec.columns)),
-      tiles(ceil_div(rows, kTileRows)),
+    : HostLayout(spec),
       blocks(ceil_div(rows, kBlockRows)),
-      group_columns(spec.format.info().is_scaled() ? spec.format.group_size : columns),
       span_columns(std::min(spec.format.info().is_scaled() ? spec.format.scale_columns() : columns,
                             kMaxSpan)),
-      word_bytes(word_bytes_of(spec.format)),
-      offsets_at(kTileRows * static_cast<int>(spec.format.scale_bytes())),
-      codes_at(offsets_at + kTileRows * spec.format.packed_offset_bits() / 8),
-      group_bytes(codes_at + std::int64_t{kTileRows} * group_columns * spec.format.info().bits / 8),
-      tile_bytes(group_bytes * (columns / group_columns)),
-      bias_at(round_up(tiles * tile_bytes, kCacheLine)),
-      global_scale_at(bias_at + (spec.has_bias ? std::int64_t{4} * blocks * kBlockRows : 0)),
-      matrix_bytes(global_scale_at + kCacheLine),
       prefetch_bytes(std::min(
           spec.format.info().is_scaled() ? round_up(kPrefetchBytes, group_bytes) : kPrefetchBytes,
           tile_bytes)),
@@ -178,26 +149,19 @@ void pack_rows(const StoredMatrix& matrix, int rows, const Layout& layout, std::
 
 OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* packed) {
   const Layout layout(spec);
-  const std::int64_t groups = layout.columns / layout.group_columns;
-  const std::array<std::int64_t, 3> starts{layout.codes_at, 0, layout.offsets_at};  // in a group
+  const int groups = layout.columns / layout.group_columns;
+  const std::array packed_parts{layout.codes(), layout.scales(), layout.offsets()};
   OwnedMatrix matrix{{.global_scale = load_unaligned<float>(packed + layout.global_scale_at)}};
-  for (std::size_t i = 0; const auto& [part, row_bytes] : parts_of(spec)) {
-    const std::int64_t start = starts[i++];
-    std::byte* to = matrix.allocate(part, spec.rows * row_bytes);
-    if (row_bytes == 0) continue;
-    if (part == &StoredMatrix::offsets && spec.format.info().has_zero_points) {
-      unpack_zero_points(layout, packed, to);
-      continue;
-    }
-    const std::int64_t group_bytes = row_bytes / groups;
-    const std::int64_t size =
-        part == &StoredMatrix::codes ? layout.word_bytes : std::min<std::int64_t>(group_bytes, 4);
-    for (std::int64_t row = 0; row < spec.rows; ++row) {
-      const std::byte* from =
-          packed + row / kTileRows * layout.tile_bytes + start + row % kTileRows * size;
-      for (std::int64_t group = 0; group < groups; ++group, to += group_bytes) {
-        copy_strided(from + group * layout.group_bytes, kTileRows * size, to, size, size,
-                     group_bytes / size);
+  for (std::size_t i = 0; const auto& [member, row_bytes] : parts_of(spec)) {
+    const HostLayout::Part& part = packed_parts[i++];
+    const std::int64_t size = part.element_bytes;
+    std::byte* to = matrix.allocate(member, spec.rows * row_bytes);
+    for (int row = 0; row < layout.rows && row_bytes > 0; ++row) {
+      const std::byte* tile = packed + row / kTileRows * layout.tile_bytes;
+      for (int group = 0; group < groups; ++group, to += row_bytes / groups) {
+        if (size == 0) *to = layout.zero_point(tile, row % kTileRows, group);
+        copy_strided(tile + layout.place_of(part, row % kTileRows, group * part.row_elements),
+                     kTileRows * size, to, size, size, part.row_elements);
       }
     }
   }

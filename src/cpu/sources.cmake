@@ -6,6 +6,7 @@ target_sources(switchglu PRIVATE
   cpu/gemm/grouped_gemm.cpp
   cpu/gemm/unpacked.cpp
   cpu/heuristics.cpp
+  cpu/ops/offload.cpp
   cpu/ops/quantize.cpp
   cpu/ops/small_ops.cpp
   cpu/pack.cpp

@@ -133,6 +133,34 @@ class CudaStream final : public Stream {
   bool is_capturing_ = false;
 };
 
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(int device) : device_(device) {
+    const DeviceScope scope(device_);
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventBlockingSync | cudaEventDisableTiming),
+          "making an event");
+    event_ = own(event, cudaEventDestroy);
+  }
+
+  void record(void* stream) override {
+    const DeviceScope scope(device_);
+    check(cudaEventRecord(event_.get(), static_cast<cudaStream_t>(stream)), "recording an event");
+  }
+  void hold(void* stream) const override {
+    const DeviceScope scope(device_);
+    check(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), event_.get()), "ordering streams");
+  }
+  void wait() const override {
+    const DeviceScope scope(device_);
+    check(cudaEventSynchronize(event_.get()), "running a model");
+  }
+
+ private:
+  int device_;
+  Owned<cudaEvent_t> event_;
+};
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int device) : device_(device), gpu_(describe(device)) {}
@@ -145,6 +173,39 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::shared_ptr<void> allocate_temporary(std::size_t bytes) const override {
     const DeviceScope scope(device_);
     return temporary_memory(bytes);
+  }
+
+  [[nodiscard]] MappedMemory allocate_mapped(std::size_t bytes) const override {
+    const DeviceScope scope(device_);
+    // Unlike cudaMallocHost's memory, this lies on huge pages, which the CPU's kernels need.
+    bytes = round_up(bytes, kHugePageBytes);
+    const std::shared_ptr<void> memory = allocate_host(bytes);
+    const cudaError_t status = cudaHostRegister(memory.get(), bytes, cudaHostRegisterMapped);
+    if (status != cudaSuccess) {
+      cudaGetLastError();
+      refuse("{:.2f} GB more of host memory cannot be pinned for cuda:{}: {}",
+             1e-9 * static_cast<double>(bytes), device_, cudaGetErrorString(status));
+    }
+    // A pair's second member is destroyed first.
+    const auto both = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(
+        memory, own(memory.get(), cudaHostUnregister));
+    void* on_device = nullptr;
+    check(cudaHostGetDevicePointer(&on_device, memory.get(), 0), "mapping host memory");
+    return {{both, memory.get()}, static_cast<std::byte*>(on_device)};
+  }
+
+  /// A context holds the kernels, and a stack for every thread that an SM can run.
+  [[nodiscard]] std::size_t overhead_bytes() const override {
+    return (320 + std::size_t{3} * gpu_.sm_count) << 20;
+  }
+
+  [[nodiscard]] double link_bandwidth() const override {
+    const std::optional<PcieLink> link = pcie_link(device_);
+    return link ? link_bandwidth_of(link->generation, link->lanes) : Backend::link_bandwidth();
+  }
+
+  [[nodiscard]] std::unique_ptr<Event> make_event() const override {
+    return std::make_unique<CudaEvent>(device_);
   }
 
   [[nodiscard]] std::size_t free_bytes() const override {
@@ -198,6 +259,12 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(device_);
     prepare_once(spec.format);
     cuda::pack(spec, experts, out, slot_bytes);
+  }
+
+  void prepare_to_fetch(const Format& format) const override {
+    const DeviceScope scope(device_);
+    prepare_once(format);
+    prepare_offload(gpu_);
   }
 
   [[nodiscard]] OwnedMatrix unpack(const MatrixSpec& spec, const std::byte* packed) const override {

@@ -134,11 +134,9 @@ struct Layout {
   explicit Layout(const MatrixSpec& spec)
       : k_tile(KTileLayout::of(spec.format)),
         n(static_cast<int>(spec.rows)),
-        k(static_cast<int>(spec.columns)),
-        n_tiles(ceil_div(n, kTileN)),
-        k_tiles(ceil_div(k, tile_k(k_tile.bits))),
-        n_tile_bytes(k_tiles * k_tile.codes_start +
-                     ceil_div(k, kSubtileK) * subtile_bytes(k_tile.bits)) {}
+        n_tiles(ceil_div(n, kTileN)) {
+    set_columns(static_cast<int>(spec.columns));
+  }
 
   KTileLayout k_tile;
   int n = 0;
@@ -146,6 +144,13 @@ struct Layout {
   int n_tiles = 0;
   int k_tiles = 0;  ///< in an N-tile
   int n_tile_bytes = 0;
+
+  SWITCHGLU_INLINE void set_columns(int columns) {
+    k = columns;
+    k_tiles = ceil_div(k, tile_k(k_tile.bits));
+    n_tile_bytes =
+        k_tiles * k_tile.codes_start + ceil_div(k, kSubtileK) * subtile_bytes(k_tile.bits);
+  }
 
   [[nodiscard]] SWITCHGLU_INLINE int padded_n() const { return n_tiles * kTileN; }
   [[nodiscard]] SWITCHGLU_INLINE std::int64_t n_tile_start(int n_tile) const {

@@ -31,17 +31,21 @@ void launch(const PackedMatrix& weights, const ExpertCall& call, const CallPlan&
 // The operators.
 
 void launch(const Add& op, const OpContext& context, const Gpu& gpu);
+void launch(const AddHostResults& op, const OpContext& context, const Gpu& gpu);
 void launch(const Argsort& op, const OpContext& context, const Gpu& gpu);
 void launch(const Attention& op, const OpContext& context, const Gpu& gpu);
 void launch(const Dequantize& op, const OpContext& context, const Gpu& gpu);
 void launch(const Embedding& op, const OpContext& context, const Gpu& gpu);
+void launch(const FetchExperts& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatedActivation& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatedDeltaRule& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatherColumns& op, const OpContext& context, const Gpu& gpu);
 void launch(const GatherRows& op, const OpContext& context, const Gpu& gpu);
 void launch(const Gemm& op, const OpContext& context, const Gpu& gpu);
+void launch(const ListExperts& op, const OpContext& context, const Gpu& gpu);
 void launch(const LogProbs& op, const OpContext& context, const Gpu& gpu);
 void launch(const Penalties& op, const OpContext& context, const Gpu& gpu);
+void launch(const PlaceExperts& op, const OpContext& context, const Gpu& gpu);
 void launch(const Quantize& op, const OpContext& context, const Gpu& gpu);
 void launch(const Sample& op, const OpContext& context, const Gpu& gpu);
 void launch(const SelectKeys& op, const OpContext& context, const Gpu& gpu);
@@ -117,6 +121,7 @@ void prepare_attention(const Gpu& gpu);
 void prepare_indexer(const Gpu& gpu);
 void prepare_delta_rule(const Gpu& gpu);
 void prepare_row_operators(const Gpu& gpu);
+void prepare_offload(const Gpu& gpu);
 
 // Loading, in pack.cu. See `Backend`. These run on the default stream.
 

@@ -67,6 +67,25 @@ DeviceScope::~DeviceScope() {
   if (switched_) pop(&context);
 }
 
+// Only NVML knows this. It comes with the driver, and its functions return 0 for success.
+std::optional<PcieLink> pcie_link(int device) {
+  static void* const library = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
+  const auto call = [&](const char* name, auto... arguments) {
+    auto* function = reinterpret_cast<int (*)(decltype(arguments)...)>(dlsym(library, name));
+    return function != nullptr && function(arguments...) == 0;
+  };
+  if (library == nullptr || !call("nvmlInit_v2")) return std::nullopt;
+  std::array<char, 32> bus{};
+  void* handle = nullptr;
+  PcieLink link{};
+  const bool is_known = cudaDeviceGetPCIBusId(bus.data(), bus.size(), device) == cudaSuccess &&
+                        call("nvmlDeviceGetHandleByPciBusId_v2", bus.data(), &handle) &&
+                        call("nvmlDeviceGetMaxPcieLinkGeneration", handle, &link.generation) &&
+                        call("nvmlDeviceGetMaxPcieLinkWidth", handle, &link.lanes);
+  call("nvmlShutdown");
+  return is_known && link.generation > 0 && link.lanes > 0 ? std::optional(link) : std::nullopt;
+}
+
 std::shared_ptr<void> device_memory(std::size_t bytes) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, bytes), "allocating");

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "cuda/gpu.h"
@@ -42,6 +43,13 @@ std::shared_ptr<Resource> own(Resource* handle, cudaError_t (*destroy)(Resource*
             }
           }};
 }
+
+struct PcieLink {
+  int generation, lanes;
+};
+
+/// Returns the best that both a device and its slot are built for, if the driver says.
+std::optional<PcieLink> pcie_link(int device);
 
 /// Allocates on the current device.
 std::shared_ptr<void> device_memory(std::size_t bytes);

@@ -7,6 +7,7 @@ target_sources(switchglu PRIVATE
   cuda/ops/activation.cu
   cuda/ops/decoder.cu
   cuda/ops/moe.cu
+  cuda/ops/offload.cu
   cuda/ops/quantize.cu
   cuda/ops/row_operators.cu
   cuda/ops/rows.cu

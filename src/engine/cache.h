@@ -22,9 +22,10 @@ struct Capacity {
   int pages = 0;
   int sequences = 1;
   bool caches_prefixes = false;
-  int snapshots = 0;      ///< see prefix_cache.h
-  int scored_tokens = 0;  ///< of prompts, whose logits one step can give
-  int drafts = 0;         ///< of one sequence in a step
+  int snapshots = 0;            ///< see prefix_cache.h
+  int scored_tokens = 0;        ///< of prompts, whose logits one step can give
+  int drafts = 0;               ///< of one sequence in a step
+  bool caches_experts = false;  ///< of those in host memory, in all the memory that is left
 
   /// Returns those of all sequences together. In a larger batch, drafts would hardly pay.
   [[nodiscard]] int step_drafts() const { return std::min(sequences * drafts, 64); }

@@ -25,7 +25,8 @@ DraftCost::DraftCost(const ModelRunner& runner, int decoding)
   const nn::Decoder& model = runner.decoder();
   // A further token adds this share of a lone token's step, for its own experts and arithmetic. The
   // rest is launches, and reading the weights that all tokens share.
-  const float own = model.device() == Device::cpu() ? 0.65F : 0.3F;
+  float own = model.device() == Device::cpu() ? 0.65F : 0.3F;
+  if (!model.host_experts().empty()) own = 0.8F;  // Its own experts are most of the misses.
   const float batch = own * static_cast<float>(decoding);
   token = batch / (1 - own + batch);
   if (const nn::Decoder* head = runner.mtp_head())

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <ranges>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "core/refuse.h"
@@ -26,8 +27,8 @@ int most_that_fit(int least, int most, const Fits& fits) {
 
 /// Returns the free memory once any MTP head that the drafts need has been loaded.
 std::size_t free_bytes_for(const engine::LoadedModel& model, int drafts) {
-  const nn::Decoder* mtp_head = drafts > 0 ? model.mtp_head() : nullptr;
-  return backend_for((mtp_head != nullptr ? *mtp_head : model.decoder()).device()).free_bytes();
+  if (drafts > 0) std::ignore = model.mtp_head();
+  return model.memory().free_bytes();
 }
 
 engine::Capacity capacity_for(const engine::LoadedModel& model, const BatcherLimits& limits) {
@@ -53,7 +54,8 @@ engine::Capacity capacity_for(const engine::LoadedModel& model, const BatcherLim
                             .sequences = limits.sequences,
                             .caches_prefixes = limits.caches_prefixes,
                             .scored_tokens = limits.has_log_probs ? LogitReader::kMostRows : 0,
-                            .drafts = limits.speculate};
+                            .drafts = limits.speculate,
+                            .caches_experts = true};
   const auto bytes_with = [&](int engine::Capacity::* member, int count) {
     engine::Capacity changed = capacity;
     changed.*member = count;
@@ -68,9 +70,10 @@ engine::Capacity capacity_for(const engine::LoadedModel& model, const BatcherLim
         }));
   }
   if (limits.cache_tokens) return capacity;
-  // The recurrent states come first, and the pages have half of what those leave.
+  // The recurrent states come first, and the pages have a share of what those leave.
   constexpr auto kPages = &engine::Capacity::pages;
-  const std::size_t budget = free / 2 + bytes_with(kPages, 0) / 2;
+  const std::size_t states = bytes_with(kPages, 0);
+  const std::size_t budget = states + (free - std::min(states, free)) / (model.offloads() ? 4 : 2);
   capacity.pages =
       most_that_fit(1, wanted, [&](int pages) { return bytes_with(kPages, pages) <= budget; });
   return capacity;
@@ -103,9 +106,21 @@ int pages_for(const engine::LoadedModel& model, const Generation& generation,
 
 struct Model::State : engine::LoadedModel {
   using LoadedModel::LoadedModel;
+
+  /// A batcher's cache of experts takes all the free memory, so such a model's calls take turns.
+  [[nodiscard]] std::unique_lock<std::mutex> take_turn() const {
+    return offloads() ? std::unique_lock(turn) : std::unique_lock<std::mutex>();
+  }
+
+  mutable std::mutex turn;
 };
 
 Model::Model(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+Placement Model::place(const std::filesystem::path& path, const ModelOptions& options) {
+  const Checkpoint checkpoint(path);
+  return engine::place_weights(nn::Loader(checkpoint, options), options);
+}
 
 Model Model::load(const std::filesystem::path& path, const ModelOptions& options) {
   const auto checkpoint = std::make_shared<Checkpoint>(path);
@@ -121,6 +136,7 @@ Model Model::from_weights(const Weights& weights, std::string_view config,
 }
 
 std::vector<int> Model::generate(const Generation& generation, const Options& options) const {
+  const std::unique_lock turn = state_->take_turn();
   Batcher batcher = Batcher::for_one(*this, generation, options);
   std::vector<int> ids;
   while (batcher.waiting() + batcher.running() > 0) {
@@ -135,6 +151,7 @@ std::vector<int> Model::generate(const Generation& generation, const Options& op
 }
 
 std::vector<float> Model::logits(std::span<const int> prompt, const Options& options) const {
+  const std::unique_lock turn = state_->take_turn();
   return LogitReader(*this, prompt, static_cast<int>(prompt.size()) - 1, options).next();
 }
 
@@ -174,7 +191,15 @@ std::vector<std::string> Model::ignored_settings() const { return state_->defaul
 bool Model::has_mtp_head() const { return state_->has_mtp_head(); }
 Device Model::device() const { return state_->decoder().device(); }
 DType Model::dtype() const { return state_->decoder().dtype(); }
-std::size_t Model::weight_bytes() const { return state_->decoder().weight_bytes(); }
+std::size_t Model::weight_bytes() const { return state_->decoder().weight_bytes() + host_bytes(); }
+
+std::size_t Model::host_bytes() const {
+  std::size_t bytes = 0;
+  for (const nn::HostExperts* layer : state_->decoder().host_experts())
+    bytes += layer->host_bytes();
+  return bytes;
+}
+
 std::size_t Model::token_bytes() const { return state_->decoder().token_bytes(); }
 
 struct LogitReader::State {
@@ -369,6 +394,11 @@ double Batcher::cache_usage() const {
 std::int64_t Batcher::preemptions() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->scheduler.preemptions();
+}
+
+std::optional<ExpertCacheUsage> Batcher::expert_cache() const {
+  const nn::ExpertCache* cache = state_->runner.expert_cache();
+  return cache != nullptr ? std::optional(cache->usage()) : std::nullopt;
 }
 
 int Batcher::waiting() const {

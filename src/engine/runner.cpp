@@ -1,6 +1,7 @@
 #include "engine/runner.h"
 
 #include <algorithm>
+#include <exception>
 
 #include "core/arena.h"
 #include "core/refuse.h"
@@ -108,10 +109,11 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
       scratch_(nullptr, model, capacity, options) {
   const Device device = decoder_.device();
   const int sequences = capacity.sequences;
-  nn::check_room(fmt::format("a cache of {} tokens {}and its scratch memory",
-                             std::int64_t{capacity.pages} * kPageTokens,
-                             sequences > 1 ? fmt::format("for {} sequences ", sequences) : ""),
-                 cache_bytes() + scratch_bytes(), device);
+  taken_.push_back(model.memory().take(
+      fmt::format("a cache of {} tokens {}and its scratch memory",
+                  std::int64_t{capacity.pages} * kPageTokens,
+                  sequences > 1 ? fmt::format("for {} sequences ", sequences) : ""),
+      total_bytes(model, capacity, options)));
   scratch_memory_ = allocate(device, scratch_bytes());
   scratch_ = Scratch(scratch_memory_.get(), model, capacity, options);
   cache_ = allocate(device, cache_bytes());
@@ -124,6 +126,26 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
   if (largest_.has_log_probs)
     log_probs_ = stream_->allocate_pinned(largest_.batch.logit_count * sizeof(LogProbs::Result));
   if (options.profile) profiler_.emplace(decoder_, *stream_, step_tokens());
+  if (model.offloads())
+    make_expert_cache(model, capacity.caches_experts ? model.max_cached_share() : 0);
+}
+
+void ModelRunner::make_expert_cache(const LoadedModel& model, double max_share) {
+  // CUDA graphs, kernels that load late, and other programs need some of the device too.
+  constexpr std::size_t kMaxReserve = 256 << 20;
+  const auto layers = decoder_.host_experts();
+  const std::size_t free = model.memory().free_bytes();
+  // The budget has counted the fixed part already, and the device has not.
+  const std::size_t unmade =
+      nn::ExpertCache::fixed_bytes(layers, true) + std::min(free / 16, kMaxReserve);
+  const std::size_t on_device = backend_for(decoder_.device()).free_bytes();
+  const std::size_t room = std::min(free, on_device - std::min(unmade, on_device));
+  const std::vector<int> slots =
+      nn::divide_slots(nn::ExpertCache::sizes_of(layers), room, max_share);
+  expert_cache_ = std::make_unique<nn::ExpertCache>(layers, slots, true, options_);
+  taken_.push_back(
+      model.memory().count(expert_cache_->bytes() - nn::ExpertCache::fixed_bytes(layers, true)));
+  step_end_ = backend_for(decoder_.device()).make_event();
 }
 
 std::size_t ModelRunner::cache_bytes(const LoadedModel& model, const Capacity& capacity) {
@@ -135,7 +157,8 @@ std::size_t ModelRunner::cache_bytes(const LoadedModel& model, const Capacity& c
 
 std::size_t ModelRunner::total_bytes(const LoadedModel& model, const Capacity& capacity,
                                      const Options& options) {
-  return cache_bytes(model, capacity) + Scratch(nullptr, model, capacity, options).bytes;
+  return cache_bytes(model, capacity) + Scratch(nullptr, model, capacity, options).bytes +
+         nn::ExpertCache::fixed_bytes(model.decoder().host_experts(), true);
 }
 
 void ModelRunner::copy(const CacheCopy& copy) {
@@ -166,6 +189,7 @@ void ModelRunner::enqueue(const nn::Decoder& decoder, const Step& step) {
   pass.context.workspace = scratch_.workspace;
   pass.ropes = scratch_.ropes;
   pass.hidden = scratch_.hidden;
+  pass.expert_cache = expert_cache_.get();
   const bool is_profiled = profiler_ && !decoder.is_mtp_head();
   if (is_profiled) pass.observer = &*profiler_;
   decoder.forward(pass, decoder.is_mtp_head() ? mtp_cache_ : cache_.get(), scratch_.logits);
@@ -192,6 +216,39 @@ void ModelRunner::enqueue(const nn::Decoder& decoder, const Step& step) {
   if (is_profiled) profiler_->end();
 }
 
+void ModelRunner::launch(const nn::Decoder& decoder, const Step& step) {
+  const Step::Size& size = step.size;
+  if (!has_graph(decoder, size)) {
+    enqueue(decoder, step);
+    return;
+  }
+  Stream::Work& replay =
+      graphs_[{size.batch.short_tiles, size.batch.decode_tokens, size.samples,
+               decoder.is_mtp_head(), size.penalty_words > 0, size.has_log_probs}];
+  if (!replay) replay = stream_->capture([this, &decoder, step] { enqueue(decoder, step); });
+  replay();
+}
+
+/// This thread sleeps through the step, since the CPU's experts need every processor.
+void ModelRunner::launch_with_host(const Step& step) {
+  nn::HostChannel& channel = expert_cache_->channel();
+  channel.listen(true);
+  std::exception_ptr failure;
+  try {
+    if (!has_graph(decoder_, step.size))
+      expert_cache_->prefetch(step.batch.tokens, decoder_.top_k());
+    launch(decoder_, step);
+  } catch (...) {
+    failure = std::current_exception();  // What has been enqueued may still need the host.
+  }
+  expert_cache_->end_step();
+  step_end_->record(stream_->handle());
+  step_end_->wait();
+  channel.listen(false);
+  if (failure) std::rethrow_exception(failure);
+  channel.check();
+}
+
 ModelRunner::Results ModelRunner::run(std::span<const Chunk> chunks,
                                       std::span<const CacheCopy> copies) {
   for (const CacheCopy& each : copies) copy(each);
@@ -213,16 +270,12 @@ ModelRunner::Results ModelRunner::run(const nn::Decoder& decoder, std::span<cons
   const Step step(scratch_.step, size, decoder);
   Step(host_step_.get(), size, decoder).fill(chunks, decoder);
   stream_->copy(scratch_.step, host_step_.get(), step.bytes);
-  if (has_graph(decoder, size)) {
-    Stream::Work& replay =
-        graphs_[{size.batch.short_tiles, size.batch.decode_tokens, size.samples,
-                 decoder.is_mtp_head(), size.penalty_words > 0, size.has_log_probs}];
-    if (!replay) replay = stream_->capture([this, &decoder, step] { enqueue(decoder, step); });
-    replay();
+  if (decoder.host_experts().empty()) {
+    launch(decoder, step);
+    stream_->synchronize();
   } else {
-    enqueue(decoder, step);
+    launch_with_host(step);
   }
-  stream_->synchronize();
   return {std::span(static_cast<const int*>(sampled_.get()), size.samples),
           std::span(static_cast<const LogProbs::Result*>(log_probs_.get()),
                     size.has_log_probs ? size.batch.logit_count : 0)};

@@ -23,7 +23,7 @@ class ModelRunner {
 
   /// Returns the bytes of a runner's cache.
   static std::size_t cache_bytes(const LoadedModel& model, const Capacity& capacity);
-  /// Returns the bytes of a runner's cache and scratch memory together.
+  /// Returns the bytes of a runner's cache and scratch memory together, without any cached experts.
   static std::size_t total_bytes(const LoadedModel& model, const Capacity& capacity,
                                  const Options& options);
 
@@ -46,6 +46,8 @@ class ModelRunner {
   /// Returns null unless this runs one.
   [[nodiscard]] const nn::Decoder* mtp_head() const { return mtp_head_; }
   [[nodiscard]] const Options& options() const { return options_; }
+  /// Returns null unless the experts are in host memory.
+  [[nodiscard]] const nn::ExpertCache* expert_cache() const { return expert_cache_.get(); }
   [[nodiscard]] int step_tokens() const { return largest_.batch.tokens; }
   [[nodiscard]] const Step::Size& largest_step() const { return largest_; }
   [[nodiscard]] int max_length() const { return shape_.max_length; }
@@ -80,9 +82,12 @@ class ModelRunner {
     auto operator<=>(const GraphKey&) const = default;
   };
 
+  void make_expert_cache(const LoadedModel& model, double max_share);
   void extend_cos_sin(std::span<const Chunk> chunks);
   void copy(const CacheCopy& copy);
   Results run(const nn::Decoder& decoder, std::span<const Chunk> chunks, const Step::Size& size);
+  void launch(const nn::Decoder& decoder, const Step& step);
+  void launch_with_host(const Step& step);
   void enqueue(const nn::Decoder& decoder, const Step& step);
 
   const nn::Decoder& decoder_;
@@ -92,11 +97,14 @@ class ModelRunner {
   nn::CacheShape shape_;
   std::size_t cache_bytes_;
   Scratch scratch_;
+  std::vector<std::shared_ptr<void>> taken_;  ///< of the model's budget
   std::shared_ptr<void> scratch_memory_, cache_;
   void* mtp_cache_ = nullptr;  ///< the end of that
   std::vector<nn::StateArray> state_arrays_;
   std::unique_ptr<Stream> stream_;
   std::shared_ptr<void> host_step_, sampled_, log_probs_;  ///< pinned
+  std::unique_ptr<nn::ExpertCache> expert_cache_;
+  std::unique_ptr<Event> step_end_;
   std::optional<Profiler> profiler_;
   Profile profile_;
   int cos_sin_positions_ = 0;  ///< that the tables hold so far

@@ -101,28 +101,35 @@ Plan Experts::explain(const CallPlan& plan, std::int64_t tokens, const Options& 
   return words;
 }
 
+ExpertBank Experts::bank(int index, const std::byte* copy) const {
+  const ExpertBank& own = banks_[index];
+  return copy == nullptr ? own : own.at(copy + (own.gate.data - banks_.front().gate.data));
+}
+
 void Experts::forward(ExpertCall call, std::int64_t tokens, const CallPlan& plan,
-                      const OpContext& context) const {
+                      const OpContext& context, const std::byte* copy) const {
   if (banks_.size() == 1) {
-    run_chunks(backend_for(device_), banks_.front(), call, tokens, plan, context);
+    run_chunks(backend_for(device_), bank(0, copy), call, tokens, plan, context);
     return;
   }
   for (std::int64_t first = 0; first < tokens; first += plan.chunk_tokens) {
     const std::int64_t count = std::min<std::int64_t>(plan.chunk_tokens, tokens - first);
-    run_banks(chunk_of(call, first, count, hidden_size(), hidden_size()), context);
+    run_banks(chunk_of(call, first, count, hidden_size(), hidden_size()), context, copy);
   }
 }
 
 /// The number of banks has no bound, so a plan cannot hold theirs. Each is planned here as a layer.
-void Experts::run_banks(const ExpertCall& call, const OpContext& context) const {
+void Experts::run_banks(const ExpertCall& call, const OpContext& context,
+                        const std::byte* copy) const {
   const Backend& backend = backend_for(device_);
   const Routing& routing = call.routing;
   const CallShape shape{routing.tokens, routing.top_k, call.dtype, routing.expert_map.size};
   const BanksWorkspace workspace(context.workspace, shape, hidden_size());
   const bool has_scores = routing.scores != nullptr;
   TensorElements<void> sum{call.y, call.dtype};
-  for (const ExpertBank& bank : banks_) {
-    const bool is_first = &bank == &banks_.front();
+  for (int index = 0; index < bank_count(); ++index) {
+    const ExpertBank bank = this->bank(index, copy);
+    const bool is_first = index == 0;
     ExpertCall own = call;
     own.routing.slot_map = {{bank.slot_of_expert}, static_cast<int>(count_)};
     own.y = is_first ? call.y : workspace.rows;
@@ -132,8 +139,8 @@ void Experts::run_banks(const ExpertCall& call, const OpContext& context) const 
 
     // Without scores only one bank writes a row that is not zero, so adding in y is exact.
     const TensorElements<const void> so_far{sum.data, sum.dtype};
-    sum = !has_scores || &bank == &banks_.back() ? TensorElements<void>{call.y, call.dtype}
-                                                 : TensorElements<void>{workspace.sums};
+    sum = !has_scores || index + 1 == bank_count() ? TensorElements<void>{call.y, call.dtype}
+                                                   : TensorElements<void>{workspace.sums};
     backend.run(Add{(has_scores ? routing.tokens : routing.pairs()) * hidden_size(),
                     so_far,
                     {workspace.rows, call.dtype},

@@ -29,9 +29,12 @@ class Experts {
   [[nodiscard]] Plan explain(const CallPlan& plan, std::int64_t tokens,
                              const Options& options) const;
   /// Runs `tokens` tokens, which is at most what was planned. It sets the call's own counts of
-  /// tokens and experts.
-  void forward(ExpertCall call, std::int64_t tokens, const CallPlan& plan,
-               const OpContext& context) const;
+  /// tokens and experts. It reads any `copy` of the packed memory in the place of its own.
+  void forward(ExpertCall call, std::int64_t tokens, const CallPlan& plan, const OpContext& context,
+               const std::byte* copy = nullptr) const;
+  /// Returns a bank, as it lies in any such copy.
+  [[nodiscard]] ExpertBank bank(int index, const std::byte* copy = nullptr) const;
+  [[nodiscard]] int bank_count() const { return static_cast<int>(banks_.size()); }
 
   /// The packed memory must outlive the result.
   [[nodiscard]] StoredGlu unpack() const;
@@ -50,7 +53,7 @@ class Experts {
   [[nodiscard]] std::string describe() const;
 
  private:
-  void run_banks(const ExpertCall& call, const OpContext& context) const;
+  void run_banks(const ExpertCall& call, const OpContext& context, const std::byte* copy) const;
 
   std::vector<ExpertBank> banks_;  ///< the largest first
   std::int64_t count_ = 0;

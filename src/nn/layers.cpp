@@ -8,6 +8,7 @@
 #include "checkpoint/import.h"
 #include "core/refuse.h"
 #include "nn/moe.h"
+#include "nn/offload/offloaded_layer.h"
 #include "ops/activation.h"
 #include "ops/operands.h"
 #include "switchglu/moe_block.h"
@@ -64,6 +65,12 @@ struct Settings {
     return options;
   }
 };
+
+/// Returns the options, for a constructor's first use of them.
+const LoadOptions& refuse_cached_experts(const LoadOptions& options, std::string_view what) {
+  if (options.cached_experts) refuse("cached_experts is given, but {} does not take it", what);
+  return options;
+}
 
 /// The new weights are packed apart first, so that all their checks precede the first write.
 template <class State>
@@ -148,9 +155,14 @@ void for_each_chunk(const nn::Moe& moe, std::int64_t tokens, DType dtype, const 
 struct SwitchGLU::State : Settings {
   State(const StoredGlu& stored, const LoadOptions& options)
       : Settings(options),
-        buffer(nn::pack(nn::Experts::contents_of(stored), options, {},
-                        nn::Experts::slot_maps_of(stored))),
-        experts(buffer.matrices, buffer.integers, stored.activation, device) {}
+        offloaded(options.cached_experts ? std::make_unique<nn::OffloadedLayer>(stored, options)
+                                         : nullptr),
+        buffer(offloaded ? offloaded->host().buffer()
+                         : nn::pack(nn::Experts::contents_of(stored), options, {},
+                                    nn::Experts::slot_maps_of(stored))),
+        experts(offloaded
+                    ? offloaded->host().on_device()
+                    : nn::Experts(buffer.matrices, buffer.integers, stored.activation, device)) {}
   State(const State& other, const void* weights)
       : Settings(other),
         buffer(other.buffer.relocated(weights)),
@@ -160,6 +172,21 @@ struct SwitchGLU::State : Settings {
   [[nodiscard]] Descriptor layout() const { return layout_of(experts); }
   [[nodiscard]] std::string describe_all() const { return experts.describe() + describe(); }
 
+  [[nodiscard]] CallPlan plan(const nn::CallShape& shape, const OpContext& own) const {
+    return offloaded ? nn::ExpertCache::plan(offloaded->host(), shape, own)
+                     : experts.plan(shape, own);
+  }
+  [[nodiscard]] Plan explain(const CallPlan& plan, const nn::CallShape& shape,
+                             const Options& options) const {
+    Plan words = experts.explain(plan, shape.tokens, options);
+    if (offloaded) words.reason += offloaded->explain(shape, batch_invariant);
+    return words;
+  }
+  void check_resident(std::string_view action) const {
+    if (offloaded) refuse("a layer with cached_experts cannot be {}: load it anew", action);
+  }
+
+  std::unique_ptr<nn::OffloadedLayer> offloaded;
   nn::PackedBuffer buffer;
   nn::Experts experts;
 };
@@ -192,39 +219,43 @@ Verdict SwitchGLU::supports(const LayerShape& shape, DType dtype, const LoadOpti
 
 void SwitchGLU::update(const Weights& weights, std::string_view prefix,
                        const LoadOptions& options) {
+  state_->check_resident("updated");
+  refuse_cached_experts(options, "an update");
   overwrite(*state_,
             *from_weights(weights, prefix, state_->complete(options, activation())).state_);
 }
 
 Plan SwitchGLU::plan(std::int64_t tokens, int top_k, DType dtype, const Options& options) const {
-  const nn::Experts& experts = state_->experts;
-  return experts.explain(experts.plan({tokens, top_k, dtype}, state_->context(options)), tokens,
-                         options);
+  const nn::CallShape shape{tokens, top_k, dtype};
+  return state_->explain(state_->plan(shape, state_->context(options)), shape, options);
 }
 
 void SwitchGLU::forward(const TensorView& x, const TensorView& indices,
                         const std::optional<TensorView>& scores, const MutableTensorView& y,
                         const Context& context, const Options& options,
                         const std::optional<TensorView>& expert_map) const {
-  const nn::Experts& experts = state_->experts;
   ExpertCall call =
       check_call(x, indices, scores, y, device(), hidden_size(), hidden_size(), false);
   if (expert_map) call.routing.expert_map = check_expert_map(*expert_map, y, device());
   nn::CallShape shape = shape_of(x, indices);
   shape.mapped_experts = call.routing.expert_map.size;
   OpContext own = state_->context(options, context.stream);
-  const CallPlan plan = experts.plan(shape, own);
+  const CallPlan plan = state_->plan(shape, own);
   if (shape.tokens > 0) own.workspace = get_workspace(context, plan.workspace_bytes);
-  if (options.trace) nn::trace(experts.explain(plan, shape.tokens, options), shape, device());
-  experts.forward(call, shape.tokens, plan, own);
+  if (options.trace) nn::trace(state_->explain(plan, shape, options), shape, device());
+  state_->offloaded ? state_->offloaded->forward(call, shape.tokens, plan, own)
+                    : state_->experts.forward(call, shape.tokens, plan, own);
 }
 
 SwitchGLU SwitchGLU::relocated(const void* weights) const {
+  state_->check_resident("relocated");
   return SwitchGLU(std::make_shared<State>(*state_, weights));
 }
 
 OwnedWeights SwitchGLU::unpack(Device device) const {
-  return export_glu(state_->experts.unpack(), device);
+  const nn::Experts& experts =
+      state_->offloaded ? state_->offloaded->host().on_host() : state_->experts;
+  return export_glu(experts.unpack(), device);
 }
 
 std::int64_t SwitchGLU::num_experts() const { return state_->experts.count(); }
@@ -233,6 +264,10 @@ std::int64_t SwitchGLU::intermediate_size() const { return state_->experts.inter
 Activation SwitchGLU::activation() const { return state_->experts.activation(); }
 Device SwitchGLU::device() const { return state_->experts.device(); }
 std::size_t SwitchGLU::weight_bytes() const { return state_->buffer.bytes; }
+
+std::optional<ExpertCacheUsage> SwitchGLU::expert_cache() const {
+  return state_->offloaded ? std::optional(state_->offloaded->usage()) : std::nullopt;
+}
 
 Descriptor SwitchGLU::descriptor() const {
   Descriptor descriptor = state_->layout();
@@ -244,7 +279,7 @@ std::string to_string(const SwitchGLU& layer) { return layer.state_->describe_al
 
 struct SwitchLinear::State : Settings {
   State(const StoredProjection& stored, const LoadOptions& options)
-      : Settings(options),
+      : Settings(refuse_cached_experts(options, "a SwitchLinear")),
         buffer(nn::pack(std::array{nn::SlotContents{stored}}, options)),
         weights(buffer.matrices.front()) {}
 
@@ -290,7 +325,7 @@ Device SwitchLinear::device() const { return state_->device; }
 
 struct MoeBlock::State : Settings {
   State(const StoredBlock& stored, const LoadOptions& options)
-      : Settings(options), moe(stored, options) {}
+      : Settings(refuse_cached_experts(options, "a MoeBlock")), moe(stored, options) {}
   State(const State& other, const void* weights) : Settings(other), moe(other.moe, weights) {}
 
   [[nodiscard]] const nn::PackedBuffer& packed() const { return moe.buffer(); }

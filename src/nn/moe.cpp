@@ -75,19 +75,20 @@ void Router::forward(const Backend& backend, const void* x, int tokens, DType dt
 
 /// A block's weights as they are packed.
 struct Moe::Arranged {
-  explicit Arranged(const StoredBlock& stored) : block(stored), experts(stored.experts) {
+  Arranged(const StoredBlock& stored, bool offloads_experts)
+      : block(stored), experts(stored.experts), offloads(offloads_experts) {
     std::vector<StoredProjection> rows{block.router};
     if (block.shared_gate) rows.push_back(*block.shared_gate);
     if (!can_stack(rows) || block.router.spec.is_permuted()) {
       for (StoredProjection& matrix : rows) matrix = in_float32(matrix);
     }
     contents = {{stack(rows)}};
-    const int slices = block.shared ? slices_of(block, *block.shared) : 0;
+    const int slices = block.shared && !offloads ? slices_of(block, *block.shared) : 0;
     if (block.shared && slices > 0) {
       shared = {static_cast<int>(block.experts.experts()), slices, block.shared_gate.has_value()};
       experts = with_slices(block.experts, *block.shared, slices);
     }
-    std::ranges::move(Experts::contents_of(experts), std::back_inserter(contents));
+    if (!offloads) std::ranges::move(Experts::contents_of(experts), std::back_inserter(contents));
     if (block.shared && slices == 0) {
       shared = {0, 1, block.shared_gate.has_value()};
       separate = block.shared->activation;
@@ -97,6 +98,7 @@ struct Moe::Arranged {
 
   const StoredBlock& block;
   StoredGlu experts;
+  bool offloads;
   SharedExperts shared;
   std::optional<Activation> separate;  ///< that of a separate shared expert
   std::vector<SlotContents> contents;
@@ -122,7 +124,8 @@ struct Moe::Workspace {
   OpContext rest;
 };
 
-Moe::Moe(const StoredBlock& stored, const LoadOptions& options) : Moe(Arranged(stored), options) {}
+Moe::Moe(const StoredBlock& stored, const LoadOptions& options, bool offloads)
+    : Moe(Arranged(stored, offloads), options) {}
 
 Moe::Moe(const Arranged& weights, const LoadOptions& options)
     : buffer_(pack(weights.contents, options,
@@ -130,10 +133,15 @@ Moe::Moe(const Arranged& weights, const LoadOptions& options)
                                                        : weights.block.expert_scales,
                    Experts::slot_maps_of(weights.experts))),
       router_{buffer_.matrices.front(), buffer_.floats, weights.block.rule, weights.shared},
-      experts_(std::span(buffer_.matrices)
-                   .subspan(1, GluMatrices::count(weights.experts.activation) *
-                                   weights.experts.banks.size()),
-               buffer_.integers, weights.experts.activation, options.device) {
+      host_experts_(weights.offloads
+                        ? std::make_shared<HostExperts>(weights.experts, options.device)
+                        : nullptr),
+      experts_(host_experts_
+                   ? host_experts_->on_device()
+                   : Experts(std::span(buffer_.matrices)
+                                 .subspan(1, GluMatrices::count(weights.experts.activation) *
+                                                 weights.experts.banks.size()),
+                             buffer_.integers, weights.experts.activation, options.device)) {
   if (!weights.block.expert_scales.empty())
     std::swap(router_.selection_bias, router_.expert_scales);
   if (weights.separate)
@@ -159,7 +167,8 @@ Moe::Plan Moe::plan(std::int64_t tokens, DType dtype, const OpContext& context) 
       router_.weights.spec.rows + (separate_shared_ ? experts_.hidden_size() : 0);
   const CallShape shape{std::min({tokens, kMaxFloats / columns, std::int64_t{kMaxChunkPairs}}),
                         top_k(), dtype};
-  const CallPlan routed = experts_.plan(shape, context);
+  const CallPlan routed = host_experts_ ? ExpertCache::plan(*host_experts_, shape, context)
+                                        : experts_.plan(shape, context);
   const CallPlan separate =
       separate_shared_ ? separate_shared_->plan({shape.tokens, 1, dtype}, context) : CallPlan{};
   const std::size_t router_bytes = router_.workspace_bytes(backend_for(experts_.device()),
@@ -172,7 +181,9 @@ Moe::Plan Moe::plan(std::int64_t tokens, DType dtype, const OpContext& context) 
 Plan Moe::explain(const Plan& plan, std::int64_t tokens, const Options& options) const {
   switchglu::Plan words = experts_.explain(plan.experts, tokens, options);
   words.workspace_bytes = plan.workspace_bytes;
-  if (router_.shared.count > 0) {
+  if (host_experts_) {
+    words.reason += "; the routed experts are in host memory";
+  } else if (router_.shared.count > 0) {
     words.reason += separate_shared_
                         ? "; the shared expert is unlike the others, and runs after them"
                         : "; the shared expert runs among the others";
@@ -197,7 +208,7 @@ TopKOutput Moe::route(const void* x, int tokens, const Plan& plan, const OpConte
 }
 
 void Moe::apply(const void* x, int tokens, void* y, const Plan& plan, const OpContext& context,
-                const DeferredNorms& norms) const {
+                const DeferredNorms& norms, ExpertCache* cache) const {
   const DType dtype = plan.shape.dtype;
   const Workspace workspace(*this, tokens, context);
   const auto call = [&](const TopKOutput& routes, void* to) {
@@ -208,16 +219,24 @@ void Moe::apply(const void* x, int tokens, void* y, const Plan& plan, const OpCo
         .y = to,
         .norms = norms};
   };
-  experts_.forward(call(workspace.routed, y), tokens, plan.experts, workspace.rest);
-  if (!separate_shared_) return;
-  separate_shared_->forward(call(workspace.separate, workspace.separate_y), tokens,
-                            plan.separate_shared, workspace.rest);
-  backend_for(experts_.device())
-      .run(Add{tokens * experts_.hidden_size(),
-               {y, dtype},
-               {workspace.separate_y, dtype},
-               {y, dtype}},
-           context);
+  bool awaits_host = false;
+  if (host_experts_) {
+    awaits_host = cache->forward(*host_experts_, call(workspace.routed, y), tokens, plan.experts,
+                                 workspace.rest);
+  } else {
+    experts_.forward(call(workspace.routed, y), tokens, plan.experts, workspace.rest);
+  }
+  if (separate_shared_) {
+    separate_shared_->forward(call(workspace.separate, workspace.separate_y), tokens,
+                              plan.separate_shared, workspace.rest);
+    backend_for(experts_.device())
+        .run(Add{tokens * experts_.hidden_size(),
+                 {y, dtype},
+                 {workspace.separate_y, dtype},
+                 {y, dtype}},
+             context);
+  }
+  if (awaits_host) cache->add_host_results(y, tokens, dtype, context);
 }
 
 /// A router that `Arranged` has dequantized stays so.

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "checkpoint/import_block.h"
 #include "nn/experts.h"
+#include "nn/offload/expert_cache.h"
 #include "ops/top_k.h"
 
 namespace switchglu::nn {
@@ -33,6 +35,9 @@ struct Router {
 /// is *fused* into the others: its slices become experts that every token goes to, and it costs no
 /// launch. That needs the experts' formats, a multiple of their intermediate size, and neither
 /// learned biases nor act-order. Any other shared expert is *separate*, and runs after them.
+///
+/// The routed experts may be in host memory. A shared expert is then separate, and runs while the
+/// CPU computes its part.
 class Moe {
  public:
   /// How a call runs, a chunk of tokens at a time.
@@ -42,7 +47,7 @@ class Moe {
     std::size_t workspace_bytes;
   };
 
-  Moe(const StoredBlock& stored, const LoadOptions& options);
+  Moe(const StoredBlock& stored, const LoadOptions& options, bool offloads = false);
   /// Makes the same over a copy of its buffer.
   Moe(const Moe& other, const void* weights);
 
@@ -62,14 +67,17 @@ class Moe {
   // NOLINTNEXTLINE(*-use-nodiscard)
   TopKOutput route(const void* x, int tokens, const Plan& plan, const OpContext& context,
                    const DeferredNorm& norm = {}) const;
+  /// Experts in host memory need a `cache` that has them.
   void apply(const void* x, int tokens, void* y, const Plan& plan, const OpContext& context,
-             const DeferredNorms& norms = {}) const;
+             const DeferredNorms& norms = {}, ExpertCache* cache = nullptr) const;
 
   /// The module must outlive the result.
   [[nodiscard]] StoredBlock unpack() const;
 
   [[nodiscard]] const Router& router() const { return router_; }
   [[nodiscard]] const Experts& experts() const { return experts_; }
+  /// Returns null unless the experts are in host memory.
+  [[nodiscard]] const HostExperts* host_experts() const { return host_experts_.get(); }
   [[nodiscard]] const PackedBuffer& buffer() const { return buffer_; }
   [[nodiscard]] std::size_t weight_bytes() const { return buffer_.bytes; }
   /// Returns the part of them that one token reads.
@@ -87,8 +95,9 @@ class Moe {
     return router_.rule.top_k + (separate_shared_ ? 0 : router_.shared.count);
   }
 
-  PackedBuffer buffer_;  ///< the router, the experts, and any separate shared expert
+  PackedBuffer buffer_;  ///< the router, resident experts, and any separate shared expert
   Router router_;
+  std::shared_ptr<const HostExperts> host_experts_;
   Experts experts_;
   std::optional<Experts> separate_shared_;
 };

@@ -49,39 +49,62 @@ ScaleRange pack_experts(const StoredProjection& projection, std::byte* out, std:
   return screening.findings().range;
 }
 
+std::int64_t order_bytes(const MatrixSpec& spec) {
+  return spec.is_permuted() ? spec.columns * std::int64_t{sizeof(std::int32_t)} : 0;
+}
+
+/// Parts start on the GPU's cache lines, so that no read touches a line more than it must.
+std::int64_t part_bytes(const MatrixSpec& spec, Device device) {
+  const auto bytes = static_cast<std::int64_t>(backend_for(device).packed_bytes(spec));
+  return round_up(bytes + order_bytes(spec), 128);
+}
+
 /// Lays out the slots of some experts, and packs them unless the arena is only counting.
 void pack_slots(const SlotContents& contents, Device device, Arena& arena,
                 std::vector<PackedMatrix>& packed) {
-  const Backend& backend = backend_for(device);
-  const auto order_bytes = [](const MatrixSpec& spec) {
-    return spec.is_permuted() ? spec.columns * std::int64_t{sizeof(std::int32_t)} : 0;
-  };
-  // Parts start on the GPU's cache lines, so that no read touches a line more than it must.
-  const auto part_bytes = [&](const MatrixSpec& spec) {
-    return round_up(static_cast<std::int64_t>(backend.packed_bytes(spec)) + order_bytes(spec), 128);
-  };
-  std::int64_t slot_bytes = 0;
-  for (const StoredProjection& projection : contents) slot_bytes += part_bytes(projection.spec);
-  auto* data = arena.take<std::byte>(contents.front().spec.experts * slot_bytes);
+  std::vector<MatrixSpec> specs(contents.size());
+  std::ranges::transform(contents, specs.begin(), &StoredProjection::spec);
+  auto* data = arena.take<std::byte>(specs.front().experts * slot_bytes_of(specs, device));
   if (data == nullptr) return;
 
-  for (const StoredProjection& projection : contents) {
-    MatrixSpec spec = projection.spec;
-    const ScaleRange range = pack_experts(projection, data, slot_bytes, device);
+  for (auto projection = contents.begin();
+       PackedMatrix matrix : lay_out_slots(specs, data, device)) {
+    MatrixSpec& spec = matrix.spec;
+    std::byte* own = data + (matrix.data - data);
+    const ScaleRange range = pack_experts(*projection, own, matrix.slot_bytes, device);
     spec.exceeds_float16 = range.exceeds(DType::kFloat16, spec.format);
     spec.exceeds_bfloat16 = range.exceeds(DType::kBFloat16, spec.format);
     spec.exceeds_e4m3 = range.exceeds(DType::kE4M3, spec.format);
-    std::byte* order = spec.is_permuted() ? data + backend.packed_bytes(spec) : nullptr;
-    for (std::int64_t expert = 0; order != nullptr && expert < spec.experts; ++expert) {
-      backend.upload(order + expert * slot_bytes, projection.order_of(expert).data(),
-                     order_bytes(spec));
+    const Backend& backend = backend_for(device);
+    for (std::int64_t expert = 0; spec.is_permuted() && expert < spec.experts; ++expert) {
+      backend.upload(own + expert * matrix.slot_bytes + backend.packed_bytes(spec),
+                     projection->order_of(expert).data(), order_bytes(spec));
     }
-    packed.push_back({spec, data, slot_bytes, reinterpret_cast<const std::int32_t*>(order)});
-    data += part_bytes(spec);
+    packed.push_back(matrix);
+    ++projection;
   }
 }
 
 }  // namespace
+
+std::int64_t slot_bytes_of(std::span<const MatrixSpec> specs, Device device) {
+  std::int64_t bytes = 0;
+  for (const MatrixSpec& spec : specs) bytes += part_bytes(spec, device);
+  return bytes;
+}
+
+std::vector<PackedMatrix> lay_out_slots(std::span<const MatrixSpec> specs, const std::byte* slots,
+                                        Device device) {
+  std::vector<PackedMatrix> matrices;
+  const std::int64_t slot_bytes = slot_bytes_of(specs, device);
+  for (const MatrixSpec& spec : specs) {
+    const std::byte* order =
+        spec.is_permuted() ? slots + backend_for(device).packed_bytes(spec) : nullptr;
+    matrices.push_back({spec, slots, slot_bytes, reinterpret_cast<const std::int32_t*>(order)});
+    slots += part_bytes(spec, device);
+  }
+  return matrices;
+}
 
 PackedBuffer pack(std::span<const SlotContents> contents, const LoadOptions& options,
                   std::span<const float> floats, std::span<const std::int32_t> integers) {

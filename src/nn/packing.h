@@ -32,6 +32,12 @@ struct PackedBuffer {
   void overwrite_with(const PackedBuffer& other, Device device, bool quantizes_activations) const;
 };
 
+/// Returns the size of a slot that holds one of each of these matrices.
+std::int64_t slot_bytes_of(std::span<const MatrixSpec> specs, Device device);
+/// Returns where they lie in slots that start at `slots`.
+std::vector<PackedMatrix> lay_out_slots(std::span<const MatrixSpec> specs, const std::byte* slots,
+                                        Device device);
+
 /// Reads a few experts at a time, so it needs about a twentieth of a layer besides the buffer.
 PackedBuffer pack(std::span<const SlotContents> contents, const LoadOptions& options,
                   std::span<const float> floats = {}, std::span<const std::int32_t> integers = {});

@@ -13,6 +13,7 @@
 //     is_first(flag)     whether this is the lowest rank whose flag is set
 //     atomic_add         on memory that the group shares
 //     sync()             a barrier
+//     publish, await     flags in mapped memory; see ops/handoff.h
 
 #include <cstddef>
 #include <functional>
@@ -31,12 +32,13 @@ namespace switchglu {
 /// formats/quantizer.h.
 using Operator =
     std::variant<const Gemm*, const struct ActivateLowRank*, const struct Add*,
-                 const struct AddConvolved*, const struct AddRmsNorm*, const struct Argsort*,
-                 const struct Attention*, const struct Dequantize*, const struct Embedding*,
-                 const struct GateNgrams*, const struct GatedActivation*,
-                 const struct GatedDeltaRule*, const struct GatherColumns*,
-                 const struct GatherRows*, const struct IndexAppend*, const struct InjectAndNorm*,
-                 const struct LogProbs*, const struct MixStreams*, const struct Penalties*,
+                 const struct AddConvolved*, const struct AddHostResults*, const struct AddRmsNorm*,
+                 const struct Argsort*, const struct Attention*, const struct Dequantize*,
+                 const struct Embedding*, const struct FetchExperts*, const struct GateNgrams*,
+                 const struct GatedActivation*, const struct GatedDeltaRule*,
+                 const struct GatherColumns*, const struct GatherRows*, const struct IndexAppend*,
+                 const struct InjectAndNorm*, const struct ListExperts*, const struct LogProbs*,
+                 const struct MixStreams*, const struct Penalties*, const struct PlaceExperts*,
                  const struct Quantize*, const struct Sample*, const struct SandwichNorm*,
                  const struct SaveHistory*, const struct SelectKeys*, const struct SoftCap*,
                  const struct TopK*, const struct UnpackedGemm*>;
@@ -75,6 +77,32 @@ class Stream {
   [[nodiscard]] virtual double elapsed_seconds(int from, int to) const = 0;
 };
 
+/// A point in a stream. Streams are given by their handles.
+class Event {
+ public:
+  Event() = default;
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  virtual ~Event() = default;
+
+  virtual void record(void* stream) = 0;
+  /// Has a stream wait for the last `record`, if there was one.
+  virtual void hold(void* stream) const = 0;
+  /// Has this thread wait for it, asleep.
+  virtual void wait() const = 0;
+};
+
+/// Returns what copies reach on a PCIe link, which is two thirds of its signalling rate.
+constexpr double link_bandwidth_of(int generation, int lanes) {
+  return 0.66e9 * lanes * (1 << generation) / 8;
+}
+
+/// Pinned host memory that a device's operators can read and write.
+struct MappedMemory {
+  std::shared_ptr<void> host;
+  std::byte* on_device = nullptr;
+};
+
 class Backend {
  public:
   Backend() = default;
@@ -87,8 +115,15 @@ class Backend {
   [[nodiscard]] virtual std::shared_ptr<void> allocate_temporary(std::size_t bytes) const {
     return allocate(bytes);
   }
+  /// Refuses what the system will not pin.
+  [[nodiscard]] virtual MappedMemory allocate_mapped(std::size_t bytes) const = 0;
   /// Returns how much could still be allocated.
   [[nodiscard]] virtual std::size_t free_bytes() const = 0;
+  /// Returns an estimate of what a process takes of the device beside its own allocations.
+  [[nodiscard]] virtual std::size_t overhead_bytes() const { return 0; }
+  /// Returns the bytes a second that the link from the host is built for. It times nothing.
+  [[nodiscard]] virtual double link_bandwidth() const { return link_bandwidth_of(4, 16); }
+  [[nodiscard]] virtual std::unique_ptr<Event> make_event() const = 0;
   /// Making a stream also loads the kernels that only a model needs.
   [[nodiscard]] virtual std::unique_ptr<Stream> make_stream() const = 0;
   /// Copies from the host or from any device to this one, and waits for the copy.
@@ -105,6 +140,8 @@ class Backend {
   /// Repacks matrices losslessly to `out`, `slot_bytes` apart. They are on this device or the host.
   virtual void pack(const MatrixSpec& spec, std::span<const OwnedMatrix> experts, std::byte* out,
                     std::int64_t slot_bytes) const = 0;
+  /// Loads the kernels for experts that `FetchExperts` brings, as `pack` does for its own.
+  virtual void prepare_to_fetch(const Format& /*format*/) const {}
   /// Restores on this device what `pack` was given, with any learned biases as float32.
   [[nodiscard]] virtual OwnedMatrix unpack(const MatrixSpec& spec,
                                            const std::byte* packed) const = 0;

@@ -102,6 +102,17 @@ struct ExpertBank {
   /// bank holds them all in order. The layers put it in the routing, so the back ends ignore it.
   const std::int32_t* slot_of_expert = nullptr;
 
+  /// Returns the same over other memory, whose first slot starts at `slots`.
+  [[nodiscard]] ExpertBank at(const std::byte* slots) const {
+    ExpertBank moved = *this;
+    for (PackedMatrix* matrix : {&moved.gate, &moved.up, &moved.down}) {
+      const auto* order = reinterpret_cast<const std::byte*>(matrix->column_order);
+      if (order != nullptr)
+        matrix->column_order = reinterpret_cast<const std::int32_t*>(slots + (order - gate.data));
+      matrix->data = slots + (matrix->data - gate.data);
+    }
+    return moved;
+  }
   [[nodiscard]] GluSpec spec() const { return {gate.spec, up.spec, down.spec, activation}; }
 };
 

@@ -107,6 +107,19 @@ TEST_P(Banks, ActOrderFollowsEachExpertsPermutation) {
   EXPECT_NE(run(layer.packed, batch), run(natural.packed, batch));
 }
 
+TEST_P(Banks, BothMayBeInHostMemory) {
+  MixedLayer mixed;
+  mixed.add_experts({affine(4), unquantized(), affine(4), affine(8), affine(4), affine(8)});
+  MixedLayer ordered;
+  add_glu(ordered, "switch_mlp", make_glu_spec(affine(4), 6, kHidden, kWidth, true), 1);
+  ordered.add_order("switch_mlp.gate_proj", {6, kHidden}, 1);
+  ordered.add_order("switch_mlp.up_proj", {6, kHidden}, 1);
+  for (const MixedLayer* sample : {&mixed, &ordered}) {
+    const Layer layer = load(sample->all(), {.cached_experts = 2});
+    for (const int tokens : {1, 3, 300}) expect_right(layer, batch_of(6, tokens, DType::kFloat16));
+  }
+}
+
 TEST_P(Banks, GateAndUpInOrdersOfTheirOwnAreNotFused) {
   for (const bool is_gate_permuted : {true, false}) {
     MixedLayer sample;

@@ -29,6 +29,7 @@ def bench(
         ),
     ] = None,
     device: options.DeviceOption = None,
+    gpu_memory: options.GpuMemoryOption = None,
     threads: options.ThreadsOption = None,
     dtype: Annotated[
         options.DType | None,
@@ -94,6 +95,7 @@ def bench(
         warmup_tokens=warmup_tokens,
         runs=runs,
         ignore_eos=ignore_eos,
+        gpu_memory=gpu_memory,
     )
     if for_model and (for_layer or model is None):
         other = f"{_first_flag(for_layer)} is for one layer" if for_layer else "there is no --model"
@@ -101,8 +103,9 @@ def bench(
 
     if model is not None and not for_layer and (for_model or not _is_layer_file(Path(model))):
         source = bench_model.Source(
-            model, device, dtype, bits, group_size, mode, batch_invariant, act_bits
+            model, device, dtype, bits, group_size, mode, batch_invariant, act_bits, gpu_memory
         )
+        for_model.pop("gpu_memory", None)
         bench_model.bench_model(source, bench_model.Settings(**for_model), as_json)
         return
 

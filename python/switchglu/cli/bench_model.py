@@ -1,6 +1,7 @@
 """`switchglu bench` for a whole model, through the loop that `generate` and `serve` use."""
 
 import json
+import math
 import os
 import statistics
 import time
@@ -12,6 +13,7 @@ import numpy as np
 from rich.table import Table
 
 from .. import _core
+from .._arguments import to_bytes
 from .._hub import find_model
 from .._model import NOT_FINITE, Sampling
 from . import models, options, terminal
@@ -34,12 +36,15 @@ class Source:
     mode: str | None = None
     batch_invariant: bool = False
     act_bits: int | None = None
+    gpu_memory: str | None = None
     with_mtp_head: bool = False  # for a seeded model
 
     def load(self) -> _core.Model:
         if not is_random_model(self.name):
             form = (self.bits, self.group_size, self.mode, self.batch_invariant, self.act_bits)
-            return models.load(find_model(self.name), self.device, self.dtype, *form)
+            return models.load(
+                find_model(self.name), self.device, self.dtype, *form, self.gpu_memory
+            )
         name = self.name.lower()
         dtype = None if self.dtype is None else self.dtype.value
         experts = (self.mode or SHAPES[name].mode, self.bits or 0, self.group_size or 0)
@@ -57,6 +62,7 @@ class Source:
                 self.batch_invariant,
                 self.act_bits,
                 progress,
+                to_bytes("gpu_memory", self.gpu_memory),
             )
 
 
@@ -108,17 +114,20 @@ class Workload:
         return self.prompts.size / (started - began), decode
 
     def measure(self, between: Callable[[], None]) -> list[dict[str, Any]]:
-        """A row for each path. They take turns, with `between` in the middle of each."""
+        """A row for each path. They take turns, with `between` after the first of each turn."""
         settings = self.settings
-        batchers = {path: self.batcher(path) for path in _PATHS}
+        # A batcher's cache of experts leaves no room for a second one.
+        batchers = {
+            path: self.batcher(path) for path in _PATHS[: 1 if self.model.host_bytes else 2]
+        }
         for batcher in batchers.values() if settings.warmup_tokens else ():
             self.run(batcher, settings.warmup_tokens)
         turns = []
         for _ in range(settings.runs):
-            fused, unfused = batchers.values()
+            fused, *unfused = batchers.values()
             first = self.run(fused, settings.max_tokens)
             between()
-            turns.append([first, self.run(unfused, settings.max_tokens)])
+            turns.append([first, *(self.run(each, settings.max_tokens) for each in unfused)])
         streams, prompt = self.prompts.shape
         rows = []
         for (path, batcher), rates in zip(batchers.items(), zip(*turns, strict=True), strict=True):
@@ -132,6 +141,7 @@ class Workload:
                     "prefill": _spread([prefill for prefill, _ in rates]),
                     "decode": _spread([decode for _, decode in rates if decode is not None]),
                     "cache_bytes": batcher.cache_bytes,
+                    "expert_cache": _expert_cache(batcher),
                     "scratch_bytes": batcher.scratch_bytes,
                 }
             )
@@ -159,6 +169,10 @@ def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
         if time.perf_counter() >= due:
             read_rates.append(_core.read_rate(source.device))
             due = time.perf_counter() + _READ_RATE_SECONDS
+
+    if model.host_bytes:  # The cache of experts will leave no room to measure it later.
+        measure_reading()
+        due = math.inf
 
     results = []
     for workload in workloads:
@@ -197,6 +211,12 @@ def _step(batcher: _core.Batcher) -> list[int]:
     if any(finish == "error" for _, _, finish in outputs):
         raise RuntimeError(NOT_FINITE)
     return [sequence for sequence, _, _ in outputs]
+
+
+def _expert_cache(batcher: _core.Batcher) -> dict[str, int] | None:
+    names = ("experts", "slots", "bytes", "hits", "fetched", "on_cpu")
+    cache = batcher.expert_cache()
+    return cache and {name: getattr(cache, name) for name in names}
 
 
 def _spread(rates: list[float]) -> dict[str, float] | None:

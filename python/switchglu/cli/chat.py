@@ -33,6 +33,7 @@ def chat(
     seed: answers.SeedOption = None,
     speculate: models.SpeculateOption = 0,
     device: options.DeviceOption = None,
+    gpu_memory: options.GpuMemoryOption = None,
     threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
     bits: models.BitsOption = None,
@@ -56,11 +57,11 @@ def chat(
         # A template that refuses the system message does so before the weights are read.
         prompter.chat([*opening, {"role": "user", "content": "?"}])
         decoder = models.load(
-            path, device, dtype, bits, group_size, mode, batch_invariant, act_bits
+            path, device, dtype, bits, group_size, mode, batch_invariant, act_bits, gpu_memory
         )
         batcher = _core.Batcher(decoder, None, 1, caches_prefixes=True, speculate=speculate)
         batcher.cancel(batcher.submit(sampling.request([0])))  # It checks the options.
-        out.print(f"{models.describe(decoder)}\n{_HELP}", style="dim")
+        out.print(f"{models.describe(decoder, batcher)}\n{_HELP}", style="dim")
         messages = opening
         for line in _lines():
             if line.strip() == "/exit":

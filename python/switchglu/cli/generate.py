@@ -43,6 +43,7 @@ def generate(
     ] = False,
     speculate: models.SpeculateOption = 0,
     device: options.DeviceOption = None,
+    gpu_memory: options.GpuMemoryOption = None,
     threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
     bits: models.BitsOption = None,
@@ -70,7 +71,9 @@ def generate(
         asked = prompter.raw(prompt, context) if raw else prompter.chat(messages, None, context)
     reply = Reply(prompter.tokenizer, asked, stop or [], ignore_eos)
 
-    decoder = models.load(path, device, dtype, bits, group_size, mode, batch_invariant, act_bits)
+    decoder = models.load(
+        path, device, dtype, bits, group_size, mode, batch_invariant, act_bits, gpu_memory
+    )
     sampling = Sampling(
         max_tokens, temperature, top_k, top_p, min_p, seed, ignore_eos, repetition_penalty
     )
@@ -89,11 +92,12 @@ def generate(
     rates = [f"prefill: {answers.rate(len(asked.ids), times[1] - times[0])}"]
     if len(reply.ids) > 1:
         rates.append(f"decode: {answers.rate(len(reply.ids) - 1, times[-1] - times[1])}")
+    rates += models.describe_hits(generation.batcher)
     out = terminal.console(stderr=True)
     if reply.finish == "length" and not generation.is_limited_by_memory:  # That has a warning.
         limit = "--max-tokens" if len(reply.ids) == max_tokens else "the end of the context"
         out.print(f"Cut off by {limit}.", style="dim")
-    out.print(f"{models.describe(decoder)}\n{'; '.join(rates)}", style="dim")
+    out.print(f"{models.describe(decoder, generation.batcher)}\n{'; '.join(rates)}", style="dim")
     models.show_profile(generation.batcher.profile())
 
 

@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 from .. import _core
+from .._arguments import to_bytes
 from .._files import is_gguf
 from .._hub import find_model
 from . import options, terminal
@@ -22,6 +23,7 @@ def inspect(
     tokens: options.TokensOption = "1",
     top_k: options.TopKOption = None,
     device: options.DeviceOption = None,
+    gpu_memory: options.GpuMemoryOption = None,
     dtype: options.DTypeOption = options.DType.bfloat16,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -46,6 +48,9 @@ def inspect(
         "decoder_refusal": _decoder_refusal(path),
         "layers": layers,
     }
+    cap = to_bytes("gpu_memory", gpu_memory)
+    is_placed = not report["decoder_refusal"] and (device != "cpu" or cap is not None)
+    report["placement"] = _placement(path, device, cap) if is_placed else None
     if as_json:
         terminal.print_json(report)
     else:
@@ -65,6 +70,26 @@ def _decoder_refusal(path: Path) -> str | None:
     return None
 
 
+def _placement(path: Path, device: str, gpu_memory: int | None) -> dict[str, Any]:
+    try:
+        sizes = _core.Model.place(os.fsencode(path), device, gpu_memory)
+    except ValueError as error:
+        return {"refusal": str(error)}
+    return dict(zip(("device_bytes", "host_bytes", "spare_bytes"), sizes, strict=True))
+
+
+def _describe_placement(placement: dict[str, Any], device: str) -> str:
+    if refusal := placement.get("refusal"):
+        return f"It would not load: {terminal.printable(refusal)}"
+    on_device, on_host, spare = map(terminal.format_bytes, placement.values())
+    if not placement["host_bytes"]:
+        return f"All {on_device} of weights go to {device}, which then has {spare} left."
+    return (
+        f"{on_host} of experts stay in host memory. The other {on_device} go to {device}, which "
+        f"then has {spare} left for the KV cache, a step, and a cache of experts."
+    )
+
+
 def _show(report: dict[str, Any]) -> None:
     out = terminal.console()
     out.print(
@@ -74,6 +99,8 @@ def _show(report: dict[str, Any]) -> None:
     )
     if refusal := report["decoder_refusal"]:
         out.print(f"Only its layers run, not `generate` or `serve`: {terminal.printable(refusal)}")
+    if report["placement"]:
+        out.print(_describe_placement(report["placement"], report["device"]))
     # Neighbours that differ only in name are shown once.
     for layer, run in itertools.groupby(report["layers"], lambda layer: layer | {"prefix": None}):
         out.print()

@@ -62,13 +62,23 @@ def load(
     mode: str | None,
     batch_invariant: bool,
     act_bits: int | None,
+    gpu_memory: str | None = None,
 ) -> _core.Model:
     """Loads what `find_model` found."""
     name = None if dtype is None else dtype.value
     device = options.choose_device(device)
     with loading() as progress:
         return load_decoder(
-            path, device, name, bits, group_size, mode, batch_invariant, act_bits, progress
+            path,
+            device,
+            name,
+            bits,
+            group_size,
+            mode,
+            batch_invariant,
+            act_bits,
+            progress,
+            gpu_memory,
         )
 
 
@@ -89,9 +99,23 @@ def loading() -> Iterator[Callable[[int, int], None]]:
         show("")
 
 
-def describe(model: _core.Model) -> str:
+def describe(model: _core.Model, batcher: _core.Batcher | None = None) -> str:
     size = terminal.format_bytes(model.weight_bytes)
-    return f"{model.family}, {size}, {model.dtype} on {model.device}"
+    text = f"{model.family}, {size}, {model.dtype} on {model.device}"
+    if model.host_bytes:
+        text += f", but {terminal.format_bytes(model.host_bytes)} of experts in host memory"
+    if batcher and (cache := batcher.expert_cache()):
+        text += f", of which {model.device} caches {cache.slots / cache.experts:.0%}"
+    return text
+
+
+def describe_hits(batcher: _core.Batcher) -> list[str]:
+    """Says where decoding found its experts, if any were in host memory."""
+    cache = batcher.expert_cache()
+    if cache is None or not (pairs := cache.hits + cache.fetched + cache.on_cpu):
+        return []
+    shares = {"cached": cache.hits, "fetched": cache.fetched, "on the CPU": cache.on_cpu}
+    return ["experts: " + ", ".join(f"{n / pairs:.0%} {where}" for where, n in shares.items())]
 
 
 def show_profile(profile: dict[str, dict[str, float]]) -> None:

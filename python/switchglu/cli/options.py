@@ -31,6 +31,13 @@ DeviceOption = Annotated[
 ]
 DTypeOption = Annotated[DType, typer.Option("--dtype", help="The activations' type.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+GpuMemoryOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="The most to take of a GPU, such as 12GiB. Experts that do not fit stay on the host.",
+    ),
+]
 ThreadsOption = Annotated[
     int | None,
     typer.Option(

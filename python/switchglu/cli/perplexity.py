@@ -22,6 +22,7 @@ def perplexity(
         int, typer.Option(min=4, max=options.MAX_TOKENS, help="The tokens in a window.")
     ] = 512,
     device: options.DeviceOption = None,
+    gpu_memory: options.GpuMemoryOption = None,
     threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
     bits: models.BitsOption = None,
@@ -47,10 +48,12 @@ def perplexity(
     if reference_path and not tokenizer.shares_vocabulary(Tokenizer(home_of(reference_path))):
         raise ValueError(f"{reference} has another vocabulary than {model}")
 
-    decoder = models.load(path, device, dtype, bits, group_size, mode, False, act_bits)
+    decoder = models.load(path, device, dtype, bits, group_size, mode, False, act_bits, gpu_memory)
     other = None
     if reference_path is not None:
-        other = models.load(reference_path, device, dtype, None, None, None, False, None)
+        other = models.load(
+            reference_path, device, dtype, None, None, None, False, None, gpu_memory
+        )
         if other.vocab_size != decoder.vocab_size:
             raise ValueError(
                 f"{reference} has {other.vocab_size} logits, and {model} has {decoder.vocab_size}"

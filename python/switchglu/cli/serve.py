@@ -52,7 +52,7 @@ def serve(
             min=2,
             max=options.MAX_TOKENS,
             help="The KV cache's size.",
-            show_default="a context for each sequence, within half the free memory",
+            show_default="a context for each sequence, within a share of the free memory",
         ),
     ] = None,
     prefix_cache: Annotated[
@@ -69,6 +69,7 @@ def serve(
     ] = None,
     speculate: models.SpeculateOption = 0,
     device: options.DeviceOption = None,
+    gpu_memory: options.GpuMemoryOption = None,
     threads: options.ThreadsOption = None,
     dtype: models.DTypeOption = None,
     bits: models.BitsOption = None,
@@ -101,7 +102,7 @@ def serve(
         path = find_model(model)
         with closing(Prompter(path)) as prompter:
             decoder = models.load(
-                path, device, dtype, bits, group_size, mode, batch_invariant, act_bits
+                path, device, dtype, bits, group_size, mode, batch_invariant, act_bits, gpu_memory
             )
             batcher = _core.Batcher(
                 decoder,
@@ -113,10 +114,10 @@ def serve(
                 speculate=speculate,
             )
             guides = Guides(prompter.tokenizer, decoder.vocab_size, decoder.eos_ids)
+            size = terminal.format_bytes(batcher.cache_bytes)
             out.print(
-                f"{models.describe(decoder)}; {terminal.format_bytes(batcher.cache_bytes)} of KV "
-                f"cache for {terminal.plural(max_sequences, 'sequence')} of up to "
-                f"{batcher.max_length} tokens"
+                f"{models.describe(decoder, batcher)}; {size} of KV cache for "
+                f"{terminal.plural(max_sequences, 'sequence')} of up to {batcher.max_length} tokens"
             )
             address, port = listener.getsockname()[:2]
             is_local = ipaddress.ip_address(address).is_loopback

@@ -44,6 +44,13 @@ __device__ inline void pdl_wait_and_trigger() {
   pdl_trigger();
 }
 
+/// Reads a clock that all SMs share, and that runs on while a kernel is preempted.
+__device__ inline std::uint64_t nanoseconds() {
+  std::uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 // Counters between blocks. Whoever sees a count also sees what was written before it was raised.
 
 __device__ inline void add_release(int* counter, int amount) {

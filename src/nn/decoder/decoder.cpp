@@ -44,16 +44,15 @@ struct Decoder::Workspace {
   Residual residual;
 };
 
-Decoder::Decoder(const Loader& loader, const ModelOptions& options)
+Decoder::Decoder(const Loader& loader, const ModelOptions& options, bool offloads)
     : spec_(loader.spec()),
       device_(options.device),
       dtype_(options.dtype.value_or(device_ == Device::cpu() ? DType::kFloat32 : loader.dtype())),
       batch_invariant_(options.batch_invariant),
       quantizes_activations_(asks_for_8_bits(options.act_bits)) {
   check_float("dtype", dtype_);
-  check_room("the model's weights", loader.estimate_bytes(), device_);
   load_embedding_and_head(loader);
-  load_layers(loader, options.progress);
+  load_layers(loader, offloads, options.progress);
 }
 
 Decoder::Decoder(const Loader& loader, const Decoder& model)
@@ -65,12 +64,12 @@ Decoder::Decoder(const Loader& loader, const Decoder& model)
       embedding_(model.embedding_),
       embedding_memory_(model.embedding_memory_),
       head_(model.head_) {
-  check_room("the model's MTP head", loader.estimate_bytes(), device_);
   mtp_input_.emplace(loader.mtp_input(), device_);
-  load_layers(loader, {});
+  load_layers(loader, false, {});
 }
 
-void Decoder::load_layers(const Loader& loader, const decltype(ModelOptions::progress)& progress) {
+void Decoder::load_layers(const Loader& loader, bool offloads,
+                          const decltype(ModelOptions::progress)& progress) {
   const Checkpoint& checkpoint = loader.checkpoint();
   const auto count = static_cast<int>(spec_.layers.size());
   for (int index = 0; index < count; ++index) {
@@ -85,7 +84,9 @@ void Decoder::load_layers(const Loader& loader, const decltype(ModelOptions::pro
         {std::move(ngrams),
          std::visit([&](const auto& spec) { return make_mixer(spec, tensors, device_); },
                     layer.mixer),
-         FeedForward(loader.feed_forward(index), device_)});
+         FeedForward(loader.feed_forward(index), device_, offloads)});
+    if (const std::optional<Moe>& moe = layers_.back().feed_forward.moe(); moe && offloads)
+      host_experts_.push_back(moe->host_experts());
     if (progress) progress(index + 1, count);
   }
   connections_.push_back(make_connection(loader, 2 * count, device_));
@@ -119,6 +120,15 @@ void Decoder::for_each_part(const Visit& visit) const {
     if (layer.ngrams) visit(*layer.ngrams);
     std::visit(visit, layer.mixer);
   }
+}
+
+int Decoder::top_k() const {
+  int most = 1;
+  for (const DecoderLayer& layer : layers_) {
+    if (const std::optional<Moe>& moe = layer.feed_forward.moe())
+      most = std::max(most, moe->router().rule.top_k);
+  }
+  return most;
 }
 
 std::size_t Decoder::weight_bytes() const {
@@ -289,13 +299,6 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
            parts.context);
   if (spec_.logit_cap > 0)
     parts.run(SoftCap{std::int64_t{batch.logit_count} * spec_.vocab_size, spec_.logit_cap, logits});
-}
-
-void check_room(std::string_view what, std::size_t bytes, Device device) {
-  const std::size_t free = backend_for(device).free_bytes();
-  if (bytes <= free) return;
-  refuse("{} would take {:.2f} GB, but {} has {:.2f} GB free", what,
-         1e-9 * static_cast<double>(bytes), to_string(device), 1e-9 * static_cast<double>(free));
 }
 
 }  // namespace switchglu::nn

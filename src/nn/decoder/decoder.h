@@ -35,7 +35,8 @@ struct DecoderLayer {
 /// A model's weights on its device. It is immutable: a pass's state belongs to its caller.
 class Decoder {
  public:
-  Decoder(const Loader& loader, const ModelOptions& options);
+  /// If it `offloads`, the routed experts go to host memory.
+  Decoder(const Loader& loader, const ModelOptions& options, bool offloads);
   /// Loads the MTP head of a model, from `Loader::mtp_head`.
   Decoder(const Loader& loader, const Decoder& model);
 
@@ -44,7 +45,11 @@ class Decoder {
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] bool is_mtp_head() const { return mtp_input_.has_value(); }
-  /// It leaves out any n-gram table, which stays in its file.
+  /// Returns the layers' experts that are in host memory, in their order.
+  [[nodiscard]] std::span<const HostExperts* const> host_experts() const { return host_experts_; }
+  /// Returns the most experts that a layer routes a token to.
+  [[nodiscard]] int top_k() const;
+  /// It leaves out those, and any n-gram table, which stays in its file.
   [[nodiscard]] std::size_t weight_bytes() const;
   /// Returns the part of them that one token reads.
   [[nodiscard]] std::size_t token_bytes() const;
@@ -77,7 +82,8 @@ class Decoder {
   struct Workspace;
 
   void load_embedding_and_head(const Loader& loader);
-  void load_layers(const Loader& loader, const decltype(ModelOptions::progress)& progress);
+  void load_layers(const Loader& loader, bool offloads,
+                   const decltype(ModelOptions::progress)& progress);
   /// Runs a connection, unless the last part has begun it as a `DeferredNorm`.
   void connect(const Forward& pass, int number, Residual& residual,
                const int* rows = nullptr) const;
@@ -101,11 +107,9 @@ class Decoder {
   std::size_t embedding_bytes_ = 0;
   std::optional<MtpInput> mtp_input_;
   std::vector<DecoderLayer> layers_;
+  std::vector<const HostExperts*> host_experts_;
   std::vector<Connection> connections_;
   PackedBuffer head_;
 };
-
-/// Refuses `bytes` that the device does not have, for `what`.
-void check_room(std::string_view what, std::size_t bytes, Device device);
 
 }  // namespace switchglu::nn

@@ -6,7 +6,7 @@
 
 namespace switchglu::nn {
 
-FeedForward::FeedForward(const StoredFeedForward& stored, Device device) {
+FeedForward::FeedForward(const StoredFeedForward& stored, Device device, bool offloads) {
   if (stored.mlp) {
     mlp_buffer_ = pack(Experts::contents_of(*stored.mlp), {.device = device});
     mlp_.emplace(mlp_buffer_.matrices, nullptr, stored.mlp->activation, device);
@@ -16,7 +16,7 @@ FeedForward::FeedForward(const StoredFeedForward& stored, Device device) {
   StoredBlock block = *stored.moe;
   block.router = narrowed(block.router);
   if (block.shared_gate) block.shared_gate = narrowed(*block.shared_gate);
-  moe_.emplace(block, LoadOptions{.device = device});
+  moe_.emplace(block, LoadOptions{.device = device}, offloads);
 }
 
 std::pair<Plan, CallShape> FeedForward::explain(const Forward& pass, std::int64_t tokens) const {
@@ -50,7 +50,8 @@ void FeedForward::forward(const Forward& pass, int layer, const Residual& residu
     if (pass.observer != nullptr) pass.observer->routed(layer, routing, tokens);
     pass.begin(Observer::Stage::kExperts, layer);
     moe_->apply(is_beside ? residual.experts_x : residual.x, tokens,
-                is_beside ? residual.experts_y : residual.y, plan, pass.context, residual.norms);
+                is_beside ? residual.experts_y : residual.y, plan, pass.context, residual.norms,
+                pass.expert_cache);
   } else {
     pass.begin(Observer::Stage::kExperts, layer);
   }

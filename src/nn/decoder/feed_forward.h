@@ -13,7 +13,7 @@ namespace switchglu::nn {
 /// expert, without a router.
 class FeedForward {
  public:
-  FeedForward(const StoredFeedForward& stored, Device device);
+  FeedForward(const StoredFeedForward& stored, Device device, bool offloads);
 
   /// Returns the plan of the MoE, or else of the MLP, with the workspace that both need.
   [[nodiscard]] std::pair<Plan, CallShape> explain(const Forward& pass, std::int64_t tokens) const;

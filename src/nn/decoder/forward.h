@@ -14,6 +14,8 @@
 
 namespace switchglu::nn {
 
+class ExpertCache;
+
 /// The size of the state that sequences keep between steps.
 struct CacheShape {
   int pages = 0;         ///< of each layer whose attention sees the whole sequence
@@ -109,6 +111,7 @@ struct Forward {
   /// [token][stream][hidden], or null. The pass leaves its last hidden states here. An MTP head
   /// first reads those of the pass before.
   float* hidden = nullptr;
+  ExpertCache* expert_cache = nullptr;  ///< for a model whose experts are in host memory
 
   void begin(Observer::Stage stage, int layer) const {
     if (observer != nullptr) observer->begin(stage, layer);

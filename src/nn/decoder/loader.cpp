@@ -173,8 +173,8 @@ TensorRole Loader::role_of(std::string_view tensor) const {
   return is_mlp ? TensorRole::kMlp : TensorRole::kExperts;
 }
 
-std::size_t Loader::estimate_bytes() const {
-  std::size_t bytes = 0;
+Loader::Sizes Loader::estimate_bytes() const {
+  Sizes sizes;
   const std::string next_layer = layer_name(static_cast<int>(spec_.layers.size())) + ".";
   // An MTP head shares the model's embedding and head, though a checkpoint may repeat them.
   const auto is_left_out = [&](const std::string& name) {
@@ -187,11 +187,15 @@ std::size_t Loader::estimate_bytes() const {
   for (const std::string& prefix : mtp_ ? Names{mtp_->input} : Names{body_, head_}) {
     for (const auto& [name, tensor] : entries_under(checkpoint_.tensors(), prefix)) {
       if (is_left_out(name)) continue;
-      bytes += quantizer_ && tensor.shape.rank() > 1 ? quantizer_->bytes_of(role_of(name), tensor)
-                                                     : tensor.bytes();
+      const std::size_t bytes = quantizer_ && tensor.shape.rank() > 1
+                                    ? quantizer_->bytes_of(role_of(name), tensor)
+                                    : tensor.bytes();
+      sizes.all += bytes;
+      if (role_of(name) == TensorRole::kExperts && name.find("norm") == std::string::npos)
+        sizes.routed_experts += bytes;
     }
   }
-  return bytes;
+  return sizes;
 }
 
 DType Loader::dtype() const {

@@ -34,8 +34,12 @@ class Loader {
 
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const ModelSpec& spec() const { return spec_; }
-  /// Returns about what all the parts will take on the device.
-  [[nodiscard]] std::size_t estimate_bytes() const;
+  struct Sizes {
+    std::size_t all = 0;
+    std::size_t routed_experts = 0;
+  };
+  /// Returns about what the parts will take once they are packed.
+  [[nodiscard]] Sizes estimate_bytes() const;
   /// Returns the type of the norms.
   [[nodiscard]] DType dtype() const;
 

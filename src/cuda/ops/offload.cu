@@ -1,0 +1,87 @@
+// The kernels of the cache of experts, and of the hand-off to the CPU.
+
+#include <cuda/atomic>
+
+#include "cuda/fetch.cuh"
+#include "cuda/operators.h"
+#include "cuda/ops/groups.cuh"
+
+namespace switchglu::cuda {
+
+namespace {
+
+/// A block whose first thread talks to the host. See ops/handoff.h.
+struct PollingBlock : CooperativeThreads<256> {
+  using Flag = ::cuda::atomic_ref<std::uint32_t, ::cuda::thread_scope_system>;
+
+  __device__ static void publish(std::uint32_t& flag, std::uint32_t value) {
+    __threadfence_system();
+    __syncthreads();
+    if (rank() == 0) Flag(flag).store(value, ::cuda::memory_order_release);
+  }
+
+  __device__ static bool await(std::uint32_t& flag, std::uint32_t value, float seconds) {
+    bool is_set = false;
+    if (rank() == 0) {
+      const std::uint64_t deadline =
+          ptx::nanoseconds() + static_cast<std::uint64_t>(1e9F * seconds);
+      for (bool is_late = false; !is_set && !is_late;) {
+        is_late = ptx::nanoseconds() > deadline;
+        is_set = Flag(flag).load(::cuda::memory_order_acquire) == value;
+        // The pause spares the link, and a laptop's power budget.
+        if (!is_set) __nanosleep(500);
+      }
+    }
+    return __syncthreads_or(is_set) != 0;
+  }
+};
+
+/// One block makes all the decisions.
+template <class Op>
+__global__ void __launch_bounds__(PollingBlock::kSize)
+    decide_kernel(const __grid_constant__ Op op) {
+  __shared__ ExpertUses uses;
+  ptx::pdl_wait_and_trigger();
+  op.template run<PollingBlock>(uses);
+}
+
+template <class X>
+__global__ void __launch_bounds__(PollingBlock::kSize)
+    add_host_results_kernel(const __grid_constant__ AddHostResults op) {
+  ptx::pdl_wait_and_trigger();
+  op.run<PollingBlock, X>(blockIdx.x, gridDim.x);
+}
+
+KernelFn<AddHostResults> add_kernel_for(DType dtype) {
+  return visit_float(dtype, []<class X>(X) { return add_host_results_kernel<X>; });
+}
+
+}  // namespace
+
+void launch(const PlaceExperts& op, const OpContext& context, const Gpu& gpu) {
+  Launcher{gpu, context.stream}(decide_kernel<PlaceExperts>, {{1}, {PollingBlock::kSize}}, op);
+}
+
+void launch(const ListExperts& op, const OpContext& context, const Gpu& gpu) {
+  Launcher{gpu, context.stream}(decide_kernel<ListExperts>, {{1}, {PollingBlock::kSize}}, op);
+}
+
+void launch(const FetchExperts& op, const OpContext& context, const Gpu& gpu) {
+  Launcher{gpu, context.stream}(fetch_kernel, {{2 * gpu.sm_count}, {kFetchThreads}},
+                                FetchParams(op));
+}
+
+void launch(const AddHostResults& op, const OpContext& context, const Gpu& gpu) {
+  constexpr int kMaxBlocks = 16;  // each of which polls the host
+  Launcher{gpu, context.stream}(add_kernel_for(op.dtype),
+                                {{std::min(op.tokens, kMaxBlocks)}, {PollingBlock::kSize}}, op);
+}
+
+void prepare_offload(const Gpu& gpu) {
+  prepare(decide_kernel<PlaceExperts>, gpu);
+  prepare(decide_kernel<ListExperts>, gpu);
+  prepare(fetch_kernel, gpu);
+  for (const DType dtype : kFloatTypes) prepare(add_kernel_for(dtype), gpu);
+}
+
+}  // namespace switchglu::cuda
