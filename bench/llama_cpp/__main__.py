@@ -1,73 +1,38 @@
 """`python -m bench.llama_cpp`: llama.cpp's `llama-bench` and switchglu take turns on one file."""
 
 import argparse
-import json
-import subprocess
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from switchglu import _core
-from switchglu.cli.bench_model import Settings, Source, Workload
+from switchglu.cli.bench_model import Source
 from switchglu.cli.options import choose_device
 
 from ..report import print_header, print_row
+from ..workloads import JOBS, PREFILL_ONLY, Job, time_switchglu
 from .blocks import HALVES
 from .model import LAYERS, write_model
+from .programs import LlamaCpp, Runs, quickest
 
-CONTEXT = 128
-"""Decoding follows a prompt of so many tokens."""
 RUNS = 3
 
-
-@dataclass(frozen=True)
-class Job:
-    device: str
-    prompt: int
-    new_tokens: int
-    act_bits: int | None
-    micro_batches: str
-    """llama.cpp tries each, with and without flash attention."""
+Rates = dict[int, list[float]]
+"""Each workload's tokens a second, for each run."""
 
 
-JOBS = {"cpu": Job("cpu", 512, 32, 8, "512"), "cuda": Job("cuda", 4096, 256, None, "512,2048,4096")}
-
-
-@dataclass
-class Rates:
-    """Tokens a second, for each run."""
-
-    decode: list[float] = field(default_factory=list)
-    prefill: list[float] = field(default_factory=list)
-
-
-def time_llama_cpp(program: Path, path: Path, job: Job, rates: Rates) -> None:
+def add_llama_cpp(programs: LlamaCpp, rates: Rates) -> None:
     """Adds the runs of its quickest settings."""
-    common = [program, "-m", path, "-o", "json", "-r", RUNS, "-t", _core.cpu_threads()]
-    common += ["-ngl", 0 if job.device == "cpu" else 999]
-
-    def best(*options: object) -> list[float]:
-        rows = []
-        for flash in ("on", "off"):
-            rows += json.loads(
-                subprocess.check_output([*map(str, [*common, "-fa", flash, *options])])
-            )
-        return list(max(rows, key=lambda row: row["avg_ts"])["samples_ts"])
-
-    rates.decode += best("-p", 0, "-n", job.new_tokens, "-d", CONTEXT)
-    rates.prefill += best("-p", job.prompt, "-n", 0, "-b", job.prompt, "-ub", job.micro_batches)
+    for streams, own in rates.items():
+        runs: Runs = {}
+        for settings in programs.candidates(streams):
+            runs |= programs.time(streams, settings)
+        own += runs[quickest(runs)]
 
 
-def time_switchglu(path: Path, job: Job, rates: Rates) -> None:
+def add_switchglu(path: Path, job: Job, rates: Rates) -> None:
     model = Source(str(path), job.device, act_bits=job.act_bits).load()
-
-    def runs(prompt: int, new_tokens: int) -> list[tuple[float, float | None]]:
-        workload = Workload(model, Settings(max_tokens=1 + new_tokens, ignore_eos=True), 1, prompt)
-        batcher = workload.batcher("fused")
-        return [workload.run(batcher, 1 + new_tokens) for _ in range(1 + RUNS)][1:]
-
-    rates.decode += [rate for _, rate in runs(CONTEXT, job.new_tokens) if rate is not None]
-    rates.prefill += [rate for rate, _ in runs(job.prompt, 0)]
+    for streams, own in rates.items():
+        own += time_switchglu(model, job, streams, RUNS)
 
 
 def main() -> None:
@@ -85,18 +50,20 @@ def main() -> None:
         parser.error("--rounds and --layers must be at least 1")
     job = JOBS[choose_device(arguments.device).partition(":")[0]]
 
-    theirs, ours = Rates(), Rates()
+    titles = {1: "Decoding", PREFILL_ONLY: f"Prefill of {job.prefill:,}"}
+    theirs: Rates = {streams: [] for streams in titles}
+    ours: Rates = {streams: [] for streams in titles}
     with tempfile.TemporaryDirectory() as folder:
         path = arguments.model or Path(folder) / "qwen3-30b-a3b.gguf"
         if arguments.model is None:
             write_model(path, arguments.layers, arguments.experts)
         # Each engine loads anew for its turn, so memory need hold only one.
         for _ in range(arguments.rounds):
-            time_llama_cpp(arguments.llama_bench, path, job, theirs)
-            time_switchglu(path, job, ours)
+            add_llama_cpp(LlamaCpp(arguments.llama_bench, path, job, RUNS), theirs)
+            add_switchglu(path, job, ours)
     print_header(f"Tokens a second on {_core.machine_name(job.device)}", "llama.cpp")
-    print_row("Decoding", theirs.decode, ours.decode, ",.1f")
-    print_row(f"Prefill of {job.prompt:,}", theirs.prefill, ours.prefill, ",.1f")
+    for streams, title in titles.items():
+        print_row(title, theirs[streams], ours[streams], ",.1f")
 
 
 if __name__ == "__main__":

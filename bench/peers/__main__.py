@@ -7,7 +7,8 @@ from switchglu import _core
 from switchglu.cli.options import choose_device, parse_counts
 from switchglu.cli.shapes import DEFAULT_SHAPE, SHAPES
 
-from . import rehearsal, render, report
+from ..report import save
+from . import rehearsal, render
 from .arms import PEERS
 from .compare import compare
 from .workload import SCHEMES, Workload
@@ -86,7 +87,7 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     path = arguments.out / f"{workload.name}{'-skewed' if workload.skewed else ''}.json"
     for partial in compare(workload, arguments.peers, skipped, arguments.seconds):
-        report.save(partial, path)
+        save(partial, path)
     render.render(path)
 
 

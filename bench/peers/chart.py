@@ -5,38 +5,30 @@ Times span two orders of magnitude, so a bar is a speed relative to the floor of
 
 from pathlib import Path
 
-import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
+from ..chart import BLUE, GREEN, INK, ORANGE, chart, style_axes
 from .report import FUSED, Report, describe, microseconds, peers_run, seconds_of, speedup
 
 _COLORS = {
-    FUSED: "#0b5cd5",
-    "humming": "#e69f00",
-    "marlin": "#3aa68b",
+    FUSED: BLUE,
+    "humming": ORANGE,
+    "marlin": GREEN,
     "triton_kernels": "#cc79a7",
     "vllm_triton": "#8250df",
     "deep_gemm": "#d55e00",
 }
 _GREY = "#8c959f"
-_INK = "#24292f"
 _GROUP_WIDTH = 0.84
-# The salt makes an SVG's ids, and so its bytes, repeat.
-_STYLE = {"svg.hashsalt": "switchglu", "font.size": 10, "text.color": _INK}
 
 
 def draw(report: Report, path: Path) -> None:
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type, unused-ignore]
-        figure = Figure(figsize=(10, 4.6), layout="constrained", facecolor="white")
+    arms = [FUSED, *peers_run(report)]
+    with chart(path, "Speed of one MoE expert layer", legend_columns=len(arms)) as figure:
         axes = figure.add_subplot()
-        arms = [FUSED, *peers_run(report)]
         for arm in arms:
             _draw_bars(axes, report, arm, arms)
         _draw_frame(axes, report)
-        figure.suptitle("Speed of one MoE expert layer: higher is better", weight="bold", size=13)
-        figure.legend(loc="outside lower center", ncols=len(arms), frameon=False)
-        figure.savefig(path, metadata={"Date": None})
 
 
 def _draw_bars(axes: Axes, report: Report, arm: str, arms: list[str]) -> None:
@@ -68,8 +60,5 @@ def _draw_frame(axes: Axes, report: Report) -> None:
     axes.set_ylim(0, max(108, axes.get_ylim()[1]))
     axes.set_ylabel("Share of the hardware's limit")
     axes.set_title(f"{describe(report)}. Labels are microseconds.", size=10)
-    axes.axhline(100, color=_INK, linewidth=0.8, linestyle="--")
-    axes.grid(axis="y", color="#e4e7ea")
-    axes.set_axisbelow(True)
-    axes.tick_params(length=0)
-    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.axhline(100, color=INK, linewidth=0.8, linestyle="--")
+    style_axes(axes)

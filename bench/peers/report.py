@@ -54,13 +54,6 @@ class Report(TypedDict):
     rows: list[Row]
 
 
-def save(report: Report, path: Path) -> None:
-    """Leaves a whole file even if the process is killed."""
-    draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n")
-    draft.replace(path)
-
-
 def load(path: Path) -> Report:
     report: Report = json.loads(path.read_text())
     return report

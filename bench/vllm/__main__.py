@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ..report import print_header, print_row
-from .engine import WORKLOADS, Engine
+from .engine import WORKLOADS, Engine, check_routing
 from .models import MODELS
 
 PLUGIN = {"stock": "0", "switchglu": "1"}
-# Routing counts as spread if each expert gets between these multiples of its share of a prefill.
-LEAST_USED, MOST_USED = 0.25, 3
 
 
 def start(config: dict[str, Any], stack: ExitStack) -> dict[str, Engine]:
@@ -47,8 +45,7 @@ def check(name: str, description: dict[str, Any]) -> None:
     print(f"{name}: {', '.join(kernels)}; experts get {least:.2f} to {most:.2f} times their share")
     if (kernels == ["SwitchGLU"]) != (name == "switchglu"):
         raise SystemExit(f"the engine {name} runs the wrong kernels")
-    if least < LEAST_USED or most > MOST_USED:
-        raise SystemExit("the routing is not spread over the experts")
+    check_routing(description)
 
 
 def compare(model: str, rounds: int) -> None:

@@ -1,29 +1,18 @@
 """`python -m bench.vllm.decoder`: switchglu's own decoder beside stock vLLM, timed in turns."""
 
 import argparse
-import json
-import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 
 from switchglu.cli.bench_model import Settings, Source, Workload
 
 from ..report import print_header, print_row
-from .engine import NEW_TOKENS, PROMPT, Engine
+from ..workloads import PROMPT
+from .engine import NEW_TOKENS, Engine, start_stock
 from .models import DECODER_MODELS
 
 # vLLM refuses to start unless its cache has a recurrent state for each sequence. Decoding does not
 # use the delta-net's prefill kernel, whose default takes minutes to compile.
 SETTINGS = {"max_num_seqs": 8, "gdn_prefill_backend": "triton"}
-
-
-def start(name: str, stack: ExitStack) -> Engine:
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) / name
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(DECODER_MODELS[name]))
-    engine = Engine(folder, plugin="0", **SETTINGS)
-    stack.callback(engine.stop)
-    return engine
 
 
 def compare(name: str, engine: Engine, rounds: int) -> None:
@@ -49,7 +38,7 @@ def main() -> None:
     print_header("One stream (tokens/s)", "vLLM")
     for name in arguments.models:
         with ExitStack() as stack:
-            compare(name, start(name, stack), arguments.rounds)
+            compare(name, start_stock(DECODER_MODELS[name], stack, **SETTINGS), arguments.rounds)
 
 
 if __name__ == "__main__":

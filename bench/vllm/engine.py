@@ -1,17 +1,26 @@
 """One vLLM engine in a process of its own, which times a workload whenever it is asked."""
 
+import json
 import multiprocessing
 import os
 import signal
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-PROMPT, NEW_TOKENS, PREFILL = 128, 256, 4096
-WORKLOADS = {"1 stream": 1, "32 streams": 32, f"Prefill at {PREFILL:,}": 0}
+from ..workloads import JOBS, PREFILL_ONLY, PROMPT
+
+NEW_TOKENS, PREFILL, WORKLOADS = (
+    JOBS["cuda"].new_tokens,
+    JOBS["cuda"].prefill,
+    JOBS["cuda"].workloads,
+)
+# Routing counts as spread if each expert gets between these multiples of its share of a prefill.
+LEAST_USED, MOST_USED = 0.25, 3
 # Two engines share the GPU, so each has a KV cache of a fixed size. All else is vLLM's default.
 SETTINGS = {
     "load_format": "dummy",
@@ -37,13 +46,17 @@ class Engine:
         """Calls a method of `_Server`, whose result will arrive in the pipe."""
         self.pipe.send((method, arguments))
 
-    def rate(self, workload: str) -> float:
-        """Returns the tokens a second."""
-        self.request("rate", WORKLOADS[workload])
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of `_Server` and waits for its result, also through the start-up."""
         try:
-            return float(self.pipe.recv())
+            self.request(method, *arguments)
+            return self.pipe.recv()
         except (EOFError, ConnectionError):
             raise SystemExit("vLLM has stopped: its log above says why") from None
+
+    def rate(self, workload: str) -> float:
+        """Returns the tokens a second."""
+        return float(self.call("rate", WORKLOADS[workload]))
 
     def stop(self) -> None:
         """Ends the process and the workers that it has started."""
@@ -54,6 +67,21 @@ class Engine:
         self._process.join()
 
 
+def start_stock(config: dict[str, Any], stack: ExitStack, **settings: Any) -> Engine:
+    """Starts one engine without the plug-in, which `stack` stops."""
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    engine = Engine(folder, plugin="0", **settings)
+    stack.callback(engine.stop)
+    return engine
+
+
+def check_routing(description: dict[str, Any]) -> None:
+    if description["least_used"] < LEAST_USED or description["most_used"] > MOST_USED:
+        raise SystemExit("the routing is not spread over the experts")
+
+
 class _Server:
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         from vllm import LLM
@@ -62,10 +90,14 @@ class _Server:
         self._random = np.random.default_rng(0)
 
     def describe(self) -> dict[str, Any]:
+        import torch
+        import vllm
+
         self._probe("start_counting")
         self._generate(self._prompts(1, PREFILL), 1)
         counts = np.array(self._probe("stop_counting"))
         return {
+            "versions": {"vLLM": vllm.__version__, "PyTorch": str(torch.__version__)},
             "loading": self._probe("loading"),
             "kernels": self._probe("expert_kernels"),
             "least_used": (counts.min(1) / counts.mean(1)).min(),
@@ -73,8 +105,8 @@ class _Server:
         }
 
     def rate(self, streams: int) -> float:
-        """With no streams it times a prefill. Every prompt is new, so that none is in the cache."""
-        if streams == 0:
+        """Every prompt is new, so that none is in the cache."""
+        if streams == PREFILL_ONLY:
             return PREFILL / self._generate(self._prompts(1, PREFILL), 1)
         first = self._generate(self._prompts(streams, PROMPT), 1)
         whole = self._generate(self._prompts(streams, PROMPT), 1 + NEW_TOKENS)

@@ -31,6 +31,12 @@ INT4 = {
     "config_groups": {"group_0": {"targets": ["Linear"], "weights": INT4_WEIGHTS}},
     "ignore": ["lm_head", *ROUTERS],
 }
+_GROUP = {"targets": ["Linear", "re:.*lm_head"], "weights": INT4_WEIGHTS | {"group_size": 64}}
+_FLOATS = ["mlp.gate", "router.proj", "shared_expert_gate", "in_proj_a", "in_proj_b"]
+INT4_WITH_HEAD = INT4 | {
+    "config_groups": {"group_0": _GROUP},
+    "ignore": [f"re:.*{name}$" for name in _FLOATS],
+}
 AWQ = {
     "quant_method": "awq",
     "version": "gemm",
@@ -66,15 +72,12 @@ MODELS: dict[str, dict[str, Any]] = {
 
 def _like_ours(name: str, architecture: str, text_type: str) -> dict[str, Any]:
     """One of `switchglu bench`'s models, with 4 bits in groups of 64 for the head too."""
-    group = {"targets": ["Linear", "re:.*lm_head"], "weights": INT4_WEIGHTS | {"group_size": 64}}
-    floats = ["mlp.gate", "router.proj", "shared_expert_gate", "in_proj_a", "in_proj_b"]
-    quantization = {"config_groups": {"group_0": group}, "ignore": [f"re:.*{n}$" for n in floats]}
     return shapes.MODELS[name] | {
         "architectures": [architecture],
         "model_type": text_type,
         "dtype": "bfloat16",
         "tie_word_embeddings": False,
-        "quantization_config": INT4 | quantization,
+        "quantization_config": INT4_WITH_HEAD,
     }
 
 

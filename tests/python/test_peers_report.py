@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from bench.peers import report, table
+from bench.report import save
 
 ROOT = Path(__file__).parents[2]
 
@@ -87,7 +88,7 @@ def test_no_ratio_without_a_right_peer_or_a_right_fused_path():
 def test_rendering_needs_only_the_json(results, tmp_path):
     pytest.importorskip("matplotlib")
     path = tmp_path / "qwen1.5-moe.json"
-    report.save(results, path)
+    save(results, path)
     script = (
         "import runpy, sys; sys.modules.update(torch=None, switchglu=None); "
         "runpy.run_module('bench.peers.render', run_name='__main__')"

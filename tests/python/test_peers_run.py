@@ -24,6 +24,7 @@ from bench.peers.compare import compare  # noqa: E402
 from bench.peers.trial import Trial  # noqa: E402
 from bench.peers.weights import Format, random_weights  # noqa: E402
 from bench.peers.workload import SCHEMES, Workload, draw_calls  # noqa: E402
+from bench.report import save  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 PLAIN = Shape(128, 64, 8, 2)
@@ -116,7 +117,7 @@ def test_a_run_goes_on_without_a_missing_peer(shape, monkeypatch, tmp_path):
     monkeypatch.setitem(arms.PEERS, "marlin", absent)
     path, lengths = tmp_path / "tiny.json", []
     for partial in compare(workload(shape), ["humming", "marlin"], {"humming": "it crashed"}, 0):
-        report.save(partial, path)
+        save(partial, path)
         lengths.append(len(report.load(path)["rows"]))
 
     saved = report.load(path)
