@@ -35,6 +35,7 @@ class Source:
     batch_invariant: bool = False
     act_bits: int | None = None
     with_mtp_head: bool = False  # for a seeded model
+    layers: int | None = None  # for a seeded model, in the place of its own number
 
     def load(self) -> _core.Model:
         if not is_random_model(self.name):
@@ -44,7 +45,8 @@ class Source:
         dtype = None if self.dtype is None else self.dtype.value
         experts = (self.mode or SHAPES[name].mode, self.bits or 0, self.group_size or 0)
         head = {"mtp_num_hidden_layers": int(self.with_mtp_head)}
-        config = json.dumps(MODELS[name] | head | {"quantization": {"mode": experts[0]}})
+        depth = {} if self.layers is None else {"num_hidden_layers": self.layers}
+        config = json.dumps(MODELS[name] | head | depth | {"quantization": {"mode": experts[0]}})
         # gpt-oss is published with all but its experts in bfloat16.
         others = ("none", 0, 0) if name == "gpt-oss-20b" else experts
         with models.loading() as progress:

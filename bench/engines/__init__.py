@@ -1,0 +1,1 @@
+"""switchglu, llama.cpp and vLLM on one whole model and one card."""
