@@ -18,20 +18,22 @@ from switchglu._model import Sampling
 from switchglu.cli import options
 from switchglu.cli.bench_model import Source
 
-PROMPT = 128
 RATES = (0.6, 0.7, 0.8, 0.9)
 """The chance that a token is accepted, once those before it are."""
 
 
-def time_steps(model: _core.Model, speculate: int, tokens: int) -> tuple[float, float]:
+def time_steps(
+    model: _core.Model, speculate: int, context: int, tokens: int
+) -> tuple[float, float]:
     """Returns the median seconds of the steps that verify and make `speculate` drafts.
 
     The second figure is the model's own part of them, if the steps are profiled.
     """
-    batcher = _core.Batcher(model, PROMPT + tokens + 64, 1, speculate=speculate)
-    prompt = np.random.default_rng(0).integers(model.vocab_size, size=PROMPT).tolist()
+    batcher = _core.Batcher(model, context + tokens + 64, 1, speculate=speculate)
+    prompt = np.random.default_rng(0).integers(model.vocab_size, size=context).tolist()
     number = batcher.submit(Sampling(tokens, 100, seed=0, ignore_eos=True).request(prompt))
-    batcher.step()
+    while not batcher.step():
+        pass
 
     def profiled() -> float:
         stages = ("attention", "router", "experts", "head")
@@ -54,6 +56,7 @@ def main() -> None:
     parser.add_argument("-m", "--model", default="qwen3.5-35b-a3b")
     parser.add_argument("--device")
     parser.add_argument("--drafts", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--context", type=int, default=128, help="the prompt's tokens")
     parser.add_argument("--tokens", type=int, default=128, help="of each run")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
@@ -63,9 +66,11 @@ def main() -> None:
     os.environ["SWITCHGLU_DRAFT_COST"] = "0"  # so that it never backs off
     rounds, verifying = defaultdict(list), defaultdict(list)
     for drafts in [0, *arguments.drafts] * arguments.runs:
-        rounds[drafts].append(time_steps(model, drafts, arguments.tokens)[0])
+        rounds[drafts].append(time_steps(model, drafts, arguments.context, arguments.tokens)[0])
         with options.variable("SWITCHGLU_PROFILE", "1"):
-            verifying[drafts].append(time_steps(model, drafts, arguments.tokens)[1])
+            verifying[drafts].append(
+                time_steps(model, drafts, arguments.context, arguments.tokens)[1]
+            )
 
     plain = statistics.median(rounds[0])
     print(f"{_core.machine_name(device)}: {1 / plain:,.1f} tokens a second without drafts\n")

@@ -76,6 +76,13 @@ class Batcher {
     std::vector<LogProb> log_probs = {};
   };
 
+  /// The tokens of speculative decoding so far.
+  struct Drafts {
+    bool by_mtp_head = false;  ///< or else by prompt lookup
+    std::int64_t made = 0;
+    std::int64_t accepted = 0;
+  };
+
   /// Allocates all that it will need, or refuses with the numbers.
   explicit Batcher(const Model& model, const BatcherLimits& limits = {},
                    const Options& options = Options::from_environment());
@@ -111,6 +118,7 @@ class Batcher {
   [[nodiscard]] double cache_usage() const;
   /// Returns how often a sequence has been preempted.
   [[nodiscard]] std::int64_t preemptions() const;
+  [[nodiscard]] Drafts drafts() const;
   /// Returns the most tokens that a prompt and its new tokens may have together.
   [[nodiscard]] int max_length() const;
   [[nodiscard]] std::size_t cache_bytes() const;

@@ -41,6 +41,7 @@ struct Options {
   /// SWITCHGLU_DRAFT_COST: the time of a drafted token, in percent of a plain token's. Only models
   /// heed it. Unset, it is estimated for the device and the batch.
   std::optional<std::int64_t> draft_cost = {};
+  bool mtp = true;  ///< SWITCHGLU_MTP. Without it, every model drafts by prompt lookup.
 
   /// The variables as they are now. Refuses a value that it cannot read.
   static Options from_environment();

@@ -202,6 +202,10 @@ void bind_model(nb::module_& module) {
       .def("__init__", init_request, "prompt"_a, "max_tokens"_a, "sampling"_a, "ignore_eos"_a,
            "log_probs"_a.none(), "scores_prompt"_a, "allowed"_a, "cache_salt"_a.none());
 
+  nb::class_<Batcher::Drafts>(module, "Drafts")
+      .def_ro("by_mtp_head", &Batcher::Drafts::by_mtp_head)
+      .def_ro("made", &Batcher::Drafts::made)
+      .def_ro("accepted", &Batcher::Drafts::accepted);
   nb::class_<Batcher>(module, "Batcher")
       .def(
           "__init__",
@@ -225,6 +229,7 @@ void bind_model(nb::module_& module) {
       .def("allow", [](Batcher& self, Batcher::Id id,
                        const nb::bytes& mask) { self.allow(id, words_of(mask)); })
       .def_prop_ro("cache_usage", &Batcher::cache_usage)
+      .def_prop_ro("drafts", &Batcher::drafts)
       .def_prop_ro("preemptions", &Batcher::preemptions)
       .def("profile", profile)
       .def_prop_ro("max_length", &Batcher::max_length)

@@ -206,6 +206,16 @@ class Sampling:
 class Request:
     def __init__(self, prompt: Sequence[int], max_tokens: int, sampling: Sampling, ignore_eos: bool, log_probs: int | None, scores_prompt: bool, allowed: bytes, cache_salt: str | None) -> None: ...
 
+class Drafts:
+    @property
+    def by_mtp_head(self) -> bool: ...
+
+    @property
+    def made(self) -> int: ...
+
+    @property
+    def accepted(self) -> int: ...
+
 class Batcher:
     def __init__(self, model: Model, cache_tokens: int | None, max_sequences: int, caches_prefixes: bool = False, snapshots: int | None = None, has_log_probs: bool = False, speculate: int = 0) -> None: ...
 
@@ -226,6 +236,9 @@ class Batcher:
 
     @property
     def cache_usage(self) -> float: ...
+
+    @property
+    def drafts(self) -> Drafts: ...
 
     @property
     def preemptions(self) -> int: ...

@@ -61,7 +61,8 @@ Options Options::from_environment() {
           .trace = read_switch("SWITCHGLU_TRACE", false),
           .profile = read_switch("SWITCHGLU_PROFILE", false),
           .wgmma = read_switch("SWITCHGLU_WGMMA", true),
-          .draft_cost = read_count("SWITCHGLU_DRAFT_COST")};
+          .draft_cost = read_count("SWITCHGLU_DRAFT_COST"),
+          .mtp = read_switch("SWITCHGLU_MTP", true)};
 }
 
 bool asks_for_8_bits(std::optional<int> act_bits) {

@@ -10,6 +10,11 @@ bool has_recurrent_state(const ModelSpec& model) {
   });
 }
 
+/// In a larger batch drafts would hardly pay, and each may take a slot of tens of megabytes.
+int step_drafts(const ModelSpec& model, const Capacity& capacity) {
+  return std::min(capacity.sequences * capacity.drafts, has_recurrent_state(model) ? 16 : 64);
+}
+
 bool needs_snapshots(const ModelSpec& model) {
   return model.window < kMaxContext || has_recurrent_state(model) ||
          std::ranges::any_of(
@@ -31,7 +36,7 @@ nn::CacheShape cache_shape(const ModelSpec& model, const Capacity& capacity, int
   if (!capacity.caches_prefixes) windows = std::min<std::int64_t>(windows, capacity.pages);
   return {.pages = capacity.pages,
           .window_pages = model.window < kMaxContext ? static_cast<int>(windows) : 0,
-          .slots = holders + (has_recurrent_state(model) ? capacity.step_drafts() : 0),
+          .slots = holders + (has_recurrent_state(model) ? step_drafts(model, capacity) : 0),
           .max_length = max_length,
           .takes_drafts = capacity.drafts > 0};
 }

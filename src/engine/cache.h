@@ -22,16 +22,17 @@ struct Capacity {
   int pages = 0;
   int sequences = 1;
   bool caches_prefixes = false;
-  int snapshots = 0;      ///< see prefix_cache.h
-  int scored_tokens = 0;  ///< of prompts, whose logits one step can give
-  int drafts = 0;         ///< of one sequence in a step
-
-  /// Returns those of all sequences together. In a larger batch, drafts would hardly pay.
-  [[nodiscard]] int step_drafts() const { return std::min(sequences * drafts, 64); }
+  int snapshots = 0;           ///< see prefix_cache.h
+  int scored_tokens = 0;       ///< of prompts, whose logits one step can give
+  int drafts = 0;              ///< of one sequence in a step
+  bool runs_mtp_head = false;  ///< if the model has one
 };
 
 /// Returns whether a model keeps anything in slots: a delta-net's state, or a convolution's inputs.
 bool has_recurrent_state(const ModelSpec& model);
+
+/// Returns the most drafted tokens of all the sequences in a step.
+int step_drafts(const ModelSpec& model, const Capacity& capacity);
 
 /// Returns whether a model has state that cannot be cut back to an earlier position: a recurrent
 /// one, the mean of a group's index keys, or a window that has slid on.

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/refuse.h"
+
 namespace switchglu::engine {
 
 LoadedModel::LoadedModel(const std::shared_ptr<Checkpoint>& checkpoint, const ModelOptions& options)
@@ -25,8 +27,13 @@ const nn::Decoder* LoadedModel::mtp_head() const {
   const std::scoped_lock lock(mutex_);
   if (unread_head_) {
     const UnreadHead& head = *unread_head_;
-    mtp_head_.emplace(
-        head.checkpoint->read_consistently([&] { return nn::Decoder(head.loader, decoder_); }));
+    try {
+      mtp_head_.emplace(
+          head.checkpoint->read_consistently([&] { return nn::Decoder(head.loader, decoder_); }));
+    } catch (const InvalidInput& refusal) {
+      refuse("the MTP head cannot be loaded: {}. SWITCHGLU_MTP=0 drafts by prompt lookup instead",
+             refusal.what());
+    }
     unread_head_.reset();
   }
   return mtp_head_ ? &*mtp_head_ : nullptr;

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <ranges>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "core/refuse.h"
@@ -25,12 +26,13 @@ int most_that_fit(int least, int most, const Fits& fits) {
 }
 
 /// Returns the free memory once any MTP head that the drafts need has been loaded.
-std::size_t free_bytes_for(const engine::LoadedModel& model, int drafts) {
-  const nn::Decoder* mtp_head = drafts > 0 ? model.mtp_head() : nullptr;
-  return backend_for((mtp_head != nullptr ? *mtp_head : model.decoder()).device()).free_bytes();
+std::size_t free_bytes_for(const engine::LoadedModel& model, bool runs_mtp_head) {
+  if (runs_mtp_head) std::ignore = model.mtp_head();
+  return backend_for(model.decoder().device()).free_bytes();
 }
 
-engine::Capacity capacity_for(const engine::LoadedModel& model, const BatcherLimits& limits) {
+engine::Capacity capacity_for(const engine::LoadedModel& model, const BatcherLimits& limits,
+                              const Options& options) {
   const nn::Decoder& decoder = model.decoder();
   constexpr int kMaxSnapshots = 4 * BatcherLimits::kMostSequences;
   if (limits.sequences < 1 || limits.sequences > BatcherLimits::kMostSequences) {
@@ -48,12 +50,14 @@ engine::Capacity capacity_for(const engine::LoadedModel& model, const BatcherLim
   const auto wanted =
       static_cast<int>(limits.cache_tokens ? ceil_div(*limits.cache_tokens, kPageTokens)
                                            : std::int64_t{limits.sequences} * context_pages);
-  const std::size_t free = free_bytes_for(model, limits.speculate);
+  const bool runs_mtp_head = limits.speculate > 0 && options.mtp;
+  const std::size_t free = free_bytes_for(model, runs_mtp_head);
   engine::Capacity capacity{.pages = wanted,
                             .sequences = limits.sequences,
                             .caches_prefixes = limits.caches_prefixes,
                             .scored_tokens = limits.has_log_probs ? LogitReader::kMostRows : 0,
-                            .drafts = limits.speculate};
+                            .drafts = limits.speculate,
+                            .runs_mtp_head = runs_mtp_head};
   const auto bytes_with = [&](int engine::Capacity::* member, int count) {
     engine::Capacity changed = capacity;
     changed.*member = count;
@@ -88,11 +92,13 @@ int pages_for(const engine::LoadedModel& model, const Generation& generation,
   };
   // The rest of the process, and the alignment of large buffers, need some room too.
   constexpr std::size_t kMinReserve = 16 << 20;
-  const std::size_t free = free_bytes_for(model, drafts);
+  const bool runs_mtp_head = drafts > 0 && options.mtp;
+  const std::size_t free = free_bytes_for(model, runs_mtp_head);
   const std::size_t budget = free - std::min(std::max(free / 8, kMinReserve), free);
   const auto fits = [&](int pages) {
-    return engine::ModelRunner::total_bytes(model, {.pages = pages, .drafts = drafts}, options) <=
-           budget;
+    return engine::ModelRunner::total_bytes(
+               model, {.pages = pages, .drafts = drafts, .runs_mtp_head = runs_mtp_head},
+               options) <= budget;
   };
   const int wanted = pages_with(std::max(generation.max_tokens, 1));
   return wanted == pages_with(1) || fits(wanted) ? wanted
@@ -143,8 +149,8 @@ std::vector<float> Model::draft_logits(std::span<const int> prompt, const Option
   if (!has_mtp_head()) refuse("the checkpoint has no MTP head");
   const int length = static_cast<int>(prompt.size()) - 1;
   if (length == 0) refuse("the prompt has one token: an MTP head needs two");
-  engine::ModelRunner runner(*state_, {.pages = ceil_div(length, kPageTokens), .drafts = 1},
-                             options);
+  engine::ModelRunner runner(
+      *state_, {.pages = ceil_div(length, kPageTokens), .runs_mtp_head = true}, options);
   engine::Allocation allocation;
   engine::CacheAllocator(runner.cache_shape(), kMaxContext).reserve(allocation, length);
   for (int position = 0; position < length; position += runner.step_tokens()) {
@@ -249,7 +255,8 @@ class Batcher::State {
 };
 
 Batcher::Batcher(const Model& model, const BatcherLimits& limits, const Options& options)
-    : state_(std::make_unique<State>(model, capacity_for(*model.state_, limits), options)) {}
+    : state_(
+          std::make_unique<State>(model, capacity_for(*model.state_, limits, options), options)) {}
 
 Batcher Batcher::for_one(const Model& model, Generation generation, const Options& options,
                          int speculate) {
@@ -334,6 +341,7 @@ std::vector<Batcher::Output> Batcher::step() {
     lock.lock();
   }
   state_->failure ? state_->scheduler.restart() : state_->scheduler.retire();
+  if (state_->scheduler.waiting() == 0) state_->failure = nullptr;  // It has harmed no sequence.
   return outputs;
 }
 
@@ -369,6 +377,11 @@ double Batcher::cache_usage() const {
 std::int64_t Batcher::preemptions() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->scheduler.preemptions();
+}
+
+Batcher::Drafts Batcher::drafts() const {
+  const std::scoped_lock lock(state_->mutex);
+  return state_->scheduler.drafts();
 }
 
 int Batcher::waiting() const {

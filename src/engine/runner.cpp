@@ -20,7 +20,17 @@ nn::CacheShape shape_for(const nn::Decoder& decoder, const Capacity& capacity) {
 }
 
 const nn::Decoder* mtp_head_for(const LoadedModel& model, const Capacity& capacity) {
-  return capacity.drafts > 0 ? model.mtp_head() : nullptr;
+  return capacity.runs_mtp_head ? model.mtp_head() : nullptr;
+}
+
+/// A GPU divides the context among its SMs for a tile of several tokens only where heads are narrow
+/// and see every key. Other models verify a draft by flash-decoding, a token at a time.
+bool splits_short_tiles(const ModelSpec& model, const Capacity& capacity) {
+  return capacity.drafts > 0 && std::ranges::any_of(model.layers, [](const LayerSpec& layer) {
+           const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+           return attention != nullptr &&
+                  (attention->heads.head_dim > ShortTiles::kMaxHeadDim || attention->index);
+         });
 }
 
 Step::Size largest_step_of(const LoadedModel& model, const Capacity& capacity) {
@@ -28,7 +38,8 @@ Step::Size largest_step_of(const LoadedModel& model, const Capacity& capacity) {
   const GenerationConfig& config = model.defaults();
   const int tokens = step_tokens_for(decoder, capacity);
   const std::int64_t sequences = capacity.sequences;
-  const int samples = std::min(capacity.sequences + capacity.step_drafts(), tokens);
+  const int samples = std::min(capacity.sequences + step_drafts(decoder.spec(), capacity), tokens);
+  const int tiles_each = splits_short_tiles(decoder.spec(), capacity) ? ShortTiles::kMaxTokens : 1;
   const int vocabulary = decoder.spec().vocab_size;
   const int longest = ceil_div(shape_for(decoder, capacity).max_length, kPageTokens);
   const std::int64_t pages = capacity.caches_prefixes ? sequences * longest : capacity.pages;
@@ -41,7 +52,7 @@ Step::Size largest_step_of(const LoadedModel& model, const Capacity& capacity) {
                             std::ssize(config.begin_suppress_tokens) + std::ssize(config.eos_ids);
   return {.batch = {.tokens = tokens,
                     .sequences = capacity.sequences,
-                    .tile_count = tokens / kPageTokens + capacity.sequences,
+                    .tile_count = tokens / kPageTokens + capacity.sequences * tiles_each,
                     .logit_count = std::min(samples + capacity.scored_tokens, tokens)},
           .samples = samples,
           .pages = static_cast<int>(decoder.spec().window < kMaxContext ? 2 * pages : pages),
@@ -102,6 +113,7 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
     : decoder_(model.decoder()),
       mtp_head_(mtp_head_for(model, capacity)),
       options_(options),
+      splits_short_tiles_(splits_short_tiles(decoder_.spec(), capacity)),
       largest_(largest_step_of(model, capacity)),
       shape_(shape_for(decoder_, capacity)),
       cache_bytes_(cache_bytes(model, capacity)),
@@ -166,6 +178,7 @@ void ModelRunner::enqueue(const nn::Decoder& decoder, const Step& step) {
   pass.context.workspace = scratch_.workspace;
   pass.ropes = scratch_.ropes;
   pass.hidden = scratch_.hidden;
+  pass.only_appends = decoder.is_mtp_head() && step.batch.logit_count == 0;
   const bool is_profiled = profiler_ && !decoder.is_mtp_head();
   if (is_profiled) pass.observer = &*profiler_;
   decoder.forward(pass, decoder.is_mtp_head() ? mtp_cache_ : cache_.get(), scratch_.logits);
@@ -195,7 +208,7 @@ void ModelRunner::enqueue(const nn::Decoder& decoder, const Step& step) {
 ModelRunner::Results ModelRunner::run(std::span<const Chunk> chunks,
                                       std::span<const CacheCopy> copies) {
   for (const CacheCopy& each : copies) copy(each);
-  const Step::Size size = Step::Size::of(chunks);
+  const Step::Size size = Step::Size::of(chunks, splits_short_tiles_);
   // Planning is pure, so these are also the plans that a graph holds.
   if (options_.trace) decoder_.trace(size.batch.tokens, options_);
   const Results results = run(decoder_, chunks, size);
@@ -204,7 +217,7 @@ ModelRunner::Results ModelRunner::run(std::span<const Chunk> chunks,
 }
 
 ModelRunner::Results ModelRunner::run_mtp_head(std::span<const Chunk> chunks) {
-  return run(*mtp_head_, chunks, Step::Size::of(chunks));
+  return run(*mtp_head_, chunks, Step::Size::of(chunks, splits_short_tiles_));
 }
 
 ModelRunner::Results ModelRunner::run(const nn::Decoder& decoder, std::span<const Chunk> chunks,
@@ -214,9 +227,9 @@ ModelRunner::Results ModelRunner::run(const nn::Decoder& decoder, std::span<cons
   Step(host_step_.get(), size, decoder).fill(chunks, decoder);
   stream_->copy(scratch_.step, host_step_.get(), step.bytes);
   if (has_graph(decoder, size)) {
-    Stream::Work& replay =
-        graphs_[{size.batch.short_tiles, size.batch.decode_tokens, size.samples,
-                 decoder.is_mtp_head(), size.penalty_words > 0, size.has_log_probs}];
+    Stream::Work& replay = graphs_[{size.batch.short_tiles, size.batch.decode_tokens, size.samples,
+                                    decoder.is_mtp_head(), size.penalty_words > 0,
+                                    size.has_log_probs, size.has_draft_slots}];
     if (!replay) replay = stream_->capture([this, &decoder, step] { enqueue(decoder, step); });
     replay();
   } else {

@@ -17,8 +17,7 @@ namespace switchglu::engine {
 /// business.
 class ModelRunner {
  public:
-  /// Refuses a cache that does not fit. The model must outlive this. With room for drafts, this
-  /// also runs the model's MTP head, if it has one.
+  /// Refuses a cache that does not fit. The model must outlive this.
   ModelRunner(const LoadedModel& model, const Capacity& capacity, const Options& options);
 
   /// Returns the bytes of a runner's cache.
@@ -75,7 +74,7 @@ class ModelRunner {
   struct GraphKey {
     ShortTiles tiles;
     int decode_tokens, samples;
-    bool is_mtp_head, is_penalized, has_log_probs;
+    bool is_mtp_head, is_penalized, has_log_probs, has_draft_slots;
 
     auto operator<=>(const GraphKey&) const = default;
   };
@@ -88,6 +87,7 @@ class ModelRunner {
   const nn::Decoder& decoder_;
   const nn::Decoder* mtp_head_;
   Options options_;
+  bool splits_short_tiles_;
   Step::Size largest_;
   nn::CacheShape shape_;
   std::size_t cache_bytes_;

@@ -245,6 +245,7 @@ void Scheduler::plan_draft(Sequence& sequence, const Chunk& chunk, int row, cons
   } else if (sequence.finish != Batcher::Finish::kError) {
     // Unlike a lookup, a token that the step has no room for would have cost a pass.
     most = std::min(most, ceil_div(step_.drafts, static_cast<int>(running_.size())));
+    if (has_recurrent_state_ && reads_prompts_) most = 0;
     // The head needs the next page for a second token, and the sequence may not have that yet.
     if (sequence.lacking_pages() > 0) most = std::min(most, 1);
     mtp_tasks_.push_back(
@@ -295,7 +296,11 @@ int Scheduler::settle_draft(Sequence& sequence, std::span<const int> sampled,
          std::ranges::count(sequence.eos_ids, sampled[accepted]) == 0)
     ++accepted;
   sequence.cached -= drafted - accepted;
-  sequence.account.record(drafted, accepted, cost);
+  // A token that the head has made in vain counts as rejected.
+  const int made = std::max(drafted, sequence.draft.head_passes);
+  sequence.account.record(made, accepted, cost);
+  drafts_.made += made;
+  drafts_.accepted += accepted;
   take_back_draft(sequence, accepted);
   return accepted + 1;
 }
@@ -324,7 +329,7 @@ std::vector<Chunk> Scheduler::schedule() {
   }
   const std::size_t plain = chunks.size();
   for (const Position each : drafting) add_chunk(each, 1, room, chunks);
-  // Only a GPU's recurrent kernel keeps the state after each token, and it is slow on prompts.
+  // A GPU's kernel that keeps the state after each token would be slow on prompts.
   if (has_recurrent_state_ && !prompts.empty()) room.drafts = 0;
   for (std::size_t i = plain; i < chunks.size(); ++i) add_draft(*scheduled_[i], room, chunks[i]);
   if (!prompts.empty()) add_prompts(prompts, room, chunks);
@@ -353,6 +358,8 @@ std::vector<Batcher::Output> Scheduler::advance(std::span<const Chunk> chunks,
   std::vector<Batcher::Output> outputs;
   const DraftCost cost(runner_, static_cast<int>(chunks.size()));
   int first_row = 0;
+  reads_prompts_ =
+      std::ranges::any_of(chunks, [](const Chunk& each) { return each.samples.empty(); });
   std::size_t sample = 0;
   std::size_t scored = results.tokens.size();
   for (auto owner = scheduled_.begin(); const Chunk& chunk : chunks) {

@@ -48,6 +48,7 @@ class Scheduler {
   [[nodiscard]] int running() const;
   [[nodiscard]] double cache_usage() const;
   [[nodiscard]] std::int64_t preemptions() const { return preemptions_; }
+  [[nodiscard]] const Batcher::Drafts& drafts() const { return drafts_; }
 
  private:
   using Position = std::list<Sequence>::iterator;
@@ -84,6 +85,8 @@ class Scheduler {
   std::vector<MtpTask> mtp_tasks_;
   Batcher::Id next_id_ = 0;
   std::int64_t preemptions_ = 0;
+  Batcher::Drafts drafts_ = {.by_mtp_head = runner_.mtp_head() != nullptr};
+  bool reads_prompts_ = false;     ///< whether the last step has left one unfinished
   bool is_oldest_passed_ = false;  ///< in the last step that had prompts
 };
 

@@ -8,7 +8,7 @@
 
 namespace switchglu::engine {
 
-Step::Size Step::Size::of(std::span<const Chunk> chunks) {
+Step::Size Step::Size::of(std::span<const Chunk> chunks, bool splits_short_tiles) {
   Size size;
   for (const Chunk& chunk : chunks) {
     const int count = chunk.count();
@@ -18,7 +18,9 @@ Step::Size Step::Size::of(std::span<const Chunk> chunks) {
     if (count <= ShortTiles::kMaxTokens && short_tiles.tokens == size.batch.tokens)
       short_tiles.add(count, chunk.position + count);
     size.batch.tokens += count;
-    size.batch.tile_count += ceil_div(count, kPageTokens);
+    size.batch.token_tiles = splits_short_tiles ? short_tiles.tokens : size.batch.decode_tokens;
+    size.batch.tile_count +=
+        size.batch.token_tiles == size.batch.tokens ? count : ceil_div(count, kPageTokens);
     const auto samples = static_cast<int>(chunk.samples.size());
     size.samples += samples;
     size.batch.logit_count += samples + chunk.scored;
@@ -61,13 +63,14 @@ void Step::fill(std::span<const Chunk> chunks, const nn::Decoder& decoder) const
   int page = 0;
   for (int number = 0; const Chunk& chunk : chunks) {
     const Segment segment{token, chunk.count(), chunk.position, chunk.allocation->slot, page};
+    const int tile_tokens = token < batch.token_tiles ? 1 : kPageTokens;
     const auto add_paging = [&](const nn::Paging& paging, std::span<const int> pages) {
       for (int i = 0; i < segment.count && !pages.empty(); ++i) {
         const int position = segment.position + i;
         paging.positions[token + i] = {position, pages[position / kPageTokens]};
-        if (i % kPageTokens == 0) {
-          paging.tiles[tile + i / kPageTokens] = {
-              token + i, std::min(segment.count - i, kPageTokens), position, page};
+        if (i % tile_tokens == 0) {
+          paging.tiles[tile + i / tile_tokens] = {
+              token + i, std::min(segment.count - i, tile_tokens), position, page};
         }
       }
       for (const int each : pages) batch.page_tables[page++] = each;
@@ -86,7 +89,7 @@ void Step::fill(std::span<const Chunk> chunks, const nn::Decoder& decoder) const
     batch.segment_list[number++] = segment;
     decoder.look_up_ngrams(batch, segment, chunk.sequence);
     token += segment.count;
-    tile += ceil_div(segment.count, kPageTokens);
+    tile += ceil_div(segment.count, tile_tokens);
   }
   fill_logit_rows(chunks);
 }

@@ -56,7 +56,9 @@ struct Step {
     bool has_log_probs = false;
     bool has_draft_slots = false;
 
-    static Size of(std::span<const Chunk> chunks);
+    /// If it `splits_short_tiles`, each token of the first short chunks has a query tile of its
+    /// own.
+    static Size of(std::span<const Chunk> chunks, bool splits_short_tiles);
     [[nodiscard]] bool is_decoding() const {
       return batch.decode_tokens == batch.tokens && samples == batch.tokens;
     }

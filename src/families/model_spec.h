@@ -126,7 +126,8 @@ struct ModelSpec {
   /// Returns a layer's tensors. The layer after the last has those that lead to the head.
   [[nodiscard]] std::vector<TensorSpec> tensors(int layer) const;
 
-  /// Returns what an MTP head of this model would be: one layer, with full attention and experts.
+  /// Returns what an MTP head of this model would be: one layer, with full attention and the last
+  /// layer's feed-forward.
   [[nodiscard]] std::optional<ModelSpec> mtp_head() const;
   /// Returns the tensors that make its input: the norms of the embedding and of the hidden state,
   /// and then their projections, which may be one matrix.

@@ -12,6 +12,7 @@ from test_decoder_families import edited
 from test_gguf_families import EXPECTED, FOLDER, gguf, rewrite
 
 FAMILIES = ["glm4_moe", "qwen3_next", "qwen3_5_moe", "qwen4_moe"]
+SINKS = "mtp.layers.0.self_attn.sinks"
 # The shared noise outweighs the logits, so the drafts of a random head are often accepted.
 WARM = {"temperature": 3, "seed": 1, "ignore_eos": True}
 
@@ -79,7 +80,7 @@ def drafts_along(batcher, prompt, max_tokens):
 
 @pytest.mark.parametrize("family", EXPECTED["draft_logits"])
 def test_a_draft_depends_only_on_the_tokens_before_it(family, device):
-    """Neither rejected drafts, other sequences nor a cached prefix leave a trace in the head."""
+    """Neither rejected drafts, other sequences nor the end of a turn leave a trace in the head."""
     model = Model.load(FOLDER / f"{family}.gguf", device=device, batch_invariant=True)._inner
     batcher = _core.Batcher(model, 1024, 3, caches_prefixes=True, speculate=4)
     for other in ([1] * 7, [2] * 90):
@@ -122,12 +123,36 @@ def test_a_projection_in_blocks_is_cut_exactly(name, tmp_path):
     assert error(blocks, twin) < 1e-5
 
 
-def test_a_head_is_read_only_by_those_who_speculate(saved, tmp_path):
-    folder = edited(saved("qwen3_5_moe")[0], tmp_path, tensors=lambda t: t.pop("mtp.fc.weight"))
-    model = Model.load(folder)
-    assert len(model.generate([1, 2], 3, ignore_eos=True)) == 3
-    with pytest.raises(ValueError, match=r"mtp\.fc"):
-        model.generate([1, 2], 3, speculate=1)
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda tensors: tensors.pop("mtp.fc.weight"), r"mtp\.fc"),
+        (lambda tensors: tensors.update({SINKS: np.ones(4, np.float32)}), "sinks has no place"),
+    ],
+)
+def test_a_head_is_read_only_by_those_who_draft_with_it(
+    change, words, saved, tmp_path, monkeypatch
+):
+    model = Model.load(edited(saved("qwen3_5_moe")[0], tmp_path, tensors=change))
+    expected = model.generate([1, 2], 9, **WARM)
+    with pytest.raises(ValueError, match=f"the MTP head cannot be loaded: .*{words}"):
+        model.generate([1, 2], 9, speculate=1)
+    monkeypatch.setenv("SWITCHGLU_MTP", "0")
+    assert model.generate([1, 2], 9, speculate=1, **WARM) == expected
+
+
+def test_it_backs_off_from_drafts_that_a_grammar_refuses(monkeypatch):
+    def drafts_made(cost):
+        monkeypatch.setenv("SWITCHGLU_DRAFT_COST", cost)
+        batcher = _core.Batcher(Model.load(FOLDER / "glm4_moe.gguf")._inner, 256, 1, speculate=3)
+        number = batcher.submit(Sampling(200, **WARM).request([1]))
+        while batcher.step():
+            batcher.allow(number, b"\xff" * 4)  # The draft ends with the masks, so at once.
+        assert (batcher.drafts.by_mtp_head, batcher.drafts.accepted) == (True, 0)
+        return batcher.drafts.made
+
+    assert drafts_made("0") > 180
+    assert drafts_made("50") <= 0.05 * 200 / 0.5
 
 
 def test_a_head_outlasts_its_deleted_file_but_not_a_changed_one(saved, tmp_path):
@@ -153,3 +178,10 @@ def test_a_model_without_a_head_has_no_draft_logits():
     model = Model.load(FOLDER / "qwen3_moe.gguf")._inner
     with pytest.raises(ValueError, match="no MTP head"):
         model.draft_logits([1, 2])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen4_moe"])
+def test_wide_heads_verify_by_flash_decoding_in_a_long_context(family, saved, device):
+    model = Model.load(saved(family)[0], device=device, dtype="float32")
+    expected = model.generate(PROMPT[:700], 40, **WARM)
+    assert model.generate(PROMPT[:700], 40, speculate=3, **WARM) == expected

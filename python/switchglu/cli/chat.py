@@ -60,7 +60,8 @@ def chat(
         )
         batcher = _core.Batcher(decoder, None, 1, caches_prefixes=True, speculate=speculate)
         batcher.cancel(batcher.submit(sampling.request([0])))  # It checks the options.
-        out.print(f"{models.describe(decoder)}\n{_HELP}", style="dim")
+        drafts = f"; {models.describe_drafts(batcher)}" if speculate else ""
+        out.print(f"{models.describe(decoder)}{drafts}\n{_HELP}", style="dim")
         messages = opening
         for line in _lines():
             if line.strip() == "/exit":

@@ -89,6 +89,8 @@ def generate(
     rates = [f"prefill: {answers.rate(len(asked.ids), times[1] - times[0])}"]
     if len(reply.ids) > 1:
         rates.append(f"decode: {answers.rate(len(reply.ids) - 1, times[-1] - times[1])}")
+    if speculate:
+        rates.append(models.describe_drafts(generation.batcher))
     out = terminal.console(stderr=True)
     if reply.finish == "length" and not generation.is_limited_by_memory:  # That has a warning.
         limit = "--max-tokens" if len(reply.ids) == max_tokens else "the end of the context"

@@ -94,6 +94,12 @@ def describe(model: _core.Model) -> str:
     return f"{model.family}, {size}, {model.dtype} on {model.device}"
 
 
+def describe_drafts(batcher: _core.Batcher) -> str:
+    drafts = batcher.drafts
+    text = f"drafts by {'the MTP head' if drafts.by_mtp_head else 'prompt lookup'}"
+    return f"{text}: {drafts.accepted} of {drafts.made} accepted" if drafts.made else text
+
+
 def show_profile(profile: dict[str, dict[str, float]]) -> None:
     """Prints what `Batcher.profile` gave, if anything, on standard error."""
     table = Table(box=None, pad_edge=False)

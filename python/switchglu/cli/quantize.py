@@ -82,6 +82,6 @@ def _show(conversion: Conversion, out: Path) -> None:
         console.print("The source was already quantized, so these errors add to its own")
     if left_out := conversion.targets.left_out:
         console.print(
-            f"Left out: {terminal.plural(len(left_out), 'tensor')} that text generation does not "
-            f"use, such as {terminal.printable(left_out[0])}"
+            f"Left out: {terminal.plural(len(left_out), 'tensor')} that mlx-lm's text model does "
+            f"not use, such as {terminal.printable(left_out[0])}"
         )

@@ -118,6 +118,8 @@ def serve(
                 f"cache for {terminal.plural(max_sequences, 'sequence')} of up to "
                 f"{batcher.max_length} tokens"
             )
+            if speculate:
+                out.print(f"Up to {speculate} {models.describe_drafts(batcher)}")
             address, port = listener.getsockname()[:2]
             is_local = ipaddress.ip_address(address).is_loopback
             # Nobody can tell by which names a network knows this machine, unless they are given.

@@ -96,6 +96,9 @@ class Monitor:
         yield CounterMetricFamily(
             "switchglu_preemptions", "For lack of pages.", batcher.preemptions
         )
+        drafts = batcher.drafts
+        yield CounterMetricFamily("switchglu_drafted_tokens", "By speculation.", drafts.made)
+        yield CounterMetricFamily("switchglu_accepted_tokens", "Of those.", drafts.accepted)
 
     async def metrics(self, request: web.Request) -> web.Response:
         body = prometheus.generate_latest(self._registry)

@@ -70,6 +70,7 @@ std::size_t workspace_of(const Attention& op) {
 
 void run(const Attention& op, const OpContext& context) {
   if (op.append != nullptr) run(*op.append, context);
+  if (op.tile_count == 0) return;
   const Kernels& kernels = tiled_kernels(context);
   const Heads& heads = op.cache.heads;
   const bool is_decoding = op.decode_tokens == op.tile_count;

@@ -45,7 +45,7 @@ struct ShortTilesParams {
 };
 
 struct ShortTilesShape {
-  static constexpr int kMaxHeadDim = 128;
+  static constexpr int kMaxHeadDim = ShortTiles::kMaxHeadDim;
   static constexpr int kWarps = 8;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kKeys = ShortTiles::kMaxTokens;

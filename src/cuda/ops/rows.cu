@@ -136,6 +136,7 @@ void launch_list_experts(const Launcher& launch, const Broadcast& broadcast, int
 
 void prepare_rows(const Gpu& gpu) {
   prepare(for_each_kernel<Add>, gpu);
+  prepare(for_each_kernel<GatherChunk<uint4>>, gpu);
   prepare(for_each_kernel<GatherElement<std::uint16_t>>, gpu);
   prepare(for_each_kernel<GatherElement<std::uint32_t>>, gpu);
 }

@@ -28,8 +28,9 @@ Mixer make_mixer(const DeltaNetSpec& spec, const LayerTensors& tensors, Device d
 struct Decoder::Workspace {
   Workspace(const ModelSpec& spec, const Forward& pass) : arena(pass.context.workspace) {
     const std::int64_t streams = std::int64_t{pass.batch.tokens} * spec.streams;
-    residual.values =
-        pass.hidden != nullptr ? pass.hidden : arena.take<float>(streams * spec.hidden_size);
+    residual.values = pass.hidden != nullptr && !pass.only_appends
+                          ? pass.hidden
+                          : arena.take<float>(streams * spec.hidden_size);
     if (spec.low_rank > 0) residual.injections = arena.take<float>(streams);
     residual.squares =
         arena.take<float>(DeferredNorm::kMaxTokens * spec.hidden_size / DeferredNorm::kRunColumns);
@@ -64,7 +65,7 @@ Decoder::Decoder(const Loader& loader, const Decoder& model)
       quantizes_activations_(model.quantizes_activations_),
       embedding_(model.embedding_),
       embedding_memory_(model.embedding_memory_),
-      head_(model.head_) {
+      lm_head_(model.lm_head_) {
   check_room("the model's MTP head", loader.estimate_bytes(), device_);
   mtp_input_.emplace(loader.mtp_input(), device_);
   load_layers(loader, {});
@@ -108,7 +109,7 @@ void Decoder::load_embedding_and_head(const Loader& loader) {
   const SlotContents head{loader.head().value_or(table)};
   if (head[0].spec.has_bias && spec_.logit_scale != 1)
     refuse("lm_head.bias has no place in a model that scales its logits");
-  head_ = pack({&head, 1}, {.device = device_});
+  lm_head_ = pack({&head, 1}, {.device = device_});
 }
 
 template <class Visit>
@@ -122,14 +123,14 @@ void Decoder::for_each_part(const Visit& visit) const {
 }
 
 std::size_t Decoder::weight_bytes() const {
-  std::size_t bytes = embedding_bytes_ + head_.bytes;
+  std::size_t bytes = embedding_bytes_ + lm_head_.bytes;
   for_each_part([&](const auto& part) { bytes += part.weights().bytes(); });
   for (const DecoderLayer& layer : layers_) bytes += layer.feed_forward.weight_bytes();
   return bytes;
 }
 
 std::size_t Decoder::token_bytes() const {
-  std::size_t bytes = head_.matrices.front().spec.expert_bytes();
+  std::size_t bytes = lm_head_.matrices.front().spec.expert_bytes();
   for_each_part([&](const auto& part) { bytes += part.weights().token_bytes(); });
   for (const DecoderLayer& layer : layers_) bytes += layer.feed_forward.token_bytes();
   return bytes;
@@ -190,7 +191,8 @@ void Decoder::trace(std::int64_t tokens, const Options& options) const {
 
 std::size_t Decoder::workspace_bytes(const Forward& pass) const {
   const int tokens = pass.batch.tokens;
-  std::size_t bytes = gemm_workspace_bytes(pass.backend, {head_.matrices.front(), tokens, dtype_});
+  std::size_t bytes =
+      gemm_workspace_bytes(pass.backend, {lm_head_.matrices.front(), tokens, dtype_});
   for_each_part([&](const auto& part) { bytes = std::max(bytes, part.workspace_bytes(pass)); });
   for (const DecoderLayer& layer : layers_)
     bytes = std::max(bytes, layer.feed_forward.explain(pass, tokens).first.workspace_bytes);
@@ -252,7 +254,7 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   const std::byte* ngrams = batch.ngrams;
   const auto count = static_cast<int>(layers_.size());
   const auto first_weights = [&](int index) {
-    if (index == count) return &head_.matrices.front();
+    if (index == count) return &lm_head_.matrices.front();
     return std::visit([](const auto& mixer) { return &mixer.weights().linear(0).first(); },
                       layers_[index].mixer);
   };
@@ -275,7 +277,7 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
           mixer.forward(parts, mixer.take_state(parts, states), residual, first_weights(index + 1));
         },
         layer.mixer);
-    if (mtp_input_ && batch.logit_count == 0) return;  // Its keys and values were all it was for.
+    if (pass.only_appends) return;
 
     pass.begin(Stage::kRouter, index);
     connect(parts, 2 * index + 1, residual);
@@ -285,7 +287,7 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   const void* x = finish_residual(parts, residual);
   if (batch.logit_count == 0) return;
   run_gemm(pass.backend,
-           {head_.matrices.front(), batch.logit_count, dtype_, x, logits, DType::kFloat32},
+           {lm_head_.matrices.front(), batch.logit_count, dtype_, x, logits, DType::kFloat32},
            parts.context);
   if (spec_.logit_cap > 0)
     parts.run(SoftCap{std::int64_t{batch.logit_count} * spec_.vocab_size, spec_.logit_cap, logits});

@@ -9,7 +9,7 @@
 // the next.
 //
 // A model's multi-token prediction (MTP) head is a decoder too, of one layer. It shares the model's
-// embedding and head, and its input also has the hidden states that the last pass has left.
+// embedding and LM head, and its input also has the hidden states that the last pass has left.
 
 #include <cstddef>
 #include <optional>
@@ -102,7 +102,7 @@ class Decoder {
   std::optional<MtpInput> mtp_input_;
   std::vector<DecoderLayer> layers_;
   std::vector<Connection> connections_;
-  PackedBuffer head_;
+  PackedBuffer lm_head_;
 };
 
 /// Refuses `bytes` that the device does not have, for `what`.

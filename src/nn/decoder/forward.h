@@ -68,6 +68,7 @@ struct Batch {
   int sequences = 0;
   int tile_count = 0;
   int decode_tokens = 0;  ///< sequences with one new token, ahead of any with more
+  int token_tiles = 0;    ///< the first tokens, at least those, that have a query tile each
   int logit_count = 0;
   ShortTiles short_tiles = {};
   int* ids = nullptr;
@@ -109,6 +110,8 @@ struct Forward {
   /// [token][stream][hidden], or null. The pass leaves its last hidden states here. An MTP head
   /// first reads those of the pass before.
   float* hidden = nullptr;
+  /// Whether the pass is only for an MTP head's keys and values. It leaves `hidden` as it is.
+  bool only_appends = false;
 
   void begin(Observer::Stage stage, int layer) const {
     if (observer != nullptr) observer->begin(stage, layer);

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <set>
+#include <stdexcept>
 #include <utility>
 
 #include "checkpoint/import.h"
@@ -33,7 +35,7 @@ Loader::Loader(const Checkpoint& checkpoint, const ModelOptions& options)
     : checkpoint_(checkpoint),
       body_(first_present(kBodies)),
       embedding_(body_ + std::string(kEmbedding)),
-      head_(first_present(kHeads)),
+      lm_head_(first_present(kHeads)),
       spec_(checkpoint.config(), [&](int layer) {
         const std::string name = feed_forward_name(layer);
         return has(name + ".gate_proj") || has(name + ".down_proj");
@@ -42,11 +44,11 @@ Loader::Loader(const Checkpoint& checkpoint, const ModelOptions& options)
   // Like transformers, it does not tie a head that has weights of its own.
   // safetensors' `save_model` keeps only the head of the two.
   if (checkpoint.config().ties_embeddings()) {
-    if (!has(head_)) head_ = embedding_;
-    if (!has(embedding_)) embedding_ = head_;
+    if (!has(lm_head_)) lm_head_ = embedding_;
+    if (!has(embedding_)) embedding_ = lm_head_;
   }
   checkpoint.check_readable(body_);
-  checkpoint.check_readable(head_);
+  checkpoint.check_readable(lm_head_);
   check_all_known();
   has_shifted_norms_ = has_shifted_norms(checkpoint);
 
@@ -63,13 +65,13 @@ Loader::Loader(const Checkpoint& checkpoint, const ModelOptions& options)
   }
 }
 
-Loader::Loader(const Loader& model, ModelSpec head, MtpPlace place)
+Loader::Loader(const Loader& model, ModelSpec spec, MtpPlace place)
     : checkpoint_(model.checkpoint_),
       body_(model.body_),
       embedding_(model.embedding_),
-      head_(model.head_),
+      lm_head_(model.lm_head_),
       mtp_(std::move(place)),
-      spec_(std::move(head)),
+      spec_(std::move(spec)),
       has_shifted_norms_(model.has_shifted_norms_),
       quantizer_(model.quantizer_) {}
 
@@ -128,30 +130,33 @@ Names Loader::known_modules(int index) const {
 
 void Loader::check_all_known() const {
   const auto count = static_cast<int>(spec_.layers.size());
-  std::set<std::string, std::less<>> known{body_ + std::string(kEmbedding)};
+  Names known{body_ + std::string(kEmbedding)};
   for (int index = 0; index <= count; ++index) {
     if (index < count && !has(layer_name(index))) {
       refuse("{} is missing, though config.json says that there are {} layers", layer_name(index),
              count);
     }
-    if (index < count) known.insert(feed_forward_name(index));
-    for (const std::string& name : known_modules(index)) known.insert(name);
+    if (index < count) known.push_back(feed_forward_name(index));
+    std::ranges::copy(known_modules(index), std::back_inserter(known));
   }
   if (spec_.family.tensors.has_draft_layers) {
     const Json stated = checkpoint_.config().find({"num_nextn_predict_layers", "num_mtp_layers"});
     const int drafts = stated ? stated.integer() : 1;
     for (int index = count; index - count < drafts && has(layer_name(index)); ++index)
-      known.insert(layer_name(index));
+      known.push_back(layer_name(index));
   }
-  for (const auto& [name, rank] : entries_under(checkpoint_.catalog(), body_)) {
+  check_known(body_, known, fmt::format("a {} model of {} layers", spec_.family.name, count));
+}
+
+void Loader::check_known(const std::string& root, const Names& known,
+                         std::string_view owner) const {
+  const std::set<std::string_view> modules(known.begin(), known.end());
+  for (const auto& [name, rank] : entries_under(checkpoint_.catalog(), root)) {
     if (is_leftover(name)) continue;
     std::size_t end = name.size();
-    while (end > body_.size() && !known.contains(name.substr(0, end)))
+    while (end > root.size() && !modules.contains(name.substr(0, end)))
       end = name.rfind('.', end - 1);
-    if (end <= body_.size()) {
-      refuse("{} has no place in a {} model of {} layers", name, spec_.family.name,
-             std::ssize(spec_.layers));
-    }
+    if (end <= root.size()) refuse("{} has no place in {}", name, owner);
   }
 }
 
@@ -160,9 +165,9 @@ TensorRole Loader::role_of(std::string_view tensor) const {
     return tensor.find(part) != std::string_view::npos;
   };
   if (tensor.starts_with(embedding_)) {
-    return head_ == embedding_ ? TensorRole::kTiedEmbedding : TensorRole::kEmbedding;
+    return lm_head_ == embedding_ ? TensorRole::kTiedEmbedding : TensorRole::kEmbedding;
   }
-  if (tensor.starts_with(head_)) return TensorRole::kHead;
+  if (tensor.starts_with(lm_head_)) return TensorRole::kHead;
   if (contains("hyper_connection")) return TensorRole::kResidualGate;
   if (contains(".self_attn.") || contains(".linear_attn.") || contains(".ple."))
     return TensorRole::kAttention;
@@ -176,7 +181,7 @@ TensorRole Loader::role_of(std::string_view tensor) const {
 std::size_t Loader::estimate_bytes() const {
   std::size_t bytes = 0;
   const std::string next_layer = layer_name(static_cast<int>(spec_.layers.size())) + ".";
-  // An MTP head shares the model's embedding and head, though a checkpoint may repeat them.
+  // An MTP head shares the model's embedding and LM head, though a checkpoint may repeat them.
   const auto is_left_out = [&](const std::string& name) {
     const auto contains = [&](std::string_view part) {
       return name.find(part) != std::string::npos;
@@ -184,7 +189,7 @@ std::size_t Loader::estimate_bytes() const {
     if (mtp_) return contains(kEmbedding) || contains(".shared_head.head.");
     return contains(kNgramTable) || name.starts_with(next_layer);
   };
-  for (const std::string& prefix : mtp_ ? Names{mtp_->input} : Names{body_, head_}) {
+  for (const std::string& prefix : mtp_ ? Names{mtp_->input} : Names{body_, lm_head_}) {
     for (const auto& [name, tensor] : entries_under(checkpoint_.tensors(), prefix)) {
       if (is_left_out(name)) continue;
       bytes += quantizer_ && tensor.shape.rank() > 1 ? quantizer_->bytes_of(role_of(name), tensor)
@@ -221,18 +226,35 @@ StoredProjection Loader::embedding() const {
 }
 
 std::optional<StoredProjection> Loader::head() const {
-  if (head_ == embedding_) return std::nullopt;
-  return converted(TensorRole::kHead, head_, matrix(head_, spec_.vocab_size, spec_.hidden_size));
+  if (lm_head_ == embedding_) return std::nullopt;
+  return converted(TensorRole::kHead, lm_head_,
+                   matrix(lm_head_, spec_.vocab_size, spec_.hidden_size));
 }
 
 LayerTensors Loader::layer(int index) const {
   return {*this, owner_name(index), spec_.tensors(index)};
 }
 
+const Loader::MtpPlace& Loader::mtp_place() const {
+  if (!mtp_) throw std::logic_error("this loader is not an MTP head's");
+  return *mtp_;
+}
+
 LayerTensors Loader::mtp_input() const {
-  const MtpPlace place = mtp_.value_or(MtpPlace{});
+  const MtpPlace& place = mtp_place();
+  const std::vector<TensorSpec> specs = spec_.mtp_input_tensors(place.names);
+  // A checkpoint may repeat the embedding and the LM head, and have further MTP layers.
+  Names own{"embed_tokens", "shared_head.head", "shared_head_head"};
+  for (int layer = 1; has(fmt::format("{}.layers.{}", place.input, layer)); ++layer)
+    own.push_back(fmt::format("layers.{}", layer));
+  std::ranges::transform(specs, std::back_inserter(own), &TensorSpec::name);
+  if (!has(feed_forward_name(0))) refuse("{} is missing", feed_forward_name(0));
   checkpoint_.check_readable(place.input);
-  return {*this, place.input, spec_.mtp_input_tensors(place.names)};
+  check_known(
+      place.input,
+      under(place.input, own) + known_modules(0) + known_modules(1) + Names{feed_forward_name(0)},
+      "an MTP head");
+  return {*this, place.input, specs};
 }
 
 float Loader::norm_offset(std::string_view name) const {

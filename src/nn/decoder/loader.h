@@ -45,9 +45,11 @@ class Loader {
   /// The layer after the last has the tensors that lead to the head.
   [[nodiscard]] LayerTensors layer(int index) const;
   [[nodiscard]] StoredFeedForward feed_forward(int index) const;
-  /// Returns the module that has all of an MTP head's tensors.
-  [[nodiscard]] std::string mtp_module() const { return mtp_ ? mtp_->input : ""; }
-  /// Returns an MTP head's `ModelSpec::mtp_input_tensors`.
+
+  // These two are for the loader of an MTP head.
+  /// Returns the module that has all of its tensors.
+  [[nodiscard]] const std::string& mtp_module() const { return mtp_place().input; }
+  /// Returns its `ModelSpec::mtp_input_tensors`. Refuses a tensor for which it has no place.
   [[nodiscard]] LayerTensors mtp_input() const;
 
  private:
@@ -59,7 +61,7 @@ class Loader {
     std::string input, layer, output;
   };
 
-  Loader(const Loader& model, ModelSpec head, MtpPlace place);
+  Loader(const Loader& model, ModelSpec spec, MtpPlace place);
 
   [[nodiscard]] bool has(std::string_view prefix) const;
   [[nodiscard]] std::string first_present(std::span<const char* const> names) const;
@@ -69,6 +71,9 @@ class Loader {
   [[nodiscard]] std::string feed_forward_name(int index) const;
   [[nodiscard]] Names known_modules(int index) const;
   void check_all_known() const;
+  /// Refuses a tensor under `root` that is in none of the `known` modules of `owner`.
+  void check_known(const std::string& root, const Names& known, std::string_view owner) const;
+  [[nodiscard]] const MtpPlace& mtp_place() const;
   /// Returns what has to be added to the stored weights of the norm `name`.
   [[nodiscard]] float norm_offset(std::string_view name) const;
 
@@ -84,9 +89,9 @@ class Loader {
   [[nodiscard]] TensorRole role_of(std::string_view tensor) const;
 
   const Checkpoint& checkpoint_;
-  std::string body_;              ///< what holds the embedding, the layers and the final norm
-  std::string embedding_, head_;  ///< the same name where they are tied
-  std::optional<MtpPlace> mtp_;   ///< unless this loads the model itself
+  std::string body_;                 ///< what holds the embedding, the layers and the final norm
+  std::string embedding_, lm_head_;  ///< the same name where they are tied
+  std::optional<MtpPlace> mtp_;      ///< unless this loads the model itself
   ModelSpec spec_;
   bool has_shifted_norms_ = false;
   std::optional<Quantizer> quantizer_;

@@ -141,23 +141,28 @@ void SelfAttention::forward(const Forward& pass, const State& state, const Resid
     rest.run(IndexAppend{select.index, pass.dtype, columns(values + spec_.kv_size()),
                          weights_.array(kIndexQNorm), weights_.array(kIndexKNorm), epsilon_,
                          pass.ropes[spec_.rope], state.partial_means});
-    rest.run(select);
+    if (!pass.only_appends) rest.run(select);
     selection = select.result();
   }
-  rest.run(Attention{.cache = cache,
-                     .window = spec_.window,
-                     .scale = spec_.scale,
-                     .sinks = weights_.array(kSinks),
-                     .tile_count = batch.tile_count,
-                     .decode_tokens = batch.decode_tokens,
-                     .tiles = paging.tiles,
-                     .pages = batch.page_tables,
-                     .queries = workspace.queries,
-                     .y = workspace.y,
-                     .gates = spec_.has_output_gate ? columns(spec_.heads.head_dim) : Strided{},
-                     .selection = selection,
-                     .short_tiles = batch.short_tiles,
-                     .append = &append});
+  if (pass.only_appends) {
+    rest.run(Attention{.cache = cache, .append = &append});
+    return;
+  }
+  rest.run(Attention{
+      .cache = cache,
+      .window = spec_.window,
+      .scale = spec_.scale,
+      .sinks = weights_.array(kSinks),
+      .tile_count = batch.tile_count,
+      .decode_tokens = batch.token_tiles,
+      .tiles = paging.tiles,
+      .pages = batch.page_tables,
+      .queries = workspace.queries,
+      .y = workspace.y,
+      .gates = spec_.has_output_gate ? columns(spec_.heads.head_dim) : Strided{},
+      .selection = selection,
+      .short_tiles = batch.token_tiles > batch.decode_tokens ? ShortTiles{} : batch.short_tiles,
+      .append = &append});
   output.forward(rest, workspace.y, residual.y, next, {.output = residual.norms.output});
 }
 
