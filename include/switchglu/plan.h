@@ -41,6 +41,7 @@ struct Options {
   /// SWITCHGLU_DRAFT_COST: the time of a drafted token, in percent of a plain token's. Only models
   /// heed it. Unset, it is estimated for the device and the batch.
   std::optional<std::int64_t> draft_cost = {};
+  bool mtp = true;  ///< SWITCHGLU_MTP. Without it, every model drafts by prompt lookup.
   /// SWITCHGLU_EXPERT_CACHE: a model that loads with this keeps its experts in host memory even if
   /// they fit, and caches at most this percentage of them.
   std::optional<std::int64_t> expert_cache = {};

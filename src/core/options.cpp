@@ -62,6 +62,7 @@ Options Options::from_environment() {
           .profile = read_switch("SWITCHGLU_PROFILE", false),
           .wgmma = read_switch("SWITCHGLU_WGMMA", true),
           .draft_cost = read_count("SWITCHGLU_DRAFT_COST"),
+          .mtp = read_switch("SWITCHGLU_MTP", true),
           .expert_cache = read_count("SWITCHGLU_EXPERT_CACHE"),
           .fetch_cost = read_count("SWITCHGLU_FETCH_COST")};
 }

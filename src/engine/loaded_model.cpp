@@ -68,8 +68,13 @@ const nn::Decoder* LoadedModel::mtp_head() const {
   const std::scoped_lock lock(mutex_);
   if (unread_head_) {
     const UnreadHead& head = *unread_head_;
-    mtp_head_.emplace(
-        head.checkpoint->read_consistently([&] { return load_mtp_head(head.loader); }));
+    try {
+      mtp_head_.emplace(
+          head.checkpoint->read_consistently([&] { return load_mtp_head(head.loader); }));
+    } catch (const InvalidInput& refusal) {
+      refuse("the MTP head cannot be loaded: {}. SWITCHGLU_MTP=0 drafts by prompt lookup instead",
+             refusal.what());
+    }
     unread_head_.reset();
   }
   return mtp_head_ ? &*mtp_head_ : nullptr;

@@ -38,6 +38,7 @@ class Source:
     act_bits: int | None = None
     gpu_memory: str | None = None
     with_mtp_head: bool = False  # for a seeded model
+    layers: int | None = None  # for a seeded model, in the place of its own number
 
     def load(self) -> _core.Model:
         if not is_random_model(self.name):
@@ -49,7 +50,8 @@ class Source:
         dtype = None if self.dtype is None else self.dtype.value
         experts = (self.mode or SHAPES[name].mode, self.bits or 0, self.group_size or 0)
         head = {"mtp_num_hidden_layers": int(self.with_mtp_head)}
-        config = json.dumps(MODELS[name] | head | {"quantization": {"mode": experts[0]}})
+        depth = {} if self.layers is None else {"num_hidden_layers": self.layers}
+        config = json.dumps(MODELS[name] | head | depth | {"quantization": {"mode": experts[0]}})
         # gpt-oss is published with all but its experts in bfloat16.
         others = ("none", 0, 0) if name == "gpt-oss-20b" else experts
         with models.loading() as progress:
@@ -216,7 +218,7 @@ def _step(batcher: _core.Batcher) -> list[int]:
 def _expert_cache(batcher: _core.Batcher) -> dict[str, int] | None:
     names = ("experts", "slots", "bytes", "hits", "fetched", "on_cpu")
     cache = batcher.expert_cache()
-    return cache and {name: getattr(cache, name) for name in names}
+    return None if cache is None else {name: getattr(cache, name) for name in names}
 
 
 def _spread(rates: list[float]) -> dict[str, float] | None:

@@ -9,7 +9,7 @@
 // the next.
 //
 // A model's multi-token prediction (MTP) head is a decoder too, of one layer. It shares the model's
-// embedding and head, and its input also has the hidden states that the last pass has left.
+// embedding and LM head, and its input also has the hidden states that the last pass has left.
 
 #include <cstddef>
 #include <optional>
@@ -109,7 +109,7 @@ class Decoder {
   std::vector<DecoderLayer> layers_;
   std::vector<const HostExperts*> host_experts_;
   std::vector<Connection> connections_;
-  PackedBuffer head_;
+  PackedBuffer lm_head_;
 };
 
 }  // namespace switchglu::nn
