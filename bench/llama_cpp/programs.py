@@ -53,6 +53,22 @@ class LlamaCpp:
             runs[" ".join([*variables, own])] = row["samples_ts"]
         return runs
 
+    def time_alone(
+        self, settings: str, prompt: int, new_tokens: int
+    ) -> tuple[list[float], list[float]]:
+        """Returns one stream's rates of decoding and of prefill, from one load of the model.
+
+        llama-bench lacks some of the options that place experts, so this takes the other program.
+        """
+        turns, longest = 1 + self._runs, self._job.prefill
+        lengths = ",".join(map(str, [prompt] * turns + [longest] * turns))
+        options = f"-npp {lengths} -ntg {new_tokens} -npl 1 -c {longest + new_tokens}"
+        program = self._program.with_name(BATCHED_BENCH)
+        rows = self._run(program, f"{settings} {options} --output-format jsonl")
+        return [row["speed_tg"] for row in rows[1:turns]], [
+            row["speed_pp"] for row in rows[turns + 1 :]
+        ]
+
     def _time_batch(self, streams: int, settings: str) -> list[float]:
         """The program times each length once, so a short one warms up and the others repeat."""
         new_tokens = self._job.new_tokens

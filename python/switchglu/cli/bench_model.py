@@ -53,7 +53,7 @@ class Source:
         depth = {} if self.layers is None else {"num_hidden_layers": self.layers}
         config = json.dumps(MODELS[name] | head | depth | {"quantization": {"mode": experts[0]}})
         # gpt-oss is published with all but its experts in bfloat16.
-        others = ("none", 0, 0) if name == "gpt-oss-20b" else experts
+        others = ("none", 0, 0) if name.startswith("gpt-oss") else experts
         with models.loading() as progress:
             return _core.Model.of_seed(
                 config,

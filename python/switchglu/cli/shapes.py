@@ -27,6 +27,7 @@ SHAPES = {
     "glm-4.5-air": Shape(4096, 1408, 128, 8),
     "minimax-m2": Shape(3072, 1536, 256, 8),
     "gpt-oss-20b": Shape(2880, 2880, 32, 4, mode="mxfp4", bias=True, activation="clipped_swiglu"),
+    "gpt-oss-120b": Shape(2880, 2880, 128, 4, mode="mxfp4", bias=True, activation="clipped_swiglu"),
     "mixtral-8x7b": Shape(4096, 14336, 8, 2),
     "qwen1.5-moe": Shape(2048, 1408, 60, 4),
     "deepseek-v3": Shape(7168, 2048, 256, 8),
@@ -71,6 +72,8 @@ MODELS = {
     DEFAULT_SHAPE: _config(DEFAULT_SHAPE, "qwen3_moe", 48, (32, 4, 128), 151936)
     | {"norm_topk_prob": True},
     "gpt-oss-20b": _config("gpt-oss-20b", "gpt_oss", 24, (64, 8, 64), 201088)
+    | {"rope_scaling": _YARN},
+    "gpt-oss-120b": _config("gpt-oss-120b", "gpt_oss", 36, (64, 8, 64), 201088)
     | {"rope_scaling": _YARN},
     "mixtral-8x7b": _config("mixtral-8x7b", "mixtral", 32, (32, 8, 128), 32000),
     "qwen1.5-moe": _config("qwen1.5-moe", "qwen2_moe", 24, (16, 16, 128), 151936)

@@ -1,0 +1,1 @@
+"""Benchmarks of a model whose experts are in host memory."""
