@@ -143,8 +143,10 @@ class RandomWeights {
   void add_moe(const std::string& layer) {
     weights_.add_alias(layer, kEach);
     const std::string router = join_name(layer, tensors_.router);
-    add_matrix(router, floats_,
-               {experts_, model_.hidden_size, settings_.has_bias(tensors_.router)});
+    add_matrix(router, floats_, {experts_, model_.hidden_size});
+    // A random bias would favour some experts.
+    if (settings_.has_bias(tensors_.router))
+      add_values(router + ".bias", std::vector<float>(experts_));
     if (tensors_.has_selection_bias)
       weights_.add_copy(join_name(layer, tensors_.selection_bias), DType::kFloat32, {experts_},
                         std::vector<float>(experts_).data());
