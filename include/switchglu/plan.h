@@ -42,6 +42,9 @@ struct Options {
   /// heed it. Unset, it is estimated for the device and the batch.
   std::optional<std::int64_t> draft_cost = {};
   bool mtp = true;  ///< SWITCHGLU_MTP. Without it, every model drafts by prompt lookup.
+  /// SWITCHGLU_RUN_AHEAD: whether a decoding step starts the next one's forward pass. Unset, it
+  /// does on a GPU.
+  std::optional<bool> runs_ahead = {};
   /// SWITCHGLU_EXPERT_CACHE: a model that loads with this keeps its experts in host memory even if
   /// they fit, and caches at most this percentage of them.
   std::optional<std::int64_t> expert_cache = {};

@@ -27,9 +27,9 @@ bool has_variables() {
   return false;
 }
 
-bool read_switch(const char* name, bool fallback) {
+std::optional<bool> read_switch(const char* name) {
   const std::string_view text = variable(name);
-  if (text.empty()) return fallback;
+  if (text.empty()) return std::nullopt;
   if (text != "0" && text != "1") refuse("{} is '{}': expected 0 or 1", name, text);
   return text == "1";
 }
@@ -55,14 +55,15 @@ std::optional<Isa> read_isa(const char* name) {
 
 Options Options::from_environment() {
   if (!has_variables()) return {};
-  return {.fused = read_switch("SWITCHGLU_FUSED", true),
+  return {.fused = read_switch("SWITCHGLU_FUSED").value_or(true),
           .fused_max_dff = read_count("SWITCHGLU_FUSED_MAX_DFF"),
           .max_isa = read_isa("SWITCHGLU_ISA"),
-          .trace = read_switch("SWITCHGLU_TRACE", false),
-          .profile = read_switch("SWITCHGLU_PROFILE", false),
-          .wgmma = read_switch("SWITCHGLU_WGMMA", true),
+          .trace = read_switch("SWITCHGLU_TRACE").value_or(false),
+          .profile = read_switch("SWITCHGLU_PROFILE").value_or(false),
+          .wgmma = read_switch("SWITCHGLU_WGMMA").value_or(true),
           .draft_cost = read_count("SWITCHGLU_DRAFT_COST"),
-          .mtp = read_switch("SWITCHGLU_MTP", true),
+          .mtp = read_switch("SWITCHGLU_MTP").value_or(true),
+          .runs_ahead = read_switch("SWITCHGLU_RUN_AHEAD"),
           .expert_cache = read_count("SWITCHGLU_EXPERT_CACHE"),
           .fetch_cost = read_count("SWITCHGLU_FETCH_COST")};
 }

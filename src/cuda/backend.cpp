@@ -70,6 +70,11 @@ class CudaStream final : public Stream {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copying");
   }
 
+  void clear(void* memory, std::size_t bytes) override {
+    const DeviceScope scope(device_);
+    check(cudaMemsetAsync(memory, 0, bytes, stream_.get()), "clearing");
+  }
+
   void synchronize() override {
     const DeviceScope scope(device_);
     check(cudaStreamSynchronize(stream_.get()), "running a model");

@@ -175,7 +175,7 @@ std::vector<float> Model::draft_logits(std::span<const int> prompt, const Option
                         .position = position,
                         .allocation = &allocation,
                         .sequence = prompt.first(position + count)};
-    runner.run({&chunk, 1});
+    runner.run({{chunk}});
     chunk.ids = prompt.subspan(position + 1, count);
     chunk.first_scored = length - 1;
     chunk.scored = position + count == length ? 1 : 0;
@@ -253,7 +253,7 @@ std::vector<float> LogitReader::next() {
                               .scored = std::max(end - std::max(start, state.position), 0),
                               .sequence = sequence};
     state.cache.begin_step(state.allocation, end);
-    state.runner.run({&chunk, 1});
+    state.runner.run({{chunk}});
     state.cache.end_step(state.allocation, end);
     state.position = end;
     const std::vector<float> more = state.runner.logits(chunk.scored);
@@ -339,13 +339,12 @@ std::vector<Batcher::Output> Batcher::step() {
   state_->details.clear();
   if (state_->failure) std::rethrow_exception(std::exchange(state_->failure, nullptr));
   std::unique_lock lock(state_->mutex);
-  const std::vector<engine::Chunk> chunks = state_->scheduler.schedule();
-  if (chunks.empty()) return {};
-  const std::vector<engine::CacheCopy> copies = state_->scheduler.take_copies();
+  const engine::StepPlan plan = state_->scheduler.schedule();
+  if (plan.chunks.empty()) return {};
   lock.unlock();
   engine::ModelRunner::Results results;
   try {
-    results = state_->runner.run(chunks, copies);
+    results = state_->runner.run(plan);
   } catch (...) {
     lock.lock();
     state_->scheduler.restart();
@@ -353,7 +352,7 @@ std::vector<Batcher::Output> Batcher::step() {
   }
   lock.lock();
   state_->profile = state_->runner.profile();
-  std::vector<Output> outputs = state_->scheduler.advance(chunks, results, state_->details);
+  std::vector<Output> outputs = state_->scheduler.advance(plan, results, state_->details);
 
   if (std::vector<engine::MtpTask> tasks = state_->scheduler.take_mtp_tasks(); !tasks.empty()) {
     lock.unlock();

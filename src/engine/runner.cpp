@@ -34,6 +34,13 @@ bool splits_short_tiles(const ModelSpec& model, const Capacity& capacity) {
          });
 }
 
+/// Drafts, n-grams and the CPU's experts all need the host before the next forward pass.
+bool can_run_ahead(const LoadedModel& model, const Capacity& capacity, const Options& options) {
+  const nn::Decoder& decoder = model.decoder();
+  return options.runs_ahead.value_or(decoder.device() != Device::cpu()) && !options.profile &&
+         capacity.drafts == 0 && decoder.ngram_bytes() == 0 && !model.offloads();
+}
+
 Step::Size largest_step_of(const LoadedModel& model, const Capacity& capacity) {
   const nn::Decoder& decoder = model.decoder();
   const GenerationConfig& config = model.defaults();
@@ -115,6 +122,7 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
       mtp_head_(mtp_head_for(model, capacity)),
       options_(options),
       splits_short_tiles_(splits_short_tiles(decoder_.spec(), capacity)),
+      may_run_ahead_(can_run_ahead(model, capacity, options)),
       largest_(largest_step_of(model, capacity)),
       shape_(shape_for(decoder_, capacity)),
       cache_bytes_(cache_bytes(model, capacity)),
@@ -133,7 +141,9 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
                decoder_.lay_out_cache(cache_.get(), shape_, &state_arrays_);
   if (mtp_head_ != nullptr) mtp_head_->lay_out_cache(mtp_cache_, shape_, &state_arrays_);
   stream_ = backend_for(device).make_stream();
-  host_step_ = stream_->allocate_pinned(scratch_.step_bytes);
+  stream_->clear(cache_.get(), cache_bytes_);
+  has_sampled_ = backend_for(device).make_event();
+  host_step_ = stream_->allocate_pinned((may_run_ahead_ ? 2 : 1) * scratch_.step_bytes);
   sampled_ = stream_->allocate_pinned(largest_.samples * sizeof(int));
   if (largest_.has_log_probs)
     log_probs_ = stream_->allocate_pinned(largest_.batch.logit_count * sizeof(LogProbs::Result));
@@ -157,7 +167,6 @@ void ModelRunner::make_expert_cache(const LoadedModel& model, double max_share) 
   expert_cache_ = std::make_unique<nn::ExpertCache>(layers, slots, true, options_);
   taken_.push_back(
       model.memory().count(expert_cache_->bytes() - nn::ExpertCache::fixed_bytes(layers, true)));
-  step_end_ = backend_for(decoder_.device()).make_event();
 }
 
 std::size_t ModelRunner::cache_bytes(const LoadedModel& model, const Capacity& capacity) {
@@ -206,7 +215,13 @@ void ModelRunner::enqueue(const nn::Decoder& decoder, const Step& step) {
   const bool is_profiled = profiler_ && !decoder.is_mtp_head();
   if (is_profiled) pass.observer = &*profiler_;
   decoder.forward(pass, decoder.is_mtp_head() ? mtp_cache_ : cache_.get(), scratch_.logits);
+  enqueue_sampling(step);
+  if (is_profiled) profiler_->end();
+}
 
+void ModelRunner::enqueue_sampling(const Step& step) {
+  nn::Forward pass = decoder_.begin_pass(step.batch, shape_, stream_->handle(), options_);
+  pass.context.workspace = scratch_.workspace;
   const int samples = step.size.samples;
   const int vocabulary = decoder_.spec().vocab_size;
   auto* sampled = static_cast<int*>(sampled_.get());
@@ -226,7 +241,6 @@ void ModelRunner::enqueue(const nn::Decoder& decoder, const Step& step) {
                       .rows = step.log_probs,
                       .results = static_cast<LogProbs::Result*>(log_probs_.get())});
   }
-  if (is_profiled) profiler_->end();
 }
 
 void ModelRunner::launch(const nn::Decoder& decoder, const Step& step) {
@@ -255,40 +269,60 @@ void ModelRunner::launch_with_host(const Step& step) {
     failure = std::current_exception();  // What has been enqueued may still need the host.
   }
   expert_cache_->end_step();
-  step_end_->record(stream_->handle());
-  step_end_->wait();
+  has_sampled_->record(stream_->handle());
+  has_sampled_->wait();
   channel.listen(false);
   if (failure) std::rethrow_exception(failure);
   channel.check();
 }
 
-ModelRunner::Results ModelRunner::run(std::span<const Chunk> chunks,
-                                      std::span<const CacheCopy> copies) {
-  for (const CacheCopy& each : copies) copy(each);
+Step ModelRunner::upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, int buffer) {
   const Step::Size size = Step::Size::of(chunks, splits_short_tiles_);
+  void* on_host = static_cast<std::byte*>(host_step_.get()) + buffer * scratch_.step_bytes;
+  extend_cos_sin(chunks);
+  const Step step(scratch_.step, size, decoder);
+  Step(on_host, size, decoder).fill(chunks, decoder);
+  stream_->copy(scratch_.step, on_host, step.bytes);
+  return step;
+}
+
+/// It returns once the step before has sampled, and both steps' uploads have left the host.
+void ModelRunner::run_ahead(std::span<const Chunk> chunks) {
+  Step step = upload(decoder_, chunks, 1);
+  step.batch.ids = static_cast<int*>(sampled_.get());
+  has_sampled_->record(stream_->handle());
+  // No other step of the model replays a graph without samples.
+  Stream::Work& replay =
+      graphs_[{step.batch.short_tiles, step.batch.tokens, 0, false, false, false, false}];
+  if (!replay) replay = stream_->capture([this, step] { enqueue(decoder_, step); });
+  replay();
+  has_sampled_->wait();
+}
+
+ModelRunner::Results ModelRunner::run(const StepPlan& plan) {
+  for (const CacheCopy& each : plan.copies) copy(each);
+  const Step step = upload(decoder_, plan.chunks);
   // Planning is pure, so these are also the plans that a graph holds.
-  if (options_.trace) decoder_.trace(size.batch.tokens, options_);
-  const Results results = run(decoder_, chunks, size);
-  if (profiler_) profiler_->collect(size, profile_);
-  return results;
+  if (options_.trace) decoder_.trace(step.batch.tokens, options_);
+  if (expert_cache_) {
+    launch_with_host(step);
+  } else {
+    plan.only_samples ? enqueue_sampling(step) : launch(decoder_, step);
+    plan.ahead.empty() ? stream_->synchronize() : run_ahead(plan.ahead);
+  }
+  if (profiler_) profiler_->collect(step.size, profile_);
+  return results_of(step);
 }
 
 ModelRunner::Results ModelRunner::run_mtp_head(std::span<const Chunk> chunks) {
-  return run(*mtp_head_, chunks, Step::Size::of(chunks, splits_short_tiles_));
+  const Step step = upload(*mtp_head_, chunks);
+  launch(*mtp_head_, step);
+  stream_->synchronize();
+  return results_of(step);
 }
 
-ModelRunner::Results ModelRunner::run(const nn::Decoder& decoder, std::span<const Chunk> chunks,
-                                      const Step::Size& size) {
-  extend_cos_sin(chunks);
-  const Step step(scratch_.step, size, decoder);
-  Step(host_step_.get(), size, decoder).fill(chunks, decoder);
-  stream_->copy(scratch_.step, host_step_.get(), step.bytes);
-  if (decoder.host_experts().empty()) {
-    launch(decoder, step);
-    stream_->synchronize();
-  } else {
-    launch_with_host(step);
-  }
+ModelRunner::Results ModelRunner::results_of(const Step& step) const {
+  const Step::Size& size = step.size;
   return {std::span(static_cast<const int*>(sampled_.get()), size.samples),
           std::span(static_cast<const LogProbs::Result*>(log_probs_.get()),
                     size.has_log_probs ? size.batch.logit_count : 0)};

@@ -32,9 +32,8 @@ class ModelRunner {
     std::span<const LogProbs::Result> log_probs;  ///< one for each row of logits, or none
   };
 
-  /// Makes the `copies`, and then runs the chunks. They are of different sequences, and together
-  /// no larger than `largest_step`.
-  Results run(std::span<const Chunk> chunks, std::span<const CacheCopy> copies = {});
+  /// The chunks are of different sequences, and together no larger than `largest_step`.
+  Results run(const StepPlan& plan);
   /// Runs the MTP head, on the hidden states that the model or the head itself has last left. The
   /// head keeps its keys and values in the same pages as the model.
   Results run_mtp_head(std::span<const Chunk> chunks);
@@ -47,6 +46,7 @@ class ModelRunner {
   [[nodiscard]] const Options& options() const { return options_; }
   /// Returns null unless the experts are in host memory.
   [[nodiscard]] const nn::ExpertCache* expert_cache() const { return expert_cache_.get(); }
+  [[nodiscard]] bool may_run_ahead() const { return may_run_ahead_; }
   [[nodiscard]] int step_tokens() const { return largest_.batch.tokens; }
   [[nodiscard]] const Step::Size& largest_step() const { return largest_; }
   [[nodiscard]] int max_length() const { return shape_.max_length; }
@@ -84,15 +84,21 @@ class ModelRunner {
   void make_expert_cache(const LoadedModel& model, double max_share);
   void extend_cos_sin(std::span<const Chunk> chunks);
   void copy(const CacheCopy& copy);
-  Results run(const nn::Decoder& decoder, std::span<const Chunk> chunks, const Step::Size& size);
+  /// Lays the chunks out in pinned memory, of which there are two buffers, and enqueues their
+  /// upload.
+  Step upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, int buffer = 0);
+  void run_ahead(std::span<const Chunk> chunks);
+  [[nodiscard]] Results results_of(const Step& step) const;
   void launch(const nn::Decoder& decoder, const Step& step);
   void launch_with_host(const Step& step);
   void enqueue(const nn::Decoder& decoder, const Step& step);
+  void enqueue_sampling(const Step& step);
 
   const nn::Decoder& decoder_;
   const nn::Decoder* mtp_head_;
   Options options_;
   bool splits_short_tiles_;
+  bool may_run_ahead_;
   Step::Size largest_;
   nn::CacheShape shape_;
   std::size_t cache_bytes_;
@@ -104,7 +110,7 @@ class ModelRunner {
   std::unique_ptr<Stream> stream_;
   std::shared_ptr<void> host_step_, sampled_, log_probs_;  ///< pinned
   std::unique_ptr<nn::ExpertCache> expert_cache_;
-  std::unique_ptr<Event> step_end_;
+  std::unique_ptr<Event> has_sampled_;
   std::optional<Profiler> profiler_;
   Profile profile_;
   int cos_sin_positions_ = 0;  ///< that the tables hold so far

@@ -99,6 +99,11 @@ SamplingParams SamplingState::params(int ahead) const {
   return next;
 }
 
+int SamplingState::most_penalty_words() const {
+  const std::size_t suppressed = config_->suppress_tokens.size() + config_->eos_ids.size();
+  return Penalty{.repeated = repeated_, .biased = biased_}.words() + static_cast<int>(suppressed);
+}
+
 void SamplingState::update_mask() {
   const int new_tokens = length_ - prompt_length_;
   suppressed_ = config_->suppress_tokens;

@@ -71,6 +71,8 @@ class SamplingState {
   [[nodiscard]] Penalty penalty() const {
     return {repetition_penalty_, repeated_, biased_, suppressed_, allowed_};
   }
+  /// Returns the size of that without a mask, and with all that a later token may have suppressed.
+  [[nodiscard]] int most_penalty_words() const;
 
  private:
   void update_bias(int token);

@@ -1,11 +1,15 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 namespace switchglu::engine {
 
 namespace {
+
+/// It stands in for an id that the device does not read.
+constexpr std::array kAnyId{0};
 
 Batcher::Finish finish_of(const Sequence& sequence) {
   using enum Batcher::Finish;
@@ -80,6 +84,8 @@ int Scheduler::pages_held(std::span<const int> further) const {
 
 void Scheduler::leave_cache(Sequence& sequence) {
   take_back_draft(sequence, 0);
+  if (std::exchange(sequence.is_ahead, false))
+    allocator_.end_step(sequence.allocation, ++sequence.cached);
   prefixes_.keep(sequence.first(std::exchange(sequence.cached, 0)),
                  std::exchange(sequence.allocation, {}));
 }
@@ -96,6 +102,7 @@ void Scheduler::retire() {
 
 void Scheduler::restart() {
   retire();
+  ahead_.clear();
   for (Sequence& sequence : running_) leave_cache(sequence);
   running_.remove_if([](const Sequence& sequence) { return sequence.is_cancelled; });
   waiting_.splice(waiting_.begin(), running_);
@@ -305,16 +312,74 @@ int Scheduler::settle_draft(Sequence& sequence, std::span<const int> sampled,
   return accepted + 1;
 }
 
-std::vector<Chunk> Scheduler::schedule() {
+StepPlan Scheduler::schedule() {
   running_.remove_if([&](Sequence& sequence) {
     if (sequence.is_cancelled) leave_cache(sequence);
     return sequence.is_cancelled;
   });
+  scheduled_.clear();
+  const bool only_samples = !ahead_.empty() && !running_.empty();
+  StepPlan plan{.chunks = only_samples ? chunks_that_ran_ahead() : choose_chunks(),
+                .only_samples = only_samples};
+  ahead_.clear();
+  if (plan.chunks.empty()) return plan;
+  plan.copies = allocator_.take_copies();
+  plan.ahead = chunks_to_run_ahead(plan.chunks);
+  return plan;
+}
+
+/// The logits keep their rows, so a sequence that has ended since leaves a chunk without an owner.
+std::vector<Chunk> Scheduler::chunks_that_ran_ahead() {
+  static const Allocation nothing;
+  std::vector<Chunk> chunks;
+  Room room = step_;
+  for (auto at = running_.begin(); const Batcher::Id id : ahead_) {
+    if (at != running_.end() && at->id == id) {
+      add_chunk(at++, 1, room, chunks);
+    } else {
+      chunks.push_back({.ids = kAnyId, .allocation = &nothing, .samples = {SampleRow{}}});
+      scheduled_.push_back(running_.end());
+    }
+  }
+  return chunks;
+}
+
+/// A step runs ahead only if the next one is sure to have the same sequences, but for end tokens.
+std::vector<Chunk> Scheduler::chunks_to_run_ahead(std::span<const Chunk> chunks) {
+  if (!runner_.may_run_ahead() || !waiting_.empty() || chunks.size() != running_.size()) return {};
+  // Each sequence's next penalty may have a mask, and one more token that is repeated and biased.
+  const int more_words = ceil_div(runner_.decoder().spec().vocab_size, 32) + 3;
+  int words = 0;
+  int pages = 0;
+  for (const Sequence& sequence : running_) {
+    if (sequence.remaining() != 1 || sequence.is_scoring() || !sequence.snapshots.empty() ||
+        sequence.length() + 1 == sequence.max_length)
+      return {};
+    words += sequence.sampling.most_penalty_words() + more_words;
+    pages += sequence.allocation.lacking_pages(sequence.length() + 1);
+  }
+  if (words > step_.penalty_words || !prefixes_.make_room(pages)) return {};
+
+  std::vector<Chunk> ahead;
+  for (Sequence& sequence : running_) {
+    const int position = sequence.length();
+    allocator_.reserve(sequence.allocation, position + 1);
+    allocator_.begin_step(sequence.allocation, position + 1);
+    ahead.push_back({.ids = kAnyId,
+                     .position = position,
+                     .allocation = &sequence.allocation,
+                     .first_scored = position,
+                     .scored = 1});
+    ahead_.push_back(sequence.id);
+  }
+  return ahead;
+}
+
+std::vector<Chunk> Scheduler::choose_chunks() {
   give_pages();
   admit();
 
   std::vector<Chunk> chunks;
-  scheduled_.clear();
   Room room = step_;
   std::vector<Position> prompts;
   std::vector<Position> drafting;
@@ -352,9 +417,10 @@ void Scheduler::add_prompts(std::span<Position> prompts, Room& room, std::vector
   for (const Position each : others) add_chunk(each, room.tokens, room, chunks);
 }
 
-std::vector<Batcher::Output> Scheduler::advance(std::span<const Chunk> chunks,
+std::vector<Batcher::Output> Scheduler::advance(const StepPlan& plan,
                                                 const ModelRunner::Results& results,
                                                 std::vector<Batcher::Details>& details) {
+  const std::vector<Chunk>& chunks = plan.chunks;
   std::vector<Batcher::Output> outputs;
   const DraftCost cost(runner_, static_cast<int>(chunks.size()));
   int first_row = 0;
@@ -366,6 +432,8 @@ std::vector<Batcher::Output> Scheduler::advance(std::span<const Chunk> chunks,
     const Position at = *owner++;
     const std::size_t first = std::exchange(sample, sample + chunk.samples.size());
     const auto sampled = results.tokens.subspan(first, chunk.samples.size());
+    if (at == running_.end()) continue;
+    at->is_ahead = !plan.ahead.empty();
     at->cached += chunk.count();
     const int count = sampled.empty() ? 0 : settle_draft(*at, sampled, cost);
     allocator_.end_step(at->allocation, at->cached);

@@ -29,13 +29,10 @@ class Scheduler {
   /// Returns null if it has finished.
   Sequence* find(Batcher::Id id);
 
-  /// Returns the next step's chunks, of which those that decode lead.
-  std::vector<Chunk> schedule();
-  /// Returns what has to be copied ahead of that step.
-  std::vector<CacheCopy> take_copies() { return allocator_.take_copies(); }
-  /// Appends the tokens that were sampled for those chunks.
-  std::vector<Batcher::Output> advance(std::span<const Chunk> chunks,
-                                       const ModelRunner::Results& results,
+  /// Returns the next step, in which the chunks that decode lead. It has none if nothing runs.
+  StepPlan schedule();
+  /// Appends the tokens that were sampled in that step.
+  std::vector<Batcher::Output> advance(const StepPlan& plan, const ModelRunner::Results& results,
                                        std::vector<Batcher::Details>& details);
   /// Returns what an MTP head has to do then.
   std::vector<MtpTask> take_mtp_tasks() { return std::exchange(mtp_tasks_, {}); }
@@ -57,6 +54,9 @@ class Scheduler {
     int tokens, scored, penalty_words, drafts;
   };
 
+  std::vector<Chunk> choose_chunks();
+  std::vector<Chunk> chunks_that_ran_ahead();
+  std::vector<Chunk> chunks_to_run_ahead(std::span<const Chunk> chunks);
   void give_pages();
   void admit();
   void admit_past(Position blocked);
@@ -81,7 +81,8 @@ class Scheduler {
   int max_drafts_;
   bool has_recurrent_state_;
   std::list<Sequence> waiting_, running_;  ///< the oldest first
-  std::vector<Position> scheduled_;        ///< the owner of each chunk
+  std::vector<Position> scheduled_;        ///< the owner of each chunk, or the list's end
+  std::vector<Batcher::Id> ahead_;         ///< the sequences of the forward pass that runs ahead
   std::vector<MtpTask> mtp_tasks_;
   Batcher::Id next_id_ = 0;
   std::int64_t preemptions_ = 0;

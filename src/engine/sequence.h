@@ -41,6 +41,7 @@ struct Sequence {
   int unscored = 0;
 
   bool is_cancelled = false;
+  bool is_ahead = false;  ///< whether the forward pass of its last id has started, beyond `cached`
   Batcher::Finish finish = Batcher::Finish::kNotYet;
   int times_passed = 0;  ///< by later ones, while it waited for pages
   int cached = 0;        ///< of the ids

@@ -44,6 +44,18 @@ struct Chunk {
   [[nodiscard]] int count() const { return static_cast<int>(ids.size()); }
 };
 
+/// What the runner does in one step.
+///
+/// While every sequence is decoding, it may *run ahead*: it starts the next step's forward pass on
+/// the tokens that it samples, before the host has seen them. The next step then only samples, with
+/// the penalties and masks that the host has worked out meanwhile.
+struct StepPlan {
+  std::vector<Chunk> chunks;
+  std::vector<CacheCopy> copies = {};  ///< to make first
+  bool only_samples = false;           ///< since the last step has run the chunks ahead
+  std::vector<Chunk> ahead = {};       ///< none, or one for each chunk, whose id is not read
+};
+
 /// A step's arrays, over a buffer on the host or the device. The lengths of the page tables and of
 /// the penalties move no array, so that one CUDA graph serves all steps that decode as many
 /// sequences. The rows of logits are first those that are sampled, and then the scored ones.

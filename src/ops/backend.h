@@ -65,6 +65,9 @@ class Stream {
 
   /// Either side may be in host memory, which must last until `synchronize`.
   virtual void copy(void* to, const void* from, std::size_t bytes) = 0;
+  /// Zeroes a GPU's new memory, parts of which may be copied before they are written. The CPU
+  /// leaves it, since it has no pages there until then.
+  virtual void clear(void* /*memory*/, std::size_t /*bytes*/) {}
   virtual void synchronize() = 0;
 
   /// Captures `work` in a CUDA graph and returns a function that replays it. `work` must only

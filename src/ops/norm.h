@@ -24,7 +24,7 @@ struct Embedding {
   int columns = 0;
   float scale = 1;
   int tokens = 0;
-  const int* ids = nullptr;  ///< all in range
+  const int* ids = nullptr;  ///< in range, or negative where sampling has failed
   float* residual = nullptr;
   int streams = 1;
 
@@ -35,7 +35,8 @@ struct Embedding {
   SWITCHGLU_INLINE void write(int index) const {
     const int token = index / row_vectors();
     const int vector = index % row_vectors();
-    const auto values = table.values<Codec>(std::int64_t{ids[token]} * row_vectors() + vector);
+    const auto values =
+        table.values<Codec>(std::int64_t{std::max(ids[token], 0)} * row_vectors() + vector);
     for (int stream = 0; stream < streams; ++stream) {
       float* to = residual + (std::int64_t{token} * streams + stream) * columns +
                   std::int64_t{vector} * kHiddenVector;
