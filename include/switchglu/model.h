@@ -38,9 +38,9 @@ struct ModelOptions {
 /// Where a model's weights go. Its routed experts stay in host memory if a GPU lacks room for them,
 /// and each batcher then caches some in all the room that it has left.
 struct Placement {
-  std::size_t device_bytes = 0;
-  std::size_t host_bytes = 0;   ///< of those experts, or 0
-  std::size_t spare_bytes = 0;  ///< that the device has left for the caches
+  std::size_t device_bytes = 0;  ///< with any room through which those experts pass
+  std::size_t host_bytes = 0;    ///< of those experts, or 0
+  std::size_t spare_bytes = 0;   ///< that the device has left for the caches
 };
 
 /// The penalties and biases apply first, and then the others in this order. What is unset comes

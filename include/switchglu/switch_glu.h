@@ -45,7 +45,7 @@ struct Verdict {
 ///
 /// A layer with `cached_experts` is the exception. Each call changes its cache, so the calls must
 /// be in one stream's order, and it can be neither updated nor relocated. If the CPU fails or
-/// stalls in a call, that call's y is NaN, and the next call throws.
+/// stalls in a call, that call's y is NaN, and a later call or `expert_cache` throws.
 class SwitchGLU {
  public:
   /// Loads the layer named `prefix` from a checkpoint folder or one .safetensors file.

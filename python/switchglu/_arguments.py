@@ -20,7 +20,7 @@ def to_bytes(name: str, value: object) -> int | None:
     if value is None or (isinstance(value, (int, np.integer)) and 0 < value < 2**63):
         return None if value is None else int(value)
     size = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([kmgt])(i?)b", str(value).strip().lower())
-    if size is None:
+    if size is None or float(size[1]) == 0:
         raise ValueError(f"{name} is {value!r}: expected a size such as 12GiB or 7500MB")
     return int(float(size[1]) * (1024 if size[3] else 1000) ** ("kmgt".index(size[2]) + 1))
 

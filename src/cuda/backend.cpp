@@ -205,7 +205,9 @@ class CudaBackend final : public Backend {
   }
 
   [[nodiscard]] double link_bandwidth() const override {
-    const std::optional<PcieLink> link = pcie_link(device_);
+    const std::scoped_lock lock(mutex_);
+    if (!link_) link_ = pcie_link(device_);
+    const std::optional<PcieLink> link = link_;
     return link ? link_bandwidth_of(link->generation, link->lanes) : Backend::link_bandwidth();
   }
 
@@ -334,6 +336,7 @@ class CudaBackend final : public Backend {
   int device_;
   Gpu gpu_;
   mutable std::mutex mutex_;
+  mutable std::optional<PcieLink> link_;
   mutable std::vector<Format> prepared_;  ///< those whose kernels are loaded
 };
 

@@ -29,10 +29,16 @@ Placement place_weights(const nn::Loader& loader, const ModelOptions& options) {
   const std::size_t reserve = std::min(std::size_t{1} << 30, experts / 8);
   const std::size_t free = memory.free_bytes();
   const std::size_t on_host = is_forced || (is_gpu && all + reserve > free) ? experts : 0;
-  memory.check(on_host > 0 ? "the model's weights, without its experts," : "the model's weights",
-               all - on_host);
+  // Prompts pass through room for two layers of experts.
+  const auto layers = std::ranges::count_if(loader.spec().layers, [](const LayerSpec& layer) {
+    return !std::holds_alternative<MlpSpec>(layer.feed_forward);
+  });
+  const std::size_t on_device = all - on_host + 2 * on_host / std::max<std::size_t>(layers, 1);
+  memory.check(on_host > 0 ? "the model's weights, with only two layers of its experts,"
+                           : "the model's weights",
+               on_device);
   nn::MemoryBudget(Device::cpu()).check("the experts that do not fit on the GPU", on_host);
-  return {all - on_host, on_host, free - std::min(all - on_host, free)};
+  return {on_device, on_host, free - std::min(on_device, free)};
 }
 
 LoadedModel::LoadedModel(const std::shared_ptr<Checkpoint>& checkpoint, const ModelOptions& options)

@@ -76,7 +76,13 @@ engine::Capacity capacity_for(const engine::LoadedModel& model, const BatcherLim
   // The recurrent states come first, and the pages have a share of what those leave.
   constexpr auto kPages = &engine::Capacity::pages;
   const std::size_t states = bytes_with(kPages, 0);
-  const std::size_t budget = states + (free - std::min(states, free)) / (model.offloads() ? 4 : 2);
+  std::size_t budget = free / 2 + states / 2;
+  if (model.offloads()) {
+    engine::Capacity least = capacity;
+    least.pages = 1;
+    budget = states +
+             (free - std::min(engine::ModelRunner::total_bytes(model, least, options), free)) / 4;
+  }
   capacity.pages =
       most_that_fit(1, wanted, [&](int pages) { return bytes_with(kPages, pages) <= budget; });
   return capacity;
@@ -408,8 +414,7 @@ Batcher::Drafts Batcher::drafts() const {
 }
 
 std::optional<ExpertCacheUsage> Batcher::expert_cache() const {
-  const nn::ExpertCache* cache = state_->runner.expert_cache();
-  return cache != nullptr ? std::optional(cache->usage()) : std::nullopt;
+  return state_->runner.expert_cache();
 }
 
 int Batcher::waiting() const {

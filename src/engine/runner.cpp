@@ -130,9 +130,10 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
   const Device device = decoder_.device();
   const int sequences = capacity.sequences;
   taken_.push_back(model.memory().take(
-      fmt::format("a cache of {} tokens {}and its scratch memory",
+      fmt::format("a cache of {} tokens {}and its scratch memory{}",
                   std::int64_t{capacity.pages} * kPageTokens,
-                  sequences > 1 ? fmt::format("for {} sequences ", sequences) : ""),
+                  sequences > 1 ? fmt::format("for {} sequences ", sequences) : "",
+                  model.offloads() ? ", with room for two layers of experts," : ""),
       total_bytes(model, capacity, options)));
   scratch_memory_ = allocate(device, scratch_bytes());
   scratch_ = Scratch(scratch_memory_.get(), model, capacity, options);
@@ -156,12 +157,11 @@ void ModelRunner::make_expert_cache(const LoadedModel& model, double max_share) 
   // CUDA graphs, kernels that load late, and other programs need some of the device too.
   constexpr std::size_t kMaxReserve = 256 << 20;
   const auto layers = decoder_.host_experts();
-  const std::size_t free = model.memory().free_bytes();
   // The budget has counted the fixed part already, and the device has not.
-  const std::size_t unmade =
-      nn::ExpertCache::fixed_bytes(layers, true) + std::min(free / 16, kMaxReserve);
   const std::size_t on_device = backend_for(decoder_.device()).free_bytes();
-  const std::size_t room = std::min(free, on_device - std::min(unmade, on_device));
+  const std::size_t unmade = std::min(nn::ExpertCache::fixed_bytes(layers, true), on_device);
+  const std::size_t free = std::min(model.memory().free_bytes(), on_device - unmade);
+  const std::size_t room = free - std::min(free / 16, kMaxReserve);
   const std::vector<int> slots =
       nn::divide_slots(nn::ExpertCache::sizes_of(layers), room, max_share);
   expert_cache_ = std::make_unique<nn::ExpertCache>(layers, slots, true, options_);
@@ -263,7 +263,7 @@ void ModelRunner::launch_with_host(const Step& step) {
   std::exception_ptr failure;
   try {
     if (!has_graph(decoder_, step.size))
-      expert_cache_->prefetch(step.batch.tokens, decoder_.top_k());
+      expert_cache_->prefetch(step.batch.tokens, decoder_.top_k(), *stream_);
     launch(decoder_, step);
   } catch (...) {
     failure = std::current_exception();  // What has been enqueued may still need the host.

@@ -44,8 +44,10 @@ class ModelRunner {
   /// Returns null unless this runs one.
   [[nodiscard]] const nn::Decoder* mtp_head() const { return mtp_head_; }
   [[nodiscard]] const Options& options() const { return options_; }
-  /// Returns null unless the experts are in host memory.
-  [[nodiscard]] const nn::ExpertCache* expert_cache() const { return expert_cache_.get(); }
+  /// Returns nothing unless the experts are in host memory.
+  [[nodiscard]] std::optional<ExpertCacheUsage> expert_cache() const {
+    return expert_cache_ ? std::optional(expert_cache_->usage(stream_.get())) : std::nullopt;
+  }
   [[nodiscard]] bool may_run_ahead() const { return may_run_ahead_; }
   [[nodiscard]] int step_tokens() const { return largest_.batch.tokens; }
   [[nodiscard]] const Step::Size& largest_step() const { return largest_; }

@@ -25,13 +25,15 @@ std::size_t MemoryBudget::free_bytes() const {
 void MemoryBudget::check(std::string_view what, std::size_t bytes) const {
   const std::size_t free = free_bytes();
   if (bytes <= free) return;
-  const auto gigabytes = [](std::size_t count) { return 1e-9 * static_cast<double>(count); };
-  if (cap_ && free == left_of_cap()) {
-    refuse("{} would take {:.2f} GB, but gpu_memory leaves {:.2f} GB of its {:.2f} GB", what,
-           gigabytes(bytes), gigabytes(free), gigabytes(*cap_));
-  }
-  refuse("{} would take {:.2f} GB, but {} has {:.2f} GB free", what, gigabytes(bytes),
-         to_string(device_), gigabytes(free));
+  const auto size = [](std::size_t count) {
+    const double megabytes = 1e-6 * static_cast<double>(count);
+    return megabytes < 100 ? fmt::format("{:.1f} MB", megabytes)
+                           : fmt::format("{:.2f} GB", megabytes / 1000);
+  };
+  if (cap_ && free == left_of_cap())
+    refuse("{} would take {}, but {} is left of the {} of GPU memory that it may use", what,
+           size(bytes), size(free), size(*cap_));
+  refuse("{} would take {}, but {} has {} free", what, size(bytes), to_string(device_), size(free));
 }
 
 std::shared_ptr<void> MemoryBudget::take(std::string_view what, std::size_t bytes) const {

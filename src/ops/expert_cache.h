@@ -123,7 +123,8 @@ struct PlaceExperts {
     on_device = Group::sum(on_device);
     if (Group::rank() != 0) return;
     *fetches.count = fetched;
-    if (handoff.mailbox != nullptr) handoff.progress->is_pending = on_host > 0 ? 1 : 0;
+    if (handoff.mailbox != nullptr && on_host == 0)
+      handoff.progress->call = Handoff::Progress::Call::kLocal;
     cache.counts->hits += static_cast<int>(hits);
     cache.counts->fetched += static_cast<int>(on_device - hits);
     cache.counts->on_host += static_cast<int>(on_host);

@@ -7,9 +7,11 @@
 //     host                       sees asked = n, computes y, answered = n
 //
 // A group needs two more members for this. `publish(flag, value)` sets a flag for the host, after
-// all that the group has written. `await(flag, value, seconds)` returns whether the host has set a
-// flag in time, and then makes the host's earlier writes visible to the group.
+// all that the group has written. `await(flag, is_ready, seconds)` polls a flag until `is_ready` of
+// its value, or the time is up. It returns the last value, and makes what the host wrote before
+// that visible to the group.
 
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -45,25 +47,34 @@ struct HostRequest {
   OpContext context = {};  ///< only its settings
 };
 
-/// Each side writes cache lines of its own. Requests are numbered from 1.
-struct Mailbox {
+/// Each side writes cache lines of its own. Requests have even numbers.
+struct HandoffMailbox {
+  static constexpr std::uint32_t kFailed = 1;
+
   alignas(128) std::uint32_t asked = 0;
-  /// The device sets this when it gives up waiting, and posts nothing until the host clears it.
-  std::uint32_t has_timed_out = 0;
+  std::uint32_t last_late_call = 0;  ///< of those that got no answer in time
   HostRequest request;
-  alignas(128) std::uint32_t answered = 0;
-  std::uint32_t has_failed = 0;
+  alignas(128) std::uint32_t answered = 0;  ///< the request's number, perhaps plus `kFailed`
+
+  SWITCHGLU_INLINE static bool answers(std::uint32_t answer, std::uint32_t request) {
+    return (answer & ~kFailed) == request;
+  }
 };
 
 /// A mailbox and its arrays, at one side's addresses.
 struct Handoff {
   /// This is in the device's memory, so that a call without misses never crosses the link.
   struct Progress {
-    std::uint32_t posted;
-    std::uint32_t is_pending;
+    /// The last call needed nothing of the host, or has posted, or found the mailbox still in use.
+    enum class Call : std::uint8_t { kLocal, kPosted, kTurnedAway };
+
+    std::uint32_t calls;   ///< that have needed the host
+    std::uint32_t posted;  ///< the last request's number
+    Call call;
+    bool is_late;  ///< whether the host may still be reading a request that the device has given up
   };
 
-  Mailbox* mailbox = nullptr;  ///< null where the host takes no part
+  HandoffMailbox* mailbox = nullptr;  ///< null where the host takes no part
   std::int32_t* ids = nullptr;
   float* scores = nullptr;
   std::byte* x = nullptr;
@@ -74,7 +85,15 @@ struct Handoff {
   template <class Group, class IdOf>
   SWITCHGLU_INLINE void post(const HostRequest& request, const Routing& routing, const void* from,
                              int x_bytes, const IdOf& id_of) const {
-    if (Group::max(Group::rank() == 0 ? read_flag(mailbox->has_timed_out) : 0) != 0) return;
+    const Progress before = *progress;
+    const auto is_free = [&](std::uint32_t answer) {
+      return HandoffMailbox::answers(answer, before.posted);
+    };
+    if (before.is_late && !is_free(Group::await(mailbox->answered, is_free, 0))) {
+      if (Group::rank() == 0)
+        *progress = {before.calls + 1, before.posted, Progress::Call::kTurnedAway, true};
+      return;
+    }
     for_each_column<Group>(routing.pairs(), [&](int pair) {
       ids[pair] = id_of(pair);
       scores[pair] = routing.score(pair);
@@ -88,48 +107,59 @@ struct Handoff {
     };
     const bool is_wide = (reinterpret_cast<std::uintptr_t>(from) | x_bytes) % 8 == 0;
     is_wide ? copy(std::uint64_t{}) : copy(std::uint16_t{});
-    const std::uint32_t number = progress->posted + 1;
     if (Group::rank() == 0) mailbox->request = request;
-    Group::publish(mailbox->asked, number);
-    if (Group::rank() == 0) progress->posted = number;
-  }
-
-  SWITCHGLU_INLINE static std::uint64_t read_flag(const volatile std::uint32_t& flag) {
-    return flag;
+    Group::publish(mailbox->asked, before.posted + 2);
+    if (Group::rank() == 0)
+      *progress = {before.calls + 1, before.posted + 2, Progress::Call::kPosted, false};
   }
 };
 
-/// y += the host's result, if it was asked for one. If the host fails or stalls, y becomes NaN, and
-/// the mailbox says which.
+/// y += the host's result, if the last call needed one. If the host fails or stalls, y becomes NaN,
+/// and the mailbox says which.
 struct AddHostResults {
+  /// A thread reads so much of the host's memory at once, since each read takes microseconds.
+  static constexpr int kVectorBytes = 16;
+
   Handoff handoff;
-  int tokens = 0;
-  int columns = 0;
+  int count = 0;  ///< of y's elements
   DType dtype = DType::kFloat32;
   void* y = nullptr;
   float timeout_seconds = 0;
 
-  /// A group takes every `stride`-th token from `first` on.
+  /// This group is number `group` of so many `groups`.
   template <class Group, class X>
-  SWITCHGLU_INLINE void run(int first, int stride) const {
-    if (handoff.progress->is_pending == 0) return;
-    Mailbox& mailbox = *handoff.mailbox;
-    const auto is_set = [](const std::uint32_t& flag) {
-      return Group::max(Group::rank() == 0 ? Handoff::read_flag(flag) : 0) != 0;
-    };
-    bool has_result = !is_set(mailbox.has_timed_out);
-    if (has_result && !Group::await(mailbox.answered, handoff.progress->posted, timeout_seconds)) {
-      Group::publish(mailbox.has_timed_out, 1);
-      has_result = false;
+  SWITCHGLU_INLINE void run(int group, int groups) const {
+    if (handoff.progress->call == Handoff::Progress::Call::kLocal) return;
+    constexpr int kLength = kVectorBytes / sizeof(X);
+    struct alignas(kVectorBytes) Vector : std::array<X, kLength> {};
+    const bool has_result = await_result<Group>();
+    X* own = static_cast<X*>(y);
+    for (int at = group * Group::kSize + Group::rank(); at * kLength < count;
+         at += groups * Group::kSize) {
+      const Vector added = has_result ? reinterpret_cast<const Vector*>(handoff.y)[at] : Vector{};
+      for (int i = 0; i < kLength; ++i) {
+        if (const int place = at * kLength + i; place < count)
+          own[place] = from_float<X>(has_result ? to_float(own[place]) + to_float(added[i]) : NAN);
+      }
     }
-    has_result = has_result && !is_set(mailbox.has_failed);
-    for (std::int64_t token = first; token < tokens; token += stride) {
-      X* own = static_cast<X*>(y) + token * columns;
-      const X* added = reinterpret_cast<const X*>(handoff.y) + token * columns;
-      for_each_column<Group>(columns, [&](int i) {
-        own[i] = from_float<X>(has_result ? to_float(own[i]) + to_float(added[i]) : NAN);
-      });
+  }
+
+ private:
+  template <class Group>
+  [[nodiscard]] SWITCHGLU_INLINE bool await_result() const {
+    Handoff::Progress& progress = *handoff.progress;
+    const std::uint32_t request = progress.posted;
+    if (progress.call == Handoff::Progress::Call::kPosted) {
+      const auto is_ready = [&](std::uint32_t answer) {
+        return HandoffMailbox::answers(answer, request);
+      };
+      const std::uint32_t answer =
+          Group::await(handoff.mailbox->answered, is_ready, timeout_seconds);
+      if (is_ready(answer)) return answer == request;
     }
+    if (Group::rank() == 0) progress.is_late = true;
+    Group::publish(handoff.mailbox->last_late_call, progress.calls);
+    return false;
   }
 };
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cmath>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -186,7 +187,7 @@ class HandoffTest : public OnEveryTarget, HostTask {
                              .x_bytes = kColumns * sizeof(float)},
                 {});
     backend.run(
-        AddHostResults{channel.on_device(), 1, kColumns, DType::kFloat32, y.get(), timeout_seconds},
+        AddHostResults{channel.on_device(), kColumns, DType::kFloat32, y.get(), timeout_seconds},
         {});
     return download<float>(device, y.get(), kColumns);
   }
@@ -225,8 +226,11 @@ TEST_P(HandoffTest, AStallEndsTheWaitAndClosesTheMailboxUntilItIsOver) {
   EXPECT_THAT(exchange(channel, 1e6F), Each(testing::IsNan()));
   stalls = false;
   stalls.notify_all();
-  while (testing::Value([&] { channel.check(); }, is_late)) std::this_thread::yield();
-  EXPECT_THAT(exchange(channel, 60), Each(1));
+  std::vector<float> y;
+  while (std::isnan((y = exchange(channel, 60)).front())) std::this_thread::yield();
+  EXPECT_THAT(y, Each(1));
+  EXPECT_THAT([&] { channel.check(); }, is_late);
+  EXPECT_NO_THROW(channel.check());
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 """Models and layers whose experts are in host memory. Without a GPU, the CPU stands in for one."""
 
 import json
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -87,7 +89,7 @@ def seeded(gpu_memory, device):
     """It has 64 experts of 0.44 MB."""
     config = {"model_type": "qwen3_moe", "hidden_size": 512, "moe_intermediate_size": 512}
     config |= {"num_hidden_layers": 4, "num_experts": 16, "num_experts_per_tok": 2}
-    config |= {"num_attention_heads": 4, "vocab_size": 64, "max_position_embeddings": 128}
+    config |= {"num_attention_heads": 4, "vocab_size": 64, "max_position_embeddings": 32768}
     form = ("affine", 4, 64)
     return _core.Model.of_seed(
         json.dumps(config), str(device), None, form, form, False, None, None, gpu_memory
@@ -102,12 +104,12 @@ def test_the_cache_takes_what_a_cap_leaves_and_gives_it_back(monkeypatch):
         cache = batcher.expert_cache()
         taken = model.weight_bytes - model.host_bytes + batcher.cache_bytes + batcher.scratch_bytes
         assert 0 < cache.slots < cache.experts
-        assert cap - 450_000 < taken + cache.bytes <= cap
-        with pytest.raises(ValueError, match=r"but gpu_memory leaves 0\.00 GB of its 0\.04 GB"):
+        assert 0.9 * cap < taken + cache.bytes <= cap
+        with pytest.raises(ValueError, match=r"two layers of experts, .* is left of the 40\.0 MB"):
             _core.Batcher(model, 128, 1)
         del batcher
-    with pytest.raises(ValueError, match="weights, without its experts, would take"):
-        seeded(1_000_000, "cpu")
+    with pytest.raises(ValueError, match="only two layers of its experts, would take"):
+        seeded(15_000_000, "cpu")
 
 
 def test_a_model_is_offloaded_only_where_it_does_not_fit(device):
@@ -130,7 +132,7 @@ def test_sizes(given, expected):
     assert to_bytes("gpu_memory", given) == expected
 
 
-@pytest.mark.parametrize("given", ["12", "", "-1GB", "GiB", "1e9GB", 0, -5, 1.5, 2**70])
+@pytest.mark.parametrize("given", ["12", "0GB", "", "-1GB", "GiB", "1e9GB", 0, -5, 1.5, 2**70])
 def test_what_is_no_size(given):
     with pytest.raises(ValueError, match=r"gpu_memory is .*: expected a size such as 12GiB"):
         Model.load(QWEN, gpu_memory=given)
@@ -153,8 +155,27 @@ def test_a_lone_layer_takes_an_expert_map_and_refuses_what_it_cannot_do():
     cache = layer.expert_cache()
     assert (cache.slots, cache.hits, cache.fetched + cache.on_cpu) == (1, 1, 2)
     assert resident.expert_cache() is None
-    assert "1 experts are cached" in layer.plan(1, 2).reason
+    assert "the cache holds 1 of the experts" in layer.plan(1, 2).reason
     with pytest.raises(ValueError, match="cached_experts is 4: expected 0 to 3"):
         SwitchGLU.load(QWEN, "blk.0", cached_experts=4)
     with pytest.raises(ValueError, match="a MoeBlock does not take it"):
         MoeBlock.load(QWEN, "blk.0", cached_experts=1)
+
+
+def test_the_default_kv_cache_leaves_room_for_the_experts_passage(monkeypatch):
+    monkeypatch.setenv("SWITCHGLU_EXPERT_CACHE", "100")
+    assert 64 <= _core.Batcher(seeded(22_000_000, "cpu"), None, 1).max_length < 32768
+
+
+def test_a_forked_child_gets_a_thread_for_its_experts():
+    program = f"""
+import os, numpy as np, switchglu
+os.environ["SWITCHGLU_FETCH_COST"] = "10000"
+layer = switchglu.SwitchGLU.load({str(QWEN)!r}, "blk.0", cached_experts=0)
+call = lambda: layer(np.ones((1, 32), np.float32), [[0, 2]], [[1.0, 1.0]])
+expected = call()
+if os.fork() == 0:
+    os._exit(0 if np.array_equal(call(), expected) and layer.expert_cache().on_cpu == 4 else 1)
+assert os.wait()[1] == 0 and np.array_equal(call(), expected)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=120).returncode == 0

@@ -160,9 +160,10 @@ class Workload:
 def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
     all_streams = options.parse_counts("--streams", settings.streams, _MAX_STREAMS)
     prompts = options.parse_counts("--prompt-tokens", settings.prompt_tokens)
+    # Measuring takes memory, which must not come on top of a cap.
+    read_rates = [_core.read_rate(source.device)] if source.gpu_memory else []
     model = source.load()
     workloads = [Workload(model, settings, n, prompt) for n in all_streams for prompt in prompts]
-    read_rates: list[float] = []
     due = time.perf_counter()
 
     def measure_reading() -> None:
@@ -172,8 +173,8 @@ def bench_model(source: Source, settings: Settings, as_json: bool) -> None:
             read_rates.append(_core.read_rate(source.device))
             due = time.perf_counter() + _READ_RATE_SECONDS
 
-    if model.host_bytes:  # The cache of experts will leave no room to measure it later.
-        measure_reading()
+    if read_rates or model.host_bytes:  # No room is left to measure it later.
+        read_rates[:] = read_rates or [_core.read_rate(source.device)]
         due = math.inf
 
     results = []
@@ -257,6 +258,14 @@ def _show(report: dict[str, Any], description: str) -> None:
             " / ".join(f"{row['distinct_experts'][p]:.1f}" for p in ("prefill", "decode")),
         )
     out.print(table)
+    for row in report["results"]:
+        if cache := row["expert_cache"]:
+            pairs = max(cache["hits"] + cache["fetched"] + cache["on_cpu"], 1)
+            cached, hits = cache["slots"] / cache["experts"], cache["hits"] / pairs
+            out.print(
+                f"{row['streams']} x {row['prompt_tokens']}: "
+                f"{cached:.0%} of the experts cached, {hits:.0%} hits"
+            )
     out.print(
         "\nprefill, decode: tokens a second of all streams, as minimum / median / maximum\n"
         f"reads: of {report['read_gb_per_second']:,.1f} GB/s, for a token's "

@@ -85,8 +85,9 @@ def _describe_placement(placement: dict[str, Any], device: str) -> str:
     if not placement["host_bytes"]:
         return f"All {on_device} of weights go to {device}, which then has {spare} left."
     return (
-        f"{on_host} of experts stay in host memory. The other {on_device} go to {device}, which "
-        f"then has {spare} left for the KV cache, a step, and a cache of experts."
+        f"{on_host} of experts stay in host memory. The rest, with room for two layers of them, "
+        f"takes {on_device} of {device}, which then has {spare} left for "
+        "the KV cache, a step, and a cache of experts."
     )
 
 

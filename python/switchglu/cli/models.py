@@ -62,7 +62,7 @@ def load(
     mode: str | None,
     batch_invariant: bool,
     act_bits: int | None,
-    gpu_memory: str | None = None,
+    gpu_memory: int | str | None = None,
 ) -> _core.Model:
     """Loads what `find_model` found."""
     name = None if dtype is None else dtype.value

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from .._arguments import to_bytes
 from .._files import home_of
 from .._hub import find_model
 from .._scoring import Scores
@@ -48,12 +49,13 @@ def perplexity(
     if reference_path and not tokenizer.shares_vocabulary(Tokenizer(home_of(reference_path))):
         raise ValueError(f"{reference} has another vocabulary than {model}")
 
-    decoder = models.load(path, device, dtype, bits, group_size, mode, False, act_bits, gpu_memory)
+    cap = to_bytes("--gpu-memory", gpu_memory)
+    if cap is not None and reference_path is not None:
+        cap //= 2  # Each model keeps to a cap of its own.
+    decoder = models.load(path, device, dtype, bits, group_size, mode, False, act_bits, cap)
     other = None
     if reference_path is not None:
-        other = models.load(
-            reference_path, device, dtype, None, None, None, False, None, gpu_memory
-        )
+        other = models.load(reference_path, device, dtype, None, None, None, False, None, cap)
         if other.vocab_size != decoder.vocab_size:
             raise ValueError(
                 f"{reference} has {other.vocab_size} logits, and {model} has {decoder.vocab_size}"

@@ -3,12 +3,15 @@
 import asyncio
 import threading
 from collections import Counter
+from contextlib import suppress
 from typing import NamedTuple
 
 from .. import _core
-from .._model import NOT_FINITE
+from .._model import NOT_FINITE, Sampling
 from ..text.guide import Guide
 from .errors import ApiError, unexpected
+
+_PROBE_SECONDS = 2
 
 Details = tuple[int, list[tuple[float, list[tuple[int, float]]]]]
 """The cached tokens and the log-probabilities, as `Batcher.details` gives them."""
@@ -59,7 +62,7 @@ class Engine:
 
     def __init__(self, batcher: _core.Batcher) -> None:
         self.batcher = batcher
-        self.is_failing = False  # Its last step failed, and a GPU that has faulted stays so.
+        self.is_failing = False  # Its last step failed.
         self._loop = asyncio.get_running_loop()
         self._tickets: dict[int, tuple[Ticket, int]] = {}
         self._guides: dict[int, Guide] = {}
@@ -97,7 +100,8 @@ class Engine:
 
     def _work(self) -> None:
         while not self._is_closed:
-            self._has_work.wait()
+            if not self._has_work.wait(_PROBE_SECONDS if self.is_failing else None):
+                self._probe()
             self._has_work.clear()
             try:
                 while not self._is_closed and (self.batcher.running or self.batcher.waiting):
@@ -111,6 +115,16 @@ class Engine:
             except Exception as error:
                 self.is_failing = True
                 self._loop.call_soon_threadsafe(self._fail_all, unexpected(error))
+
+    def _probe(self) -> None:
+        """A server that reports a failure may get no request that would show it to be over."""
+        if self.batcher.running or self.batcher.waiting:
+            return
+        number = self.batcher.submit(Sampling(1, cache_salt=None).request([0]))
+        with suppress(Exception):
+            self.batcher.step()
+            self.is_failing = False
+        self.batcher.cancel(number)
 
     def _guide(self, tokens: list[tuple[int, int, str | None]]) -> None:
         """Gives the batcher the masks for its next step."""

@@ -19,14 +19,14 @@ struct PollingThread : OneThread {
     std::atomic_ref<std::uint32_t>(flag).store(value);
   }
 
-  static bool await(std::uint32_t& flag, std::uint32_t value, float seconds) {
+  template <class IsReady>
+  static std::uint32_t await(std::uint32_t& flag, const IsReady& is_ready, float seconds) {
     using Clock = std::chrono::steady_clock;
-    const Clock::time_point start = Clock::now();
-    while (std::atomic_ref(flag) != value) {
-      if (Clock::now() - start > std::chrono::duration<float>(seconds)) return false;
-      std::this_thread::yield();
+    for (const Clock::time_point start = Clock::now();; std::this_thread::yield()) {
+      const bool is_late = Clock::now() - start > std::chrono::duration<float>(seconds);
+      const std::uint32_t value = std::atomic_ref(flag);
+      if (is_late || is_ready(value)) return value;
     }
-    return true;
   }
 };
 

@@ -20,19 +20,22 @@ struct PollingBlock : CooperativeThreads<256> {
     if (rank() == 0) Flag(flag).store(value, ::cuda::memory_order_release);
   }
 
-  __device__ static bool await(std::uint32_t& flag, std::uint32_t value, float seconds) {
-    bool is_set = false;
+  template <class IsReady>
+  __device__ static std::uint32_t await(std::uint32_t& flag, const IsReady& is_ready,
+                                        float seconds) {
+    __shared__ std::uint32_t seen;
     if (rank() == 0) {
       const std::uint64_t deadline =
           ptx::nanoseconds() + static_cast<std::uint64_t>(1e9F * seconds);
-      for (bool is_late = false; !is_set && !is_late;) {
-        is_late = ptx::nanoseconds() > deadline;
-        is_set = Flag(flag).load(::cuda::memory_order_acquire) == value;
-        // The pause spares the link, and a laptop's power budget.
-        if (!is_set) __nanosleep(500);
+      // The pause spares the link, and a laptop's power budget.
+      for (bool is_late = false; !is_late; __nanosleep(200)) {
+        is_late = ptx::nanoseconds() >= deadline;
+        seen = Flag(flag).load(::cuda::memory_order_acquire);
+        if (is_ready(seen)) break;
       }
     }
-    return __syncthreads_or(is_set) != 0;
+    __syncthreads();
+    return seen;
   }
 };
 
@@ -66,15 +69,18 @@ void launch(const ListExperts& op, const OpContext& context, const Gpu& gpu) {
   Launcher{gpu, context.stream}(decide_kernel<ListExperts>, {{1}, {PollingBlock::kSize}}, op);
 }
 
+/// One block on each SM leaves the next GEMV room to start.
 void launch(const FetchExperts& op, const OpContext& context, const Gpu& gpu) {
-  Launcher{gpu, context.stream}(fetch_kernel, {{2 * gpu.sm_count}, {kFetchThreads}},
-                                FetchParams(op));
+  Launcher{gpu, context.stream}(fetch_kernel, {{gpu.sm_count}, {kFetchThreads}}, FetchParams(op));
 }
 
 void launch(const AddHostResults& op, const OpContext& context, const Gpu& gpu) {
   constexpr int kMaxBlocks = 16;  // each of which polls the host
-  Launcher{gpu, context.stream}(add_kernel_for(op.dtype),
-                                {{std::min(op.tokens, kMaxBlocks)}, {PollingBlock::kSize}}, op);
+  const int vectors =
+      ceil_div(op.count * static_cast<int>(size_of(op.dtype)), AddHostResults::kVectorBytes);
+  Launcher{gpu, context.stream}(
+      add_kernel_for(op.dtype),
+      {{std::min(ceil_div(vectors, +PollingBlock::kSize), kMaxBlocks)}, {PollingBlock::kSize}}, op);
 }
 
 void prepare_offload(const Gpu& gpu) {

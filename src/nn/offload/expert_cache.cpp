@@ -140,16 +140,17 @@ Prefetcher::Source ExpertCache::source_of(std::size_t index) const {
   return {layers_[index].experts, layers_[index].seen_slots};
 }
 
-void ExpertCache::prefetch(std::int64_t tokens, int top_k) {
+void ExpertCache::prefetch(std::int64_t tokens, int top_k, Stream& stream) {
   if (!prefetcher_ || path_for(*layers_.front().experts, tokens, top_k) != MissPath::kPrefetch)
     return;
   // Such a step changes no layer's cache.
   for (Layer& layer : layers_) {
-    const std::int64_t experts = layer.experts->cached_bank().count();
-    layer.seen_slots = layer.state.forgets
-                           ? std::vector<std::int32_t>(experts, kNoId)
-                           : download<std::int32_t>(device_, layer.state.slot_of_expert, experts);
+    std::vector<std::int32_t>& seen = layer.seen_slots;
+    seen.assign(layer.experts->cached_bank().count(), kNoId);
+    if (!layer.state.forgets)
+      stream.copy(seen.data(), layer.state.slot_of_expert, std::span(seen).size_bytes());
   }
+  stream.synchronize();
   prefetcher_->start(source_of(0));
   staged_ = layers_.front().experts;
 }
@@ -225,13 +226,20 @@ void ExpertCache::assemble(std::size_t index, const Routing& routing, const Work
 void ExpertCache::add_host_results(void* y, int tokens, DType dtype,
                                    const OpContext& context) const {
   const auto columns = static_cast<int>(layers_.front().experts->on_host().hidden_size());
-  backend_.run(
-      AddHostResults{channel_.on_device(), tokens, columns, dtype, y, HostChannel::kTimeoutSeconds},
-      context);
+  backend_.run(AddHostResults{channel_.on_device(), tokens * columns, dtype, y,
+                              HostChannel::kTimeoutSeconds},
+               context);
 }
 
-ExpertCacheUsage ExpertCache::usage() const {
-  const auto [hits, fetched, on_host] = download<CacheCounts>(device_, counts_.get(), 1).front();
+ExpertCacheUsage ExpertCache::usage(Stream* stream) const {
+  CacheCounts counts{};
+  if (stream == nullptr) {
+    backend_.download(&counts, counts_.get(), sizeof counts);
+  } else {
+    stream->copy(&counts, counts_.get(), sizeof counts);
+    stream->synchronize();
+  }
+  const auto [hits, fetched, on_host] = counts;
   ExpertCacheUsage usage{.bytes = bytes_, .hits = hits, .fetched = fetched, .on_cpu = on_host};
   for (const Layer& layer : layers_) {
     usage.experts += layer.experts->on_host().count();

@@ -3,9 +3,8 @@
 // Runs layers whose experts are in host memory, with some of them cached on the device. A call
 // takes one of two ways, as `choose_miss_path` says:
 //
-//     a few tokens    PlaceExperts, FetchExperts into the cache, the cached experts, AddHostResults
-//     many tokens     ListExperts, FetchExperts into the workspace, the layer as if it were
-//     resident
+//     a few tokens    PlaceExperts, FetchExperts into the cache, its experts, AddHostResults
+//     many tokens     ListExperts, FetchExperts into the workspace, the layer as if resident
 //
 // The second way has the bits of a resident layer, so batch invariance always takes it.
 
@@ -39,7 +38,7 @@ class ExpertCache {
 
   /// If a step of all the layers in turn would gain by prefetching, this starts it. A CUDA graph
   /// cannot hold such a step.
-  void prefetch(std::int64_t tokens, int top_k);
+  void prefetch(std::int64_t tokens, int top_k, Stream& stream);
   /// Enqueues the device's part of a call of at least one token, and returns whether the CPU may
   /// have a part too. `add_host_results` must then follow, before any other call.
   [[nodiscard]] bool forward(const HostExperts& experts, ExpertCall call, std::int64_t tokens,
@@ -50,8 +49,8 @@ class ExpertCache {
 
   [[nodiscard]] MissPath path_for(const HostExperts& experts, std::int64_t tokens, int top_k) const;
   [[nodiscard]] HostChannel& channel() { return channel_; }
-  /// It waits for the device.
-  [[nodiscard]] ExpertCacheUsage usage() const;
+  /// It waits for the calls' `stream`, or without one for the whole device.
+  [[nodiscard]] ExpertCacheUsage usage(Stream* stream = nullptr) const;
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
  private:

@@ -1,6 +1,7 @@
 #include "nn/offload/host_channel.h"
 
 #include <fmt/format.h>
+#include <pthread.h>
 
 #include <array>
 #include <atomic>
@@ -28,19 +29,19 @@ constexpr auto kPollInterval = 1ms;
 Handoff lay_out(Arena& arena, std::int64_t columns) {
   constexpr std::int64_t kPairs = std::int64_t{kMaxHandoffTokens} * kMaxTopK;
   const std::int64_t row_bytes = columns * static_cast<int>(sizeof(float));
-  return {arena.take<Mailbox>(1), arena.take<std::int32_t>(kPairs), arena.take<float>(kPairs),
-          arena.take<std::byte>(kMaxHandoffTokens * row_bytes),
+  return {arena.take<HandoffMailbox>(1), arena.take<std::int32_t>(kPairs),
+          arena.take<float>(kPairs), arena.take<std::byte>(kMaxHandoffTokens * row_bytes),
           arena.take<std::byte>(kMaxHandoffTokens * row_bytes)};
 }
 
 }  // namespace
 
-class HostChannel::Worker {
+class HostChannel::Server {
  public:
   /// It is never destroyed, since a device may be waiting for it while the process exits.
-  static Worker& instance() {
-    static auto& worker = *new Worker;
-    return worker;
+  static Server& instance() {
+    static auto& server = *new Server;
+    return server;
   }
 
   void add(HostChannel& channel) {
@@ -56,6 +57,8 @@ class HostChannel::Worker {
     const std::scoped_lock lock(sleep_mutex_);
     listeners_ += change;
     if (!wakes) return;
+    if (!has_thread_) std::thread([this] { run(); }).detach();
+    has_thread_ = true;
     is_woken_ = true;
     alarm_.notify_one();
   }
@@ -69,8 +72,20 @@ class HostChannel::Worker {
   }
 
  private:
-  Worker() {
-    std::thread([this] { run(); }).detach();
+  /// A forked child has no thread until it needs one, and nobody waits for its alarm.
+  Server() {
+    pthread_atfork([] { std::lock(instance().channels_mutex_, instance().sleep_mutex_); },
+                   [] { instance().unlock(); },
+                   [] {
+                     std::construct_at(&instance().alarm_);
+                     instance().has_thread_ = false;
+                     instance().unlock();
+                   });
+  }
+
+  void unlock() {
+    sleep_mutex_.unlock();
+    channels_mutex_.unlock();
   }
 
   bool serve_all() {
@@ -105,6 +120,7 @@ class HostChannel::Worker {
   std::mutex sleep_mutex_;
   std::condition_variable alarm_;
   int listeners_ = 0;
+  bool has_thread_ = false;
   std::atomic<bool> is_woken_ = false;
   std::shared_ptr<void> workspace_;
   std::size_t workspace_bytes_ = 0;
@@ -121,8 +137,8 @@ HostChannel::HostChannel(Device device, std::int64_t columns)
   on_host_ = lay_out(host, columns);
   on_device_ = lay_out(mapped, columns);
   on_device_.progress = progress_.get();
-  new (on_host_.mailbox) Mailbox;
-  Worker::instance().add(*this);
+  new (on_host_.mailbox) HandoffMailbox;
+  Server::instance().add(*this);
 }
 
 HostChannel::~HostChannel() {
@@ -132,58 +148,48 @@ HostChannel::~HostChannel() {
   } catch (const std::exception&) {  // NOLINT(*-empty-catch): a failed device runs no kernel
   }
   listen(false);
-  Worker::instance().remove(*this);
+  Server::instance().remove(*this);
 }
 
 void HostChannel::listen(bool is_listening) {
   const bool was_listening = std::exchange(is_listening_, is_listening);
-  Worker::instance().count_listeners((is_listening ? 1 : 0) - (was_listening ? 1 : 0),
+  Server::instance().count_listeners((is_listening ? 1 : 0) - (was_listening ? 1 : 0),
                                      is_listening);
 }
 
-bool HostChannel::serve(Worker& worker) {
-  Mailbox& mailbox = *on_host_.mailbox;
-  const std::uint32_t number = std::atomic_ref(mailbox.asked);
-  if (number == mailbox.answered) return false;
-  // After a failure nothing is computed, so that `failure_` has one writer at a time.
-  if (std::atomic_ref(mailbox.has_failed) == 0) {
-    try {
-      const auto& [task, tokens, top_k, dtype, context] = mailbox.request;
-      const ExpertCall call{.dtype = dtype,
-                            .routing = {.ids = {on_host_.ids},
-                                        .scores = on_host_.scores,
-                                        .tokens = tokens,
-                                        .top_k = top_k},
-                            .x = on_host_.x,
-                            .y = on_host_.y};
-      task->run_on_host(call, context.with_workspace(
-                                  worker.workspace(task->host_workspace_bytes(call, context))));
-    } catch (...) {
-      failure_ = std::current_exception();
-      std::atomic_ref(mailbox.has_failed) = 1;
-    }
+bool HostChannel::serve(Server& server) {
+  HandoffMailbox& mailbox = *on_host_.mailbox;
+  std::uint32_t answer = std::atomic_ref(mailbox.asked);
+  if (HandoffMailbox::answers(mailbox.answered, answer)) return false;
+  try {
+    const auto& [task, tokens, top_k, dtype, context] = mailbox.request;
+    const ExpertCall call{.dtype = dtype,
+                          .routing = {.ids = {on_host_.ids},
+                                      .scores = on_host_.scores,
+                                      .tokens = tokens,
+                                      .top_k = top_k},
+                          .x = on_host_.x,
+                          .y = on_host_.y};
+    void* workspace = server.workspace(task->host_workspace_bytes(call, context));
+    task->run_on_host(call, context.with_workspace(workspace));
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    failure_ = std::current_exception();
+    answer += HandoffMailbox::kFailed;
   }
-  std::atomic_ref(mailbox.answered) = number;
+  std::atomic_ref(mailbox.answered) = answer;
   return true;
 }
 
 void HostChannel::check() {
-  Mailbox& mailbox = *on_host_.mailbox;
-  if (std::atomic_ref(mailbox.has_timed_out) != 0) {
-    // The mailbox stays closed while the worker may still be reading the request that was late.
-    if (std::atomic_ref(mailbox.answered) == std::atomic_ref(mailbox.asked))
-      std::atomic_ref(mailbox.has_timed_out) = 0;
-    throw DeviceError(
-        fmt::format("the CPU did not compute its experts for {} in time: the process was stopped, "
-                    "or its threads "
-                    "got no processor",
-                    to_string(device_)));
+  const std::uint32_t late_call = std::atomic_ref(on_host_.mailbox->last_late_call);
+  if (std::exchange(checked_late_call_, late_call) != late_call) {
+    throw DeviceError(fmt::format(
+        "the CPU did not compute its experts for {} in time: the process was stopped or starved",
+        to_string(device_)));
   }
-  if (std::atomic_ref(mailbox.has_failed) != 0) {
-    const std::exception_ptr failure = std::exchange(failure_, nullptr);
-    std::atomic_ref(mailbox.has_failed) = 0;
-    std::rethrow_exception(failure);
-  }
+  const std::scoped_lock lock(mutex_);
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
 }  // namespace switchglu::nn

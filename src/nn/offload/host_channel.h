@@ -1,12 +1,13 @@
 #pragma once
 
-// The host's side of ops/handoff.h. One *worker* thread serves every channel of the process, and
+// The host's side of ops/handoff.h. One *server* thread serves every channel of the process, and
 // leads a pool of the CPU's threads while it has work. It spins only for a few milliseconds after
 // that. Then it looks once a millisecond while a channel is listening, and otherwise sleeps.
 
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <mutex>
 
 #include "ops/backend.h"
 #include "ops/handoff.h"
@@ -28,23 +29,25 @@ class HostChannel {
 
   [[nodiscard]] const Handoff& on_device() const { return on_device_; }
 
-  /// Says whether requests may come. Each `true` also has the worker spin, as one is coming soon.
+  /// Says whether requests may come. Each `true` also has the server spin, as one is coming soon.
   void listen(bool is_listening);
-  /// Throws if the worker has failed, or the device has given up waiting, since the last time.
+  /// Throws if the server has failed, or the device has given up waiting, since the last time.
   void check();
 
  private:
-  class Worker;
+  class Server;
 
   /// Answers a request, and returns false if there is none.
-  bool serve(Worker& worker);
+  bool serve(Server& server);
 
   Device device_;
   MappedMemory memory_;
   std::shared_ptr<Handoff::Progress> progress_;
   Handoff on_host_, on_device_;
   bool is_listening_ = false;
-  std::exception_ptr failure_;  ///< the worker's, which `Mailbox::has_failed` passes on
+  std::uint32_t checked_late_call_ = 0;
+  std::mutex mutex_;  ///< guards the failure
+  std::exception_ptr failure_;
 };
 
 }  // namespace switchglu::nn

@@ -14,7 +14,7 @@ int slots_for(const StoredGlu& stored, const LoadOptions& options) {
   if (wanted < 0 || wanted > stored.experts())
     refuse("cached_experts is {}: expected 0 to {}", wanted, stored.experts());
   if (options.allocate)
-    refuse("cached_experts is given, so the weights cannot be in a caller's buffer");
+    refuse("cached_experts is given, but neither a PyTorch module nor an allocator takes it");
   return std::min(wanted, static_cast<int>(stored.spec(0).experts()));
 }
 
@@ -28,11 +28,17 @@ OffloadedLayer::OffloadedLayer(const StoredGlu& stored, const LoadOptions& optio
   cache_.channel().listen(true);
 }
 
+ExpertCacheUsage OffloadedLayer::usage() {
+  const ExpertCacheUsage usage = cache_.usage();
+  cache_.channel().check();
+  return usage;
+}
+
 std::string OffloadedLayer::explain(const CallShape& shape, bool batch_invariant) const {
   const bool is_split =
       !batch_invariant && shape.tokens > 0 &&
       cache_.path_for(host_, shape.tokens, static_cast<int>(shape.top_k)) == MissPath::kSplit;
-  return fmt::format("; {} experts are cached, and the others are fetched{}", slots_,
+  return fmt::format("; the cache holds {} of the experts, and the others are fetched{}", slots_,
                      is_split ? " or run on the CPU" : "");
 }
 

@@ -13,7 +13,8 @@ class OffloadedLayer {
   OffloadedLayer(const StoredGlu& stored, const LoadOptions& options);
 
   [[nodiscard]] const HostExperts& host() const { return host_; }
-  [[nodiscard]] ExpertCacheUsage usage() const { return cache_.usage(); }
+  /// It also throws what a call has left, since a CUDA graph's replay cannot.
+  [[nodiscard]] ExpertCacheUsage usage();
   /// Returns what a plan's reason has to add.
   [[nodiscard]] std::string explain(const CallShape& shape, bool batch_invariant) const;
   void forward(const ExpertCall& call, std::int64_t tokens, const CallPlan& plan,
