@@ -212,11 +212,11 @@ void ModelRunner::enqueue(const nn::Decoder& decoder, const Step& step) {
   pass.hidden = scratch_.hidden;
   pass.only_appends = decoder.is_mtp_head() && step.batch.logit_count == 0;
   pass.expert_cache = expert_cache_.get();
-  const bool is_profiled = profiler_ && !decoder.is_mtp_head();
-  if (is_profiled) pass.observer = &*profiler_;
+  Profiler* profiler = profiler_ && !decoder.is_mtp_head() ? &*profiler_ : nullptr;
+  pass.observer = profiler;
   decoder.forward(pass, decoder.is_mtp_head() ? mtp_cache_ : cache_.get(), scratch_.logits);
   enqueue_sampling(step);
-  if (is_profiled) profiler_->end();
+  if (profiler != nullptr) profiler->end();
 }
 
 void ModelRunner::enqueue_sampling(const Step& step) {

@@ -66,10 +66,10 @@ struct Settings {
   }
 };
 
-/// Returns the options, for a constructor's first use of them.
-const LoadOptions& refuse_cached_experts(const LoadOptions& options, std::string_view what) {
+/// Returns the settings of `what`, which keeps its weights on its device.
+Settings resident_settings(const LoadOptions& options, std::string_view what) {
   if (options.cached_experts) refuse("cached_experts is given, but {} does not take it", what);
-  return options;
+  return Settings(options);
 }
 
 /// The new weights are packed apart first, so that all their checks precede the first write.
@@ -220,7 +220,7 @@ Verdict SwitchGLU::supports(const LayerShape& shape, DType dtype, const LoadOpti
 void SwitchGLU::update(const Weights& weights, std::string_view prefix,
                        const LoadOptions& options) {
   state_->check_resident("updated");
-  refuse_cached_experts(options, "an update");
+  resident_settings(options, "an update");
   overwrite(*state_,
             *from_weights(weights, prefix, state_->complete(options, activation())).state_);
 }
@@ -279,7 +279,7 @@ std::string to_string(const SwitchGLU& layer) { return layer.state_->describe_al
 
 struct SwitchLinear::State : Settings {
   State(const StoredProjection& stored, const LoadOptions& options)
-      : Settings(refuse_cached_experts(options, "a SwitchLinear")),
+      : Settings(resident_settings(options, "a SwitchLinear")),
         buffer(nn::pack(std::array{nn::SlotContents{stored}}, options)),
         weights(buffer.matrices.front()) {}
 
@@ -325,7 +325,7 @@ Device SwitchLinear::device() const { return state_->device; }
 
 struct MoeBlock::State : Settings {
   State(const StoredBlock& stored, const LoadOptions& options)
-      : Settings(refuse_cached_experts(options, "a MoeBlock")), moe(stored, options) {}
+      : Settings(resident_settings(options, "a MoeBlock")), moe(stored, options) {}
   State(const State& other, const void* weights) : Settings(other), moe(other.moe, weights) {}
 
   [[nodiscard]] const nn::PackedBuffer& packed() const { return moe.buffer(); }

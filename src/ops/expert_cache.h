@@ -115,7 +115,7 @@ struct PlaceExperts {
       on_host += host_expert(pair) != kNoId ? 1.0F : 0.0F;
     });
     on_host = handoff.mailbox != nullptr ? Group::sum(on_host) : 0;
-    if (on_host > 0) {
+    if (handoff.mailbox != nullptr && on_host > 0) {
       handoff.post<Group>(request, routing, x, x_bytes,
                           [&](int pair) { return host_expert(pair); });
     }
