@@ -8,9 +8,9 @@ from pathlib import Path
 
 def save(report: Mapping[str, object], path: Path) -> None:
     """Leaves a whole file even if the process is killed."""
-    draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n")
-    draft.replace(path)
+    temporary = path.with_suffix(".tmp")
+    temporary.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n")
+    temporary.replace(path)
 
 
 def format_spread(values: list[float], form: str) -> str:

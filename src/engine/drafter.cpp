@@ -12,7 +12,7 @@ constexpr int kShortestMatch = 2;
 constexpr int kLongestMatch = 16;
 /// What a run of rejections may cost after a run of successes.
 constexpr float kMaxCredit = 16;
-/// It stands for no cost, by which the account could not divide.
+/// The account divides by a token's cost, so a `draft_cost` of 0 is raised to this.
 constexpr float kLeastCost = 1e-6F;
 /// The acceptance rate follows about the last 16 drafts.
 constexpr float kDecay = 15.0F / 16;

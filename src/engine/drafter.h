@@ -35,7 +35,8 @@ class DraftAccount {
 
  private:
   float credit_ = 2;
-  /// Moving counts of the tokens that were accepted, and of those and the first that was not.
+  /// The acceptance rate is the ratio of these two decaying counts. A draft's tokens count as tried
+  /// up to and including the first rejected one.
   float accepted_ = 4, tried_ = 5;
 };
 

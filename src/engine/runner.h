@@ -93,7 +93,7 @@ class ModelRunner {
   std::size_t cache_bytes_;
   Scratch scratch_;
   std::shared_ptr<void> scratch_memory_, cache_;
-  void* mtp_cache_ = nullptr;  ///< the end of that
+  void* mtp_cache_ = nullptr;  ///< The MTP head's cache is the last part of `cache_`.
   std::vector<nn::StateArray> state_arrays_;
   std::unique_ptr<Stream> stream_;
   std::shared_ptr<void> host_step_, sampled_, log_probs_;  ///< pinned

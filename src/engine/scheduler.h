@@ -86,7 +86,7 @@ class Scheduler {
   Batcher::Id next_id_ = 0;
   std::int64_t preemptions_ = 0;
   Batcher::Drafts drafts_ = {.by_mtp_head = runner_.mtp_head() != nullptr};
-  bool reads_prompts_ = false;     ///< whether the last step has left one unfinished
+  bool reads_prompts_ = false;     ///< whether the last step left a prompt partly prefilled
   bool is_oldest_passed_ = false;  ///< in the last step that had prompts
 };
 

@@ -19,7 +19,8 @@ namespace switchglu::engine {
 struct Draft {
   std::vector<int> tokens = {};
   std::vector<std::uint32_t> masks = {};  ///< for the token after each, unless there are none
-  int head_passes = 0;  ///< that it took, also for tokens that a grammar has since refused
+  /// The MTP head ran this many passes for it, including any whose tokens a grammar then refused.
+  int head_passes = 0;
 
   // The rest lasts for that step, during which the sequence's ids end with the tokens.
   std::vector<SamplingState> sampling = {};  ///< after each

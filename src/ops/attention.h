@@ -80,7 +80,7 @@ struct KeySelection {
 /// The first tiles of a call, as long as they are short: a decoding token, or one with its draft.
 struct ShortTiles {
   static constexpr int kMaxTokens = 16;
-  static constexpr int kMaxHeadDim = 128;  ///< for which a GPU has a kernel for them
+  static constexpr int kMaxHeadDim = 128;  ///< The GPU's kernel for short tiles takes no more.
 
   int count = 0;
   int tokens = 0;      ///< of them all
@@ -106,7 +106,7 @@ struct Attention {
   int window = 0;  ///< how many positions a token sees, its own among them
   float scale = 1;
   const float* sinks = nullptr;  ///< for each head, a logit that has no value; or null
-  int tile_count = 0;            ///< 0 only appends
+  int tile_count = 0;            ///< With 0, the call only appends keys and values to the cache.
   int decode_tokens = 0;         ///< how many of the first tiles are known to have one token
   const QueryTile* tiles = nullptr;
   const int* pages = nullptr;

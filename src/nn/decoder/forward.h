@@ -68,7 +68,8 @@ struct Batch {
   int sequences = 0;
   int tile_count = 0;
   int decode_tokens = 0;  ///< sequences with one new token, ahead of any with more
-  int token_tiles = 0;    ///< the first tokens, at least those, that have a query tile each
+  /// This many leading tokens have a query tile each. They include all decode tokens.
+  int token_tiles = 0;
   int logit_count = 0;
   ShortTiles short_tiles = {};
   int* ids = nullptr;
