@@ -252,9 +252,23 @@ class FlashAttention {
             values[i] = {from[0], from[kStride / sizeof(X)]};
           }
         }
-        mma(softmax_.accumulators[column / 8], rounded, values);
-        mma(softmax_.accumulators[column / 8 + 1], rounded, values + 2);
+        accumulate(softmax_.accumulators[column / 8], rounded, values);
+        accumulate(softmax_.accumulators[column / 8 + 1], rounded, values + 2);
       }
+    }
+  }
+
+  /// An MMA truncates its sum. Over a long context that bias would show in float32, so there the
+  /// sum stays outside of it.
+  __device__ __forceinline__ static void accumulate(float (&sums)[4], const Packed2<X>* weights,
+                                                    const Packed2<X>* values) {
+    if constexpr (sizeof(X) == 2) {
+      mma(sums, weights, values);
+    } else {
+      float terms[4] = {};
+      mma(terms, weights, values);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += terms[i];
     }
   }
 
