@@ -13,6 +13,11 @@ def save(report: Mapping[str, object], path: Path) -> None:
     temporary.replace(path)
 
 
+def quickest(runs: Mapping[str, list[float]]) -> str:
+    """Returns the settings whose rates have the highest median."""
+    return max(runs, key=lambda settings: statistics.median(runs[settings]))
+
+
 def format_spread(values: list[float], form: str) -> str:
     """Returns the median, and the range if there are several values."""
     spread = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""

@@ -9,8 +9,9 @@ from typing import Protocol
 from switchglu import __version__
 from switchglu.cli.bench_model import Source
 
-from ..llama_cpp.programs import LlamaCpp, Runs, quickest
+from ..llama_cpp.programs import LlamaCpp, Runs
 from ..peers import log
+from ..report import quickest
 from ..vllm import engine, models
 from ..workloads import Job, time_switchglu
 from .report import Arm

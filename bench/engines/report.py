@@ -3,6 +3,8 @@
 import statistics
 from typing import TypedDict
 
+from ..report import quickest
+
 AFFINE, VLLM, GGUF, LLAMA_CPP = ("switchglu-affine", "vllm", "switchglu-gguf", "llama.cpp")
 PEERS = {VLLM: AFFINE, LLAMA_CPP: GGUF}
 """Each peer is compared with the arm of switchglu that has its format, or the nearest one."""
@@ -40,7 +42,8 @@ def best(report: Report, arm: str, workload: str) -> tuple[str, list[float]]:
     for turn in report["turns"]:
         if (turn["arm"], turn["workload"]) == (arm, workload):
             rates.setdefault(turn["settings"], []).extend(turn["rates"])
-    return max(rates.items(), key=lambda each: statistics.median(each[1]))
+    settings = quickest(rates)
+    return settings, rates[settings]
 
 
 def median(report: Report, arm: str, workload: str) -> float:

@@ -8,11 +8,11 @@ from switchglu import _core
 from switchglu.cli.bench_model import Source
 from switchglu.cli.options import choose_device
 
-from ..report import print_header, print_row
+from ..report import print_header, print_row, quickest
 from ..workloads import JOBS, PREFILL_ONLY, Job, time_switchglu
 from .blocks import HALVES
 from .model import LAYERS, write_model
-from .programs import LlamaCpp, Runs, quickest
+from .programs import LlamaCpp, Runs
 
 RUNS = 3
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,6 @@ _WARM_UP_TOKENS = 8
 
 Runs = dict[str, list[float]]
 """Maps settings to the tokens a second of each run. They are options, or NAME=VALUE variables."""
-
-
-def quickest(runs: Runs) -> str:
-    return max(runs, key=lambda settings: statistics.median(runs[settings]))
 
 
 class LlamaCpp:

@@ -20,7 +20,8 @@ bool needs_snapshots(const ModelSpec& model) {
          std::ranges::any_of(
              model.layers,
              [](const LayerSpec& layer) {
-               return std::get<AttentionSpec>(layer.mixer).index.has_value();
+               const auto* attention = std::get_if<AttentionSpec>(&layer.mixer);
+               return attention != nullptr && attention->index;
              });
 }
 

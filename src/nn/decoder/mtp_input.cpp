@@ -1,6 +1,7 @@
 #include "nn/decoder/mtp_input.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "nn/chunks.h"
@@ -20,12 +21,13 @@ enum Input : std::uint8_t { kEmbedding, kHidden };
 PartWeights read_weights(const LayerTensors& tensors, Device device) {
   const std::span<const TensorSpec> specs = tensors.specs();
   const std::span<const TensorSpec> matrices = specs.subspan(2);
+  std::optional<StoredProjection> both;
+  if (matrices.size() == 1) both = tensors.matrix(matrices.front().name);
+  if (both && (both->spec.groups() % 2 != 0 || both->spec.is_permuted())) both = in_float32(*both);
   const auto projection = [&](int input) {
-    if (matrices.size() > 1) return tensors.linear({matrices[input].name});
+    if (!both) return tensors.linear({matrices[input].name});
     const std::int64_t columns = tensors.model().hidden_size;
-    StoredProjection both = tensors.matrix(matrices.front().name);
-    if (both.spec.groups() % 2 != 0 || both.spec.is_permuted()) both = in_float32(both);
-    return tensors.fuse(matrices.front().name, {take_columns(both, input * columns, columns)});
+    return tensors.fuse(matrices.front().name, {take_columns(*both, input * columns, columns)});
   };
   return {{projection(kEmbedding), projection(kHidden)},
           {tensors.array(specs[kEmbedding].name), tensors.array(specs[kHidden].name)},
