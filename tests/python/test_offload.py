@@ -119,9 +119,11 @@ def test_a_model_is_offloaded_only_where_it_does_not_fit(device):
         ):
             Model.load(QWEN, gpu_memory="1GiB")
         return
-    _, on_host, spare = _core.Model.place(bytes(QWEN), str(device), 2**32)
+    on_device, on_host, spare = _core.Model.place(bytes(QWEN), str(device), 2**32)
     assert on_host == Model.load(QWEN, device=device, gpu_memory="4GiB").host_bytes == 0
-    assert Model.load(QWEN, device=device, gpu_memory=2**32 - spare - 1).host_bytes > 0
+    overhead = 2**32 - spare - on_device
+    assert seeded(overhead + 60_000_000, device).host_bytes == 0
+    assert seeded(overhead + 34_000_000, device).host_bytes > 0
 
 
 @pytest.mark.parametrize(
