@@ -96,7 +96,7 @@ target_sources(switchglu PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/families.cpp)
 
 include(cpu/sources.cmake)
 # The GPU's heuristics need no CUDA, so that every build tests them.
-target_sources(switchglu PRIVATE cuda/gemm/heuristics.cpp)
+target_sources(switchglu PRIVATE cuda/chain/tiling.cpp cuda/gemm/heuristics.cpp)
 if(SWITCHGLU_WITH_CUDA)
   include(cuda/sources.cmake)
 endif()

@@ -45,6 +45,8 @@ struct Options {
   /// SWITCHGLU_RUN_AHEAD: whether a decoding step starts the next one's forward pass. Unset, it
   /// does on a GPU.
   std::optional<bool> runs_ahead = {};
+  /// SWITCHGLU_PERSISTENT. Without it, a model's GEMVs each have a launch on Hopper too.
+  bool persistent = true;
   /// SWITCHGLU_EXPERT_CACHE: a model that loads with this keeps its experts in host memory even if
   /// they fit, and caches at most this percentage of them.
   std::optional<std::int64_t> expert_cache = {};

@@ -64,6 +64,7 @@ Options Options::from_environment() {
           .draft_cost = read_count("SWITCHGLU_DRAFT_COST"),
           .mtp = read_switch("SWITCHGLU_MTP").value_or(true),
           .runs_ahead = read_switch("SWITCHGLU_RUN_AHEAD"),
+          .persistent = read_switch("SWITCHGLU_PERSISTENT").value_or(true),
           .expert_cache = read_count("SWITCHGLU_EXPERT_CACHE"),
           .fetch_cost = read_count("SWITCHGLU_FETCH_COST")};
 }

@@ -9,6 +9,7 @@
 
 #include "core/refuse.h"
 #include "core/system.h"
+#include "cuda/chain/params.h"
 #include "cuda/operators.h"
 #include "ops/hyper_connection.h"
 #include "ops/indexer.h"
@@ -229,6 +230,9 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(device_);
     prepare_decoder(gpu_);
     prepare_attention(gpu_);
+    if constexpr (kBuiltWithWgmma) {
+      if (gpu_.has_wgmma) prepare_chain(gpu_);
+    }
     prepare_indexer(gpu_);
     prepare_delta_rule(gpu_);
     prepare_row_operators(gpu_);
@@ -308,6 +312,14 @@ class CudaBackend final : public Backend {
            const OpContext& context) const override {
     const DeviceScope scope(device_);
     launch(weights, call, plan, context, gpu_for(context));
+  }
+
+  [[nodiscard]] bool can_run(const GemvChain& chain, const OpContext& context) const override {
+    return tile_chain(chain, context, gpu_for(context)).has_value();
+  }
+  void run_chain(const GemvChain& chain, const OpContext& context) const override {
+    const DeviceScope scope(device_);
+    if constexpr (kBuiltWithWgmma) launch(chain, context, gpu_for(context));
   }
 
  private:

@@ -57,15 +57,17 @@ struct GroupedWgmmaShape {
 };
 
 /// A narrow block has one N-tile and one MMA's tokens, and so few registers that many fit on an SM.
-/// A wide one has more of both, and reads the tokens less often.
+/// A wide one has an SM to itself, and more of both, so it reads the tokens less often.
 struct SkinnyShape {
   static constexpr int kWarps = 8;
   static constexpr int kMaxStages = 4;
-  static constexpr int n_tiles(bool is_wide) { return is_wide ? kWarpNTiles : 1; }
+  static constexpr int n_tiles(bool is_wide) { return is_wide ? 3 : 1; }
   static constexpr int tile_m(bool is_wide, std::size_t element_bytes) {
     return is_wide ? static_cast<int>(64 / element_bytes) : kMmaTokens;
   }
-  static constexpr int blocks_per_sm(bool is_wide) { return is_wide ? 2 : 4; }
+  static constexpr int blocks_per_sm(bool is_wide, std::size_t element_bytes) {
+    return is_wide ? 1 : static_cast<int>(8 / element_bytes);
+  }
 };
 
 struct UnpackedShape {

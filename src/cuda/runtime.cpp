@@ -106,15 +106,21 @@ void copy(void* to, const void* from, std::size_t bytes) {
   if (bytes > 0) check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copying");
 }
 
-void Launcher::launch(const void* kernel, const Grid& grid, const void* arguments) const {
+void Launcher::launch(const void* kernel, const Grid& grid, const void* arguments,
+                      bool is_cooperative) const {
   const auto as_dim3 = [](Dim3 size) { return dim3(size.x, size.y, size.z); };
   std::array<cudaLaunchAttribute, 2> attributes{};
-  auto& [pdl, cluster] = attributes;
+  auto& [pdl, together] = attributes;
   pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   pdl.val.programmaticStreamSerializationAllowed = 1;
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
-  const unsigned attribute_count = grid.cluster_blocks > 1 ? 2 : 1;
+  if (is_cooperative) {
+    together.id = cudaLaunchAttributeCooperative;
+    together.val.cooperative = 1;
+  } else {
+    together.id = cudaLaunchAttributeClusterDimension;
+    together.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  }
+  const unsigned attribute_count = is_cooperative || grid.cluster_blocks > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{.gridDim = as_dim3(grid.blocks),
                                   .blockDim = as_dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(grid.shared_bytes),

@@ -66,10 +66,17 @@ struct Launcher {
 
   template <class Arguments>
   void operator()(KernelFn<Arguments> kernel, const Grid& grid, const Arguments& arguments) const {
-    launch(reinterpret_cast<const void*>(kernel), grid, &arguments);
+    launch(reinterpret_cast<const void*>(kernel), grid, &arguments, false);
   }
 
-  void launch(const void* kernel, const Grid& grid, const void* arguments) const;
+  /// All the blocks are resident at once, so they may wait for each other. It needs Hopper.
+  template <class Arguments>
+  void cooperative(KernelFn<Arguments> kernel, const Grid& grid, const Arguments& arguments) const {
+    launch(reinterpret_cast<const void*>(kernel), grid, &arguments, true);
+  }
+
+  void launch(const void* kernel, const Grid& grid, const void* arguments,
+              bool is_cooperative) const;
 };
 
 /// Loads a kernel now rather than in the first call, and lets it have all the shared memory.

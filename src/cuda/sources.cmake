@@ -26,16 +26,17 @@ function(switchglu_add_kernels target architectures)
   target_sources(switchglu PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-# These take most of a build's time, so a check that only compiles may name fewer architectures.
+# The GEMMs take most of a build's time. So a check that only compiles may name fewer architectures,
+# and give them SWITCHGLU_GEMM_OPTIONS.
 if(NOT DEFINED SWITCHGLU_MMA_ARCHITECTURES)
   set(SWITCHGLU_MMA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES})
 endif()
 switchglu_add_kernels(switchglu_mma "${SWITCHGLU_MMA_ARCHITECTURES}")
 
-# WGMMA exists only in sm_90a, whose code runs on nothing else.
+# WGMMA exists only in sm_90a, whose code runs on nothing else. Only Hopper runs a chain, too.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "90|native|all")
   switchglu_add_kernels(switchglu_wgmma 90a-real)
-  target_sources(switchglu_wgmma PRIVATE cuda/attention/flash_wgmma.cu)
+  target_sources(switchglu_wgmma PRIVATE cuda/attention/flash_wgmma.cu cuda/chain/chain.cu)
   target_compile_definitions(switchglu PRIVATE SWITCHGLU_WITH_WGMMA)
 endif()
 
@@ -46,7 +47,9 @@ function(switchglu_add_codec header codec)
     if(TARGET ${target})
       string(COMPARE EQUAL ${target} switchglu_wgmma wgmma)
       configure_file(cuda/gemm/instantiate.cu.in ${name}${target}.cu @ONLY)
-      target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}${target}.cu)
+      set(source ${CMAKE_CURRENT_BINARY_DIR}/${name}${target}.cu)
+      target_sources(${target} PRIVATE ${source})
+      set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${SWITCHGLU_GEMM_OPTIONS}")
     endif()
   endforeach()
 endfunction()

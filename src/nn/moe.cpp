@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/arena.h"
+#include "ops/gemv_chain.h"
 #include "ops/rearrange.h"
 #include "ops/rows.h"
 
@@ -60,17 +61,13 @@ void Router::forward(const Backend& backend, const void* x, int tokens, DType dt
   // A token's experts must never depend on the other tokens.
   run_gemm(backend, {weights, tokens, dtype, x, logits, DType::kFloat32, nullptr, {norm}},
            {context.stream, arena.take<std::byte>(0), context.options, true});
-  backend.run(TopK{.rule = rule,
-                   .tokens = tokens,
-                   .experts = experts(),
-                   .logits = logits,
-                   .stride = static_cast<int>(weights.spec.rows),
-                   .bias = selection_bias,
-                   .routed = routed,
-                   .shared = shared_output.ids == nullptr ? SharedExperts{} : shared,
-                   .shared_output = shared_output,
-                   .expert_scales = expert_scales},
-              context);
+  TopK select = top_k();
+  select.tokens = tokens;
+  select.logits = logits;
+  select.routed = routed;
+  select.shared_output = shared_output;
+  if (shared_output.ids == nullptr) select.shared = {};
+  backend.run(select, context);
 }
 
 /// A block's weights as they are packed.
@@ -189,6 +186,14 @@ Plan Moe::explain(const Plan& plan, std::int64_t tokens, const Options& options)
                         : "; the shared expert runs among the others";
   }
   return words;
+}
+
+bool Moe::join(GemvChain& chain, const Plan& plan) const {
+  chain.router = router_.weights;
+  chain.top_k = router_.top_k();
+  chain.experts = experts_.bank(0);
+  return plan.experts.path == Path::kFused && experts_.bank_count() == 1 && !host_experts_ &&
+         !separate_shared_;
 }
 
 void Moe::route(const void* x, int tokens, const TopKOutput& output, const Plan& plan,

@@ -23,6 +23,15 @@ struct Router {
     return static_cast<int>(weights.spec.rows) - (shared.is_gated ? 1 : 0);
   }
   [[nodiscard]] std::size_t workspace_bytes(const Backend& backend, int tokens, DType dtype) const;
+  /// Returns the selection, without its tokens, logits and outputs.
+  [[nodiscard]] TopK top_k() const {
+    return {.rule = rule,
+            .experts = experts(),
+            .stride = static_cast<int>(weights.spec.rows),
+            .bias = selection_bias,
+            .shared = shared,
+            .expert_scales = expert_scales};
+  }
   /// Without `shared_output` it leaves the shared experts out.
   void forward(const Backend& backend, const void* x, int tokens, DType dtype,
                const TopKOutput& routed, const TopKOutput& shared_output, const OpContext& context,
@@ -58,6 +67,9 @@ class Moe {
   [[nodiscard]] bool defers_norms(const Plan& plan) const {
     return plan.experts.defers_norms && !separate_shared_;
   }
+
+  /// Makes this the middle of a chain, and returns whether it can be.
+  bool join(GemvChain& chain, const Plan& plan) const;
 
   // Each of these takes one chunk.
   /// Writes only the routed experts, into the caller's arrays.

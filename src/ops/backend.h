@@ -43,6 +43,8 @@ using Operator =
                  const struct SaveHistory*, const struct SelectKeys*, const struct SoftCap*,
                  const struct TopK*, const struct UnpackedGemm*>;
 
+struct GemvChain;
+
 /// Any step of loading. Each is defined in ops/convert.h.
 using Conversion = std::variant<const struct ConvertScales*, const struct CopyStrided*,
                                 const struct FindBits*, const struct GatherCodes*,
@@ -157,11 +159,18 @@ class Backend {
   /// The result is also enough for the same operator with fewer tokens.
   [[nodiscard]] virtual std::size_t workspace_bytes(const Operator& op) const = 0;
 
+  [[nodiscard]] virtual bool can_run(const GemvChain& /*chain*/,
+                                     const OpContext& /*context*/) const {
+    return false;
+  }
+
   // No `run` allocates or waits for the device.
   virtual void run(const ExpertBank& weights, const ExpertCall& call, const CallPlan& plan,
                    const OpContext& context) const = 0;
   virtual void run(const PackedMatrix& weights, const ExpertCall& call, const CallPlan& plan,
                    const OpContext& context) const = 0;
+  /// Runs a chain that it `can_run`.
+  virtual void run_chain(const GemvChain& /*chain*/, const OpContext& /*context*/) const {}
   template <class Arguments>
   void run(const Arguments& op, const OpContext& context) const {
     dispatch(&op, context);

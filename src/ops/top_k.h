@@ -106,10 +106,17 @@ class TopKSelector {
       : op_(op), rule_(op.rule), token_(token) {}
 
   SWITCHGLU_INLINE void run() const {
+    run([] {});
+  }
+
+  /// It calls `after_ids` once it has written the ids, and only then works out the scores.
+  template <class Callback>
+  SWITCHGLU_INLINE void run(const Callback& after_ids) const {
     Slice<float> scores;
     Slice<Key> keys;
     Slice<int> ranks;
     Slice<float> scales;
+    if constexpr (kIsShort) scales = {};  // or a GPU would keep them in local memory
     // All the loads come first, so that their latencies overlap.
     load(scores, op_.logits, op_.dtype, token_ * op_.stride);
     if (op_.expert_scales != nullptr) load(scales, op_.expert_scales, DType::kFloat32, 0);
@@ -117,16 +124,29 @@ class TopKSelector {
     const float gate =
         has_gate ? read_float(op_.logits, op_.dtype, token_ * op_.stride + op_.experts) : 0;
     const bool is_softmax = rule_.scoring == Scoring::kSoftmax;
-    is_softmax ? score_softmax(scores, keys) : score_each(scores, keys);
+    if (is_softmax) {
+      // Softmax keeps the order of the logits, and would only lose some of their differences.
+      for_each([&](int item, int expert) { keys[item] = key_of(expert, scores[item]); });
+    } else {
+      score_each(scores, keys);
+    }
     if (rule_.top_groups < rule_.groups) reject_groups(keys);
 
     for_each([&](int item, int) { ranks[item] = kNone; });
     for (int k = 0; k < rule_.top_k; ++k) {
       take_best(keys, [&](int item, int) { ranks[item] = k; });
     }
-    if (is_softmax && !kIsShort) exponentiate(scores, ranks);
-    write_routed(scores, scales, ranks);
-    if (op_.shared.count > 0) write_shared(has_gate ? scoring::sigmoid(gate) : 1);
+    const TopKOutput routed = row_of(op_.routed);
+    const TopKOutput shared = row_of(op_.shared_output);
+    for_each([&](int item, int expert) {
+      if (ranks[item] != kNone) routed.ids[ranks[item]] = expert;
+    });
+    for_each_shared([&](int k) { shared.ids[k] = op_.shared.first + k; });
+    after_ids();
+
+    if (is_softmax) exponentiate(scores, ranks);
+    write_scores(routed.scores, scores, scales, ranks);
+    for_each_shared([&](int k) { shared.scores[k] = has_gate ? scoring::sigmoid(gate) : 1; });
   }
 
  private:
@@ -158,7 +178,8 @@ class TopKSelector {
   SWITCHGLU_INLINE void for_each(int first, int end, const Visit& visit) const {
     if constexpr (kIsShort) {
       for_each([&](int item, int index) {
-        if (index >= first && index < end) visit(item, index);
+        if (static_cast<unsigned>(index - first) < static_cast<unsigned>(end - first))
+          visit(item, index);
       });
     } else {
       for (int i = std::max(first, first_); i < std::min(end, first_ + items_); ++i) {
@@ -183,24 +204,15 @@ class TopKSelector {
     return expert < op_.experts ? key : kTaken;
   }
 
-  /// Computes softmax but for its denominator. Softmax keeps the order of the logits, and would
-  /// only lose some of their differences, so the logits are the keys.
-  SWITCHGLU_INLINE void score_softmax(Slice<float>& values, Slice<Key>& keys) const {
+  /// Computes softmax but for its denominator. A long slice skips the values that no score depends
+  /// on.
+  SWITCHGLU_INLINE void exponentiate(Slice<float>& values, const Slice<int>& ranks) const {
     Key top = kTaken;
-    for_each([&](int item, int expert) {
-      keys[item] = key_of(expert, values[item]);
-      top = std::max(top, keys[item]);
-    });
+    for_each([&](int item, int expert) { top = std::max(top, key_of(expert, values[item])); });
     const float largest = value_of(Group::max(top));
     for_each([&](int item, int) {
-      values[item] = kIsShort ? scoring::exp(values[item] - largest) : values[item] - largest;
-    });
-  }
-
-  /// A long slice defers the exponentials, to skip the values that no score depends on.
-  SWITCHGLU_INLINE void exponentiate(Slice<float>& values, const Slice<int>& ranks) const {
-    for_each([&](int item, int) {
-      if (!rule_.normalize || ranks[item] != kNone) values[item] = scoring::exp(values[item]);
+      if (kIsShort || !rule_.normalize || ranks[item] != kNone)
+        values[item] = scoring::exp(values[item] - largest);
     });
   }
 
@@ -273,8 +285,8 @@ class TopKSelector {
     }
   }
 
-  SWITCHGLU_INLINE void write_routed(const Slice<float>& scores, const Slice<float>& scales,
-                                     const Slice<int>& ranks) const {
+  SWITCHGLU_INLINE void write_scores(float* to, const Slice<float>& scores,
+                                     const Slice<float>& scales, const Slice<int>& ranks) const {
     float sum = 0;
     if (rule_.normalize) {
       for_each([&](int item, int) { sum += ranks[item] != kNone ? scores[item] : 0; });
@@ -283,21 +295,15 @@ class TopKSelector {
     }
     const bool divides = rule_.normalize || rule_.scoring == Scoring::kSoftmax;
     const float factor = divides ? rule_.scale / (Group::sum(sum) + 1e-20F) : rule_.scale;
-    const TopKOutput row = row_of(op_.routed);
-    for_each([&](int item, int expert) {
-      if (ranks[item] == kNone) return;
-      row.ids[ranks[item]] = expert;
-      row.scores[ranks[item]] =
-          scores[item] * factor * (op_.expert_scales == nullptr ? 1 : scales[item]);
+    for_each([&](int item, int) {
+      if (ranks[item] != kNone)
+        to[ranks[item]] = scores[item] * factor * (op_.expert_scales == nullptr ? 1 : scales[item]);
     });
   }
 
-  SWITCHGLU_INLINE void write_shared(float score) const {
-    const TopKOutput row = row_of(op_.shared_output);
-    for (int k = Group::rank(); k < op_.shared.count; k += Group::kSize) {
-      row.ids[k] = op_.shared.first + k;
-      row.scores[k] = score;
-    }
+  template <class Visit>
+  SWITCHGLU_INLINE void for_each_shared(const Visit& visit) const {
+    for (int k = Group::rank(); k < op_.shared.count; k += Group::kSize) visit(k);
   }
 
   [[nodiscard]] SWITCHGLU_INLINE TopKOutput row_of(const TopKOutput& all) const {

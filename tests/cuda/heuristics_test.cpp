@@ -149,6 +149,20 @@ TEST_P(GpuHeuristics, EveryDenseOrUnpackedLaunchFitsTheCard) {
   });
 }
 
+TEST(GpuCostModel, ABatchStreamsAHeadAndNotARouter) {
+  const auto kernel_for = [](int rows, int tokens) {
+    const Gemm gemm{.weights = {{qwen().gate.format, 1, rows, 2048}},
+                    .tokens = tokens,
+                    .dtype = DType::kBFloat16,
+                    .y_type = DType::kFloat32};
+    return choose_dense_kernel(gemm, false, kHopper);
+  };
+  EXPECT_EQ(kernel_for(151'936, 1), DenseKernel::kAsExperts);
+  EXPECT_EQ(kernel_for(151'936, 32), DenseKernel::kStream);
+  EXPECT_EQ(kernel_for(151'937, 32), DenseKernel::kSkinny);
+  EXPECT_EQ(kernel_for(128, 32), DenseKernel::kSkinny);
+}
+
 TEST(GpuCostModel, SlowArithmeticMakesSortingPaySooner) {
   const auto first_sorted = [](const Gpu& gpu) {
     int tokens = 1;

@@ -19,23 +19,12 @@
 // is 30 of them.
 
 #include "cuda/attention/softmax.cuh"
+#include "cuda/divisor.h"
 #include "cuda/ops/groups.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "ops/rope.h"
 
 namespace switchglu::cuda {
-
-/// Divides numbers below 2^15 by multiplying, like CUTLASS's `FastDivmod`.
-struct Divisor {
-  explicit Divisor(int divisor)
-      : value(divisor), multiplier(ceil_div(1U << 31, static_cast<unsigned>(divisor))) {}
-
-  __device__ int quotient(int number) const { return __umulhi(2 * number, multiplier); }
-  __device__ int remainder(int number) const { return number - quotient(number) * value; }
-
-  int value;
-  unsigned multiplier;
-};
 
 struct ShortTilesParams {
   AttentionParams splits;

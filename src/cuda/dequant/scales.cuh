@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <tuple>
 #include <type_traits>
 
 #include "cuda/dequant/codes.cuh"
@@ -35,6 +36,7 @@ struct GemmConfig {
   using Codec = CodecType;
   using X = XType;
   using Input = InputType;
+  static constexpr int kGroupSize = GroupSize;
   static constexpr int kBits = Codec::Code::kBits;
   /// A lane has so many words of a subtile's element codes.
   static constexpr int kWords = Codec::Element::kBits;
@@ -92,6 +94,28 @@ struct GemmConfig {
     return k_tile;
   }
 };
+
+template <class Codec, class X, int... kGroupSizes>
+using ConfigsFor = std::tuple<GemmConfig<Codec, X, kGroupSizes>...>;
+
+template <class Codec, class X>
+constexpr auto gemm_configs() {
+  if constexpr (Codec::kGroupSizes.size() == 1 && Codec::ScaleTypes::kSize == 1) {
+    return ConfigsFor<Codec, X, Codec::kGroupSizes.front()>{};
+  } else if constexpr (Codec::kGroupSizes.size() <= 1 || sizeof(X) == 4) {
+    return ConfigsFor<Codec, X, 0>{};
+  } else if constexpr (Codec::kHasZeroPoints) {
+    return ConfigsFor<Codec, X, 32, 64, 128>{};
+  } else if constexpr (Codec::Code::kBits == 4) {
+    return ConfigsFor<Codec, X, 0, 32, 64, 128>{};
+  } else {
+    return ConfigsFor<Codec, X, 0, 64, 128>{};
+  }
+}
+
+/// A tuple of a codec's configurations, one for each result of `specialized_group_size`.
+template <class Codec, class X>
+using GemmConfigs = decltype(gemm_configs<Codec, X>());
 
 /// Loads two scales of type T, exactly. No scale is NaN, since loading refuses them, so a byte's
 /// fields need only move. They go to X's type where that will do.

@@ -21,6 +21,10 @@
 
 namespace switchglu::cuda {
 
+/// Returns where a token's 16-byte chunk number `chunk` is staged. The swizzle puts the same chunk
+/// of eight successive scale steps in different banks.
+__device__ inline int chunk_offset(unsigned chunk) { return (chunk ^ chunk / 8 % 8) * 16; }
+
 /// A warp's main loop. It scales each group's sum as warp_mma.cuh does, with a zero point as an
 /// offset, but the MMA's eight token columns hold eight successive scale steps of the one token:
 ///
@@ -43,20 +47,16 @@ class GemvMainLoop {
   static constexpr int kMmas = Config::kScaleK / 16;  // in a step
 
  public:
+  static constexpr int kMaxKTiles = kMmaTokens / kKTileSteps;
   static constexpr int kChunkColumns = 16 / sizeof(X);
   static constexpr int kMaxChunks = kMmaTokens * Config::kScaleK / kChunkColumns;
 
-  /// Returns where the token's 16-byte chunk number `chunk` is staged. The same chunk of every step
-  /// lies in other banks.
-  __device__ static int chunk_offset(unsigned chunk) {
-    return (chunk ^ chunk / 8 % std::min(Config::kScaleK / kChunkColumns, 8)) * 16;
-  }
-
-  /// Adds the `count` K-tiles at `k_tiles`, which have at most eight steps. Where a K-tile has no
-  /// second subtile, whatever lies there is finite and meets zeros.
+  /// Adds the `count` K-tiles at `k_tiles`, of which there are at most `kMaxKTiles`. They meet
+  /// the token from its `first_chunk` on. Where a K-tile has no second subtile, whatever lies there
+  /// is finite and meets zeros.
   __device__ void add(const KTileLayout& k_tile, std::uint32_t k_tiles, std::uint32_t token,
-                      int count) {
-    const Steps x = load_steps(token, count * kKTileSteps);
+                      int count, int first_chunk = 0) {
+    const Steps x = load_steps(token, first_chunk, count * kKTileSteps);
     const int owner = threadIdx.x % 4;  // of steps 2 * owner and the next
     // A lane's two steps lie in one K-tile, unless K-tiles have one step and with it no scales.
     const int my_k_tile = 2 * owner / kKTileSteps;
@@ -98,19 +98,19 @@ class GemvMainLoop {
   };
 
   /// The last of the `count` steps stands in for any past it.
-  __device__ static Steps load_steps(std::uint32_t token, int count) {
+  __device__ static Steps load_steps(std::uint32_t token, int first_chunk, int count) {
     constexpr int kStepChunks = Config::kScaleK / kChunkColumns;
     const int lane = lane_index();
     Steps steps;
     if constexpr (sizeof(X) == 2) {
       constexpr int kMatrices = std::min(kStepChunks, 4);
-      const int first = min(lane % 8, count - 1) * kStepChunks + lane / 8 % kMatrices;
+      const int first = first_chunk + min(lane % 8, count - 1) * kStepChunks + lane / 8 % kMatrices;
 #pragma unroll
       for (int i = 0; i < kStepChunks; i += kMatrices) {
         ptx::ldmatrix<kMatrices>(&steps.pairs[i], token + chunk_offset(first + i));
       }
     } else {
-      const int first = min(lane / 4, count - 1) * kStepChunks + lane % 4 / 2;
+      const int first = first_chunk + min(lane / 4, count - 1) * kStepChunks + lane % 4 / 2;
 #pragma unroll
       for (int i = 0; i < 2 * kMmas; ++i) {
         steps.pairs[i] = ptx::shared<Packed2<X>>(token + chunk_offset(first + 2 * i))[lane % 2];
@@ -254,7 +254,7 @@ class GemvWarp {
     for (int skipped = 0; skipped < Loop::kMaxChunks; skipped += kWarpSize) {
       const int chunk = skipped + lane_index();
       if (chunk >= chunks) continue;
-      copy(stage.data + tiling_.n_tile_stride + Loop::chunk_offset(chunk),
+      copy(stage.data + tiling_.n_tile_stride + chunk_offset(chunk),
            first * Config::kTileK + chunk * Loop::kChunkColumns);
     }
   }

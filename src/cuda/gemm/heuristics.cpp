@@ -39,12 +39,6 @@ int routed_experts(std::int64_t experts, const Routing& routing) {
   return std::max(static_cast<int>(experts), routing.expert_map.size);
 }
 
-/// Returns how many of a layer's `experts` uniformly random routing touches, on average.
-double touched_experts(std::int64_t experts, const Routing& routing) {
-  const double chance = std::min(1.0 * routing.top_k / routed_experts(experts, routing), 1.0);
-  return static_cast<double>(experts) * (1 - std::pow(1 - chance, routing.tokens));
-}
-
 /// Returns the size of one token's columns of a K-tile.
 int token_bytes(const KTileLayout& k_tile, DType dtype) {
   return tile_k(k_tile.bits) * static_cast<int>(size_of(dtype));
@@ -280,6 +274,11 @@ std::pair<UnpackedStage, int> unpacked_stage(const MatrixSpec& spec, DType dtype
 
 }  // namespace
 
+double touched_experts(std::int64_t experts, const Routing& routing) {
+  const double chance = std::min(1.0 * routing.top_k / routed_experts(experts, routing), 1.0);
+  return static_cast<double>(experts) * (1 - std::pow(1 - chance, routing.tokens));
+}
+
 bool takes_fp8(std::span<const MatrixSpec> matrices, const Routing& routing,
                const OpContext& context, const Gpu& gpu) {
   return context.quantizes_activations && !context.batch_invariant && gpu.has_wgmma &&
@@ -330,15 +329,22 @@ CallPlan choose_kernel(std::span<const MatrixSpec> matrices, const ExpertCall& c
   return take(kGemv, "so few tokens share too few experts to repay a sort");
 }
 
-bool prefers_skinny(const Gemm& gemm, bool batch_invariant) {
-  // It reads the tokens again for every N-tile, but the grouped GEMMs have too few tiles below
-  // this.
+DenseKernel choose_dense_kernel(const Gemm& gemm, bool batch_invariant, const Gpu& gpu) {
+  using enum DenseKernel;
+  // The skinny GEMM reads the tokens again for every few N-tiles, but the grouped GEMMs have too
+  // few tiles below this.
   constexpr int kMaxTokens = 96;
-  if (batch_invariant) return true;
-  const bool widens = gemm.y_type != gemm.dtype;
-  // The GEMV has the quicker loop for one token, but writes float32 only in whole N-tiles.
-  if (gemm.tokens == 1) return widens && gemm.weights.spec.rows % kTileN != 0;
-  return widens || gemm.tokens <= kMaxTokens;
+  constexpr int kManyNTiles = 16;  // for each SM
+  if (batch_invariant) return kSkinny;
+  if (gemm.y_type == gemm.dtype)
+    return gemm.tokens > 1 && gemm.tokens <= kMaxTokens ? kSkinny : kAsExperts;
+  // The experts' kernels write float32 only in whole N-tiles.
+  const std::int64_t rows = gemm.weights.spec.rows;
+  if (rows % kTileN != 0) return kSkinny;
+  if (gemm.tokens == 1) return kAsExperts;
+  return gemm.tokens > kMmaTokens && rows / kTileN >= std::int64_t{kManyNTiles} * gpu.sm_count
+             ? kStream
+             : kSkinny;
 }
 
 int max_stream_tokens(std::int64_t experts, int top_k, const Gpu& gpu) {
@@ -394,24 +400,22 @@ SkinnyLaunch tile_skinny(const Layout& layout, int tokens, DType dtype, const Gp
   // The padding spreads eight tokens over all banks.
   const int token_stride = (tile_k(layout.k_tile.bits) + 8) * element_bytes;
 
-  const int wide_bytes =
-      kWarpNTiles * layout.k_tile.bytes + Shape::tile_m(true, element_bytes) * token_stride;
+  const int wide_bytes = Shape::n_tiles(true) * layout.k_tile.bytes +
+                         Shape::tile_m(true, element_bytes) * token_stride;
   const bool is_wide = tokens > kMmaTokens &&
                        layout.n_tiles * ceil_div(tokens, kMmaTokens) > gpu.sm_count &&
                        Shape::kWarps * wide_bytes <= gpu.shared_bytes;
   const int n_blocks = ceil_div(layout.n_tiles, Shape::n_tiles(is_wide));
   // Short M-tiles spread a few tokens over more SMs.
   const int fewest = ceil_div(tokens, std::max(gpu.sm_count / n_blocks, 1));
-  const int tile_tokens =
-      std::min(round_up(fewest, kMmaTokens), Shape::tile_m(is_wide, element_bytes));
+  const int tile_tokens = std::clamp(fewest, kMmaTokens, Shape::tile_m(is_wide, element_bytes));
   const Dim3 blocks{n_blocks, ceil_div(tokens, tile_tokens)};
-  const int blocks_per_sm =
-      std::min(ceil_div(blocks.x * blocks.y, gpu.sm_count), Shape::blocks_per_sm(true));
 
   // An MMA reads eight tokens, but a lone token can stand in for all the others.
   const int stage_bytes = Shape::n_tiles(is_wide) * layout.k_tile.bytes +
-                          (tokens == 1 ? 1 : tile_tokens) * token_stride;
-  const int room = is_wide ? gpu.shared_bytes / blocks_per_sm - 2 * kReservedBytes : kNarrowBytes;
+                          (tokens == 1 ? 1 : round_up(tile_tokens, kMmaTokens)) * token_stride;
+  const bool has_sm = is_wide || (tokens > kMmaTokens && blocks.x * blocks.y <= gpu.sm_count / 2);
+  const int room = has_sm ? gpu.shared_bytes - 2 * kReservedBytes : kNarrowBytes;
   const int stages =
       std::clamp(room / (Shape::kWarps * stage_bytes), 1,
                  std::min(ceil_div(layout.k_tiles, Shape::kWarps), Shape::kMaxStages));

@@ -22,6 +22,9 @@ enum class GemmKernel : std::uint8_t {
 /// Returns whether a kernel dequantizes whole weights, and hands down's rows to the sum in 16 bits.
 constexpr bool is_prefill(GemmKernel kernel) { return kernel >= GemmKernel::kPrefillMma; }
 
+/// Returns how many of a layer's `experts` uniformly random routing touches, on average.
+double touched_experts(std::int64_t experts, const Routing& routing);
+
 /// Returns whether a 16-bit call with too many tokens for `stream` quantizes its activations.
 bool takes_fp8(std::span<const MatrixSpec> matrices, const Routing& routing,
                const OpContext& context, const Gpu& gpu);
@@ -31,8 +34,12 @@ bool takes_fp8(std::span<const MatrixSpec> matrices, const Routing& routing,
 CallPlan choose_kernel(std::span<const MatrixSpec> matrices, const ExpertCall& call,
                        const OpContext& context, const Gpu& gpu);
 
-/// Returns whether a dense GEMM goes to the skinny kernel, and not to one of the experts' kernels.
-bool prefers_skinny(const Gemm& gemm, bool batch_invariant);
+enum class DenseKernel : std::uint8_t {
+  kSkinny,
+  kStream,     ///< for a head, whose weights the prefill kernels would round
+  kAsExperts,  ///< whichever `choose_kernel` gives a layer of one expert
+};
+DenseKernel choose_dense_kernel(const Gemm& gemm, bool batch_invariant, const Gpu& gpu);
 
 /// Returns the most tokens that the `stream` kernel takes where a prefill kernel can take the rest.
 int max_stream_tokens(std::int64_t experts, int top_k, const Gpu& gpu);

@@ -372,8 +372,11 @@ std::size_t workspace_of(const Gemm& op, const Gpu& /*gpu*/) { return sort_bytes
 void launch(const Gemm& op, const OpContext& context, const Gpu& gpu) {
   const MatrixSpec& spec = op.weights.spec;
   const ExpertCall call = op.call();
-  if (!prefers_skinny(op, context.batch_invariant)) {
-    launch_projection(op.weights, call, plan(spec, call, context, gpu),
+  const DenseKernel kernel = choose_dense_kernel(op, context.batch_invariant, gpu);
+  if (kernel != DenseKernel::kSkinny) {
+    OpContext own = context;
+    own.batch_invariant = kernel == DenseKernel::kStream;
+    launch_projection(op.weights, call, plan(spec, call, own, gpu),
                       op.y_type == op.dtype ? Epilogue::kStore : Epilogue::kStoreFloat32, context,
                       gpu, op.shares_input);
     return;

@@ -3,7 +3,7 @@
 // The split-K dense GEMM for a router or a few tokens: one matrix for every token, where M or N is
 // small, so there is nothing to sort or to schedule.
 //
-// A block owns one or two N-tiles by one M-tile. Warp w takes K-tiles w, w + 8 and so on, and the
+// A block owns one or three N-tiles by one M-tile. Warp w takes K-tiles w, w + 8 and so on, and the
 // warps' sums are added in their order, so a token's bits do not depend on the batch. The first
 // weights are loaded before the PDL wait.
 
@@ -36,6 +36,11 @@ class SkinnyWarp {
     for_each_stage([&](std::uint32_t stage, int k_tile) {
       if (k_tile < k_tiles) load_k_tile(stage, k_tile);
     });
+    // The rest of the weights come as far as the L2 cache.
+    if (pipeline_k_tiles < k_tiles && warp_ < kNTiles && blockIdx.y == 0) {
+      const int start = pipeline_k_tiles * k_tile_.bytes;
+      ptx::prefetch_l2(n_tile(warp_) + start, gemm_.layout.n_tile_bytes - start);
+    }
     ptx::pdl_wait();
     for_each_stage([&](std::uint32_t stage, int k_tile) {
       if (k_tile < k_tiles) load_tokens(stage, k_tile);
@@ -101,19 +106,29 @@ class SkinnyWarp {
     }
   }
 
+  /// A lane takes one chunk of every few tokens. As a rolled loop, this would take microseconds.
   __device__ void load_tokens(std::uint32_t stage, int k_tile) const {
     constexpr int kAtOnce = kWarpSize / kChunks;
     const GemmInput& x = gemm_.x;
+    const int first_token = lane_index() / kChunks;
     const int chunk = lane_index() % kChunks;
     const int column = k_tile * Config::kTileK + chunk * kChunkColumns;
-    const std::uint32_t first = stage + kNTiles * k_tile_.bytes + chunk * 16;
-#pragma unroll 1
-    for (int token = lane_index() / kChunks; token < tokens_; token += kAtOnce) {
-      const std::uint32_t to = first + token * tiling_.token_stride;
-      const X* row = row_of<X>(x, blockIdx.y * gemm_.tile_m + token);
-      x.vectorized ? ptx::cp_async_16(to, row + column, column < x.stride)
-                   : load_chunk_slowly(to, x, row, column, 0);
+    const int first_row = blockIdx.y * gemm_.tile_m + first_token;
+    const std::uint32_t to =
+        stage + kNTiles * k_tile_.bytes + first_token * tiling_.token_stride + chunk * 16;
+    if (x.vectorized) {
+#pragma unroll
+      for (int i = 0; i < kTokenMmas * kMmaTokens; i += kAtOnce) {
+        if (i % kMmaTokens == 0 && i >= tokens_) break;
+        if (first_token + i >= tokens_) continue;
+        ptx::cp_async_16(to + i * tiling_.token_stride, row_of<X>(x, first_row + i) + column,
+                         column < x.stride);
+      }
+      return;
     }
+#pragma unroll 1
+    for (int i = 0; first_token + i < tokens_; i += kAtOnce)
+      load_chunk_slowly(to + i * tiling_.token_stride, x, row_of<X>(x, first_row + i), column, 0);
   }
 
   const SkinnyParams& gemm_;
@@ -127,8 +142,7 @@ class SkinnyWarp {
 
 template <class Config, bool kIsWide>
 __global__ void __launch_bounds__(SkinnyShape::kWarps* kWarpSize,
-                                  SkinnyShape::blocks_per_sm(kIsWide) * 2 /
-                                      sizeof(typename Config::X))
+                                  SkinnyShape::blocks_per_sm(kIsWide, sizeof(typename Config::X)))
     skinny_kernel(const __grid_constant__ SkinnyParams gemm) {
   using X = typename Config::X;
   constexpr int kPairs = SkinnyShape::n_tiles(kIsWide) * kTileN / 2;
@@ -140,6 +154,8 @@ __global__ void __launch_bounds__(SkinnyShape::kWarps* kWarpSize,
   const int first_token = blockIdx.y * gemm.tile_m;
   const int tokens = min(gemm.tile_m, gemm.tokens - first_token);
   const int row = 2 * (blockIdx.x * kPairs + threadIdx.x % kPairs);
+  // A thread keeps to one pair of rows.
+  constexpr int kFinishers = SkinnyShape::kWarps * kWarpSize / kPairs * kPairs;
   const ScaleAndBias scale_and_bias(gemm.weights, 0, min(row, layout.padded_n() - 2));
   const auto stages_of = [&](int warp) {
     return ptx::shared_address(skinny_stages) + warp * gemm.tiling.stages * gemm.tiling.stage_bytes;
@@ -162,10 +178,10 @@ __global__ void __launch_bounds__(SkinnyShape::kWarps* kWarpSize,
   });
   __syncthreads();
 
-  // Whole warps go through this loop.
+  // In a narrow block, whole warps go through this loop.
+  if (threadIdx.x >= kFinishers) return;
 #pragma unroll 1
-  for (int own = threadIdx.x; own - lane_index() < tokens * kPairs;
-       own += SkinnyShape::kWarps * kWarpSize) {
+  for (int own = threadIdx.x; own - lane_index() < tokens * kPairs; own += kFinishers) {
     const int at = min(own, tokens * kPairs - 1);
     float2 sum{};
 #pragma unroll

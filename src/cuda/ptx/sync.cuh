@@ -63,6 +63,36 @@ __device__ inline int load_acquire(const int* counter) {
   return count;
 }
 
+// Words that other blocks write or read meanwhile. These bypass the L1 cache, and order nothing.
+
+__device__ inline uint2 load_relaxed(const uint2* from) {
+  uint2 words;
+  asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "l"(from));
+  return words;
+}
+
+__device__ inline uint4 load_relaxed(const uint4* from) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from));
+  return words;
+}
+
+/// Stores 4 or 8 bytes.
+template <class T>
+__device__ void store_relaxed(T* to, T value) {
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to),
+                 "r"(std::bit_cast<std::uint32_t>(value)));
+  } else {
+    asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to),
+                 "l"(std::bit_cast<std::uint64_t>(value)));
+  }
+}
+
 // Named barriers. Each of the `threads` either waits there or only arrives.
 
 __device__ inline void bar_sync(int barrier, int threads) {

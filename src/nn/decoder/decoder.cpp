@@ -34,6 +34,8 @@ struct Decoder::Workspace {
     if (spec.low_rank > 0) residual.injections = arena.take<float>(streams);
     residual.squares =
         arena.take<float>(DeferredNorm::kMaxTokens * spec.hidden_size / DeferredNorm::kRunColumns);
+    residual.exchange = arena.take<std::byte>(
+        GemvChain::exchange_bytes(std::min(pass.batch.tokens, GemvChain::kMaxTokens)));
     for (void** array : {&residual.x, &residual.y})
       *array = pass.take_rows(arena, spec.hidden_size);
     if (spec.residual != ModelSpec::Residual::kSandwich) return;
@@ -44,6 +46,16 @@ struct Decoder::Workspace {
   Arena arena;
   Residual residual;
 };
+
+template <class Visit>
+void Decoder::for_each_part(const Visit& visit) const {
+  if (mtp_input_) visit(*mtp_input_);
+  for (const Connection& connection : connections_) std::visit(visit, connection);
+  for (const DecoderLayer& layer : layers_) {
+    if (layer.ngrams) visit(*layer.ngrams);
+    std::visit(visit, layer.mixer);
+  }
+}
 
 Decoder::Decoder(const Loader& loader, const ModelOptions& options, bool offloads)
     : spec_(loader.spec()),
@@ -91,6 +103,9 @@ void Decoder::load_layers(const Loader& loader, bool offloads,
     if (progress) progress(index + 1, count);
   }
   connections_.push_back(make_connection(loader, 2 * count, device_));
+  token_bytes_ = lm_head_.matrices.front().spec.expert_bytes();
+  for_each_part([&](const auto& part) { token_bytes_ += part.weights().token_bytes(); });
+  for (const DecoderLayer& layer : layers_) token_bytes_ += layer.feed_forward.token_bytes();
   checkpoint.release();
 }
 
@@ -113,16 +128,6 @@ void Decoder::load_embedding_and_head(const Loader& loader) {
   lm_head_ = pack({&head, 1}, {.device = device_});
 }
 
-template <class Visit>
-void Decoder::for_each_part(const Visit& visit) const {
-  if (mtp_input_) visit(*mtp_input_);
-  for (const Connection& connection : connections_) std::visit(visit, connection);
-  for (const DecoderLayer& layer : layers_) {
-    if (layer.ngrams) visit(*layer.ngrams);
-    std::visit(visit, layer.mixer);
-  }
-}
-
 int Decoder::top_k() const {
   int most = 1;
   for (const DecoderLayer& layer : layers_) {
@@ -136,13 +141,6 @@ std::size_t Decoder::weight_bytes() const {
   std::size_t bytes = embedding_bytes_ + lm_head_.bytes;
   for_each_part([&](const auto& part) { bytes += part.weights().bytes(); });
   for (const DecoderLayer& layer : layers_) bytes += layer.feed_forward.weight_bytes();
-  return bytes;
-}
-
-std::size_t Decoder::token_bytes() const {
-  std::size_t bytes = lm_head_.matrices.front().spec.expert_bytes();
-  for_each_part([&](const auto& part) { bytes += part.weights().token_bytes(); });
-  for (const DecoderLayer& layer : layers_) bytes += layer.feed_forward.token_bytes();
   return bytes;
 }
 
@@ -183,18 +181,28 @@ Forward Decoder::begin_pass(const Batch& batch, const CacheShape& cache, void* s
           cache};
 }
 
+std::pair<Plan, CallShape> Decoder::explain(int index, std::int64_t tokens,
+                                            const Options& options) const {
+  const auto count = static_cast<int>(std::min<std::int64_t>(tokens, kMaxChunkPairs));
+  const Forward pass = begin_pass({.tokens = count}, {}, nullptr, options);
+  auto [plan, shape] = layers_[index].feed_forward.explain(pass, tokens);
+  float stand_in = 0;  // A norm without a residual would be no norm.
+  if (chain_of(pass, index, {.values = &stand_in})) {
+    plan.kernel = "persistent";
+    plan.reason = "so few tokens take one kernel from a mixer's core to the next one's";
+  }
+  return {plan, shape};
+}
+
 std::vector<Plan> Decoder::plan(std::int64_t tokens, const Options& options) const {
   std::vector<Plan> plans(layers_.size());
-  std::ranges::transform(layers_, plans.begin(), [&](const DecoderLayer& layer) {
-    return layer.feed_forward.explain(begin_pass({}, {}, nullptr, options), tokens).first;
-  });
+  for (int index = 0; Plan& each : plans) each = explain(index++, tokens, options).first;
   return plans;
 }
 
 void Decoder::trace(std::int64_t tokens, const Options& options) const {
-  for (const DecoderLayer& layer : layers_) {
-    const auto [plan, shape] =
-        layer.feed_forward.explain(begin_pass({}, {}, nullptr, options), tokens);
+  for (int index = 0; index < std::ssize(layers_); ++index) {
+    const auto [plan, shape] = explain(index, tokens, options);
     nn::trace(plan, shape, device_);
   }
 }
@@ -210,13 +218,41 @@ std::size_t Decoder::workspace_bytes(const Forward& pass) const {
 }
 
 /// The connection to the head picks its rows, so it always has a launch of its own.
+DeferredNorm Decoder::as_deferred(int number, const Residual& residual) const {
+  if (number >= 2 * std::ssize(layers_) || layers_[number / 2].ngrams) return {};
+  const auto* norm = std::get_if<PreNorm>(&connections_[number]);
+  return norm == nullptr ? DeferredNorm{} : norm->deferred(residual);
+}
+
 DeferredNorm Decoder::deferred_norm(const Forward& pass, int number,
                                     const Residual& residual) const {
-  if (pass.batch.tokens > DeferredNorm::kMaxTokens || number >= 2 * std::ssize(layers_)) return {};
-  const auto* norm = std::get_if<PreNorm>(&connections_[number]);
-  if (norm == nullptr || layers_[number / 2].ngrams) return {};
-  return layers_[(number - 1) / 2].feed_forward.defers_norms(pass) ? norm->deferred(residual)
-                                                                   : DeferredNorm{};
+  if (pass.batch.tokens > DeferredNorm::kMaxTokens) return {};
+  const DeferredNorm norm = as_deferred(number, residual);
+  return norm && layers_[(number - 1) / 2].feed_forward.defers_norms(pass) ? norm : DeferredNorm{};
+}
+
+/// The profiler times the parts one by one.
+std::optional<GemvChain> Decoder::chain_of(const Forward& pass, int index,
+                                           const Residual& residual) const {
+  if (pass.batch.tokens > GemvChain::kMaxTokens || pass.context.options.profile)
+    return std::nullopt;
+  const DeferredNorm norm = as_deferred(2 * index + 1, residual);
+  const Projections own(layers_[index].mixer_weights(), pass);
+  GemvChain chain{
+      .output_projection = own.output.gemm(pass, 0, own.mixed, nullptr, {.output = norm}),
+      .y = residual.y,
+      .exchange = residual.exchange,
+      .number = residual.chains};
+  if (!norm || !layers_[index].feed_forward.join(chain, pass)) return std::nullopt;
+
+  if (const DeferredNorm next_norm = as_deferred(2 * index + 2, residual)) {
+    const Projections next(layers_[index + 1].mixer_weights(), pass);
+    chain.input_count = next.input.gemm_count();
+    if (chain.input_count > GemvChain::kMaxInputProjections) return std::nullopt;
+    for (int i = 0; i < chain.input_count; ++i)
+      chain.input_projections[i] = next.input.gemm(pass, i, nullptr, next.projected, {next_norm});
+  }
+  return pass.backend.can_run(chain, pass.context) ? std::optional(chain) : std::nullopt;
 }
 
 void Decoder::connect(const Forward& pass, int number, Residual& residual, const int* rows) const {
@@ -255,6 +291,39 @@ const void* Decoder::finish_residual(const Forward& pass, Residual& residual) co
   return residual.y;
 }
 
+void Decoder::forward_layer(const Forward& pass, int index, CacheArena& states,
+                            Residual& residual) const {
+  const DecoderLayer& layer = layers_[index];
+  Projections projections(layer.mixer_weights(), pass);
+  const Forward gemms = pass.after(projections.arena);
+  connect(pass, 2 * index, residual);
+  if (!std::exchange(residual.is_projected, false)) {
+    projections.input.forward(gemms, residual.x, projections.projected, &projections.output.first(),
+                              {.input = residual.norms.input});
+  }
+  std::visit([&](const auto& mixer) { mixer.mix(pass, mixer.take_state(pass, states)); },
+             layer.mixer);
+  if (pass.only_appends) return;
+
+  if (const std::optional<GemvChain> chain = chain_of(pass, index, residual)) {
+    pass.backend.run_chain(*chain, pass.context);
+    ++residual.chains;
+    residual.norms.output = chain->input_projections.front().norms.input;
+    residual.is_projected = chain->input_count > 0;
+    return;
+  }
+  // The experts come sooner than the next mixer, but which of them is not known yet.
+  const PackedMatrix& next =
+      index + 1 == std::ssize(layers_)
+          ? lm_head_.matrices.front()
+          : layers_[index + 1].mixer_weights().linear(Projections::kInput).first();
+  projections.output.forward(gemms, projections.mixed, residual.y, &next,
+                             {.output = residual.norms.output});
+  pass.begin(Stage::kRouter, index);
+  connect(pass, 2 * index + 1, residual);
+  layer.feed_forward.forward(pass, index, residual);
+}
+
 void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   const Batch& batch = pass.batch;
   Workspace workspace(spec_, pass);
@@ -263,11 +332,6 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
   CacheArena states(cache, pass.cache);
   const std::byte* ngrams = batch.ngrams;
   const auto count = static_cast<int>(layers_.size());
-  const auto first_weights = [&](int index) {
-    if (index == count) return &lm_head_.matrices.front();
-    return std::visit([](const auto& mixer) { return &mixer.weights().linear(0).first(); },
-                      layers_[index].mixer);
-  };
 
   pass.begin(Stage::kMixer, 0);
   const Embedding embedding{embedding_, spec_.hidden_size, spec_.embedding_scale, batch.tokens,
@@ -280,18 +344,8 @@ void Decoder::forward(const Forward& pass, void* cache, float* logits) const {
       ngrams += size_of(dtype_) * batch.tokens * layer.ngrams->table_columns();
       residual.has_result = false;
     }
-    connect(parts, 2 * index, residual);
-    // The experts come sooner than the next mixer, but which of them is not known yet.
-    std::visit(
-        [&](const auto& mixer) {
-          mixer.forward(parts, mixer.take_state(parts, states), residual, first_weights(index + 1));
-        },
-        layer.mixer);
+    forward_layer(parts, index, states, residual);
     if (pass.only_appends) return;
-
-    pass.begin(Stage::kRouter, index);
-    connect(parts, 2 * index + 1, residual);
-    layer.feed_forward.forward(parts, index, residual);
     pass.begin(Stage::kMixer, index + 1);
   }
   const void* x = finish_residual(parts, residual);

@@ -14,6 +14,7 @@
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -22,6 +23,7 @@
 #include "nn/decoder/mixers.h"
 #include "nn/decoder/mtp_input.h"
 #include "nn/decoder/ngram_layer.h"
+#include "ops/gemv_chain.h"
 #include "ops/norm.h"
 
 namespace switchglu::nn {
@@ -30,6 +32,10 @@ struct DecoderLayer {
   std::optional<NgramLayer> ngrams;
   std::variant<SelfAttention, DeltaNet> mixer;
   FeedForward feed_forward;
+
+  [[nodiscard]] const PartWeights& mixer_weights() const {
+    return std::visit([](const auto& each) -> auto& { return each.weights(); }, mixer);
+  }
 };
 
 /// A model's weights on its device. It is immutable: a pass's state belongs to its caller.
@@ -52,7 +58,7 @@ class Decoder {
   /// It leaves out those, and any n-gram table, which stays in its file.
   [[nodiscard]] std::size_t weight_bytes() const;
   /// Returns the part of them that one token reads.
-  [[nodiscard]] std::size_t token_bytes() const;
+  [[nodiscard]] std::size_t token_bytes() const { return token_bytes_; }
   /// Returns the size of all the layers' state.
   [[nodiscard]] std::size_t cache_bytes(const CacheShape& shape) const {
     return lay_out_cache(nullptr, shape, nullptr);
@@ -87,9 +93,17 @@ class Decoder {
   /// Runs a connection, unless the last part has begun it as a `DeferredNorm`.
   void connect(const Forward& pass, int number, Residual& residual,
                const int* rows = nullptr) const;
+  /// Returns a layer from its mixer's output projection on as a chain, if the device runs that.
+  [[nodiscard]] std::optional<GemvChain> chain_of(const Forward& pass, int index,
+                                                  const Residual& residual) const;
+  [[nodiscard]] std::pair<Plan, CallShape> explain(int index, std::int64_t tokens,
+                                                   const Options& options) const;
+  void forward_layer(const Forward& pass, int index, CacheArena& states, Residual& residual) const;
   /// Runs the last connection, and returns the head's input.
   const void* finish_residual(const Forward& pass, Residual& residual) const;
-  /// Returns a connection as work for the parts on both sides, or nothing if it runs by itself.
+  /// Returns a connection as work for the GEMMs on both sides, or nothing if it cannot be.
+  [[nodiscard]] DeferredNorm as_deferred(int number, const Residual& residual) const;
+  /// Does the same only where those GEMMs take it in launches of their own.
   [[nodiscard]] DeferredNorm deferred_norm(const Forward& pass, int number,
                                            const Residual& residual) const;
   /// Calls `visit(part)` for each part that has `PartWeights`.
@@ -110,6 +124,7 @@ class Decoder {
   std::vector<const HostExperts*> host_experts_;
   std::vector<Connection> connections_;
   PackedBuffer lm_head_;
+  std::size_t token_bytes_ = 0;
 };
 
 }  // namespace switchglu::nn

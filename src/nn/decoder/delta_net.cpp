@@ -8,8 +8,6 @@ namespace switchglu::nn {
 
 namespace {
 
-/// The first has the convolution's channels, z, b and a.
-enum Projection : std::uint8_t { kInput, kOutput };
 enum Array : std::uint8_t { kTaps, kALog, kDtBias, kNorm };
 
 /// Regroups rows that have some parts of `sizes` for each key head in turn, part by part.
@@ -25,6 +23,7 @@ StoredProjection by_part(const StoredProjection& matrix, int key_heads,
   return reorder_rows(matrix, order);
 }
 
+/// The input projection has the convolution's channels, z, b and a.
 SlotContents read_input(const DeltaNetSpec& spec, const LayerTensors& tensors) {
   if (!spec.is_by_key_head)
     return tensors.linear({"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"});
@@ -46,17 +45,6 @@ PartWeights read_weights(const DeltaNetSpec& spec, const LayerTensors& layer, De
 
 }  // namespace
 
-struct DeltaNet::Workspace {
-  Workspace(const DeltaNet& part, const Forward& pass)
-      : arena(pass.context.workspace),
-        projected(pass.take_rows(arena, part.weights_.linear(kInput).outputs())),
-        y(pass.take_rows(arena, part.spec_.heads.value_size())) {}
-
-  Arena arena;
-  void* projected;
-  void* y;
-};
-
 DeltaNet::DeltaNet(const DeltaNetSpec& spec, const LayerTensors& tensors, Device device)
     : spec_(spec),
       epsilon_(tensors.model().norm_epsilon),
@@ -72,22 +60,17 @@ DeltaNet::State DeltaNet::take_state(const Forward& pass, CacheArena& cache) con
 
 std::size_t DeltaNet::workspace_bytes(const Forward& pass) const {
   const GatedDeltaRule rule{spec_.heads, pass.dtype, pass.batch.segments()};
-  return Workspace(*this, pass).arena.used() +
+  return Projections(weights_, pass).arena.used() +
          std::max(pass.backend.workspace_bytes(&rule), weights_.workspace_bytes(pass));
 }
 
-void DeltaNet::forward(const Forward& pass, const State& state, const Residual& residual,
-                       const PackedMatrix* next) const {
+void DeltaNet::mix(const Forward& pass, const State& state) const {
   const DeltaHeads& heads = spec_.heads;
-  Workspace workspace(*this, pass);
+  Projections workspace(weights_, pass);
   const Forward rest = pass.after(workspace.arena);
-  const Linear input = weights_.linear(kInput);
-  const Linear output = weights_.linear(kOutput);
-  const auto columns = [&](int first) { return input.columns(pass, workspace.projected, first); };
+  const auto columns = [&](int first) { return workspace.columns(pass, first); };
   const int b = heads.channels() + heads.value_size();
 
-  input.forward(rest, residual.x, workspace.projected, &output.first(),
-                {.input = residual.norms.input});
   rest.run(GatedDeltaRule{.heads = heads,
                           .dtype = pass.dtype,
                           .segments = pass.batch.segments(),
@@ -105,8 +88,7 @@ void DeltaNet::forward(const Forward& pass, const State& state, const Residual& 
                           .epsilon = epsilon_,
                           .gate_is_sigmoid = spec_.gate_is_sigmoid,
                           .states = state.recurrent,
-                          .y = workspace.y});
-  output.forward(rest, workspace.y, residual.y, next, {.output = residual.norms.output});
+                          .y = workspace.mixed});
 }
 
 }  // namespace switchglu::nn

@@ -39,6 +39,11 @@ bool FeedForward::defers_norms(const Forward& pass) const {
          moe_->defers_norms(moe_->plan(pass.batch.tokens, pass.dtype, pass.context));
 }
 
+bool FeedForward::join(GemvChain& chain, const Forward& pass) const {
+  return moe_ && !mlp_ &&
+         moe_->join(chain, moe_->plan(pass.batch.tokens, pass.dtype, pass.context));
+}
+
 /// A step is within one of the MoE's chunks.
 void FeedForward::forward(const Forward& pass, int layer, const Residual& residual) const {
   const int tokens = pass.batch.tokens;

@@ -19,6 +19,8 @@ class FeedForward {
   [[nodiscard]] std::pair<Plan, CallShape> explain(const Forward& pass, std::int64_t tokens) const;
   /// Returns whether the pass's GEMMs can take over the norms before and after this.
   [[nodiscard]] bool defers_norms(const Forward& pass) const;
+  /// Makes this the middle of a chain, and returns whether it can be.
+  bool join(GemvChain& chain, const Forward& pass) const;
   void forward(const Forward& pass, int layer, const Residual& residual) const;
 
   [[nodiscard]] const std::optional<Moe>& moe() const { return moe_; }

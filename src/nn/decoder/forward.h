@@ -151,6 +151,10 @@ struct Residual {
   bool has_result = false;      ///< whether y still has to be added
   DeferredNorms norms = {};     ///< that the part takes over from the connections around it
   float* squares = nullptr;     ///< for those
+  bool is_projected = false;    ///< whether a chain has run the next mixer's input projection
+  // These are for the pass's next `GemvChain`.
+  std::byte* exchange = nullptr;
+  int chains = 0;
 };
 
 }  // namespace switchglu::nn

@@ -1,12 +1,34 @@
 #pragma once
 
-// The token mixers. Each takes its state from an arena over the cache, which without a buffer only
-// counts, and is told the weights that will be read after its own, as a prefetch hint.
+// The token mixers. Each is a *core* between an input and an output projection, which the decoder
+// runs. It takes its state from an arena over the cache, which without a buffer only counts.
 
 #include "nn/decoder/loader.h"
 #include "nn/decoder/part_weights.h"
 
 namespace switchglu::nn {
+
+/// A mixer's projections, and their arrays in a pass's workspace.
+struct Projections {
+  enum Index : std::uint8_t { kInput, kOutput };
+
+  Projections(const PartWeights& weights, const Forward& pass)
+      : input(weights.linear(kInput)),
+        output(weights.linear(kOutput)),
+        arena(pass.context.workspace),
+        projected(pass.take_rows(arena, input.outputs())),
+        mixed(pass.take_rows(arena, output.first().spec.columns)) {}
+
+  /// Returns the input projection's outputs from number `first` on.
+  [[nodiscard]] Strided columns(const Forward& pass, int first) const {
+    return input.columns(pass, projected, first);
+  }
+
+  Linear input, output;
+  Arena arena;
+  void* projected;  ///< the core's input
+  void* mixed;      ///< its result
+};
 
 /// Attention over a paged KV cache, with any window, output gate or indexer.
 class SelfAttention {
@@ -21,8 +43,7 @@ class SelfAttention {
 
   State take_state(const Forward& pass, CacheArena& cache) const;
   [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
-  void forward(const Forward& pass, const State& state, const Residual& residual,
-               const PackedMatrix* next) const;
+  void mix(const Forward& pass, const State& state) const;
 
   [[nodiscard]] const PartWeights& weights() const { return weights_; }
 
@@ -49,14 +70,11 @@ class DeltaNet {
 
   State take_state(const Forward& pass, CacheArena& cache) const;
   [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
-  void forward(const Forward& pass, const State& state, const Residual& residual,
-               const PackedMatrix* next) const;
+  void mix(const Forward& pass, const State& state) const;
 
   [[nodiscard]] const PartWeights& weights() const { return weights_; }
 
  private:
-  struct Workspace;
-
   DeltaNetSpec spec_;
   float epsilon_;
   PartWeights weights_;

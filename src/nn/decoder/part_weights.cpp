@@ -30,15 +30,21 @@ std::size_t Linear::workspace_bytes(const Forward& pass) const {
   return bytes;
 }
 
+Gemm Linear::gemm(const Forward& pass, int index, const void* x, void* y,
+                  const DeferredNorms& norms) const {
+  auto* to = static_cast<std::byte*>(y);
+  for (const PackedMatrix& earlier : matrices_.first(y == nullptr ? 0 : index))
+    to += result_bytes(pass, earlier);
+  return {matrices_[index], pass.batch.tokens, pass.dtype, x,        to,
+          pass.dtype,       nullptr,           norms,      index > 0};
+}
+
 void Linear::forward(const Forward& pass, const void* x, void* y, const PackedMatrix* next,
                      const DeferredNorms& norms) const {
-  auto* to = static_cast<std::byte*>(y);
-  for (const PackedMatrix& matrix : matrices_) {
-    const bool shares_input = &matrix != &first();
-    run_gemm(pass.backend,
-             {matrix, pass.batch.tokens, pass.dtype, x, to, pass.dtype, next, norms, shares_input},
-             pass.context);
-    to += result_bytes(pass, matrix);
+  for (int index = 0; index < gemm_count(); ++index) {
+    Gemm each = gemm(pass, index, x, y, norms);
+    each.next = next;
+    run_gemm(pass.backend, each, pass.context);
   }
 }
 

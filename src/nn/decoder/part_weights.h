@@ -22,6 +22,10 @@ class Linear {
   /// in a norm.
   void forward(const Forward& pass, const void* x, void* y, const PackedMatrix* next,
                const DeferredNorms& norms = {}) const;
+  /// Returns the GEMM that `forward` runs for one of the matrices.
+  [[nodiscard]] Gemm gemm(const Forward& pass, int index, const void* x, void* y,
+                          const DeferredNorms& norms) const;
+  [[nodiscard]] int gemm_count() const { return static_cast<int>(matrices_.size()); }
   /// Returns the outputs from number `first` on in what `forward` wrote, to their GEMM's last.
   [[nodiscard]] Strided columns(const Forward& pass, const void* y, int first) const;
 

@@ -7,8 +7,6 @@ namespace switchglu::nn {
 
 namespace {
 
-/// The first has q, k, any v, and any indexer's queries and key.
-enum Projection : std::uint8_t { kInput, kOutput };
 enum Array : std::uint8_t { kQNorm, kKNorm, kVNorm, kSinks, kIndexQNorm, kIndexKNorm };
 
 /// Moves the second row of each pair to the second half of its head.
@@ -20,6 +18,7 @@ StoredProjection deinterleaved(const StoredProjection& matrix, int head_dim) {
   return reorder_rows(matrix, order);
 }
 
+/// The input projection has q, k, any v, and any indexer's queries and key.
 SlotContents read_input(const AttentionSpec& spec, const LayerTensors& tensors) {
   if (!spec.interleaves_rope) {
     return tensors.linear({"q_proj", "k_proj", "v_proj", "indexer.index_qk_proj", "indexer.q_proj",
@@ -52,22 +51,16 @@ PartWeights read_weights(const AttentionSpec& spec, const LayerTensors& layer, D
 
 }  // namespace
 
-struct SelfAttention::Workspace {
+struct SelfAttention::Workspace : Projections {
   Workspace(const SelfAttention& part, const Forward& pass)
-      : arena(pass.context.workspace),
-        projected(pass.take_rows(arena, part.weights_.linear(kInput).outputs())),
-        queries(pass.take_rows(arena, part.spec_.query_size())),
-        y(pass.take_rows(arena, part.spec_.query_size())) {
+      : Projections(part.weights_, pass), queries(pass.take_rows(arena, part.spec_.query_size())) {
     if (const auto& index = part.spec_.index) {
       index_queries = pass.take_rows(arena, std::int64_t{index->heads} * index->head_dim);
       places = arena.take<int>(std::int64_t{pass.batch.tokens} * (index->budget + 1));
     }
   }
 
-  Arena arena;
-  void* projected;
   void* queries;  ///< after RoPE
-  void* y;
   void* index_queries = nullptr;
   int* places = nullptr;
 };
@@ -108,21 +101,16 @@ std::size_t SelfAttention::workspace_bytes(const Forward& pass) const {
   return workspace.arena.used() + bytes;
 }
 
-void SelfAttention::forward(const Forward& pass, const State& state, const Residual& residual,
-                            const PackedMatrix* next) const {
+void SelfAttention::mix(const Forward& pass, const State& state) const {
   const Batch& batch = pass.batch;
   Workspace workspace(*this, pass);
   const Forward rest = pass.after(workspace.arena);
-  const Linear input = weights_.linear(kInput);
-  const Linear output = weights_.linear(kOutput);
-  const auto columns = [&](int first) { return input.columns(pass, workspace.projected, first); };
+  const auto columns = [&](int first) { return workspace.columns(pass, first); };
   const int keys = spec_.q_proj_size();
   const int values = spec_.values_are_keys ? keys : keys + spec_.kv_size();
   const Paging& paging = spec_.slides() ? batch.windowed : batch.full;
   const KvCache cache{spec_.heads, pass.dtype, state.pages};
 
-  input.forward(rest, residual.x, workspace.projected, &output.first(),
-                {.input = residual.norms.input});
   const RopeAppend append{
       .cache = cache,
       .parts = {{columns(0), weights_.array(kQNorm), spec_.has_output_gate ? 2 : 1},
@@ -158,12 +146,11 @@ void SelfAttention::forward(const Forward& pass, const State& state, const Resid
       .tiles = paging.tiles,
       .pages = batch.page_tables,
       .queries = workspace.queries,
-      .y = workspace.y,
+      .y = workspace.mixed,
       .gates = spec_.has_output_gate ? columns(spec_.heads.head_dim) : Strided{},
       .selection = selection,
       .short_tiles = batch.token_tiles > batch.decode_tokens ? ShortTiles{} : batch.short_tiles,
       .append = &append});
-  output.forward(rest, workspace.y, residual.y, next, {.output = residual.norms.output});
 }
 
 }  // namespace switchglu::nn

@@ -1,0 +1,85 @@
+#pragma once
+
+// The top-k of a chain, which the epilogue warps of every block work out for the block's token.
+
+#include "cuda/chain/block.cuh"
+#include "cuda/chain/exchange.cuh"
+#include "cuda/gemm/epilogue.cuh"
+
+namespace switchglu::cuda::chain {
+
+/// The producer starts as soon as there are ids, before the scores are worked out.
+template <int kMaxExperts>
+__device__ __noinline__ void select_experts() {
+  TopK op = storage.top_k;
+  op.logits = storage.logits;
+  op.dtype = op.bias_type = DType::kFloat32;
+  op.routed = {storage.ids, storage.scores};
+  op.shared_output = {storage.ids + op.rule.top_k, storage.scores + op.rule.top_k};
+  storage.has_logits.wait();
+  TopKSelector<CooperativeWarp, kMaxExperts>(op, 0).run([] { storage.has_ids.arrive(); });
+  __syncwarp();
+}
+
+/// Adds the parts of the logits in shared memory, as soon as they are written.
+__device__ __forceinline__ void gather_logits(const ChainGemv& router, int token, int rank) {
+  const int parts = router.n_tile_tasks.value;
+  const int chunks = router.y_stride / 4;
+  const auto* logits = static_cast<const uint4*>(router.y) + token * parts * chunks;
+#pragma unroll 1
+  for (int chunk = rank; chunk < chunks; chunk += Shape::kEpilogueThreads - kWarpSize) {
+    uint4 terms[Shape::kMaxRouterParts];
+#pragma unroll
+    for (int i = 0; i < Shape::kMaxRouterParts; ++i) terms[i] = pending_if(i < parts);
+    poll(terms, [&](int i) { return logits + (i * chunks + chunk); });
+    float4 sum{};
+#pragma unroll
+    for (const uint4 term : terms) {
+      sum = {sum.x + float_from_bits(term.x), sum.y + float_from_bits(term.y),
+             sum.z + float_from_bits(term.z), sum.w + float_from_bits(term.w)};
+    }
+    reinterpret_cast<float4*>(storage.logits)[chunk] = sum;
+  }
+}
+
+/// The expert with the largest logit in one half
+/// of them is nearly always selected, so each block prefetches a share of its gate and up.
+__device__ __forceinline__ void prefetch_likely_expert(const ChainParams& chain, int half) {
+  constexpr unsigned kIdBits = Shape::kMaxExperts - 1;
+  const ChainGemv& gate_up = chain.gemvs[ChainGemv::kGateUp];
+  const int n_tile = storage.work[ChainGemv::kGateUp].rank / 2;
+  const WeightParts& matrix = gate_up.weights[storage.work[ChainGemv::kGateUp].rank % 2];
+  std::byte* weights = matrix.tiles + gate_up.layout.n_tile_start(n_tile);
+  const bool prefetches = chain.prefetches_likely_experts && n_tile < gate_up.layout.n_tiles;
+  storage.has_logits.arrive_and_wait();
+  if (!prefetches) return;
+  unsigned best = 0;
+#pragma unroll 2
+  for (int expert = half * kWarpSize + lane_index(); expert < chain.top_k.experts;
+       expert += 2 * kWarpSize)
+    best = max(best, (ordered_key(storage.logits[expert]) & ~kIdBits) | expert);
+  ptx::prefetch_l2(matrix.of_expert(weights, CooperativeWarp::max(best) & kIdBits),
+                   gate_up.layout.n_tile_bytes);
+}
+
+/// The last warp selects. `rank` is among the epilogue's threads.
+__device__ __forceinline__ void route(const ChainParams& chain, int rank) {
+  if (rank < Shape::kEpilogueThreads - kWarpSize) {
+    gather_logits(chain.gemvs[ChainGemv::kRouter], storage.work[ChainGemv::kGateUp].token, rank);
+    prefetch_likely_expert(chain, rank / kWarpSize);
+    return storage.has_ids.wait();
+  }
+  if (chain.top_k.experts <= 128) {
+    select_experts<128>();
+  } else if (chain.top_k.experts <= 256) {
+    select_experts<256>();
+  } else {
+    select_experts<Shape::kMaxExperts>();
+  }
+  const int k = lane_index();
+  if (k >= chain.gemvs[ChainGemv::kGateUp].n_tile_tasks.value) return;
+  const WeightParts& down = chain.gemvs[ChainGemv::kDown].weights[0];
+  storage.down_factors[k] = storage.scores[k] * ScaleAndBias(down, storage.ids[k], 0).scale;
+}
+
+}  // namespace switchglu::cuda::chain

@@ -1,0 +1,86 @@
+// How the persistent kernel divides a chain, on made-up cards. This needs no CUDA.
+
+#include <gtest/gtest.h>
+
+#include <span>
+#include <vector>
+
+#include "cuda/chain/params.h"
+#include "tests/support/target.h"
+
+namespace switchglu::cuda {
+namespace {
+
+constexpr Gpu kHopper{132, 3.35e12, 1.98e9, 227 << 10, true, true};
+
+struct Size {
+  int hidden, intermediate, experts, top_k;
+};
+constexpr Size kQwen{2048, 768, 128, 8};
+
+/// The mixer has as many columns as the residual, and no array exists.
+GemvChain chain_of(const Format& format, const Size& size, int tokens) {
+  const auto dense = [&](int rows) { return PackedMatrix{{format, 1, rows, size.hidden}}; };
+  const GluSpec glu = make_glu_spec(format, size.experts, size.hidden, size.intermediate);
+  const DeferredNorm norm{.columns = size.hidden};
+  GemvChain chain{.output_projection = {.weights = dense(size.hidden),
+                                        .tokens = tokens,
+                                        .dtype = DType::kBFloat16,
+                                        .norms = {.output = norm}},
+                  .router = dense(size.experts),
+                  .top_k = {.rule = {.top_k = size.top_k}, .experts = size.experts},
+                  .experts = {{glu.gate}, {glu.up}, {glu.down}, glu.activation},
+                  .input_count = 1};
+  chain.input_projections[0] = {.weights = dense(2 * size.hidden), .norms = {.input = norm}};
+  return chain;
+}
+
+Format affine() { return make_format("affine", 4, 64, DType::kBFloat16); }
+
+void expect_to_fit(const ChainLaunch& launch, const Gpu& gpu) {
+  const auto& [params, grid] = launch;
+  EXPECT_LE(grid.shared_bytes + ChainShape::kStaticBytes, gpu.shared_bytes);
+  EXPECT_GE(2 * grid.shared_bytes, gpu.shared_bytes) << "two blocks would share an SM";
+  for (const ChainGemv& gemv : std::span(params.gemvs, params.gemv_count)) {
+    const int items = ceil_div(gemv.tasks, gemv.group_blocks.value) * gemv.task_items.value;
+    EXPECT_LE(gemv.x_chunks * ChainShape::kChunkBytes, params.sums_start);
+    EXPECT_LE(params.sums_start + items * gemv.task_tokens.value * kTileN * 4, params.stages_start);
+    EXPECT_LE(gemv.stage_items.value * gemv.item_k_tiles * gemv.layout.k_tile.bytes,
+              params.stage_bytes);
+    EXPECT_GE(gemv.splits.value * gemv.item_k_tiles, gemv.task_k_tiles);
+  }
+}
+
+TEST(GpuChain, EveryFormatFitsTheCard) {
+  for (const Format& format : test::all_formats()) {
+    for (const Size& size : {Size{256, 128, 3, 1}, kQwen, Size{4096, 1408, 512, 10}}) {
+      for (const int tokens : {1, 4, GemvChain::kMaxTokens}) {
+        SCOPED_TRACE(testing::Message()
+                     << to_string(format) << ", " << size.hidden << ", " << tokens);
+        const auto launch = tile_chain(chain_of(format, size, tokens), {}, kHopper);
+        ASSERT_TRUE(launch || size.hidden > kQwen.hidden);
+        if (launch) expect_to_fit(*launch, kHopper);
+      }
+    }
+  }
+}
+
+TEST(GpuChain, ItLeavesOtherCallsToSeparateLaunches) {
+  const GemvChain usual = chain_of(affine(), kQwen, 1);
+  ASSERT_TRUE(tile_chain(usual, {}, kHopper));
+  EXPECT_FALSE(tile_chain(usual, {}, {108, 2.0e12, 1.41e9, 163 << 10}));
+  EXPECT_FALSE(tile_chain(usual, {.batch_invariant = true}, kHopper));
+  EXPECT_FALSE(tile_chain(usual, {.options = {.persistent = false}}, kHopper));
+
+  std::vector others(6, usual);
+  others[0].output_projection.dtype = DType::kFloat16;
+  others[1].experts.gate.spec.column_order = ColumnOrder::kPermuted;
+  others[2].experts.activation.kind = Activation::Kind::kRelu2;
+  others[3] = chain_of(affine(), {2048, 768, ChainShape::kMaxExperts + 1, 8}, 1);
+  others[4] = chain_of(affine(), {4096, 14336, 8, 2}, 1);  // Mixtral's rows outgrow the exchange.
+  others[5] = chain_of(affine(), {2880, 2880, 32, 4}, 8);  // Its tokens share many experts.
+  for (const GemvChain& other : others) EXPECT_FALSE(tile_chain(other, {}, kHopper));
+}
+
+}  // namespace
+}  // namespace switchglu::cuda
