@@ -346,12 +346,16 @@ std::vector<Batcher::Output> Batcher::step() {
   if (state_->failure) std::rethrow_exception(std::exchange(state_->failure, nullptr));
   std::unique_lock lock(state_->mutex);
   const engine::StepPlan plan = state_->scheduler.schedule();
-  if (plan.chunks.empty()) return {};
   lock.unlock();
+  if (plan.chunks.empty()) {
+    state_->runner.drain();
+    return {};
+  }
   engine::ModelRunner::Results results;
   try {
     results = state_->runner.run(plan);
   } catch (...) {
+    state_->runner.drain();
     lock.lock();
     state_->scheduler.restart();
     throw;

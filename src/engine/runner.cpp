@@ -182,6 +182,13 @@ std::size_t ModelRunner::total_bytes(const LoadedModel& model, const Capacity& c
          nn::ExpertCache::fixed_bytes(model.decoder().host_experts(), true);
 }
 
+void ModelRunner::drain() noexcept {
+  try {
+    stream_->synchronize();
+  } catch (const std::exception&) {  // NOLINT(*-empty-catch): a failed device runs nothing more
+  }
+}
+
 void ModelRunner::copy(const CacheCopy& copy) {
   for (const auto& [pool, data, bytes] : state_arrays_) {
     if (pool == copy.pool) stream_->copy(data + copy.to * bytes, data + copy.from * bytes, bytes);
@@ -272,8 +279,8 @@ void ModelRunner::launch_with_host(const Step& step) {
   has_sampled_->record(stream_->handle());
   has_sampled_->wait();
   channel.listen(false);
-  if (failure) std::rethrow_exception(failure);
   channel.check();
+  if (failure) std::rethrow_exception(failure);
 }
 
 Step ModelRunner::upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, int buffer) {

@@ -19,6 +19,9 @@ class ModelRunner {
  public:
   /// Refuses a cache that does not fit. The model must outlive this.
   ModelRunner(const LoadedModel& model, const Capacity& capacity, const Options& options);
+  ModelRunner(const ModelRunner&) = delete;
+  ModelRunner& operator=(const ModelRunner&) = delete;
+  ~ModelRunner() { drain(); }
 
   /// Returns the bytes of a runner's cache.
   static std::size_t cache_bytes(const LoadedModel& model, const Capacity& capacity);
@@ -34,6 +37,9 @@ class ModelRunner {
 
   /// The chunks are of different sequences, and together no larger than `largest_step`.
   Results run(const StepPlan& plan);
+  /// Waits for all that has been enqueued, such as a pass ahead of sequences that have ended. The
+  /// next step reports a failure of the device.
+  void drain() noexcept;
   /// Runs the MTP head, on the hidden states that the model or the head itself has last left. The
   /// head keeps its keys and values in the same pages as the model.
   Results run_mtp_head(std::span<const Chunk> chunks);

@@ -347,6 +347,8 @@ std::vector<Chunk> Scheduler::chunks_that_ran_ahead() {
 /// A step runs ahead only if the next one is sure to have the same sequences, but for end tokens.
 std::vector<Chunk> Scheduler::chunks_to_run_ahead(std::span<const Chunk> chunks) {
   if (!runner_.may_run_ahead() || !waiting_.empty() || chunks.size() != running_.size()) return {};
+  // A snapshot would then include the end token, which the next turn's prompt may spell otherwise.
+  if (prefixes_.is_on() && prefixes_.has_snapshots()) return {};
   // Each sequence's next penalty may have a mask, and one more token that is repeated and biased.
   const int more_words = ceil_div(runner_.decoder().spec().vocab_size, 32) + 3;
   int words = 0;

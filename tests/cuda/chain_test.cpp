@@ -72,13 +72,14 @@ TEST(GpuChain, ItLeavesOtherCallsToSeparateLaunches) {
   EXPECT_FALSE(tile_chain(usual, {.batch_invariant = true}, kHopper));
   EXPECT_FALSE(tile_chain(usual, {.options = {.persistent = false}}, kHopper));
 
-  std::vector others(6, usual);
+  std::vector others(7, usual);
   others[0].output_projection.dtype = DType::kFloat16;
   others[1].experts.gate.spec.column_order = ColumnOrder::kPermuted;
   others[2].experts.activation.kind = Activation::Kind::kRelu2;
   others[3] = chain_of(affine(), {2048, 768, ChainShape::kMaxExperts + 1, 8}, 1);
   others[4] = chain_of(affine(), {4096, 14336, 8, 2}, 1);  // Mixtral's rows outgrow the exchange.
   others[5] = chain_of(affine(), {2880, 2880, 32, 4}, 8);  // Its tokens share many experts.
+  others[6].output_projection.tokens = 0;
   for (const GemvChain& other : others) EXPECT_FALSE(tile_chain(other, {}, kHopper));
 }
 

@@ -31,6 +31,9 @@ SHAPES = {
     | {"rope_scaling": {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 256}},
 }
 
+# A delta-net's input projection then has whole N-tiles.
+WHOLE_TILES = {family: {"linear_num_value_heads": 8} for family in ("qwen3_next", "qwen3_5_moe")}
+
 
 @pytest.fixture
 def hopper(gpu):
@@ -41,13 +44,15 @@ def hopper(gpu):
 
 @pytest.fixture
 def logits(monkeypatch, capfd):
-    """Returns the logits of five prompts, after checking which kernel the last layer has taken."""
+    """Returns the logits of five prompts, after checking the kernel of each layer with experts."""
     monkeypatch.setenv("SWITCHGLU_TRACE", "1")
 
     def get(model, tokens, persistent):
         monkeypatch.setenv("SWITCHGLU_PERSISTENT", str(int(persistent)))
         results = [np.array(model.logits(PROMPT[10 * i :][:tokens])) for i in range(5)]
-        assert ("kernel=persistent" in capfd.readouterr().err.splitlines()[-1]) == persistent
+        plans = [line for line in capfd.readouterr().err.splitlines() if "kernel=" in line]
+        taken = {"kernel=persistent" in line for line in plans if " top_k=1 " not in line}
+        assert taken == {persistent}
         return results
 
     return get
@@ -89,7 +94,7 @@ def test_the_comparison_sees_one_expert_less(hopper, logits):
 
 @pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_moe", "glm4_moe", "minimax_m2"])
 def test_a_family_is_as_near_to_transformers(family, hopper, logits, tmp_path):
-    theirs = decoder_models.build(family).bfloat16()
+    theirs = decoder_models.build(family, **WHOLE_TILES.get(family, {})).bfloat16()
     theirs.save_pretrained(tmp_path)
     expected = np.array([logits_of(theirs.float(), PROMPT[10 * i :][:8]) for i in range(5)])
     ours = Model.load(tmp_path, device=hopper, dtype="bfloat16")
@@ -99,6 +104,17 @@ def test_a_family_is_as_near_to_transformers(family, hopper, logits, tmp_path):
     }
     assert max(errors[True]) < 1.5 * max(errors[False])
     assert np.median(errors[True]) < 1.2 * np.median(errors[False])
+
+
+@pytest.mark.parametrize("family", ["minimax_m2", "glm4_moe"])
+def test_input_projections_of_several_formats(family, hopper, logits, tmp_path):
+    theirs = decoder_models.build(family).bfloat16()
+    for layer in theirs.model.layers:
+        layer.self_attn.v_proj.float()
+    theirs.save_pretrained(tmp_path)
+    model = Model.load(tmp_path, device=hopper, dtype="bfloat16")
+    for tokens in (1, 2, 5):
+        assert typical_error(logits(model, tokens, True), logits(model, tokens, False)) < 1e-2
 
 
 def test_streams_that_decode_at_once_neither_deadlock_nor_differ(hopper):

@@ -47,11 +47,11 @@ def converse(batcher, seed):
     return results
 
 
-@pytest.mark.parametrize("cache_tokens", [256, 4096])
-def test_penalties_masks_cancelling_and_cached_prefixes(model, cache_tokens, monkeypatch):
+@pytest.mark.parametrize(("cache_tokens", "caches"), [(256, False), (256, True), (4096, True)])
+def test_penalties_masks_cancelling_and_cached_prefixes(model, cache_tokens, caches, monkeypatch):
     def batcher(runs_ahead):
         monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", runs_ahead)
-        return _core.Batcher(model, cache_tokens, 3, True, None, True)
+        return _core.Batcher(model, cache_tokens, 3, caches, None, True)
 
     expected = converse(batcher("0"), 0)
     for seed in range(3):
@@ -68,3 +68,19 @@ def test_a_new_request_waits_only_for_the_pass_that_has_started(
     batcher.step()
     batcher.submit(Sampling(1).request([2, 3]))
     assert [len(batcher.step()) for _ in range(steps)] == [1] * (steps - 1) + [2]
+
+
+def test_the_next_turn_resumes_though_it_spells_the_last_token_otherwise(model, monkeypatch):
+    def cached_tokens(runs_ahead):
+        monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", runs_ahead)
+        batcher, ids = _core.Batcher(model, 4096, 2, True, None, True), words(0, 80)
+        number = batcher.submit(Sampling(250, 1, seed=0, ignore_eos=True).request(ids))
+        while len(ids) < 280:
+            ids += [token for _, token, _ in batcher.step()]
+        batcher.cancel(number)
+        batcher.step()
+        number = batcher.submit(Sampling(1).request([*ids[:-1], ids[-1] ^ 1, 1]))
+        batcher.step()
+        return batcher.details()[number][0]
+
+    assert cached_tokens("1") == cached_tokens("0") >= 256

@@ -113,6 +113,7 @@ class Workload:
         decode = decoded / (time.perf_counter() - started) if decoded else None
         for sequence in sequences:
             batcher.cancel(sequence)
+        batcher.step()  # A pass that has run ahead would otherwise delay the next run.
         return self.prompts.size / (started - began), decode
 
     def measure(self, between: Callable[[], None]) -> list[dict[str, Any]]:

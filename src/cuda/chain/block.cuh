@@ -33,7 +33,7 @@ struct alignas(16) BlockWork {
 
   struct Task {
     int n_tile;
-    int number;  ///< among the N-tile's: which of the token's experts, or the router's part
+    int variant;  ///< among the N-tile's: which of the token's experts, or the router's part
   };
   __device__ Task task(const ChainGemv& gemv, int index) const {
     const int number = rank + index * gemv.group_blocks.value;
@@ -45,10 +45,10 @@ struct alignas(16) BlockWork {
 /// memory.
 struct alignas(16) ItemDescriptor {
   std::uint32_t weights;
-  std::uint32_t sums;     ///< of the first token
-  std::uint32_t x_chunk;  ///< the first that it meets
-  std::uint16_t factor;   ///< of the sums
-  std::uint16_t k_tiles;  ///< 0 for no item
+  std::uint32_t sums;            ///< of the first token
+  std::uint32_t x_chunk;         ///< the first that it meets
+  std::uint16_t factor_address;  ///< of what the sums are multiplied by
+  std::uint16_t k_tiles;         ///< 0 for no item
 };
 
 /// All that the consumers need to know of a GEMV.
@@ -67,18 +67,30 @@ struct alignas(8) ConsumerState {
   unsigned round;
 };
 
-/// An mbarrier between the block's roles. It has one phase, or one for each GEMV.
+/// Reads `threadIdx.x` anew. Whatever a thread keeps across a call goes to local memory, and takes
+/// a trip to the L2 cache to come back.
+__device__ inline int fresh_thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+/// An mbarrier on which whole warps arrive. Named barriers would be a little quicker, but
+/// compute-sanitizer does not follow them across the calls of the main loops.
 struct Signal {
   std::uint64_t barrier;
 
-  __device__ void init(int threads) { ptx::mbarrier_init(ptx::shared_address(&barrier), threads); }
-  __device__ void arrive() { ptx::mbarrier_arrive(ptx::shared_address(&barrier)); }
-  __device__ void arrive_and_wait(int phase = 0) {
-    arrive();
-    wait(phase);
+  __device__ void init(int warps) { ptx::mbarrier_init(ptx::shared_address(&barrier), warps); }
+  __device__ void arrive() {
+    __syncwarp();
+    if (fresh_thread_index() % kWarpSize == 0) ptx::mbarrier_arrive(ptx::shared_address(&barrier));
   }
   __device__ void wait(int phase = 0) {
     ptx::mbarrier_wait(ptx::shared_address(&barrier), phase & 1);
+  }
+  __device__ void arrive_and_wait(int phase = 0) {
+    arrive();
+    wait(phase);
   }
 };
 
@@ -86,13 +98,13 @@ struct Signal {
 /// barrier of its own, so that it starts as soon as its weights are there.
 struct PipelineStage {
   std::uint64_t full[Shape::kWarpgroups];
-  std::uint64_t empty;
+  Signal empty;
   ItemDescriptor items[Shape::kConsumerWarps];
 
   __device__ void init() {
     for (std::uint64_t& each : full)
       ptx::mbarrier_init(ptx::shared_address(&each), kWarpgroupWarps);
-    ptx::mbarrier_init(ptx::shared_address(&empty), Shape::kConsumerThreads);
+    empty.init(Shape::kConsumerWarps);
   }
 };
 
@@ -130,14 +142,6 @@ extern __shared__ __align__(128) std::byte dynamic_storage[];
 /// Returns an address in the dynamic shared memory, which starts with x.
 __device__ inline std::uint32_t dynamic_address(int offset = 0) {
   return ptx::shared_address(dynamic_storage) + offset;
-}
-
-/// Reads `threadIdx.x` anew. Whatever a thread keeps across a call goes to local memory, and takes
-/// a trip to the L2 cache to come back.
-__device__ inline int fresh_thread_index() {
-  int index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
 }
 
 /// Returns the parity of a round's phase, where the rounds of all GEMVs are numbered through.

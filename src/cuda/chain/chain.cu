@@ -35,12 +35,13 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
     storage.top_k = chain.top_k;
   }
   if (threadIdx.x == Shape::kConsumerThreads + kWarpSize) {
-    storage.has_input.init(Shape::kConsumerThreads + Shape::kEpilogueThreads);
-    storage.has_sums.init(Shape::kConsumerThreads + Shape::kEpilogueThreads);
-    storage.has_logits.init(Shape::kEpilogueThreads - kWarpSize);
-    storage.has_ids.init(kWarpSize);
+    storage.has_input.init(Shape::kConsumerWarps + Shape::kEpilogueWarps);
+    storage.has_sums.init(Shape::kConsumerWarps + Shape::kEpilogueWarps);
+    storage.has_logits.init(Shape::kEpilogueWarps - 1);
+    storage.has_ids.init(1);
   }
-  if (threadIdx.x >= Shape::kThreads - Shape::kStages) stage_of(threadIdx.x).init();
+  if (const int stage = Shape::kThreads - 1 - threadIdx.x; stage < Shape::kStages)
+    storage.stages[stage].init();
   __syncthreads();
   if (warp < Shape::kConsumerWarps) {
     consume(chain);
@@ -59,13 +60,14 @@ void launch(const GemvChain& op, const OpContext& context, const Gpu& gpu) {
   for (ChainGemv& gemv : std::span(params.gemvs, params.gemv_count))
     gemv.config = chain::config_index(gemv.format);
   const Launcher launcher{gpu, context.stream};
-  if (op.number == 0) launch_for_each(launcher, params.half_chunks, chain::EmptyChunk{op.exchange});
+  if (op.number == 0)
+    launch_for_each(launcher, params.buffer_chunks, chain::MarkPending{op.exchange});
   launcher.cooperative(chain::chain_kernel, grid, params);
 }
 
 void prepare_chain(const Gpu& gpu) {
   prepare(chain::chain_kernel, gpu);
-  prepare(for_each_kernel<chain::EmptyChunk>, gpu);
+  prepare(for_each_kernel<chain::MarkPending>, gpu);
 }
 
 }  // namespace switchglu::cuda

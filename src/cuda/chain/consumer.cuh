@@ -17,7 +17,7 @@ __device__ inline void plan_gemv(const ChainParams& chain, int index) {
   if (lane_index() != 0) return;
   storage.work[index] = work;
   storage.consumer_work[index] = {
-      reinterpret_cast<const uint4*>(gemv.x + work.token * gemv.token_bytes),
+      reinterpret_cast<const uint4*>(gemv.x + work.token * gemv.x_group_stride),
       gemv.x_chunks,
       gemv.config,
       work.rounds,
@@ -66,7 +66,7 @@ __device__ __forceinline__ void for_each_item(const ConsumerWork& work, const Mu
     const auto item =
         load_unaligned<ItemDescriptor>(&reinterpret_cast<const uint4&>(stage.items[warp]));
     if (item.k_tiles > 0) multiply(item);
-    ptx::mbarrier_arrive(ptx::shared_address(&stage.empty));
+    stage.empty.arrive();
   }
   storage.has_sums.arrive_and_wait(gemv);
 }
@@ -89,7 +89,7 @@ __device__ __noinline__ void multiply_one_token(int gemv) {
   const KTileLayout k_tile = k_tile_of<Config>(work);
   const int lane = lane_index();
   for_each_item<true>(work, [&](const ItemDescriptor& item) SWITCHGLU_INLINE_LAMBDA {
-    const float factor = *ptx::shared<float>(item.factor);
+    const float factor = *ptx::shared<float>(item.factor_address);
     Loop loop;
     int first = 0;
 #pragma unroll 1

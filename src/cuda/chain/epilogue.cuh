@@ -19,9 +19,9 @@ struct ResultPlace {
       : exists(index < work.tasks * gemv.task_tokens.value) {
     const BlockWork::Task task = work.task(gemv, gemv.task_tokens.quotient(index));
     token = work.token + gemv.task_tokens.remainder(index);
-    number = task.number;
+    variant = task.variant;
     column = task.n_tile * kTileN + 2 * pair;
-    at = (token * gemv.n_tile_tasks.value + number) * gemv.y_stride + column;
+    at = (token * gemv.n_tile_tasks.value + variant) * gemv.y_stride + column;
     sums = dynamic_address(chain.sums_start + index * gemv.task_items.value * kSumsBytes +
                            pair * sizeof(float2));
   }
@@ -35,7 +35,7 @@ struct ResultPlace {
   }
 
   bool exists;
-  int token, number, column;
+  int token, variant, column;
   unsigned at;  ///< in y
   std::uint32_t sums;
 };
@@ -136,8 +136,8 @@ class ActivatedResult {
         y_(static_cast<Packed2<X>*>(gemv.y) + place.at / 2) {
     if (!place.exists) return;
     place.pad(gemv);
-    gate_ = {gemv.weights[0], storage.ids[place.number], place.column};
-    up_ = {gemv.weights[1], storage.ids[place.number], place.column};
+    gate_ = {gemv.weights[0], storage.ids[place.variant], place.column};
+    up_ = {gemv.weights[1], storage.ids[place.variant], place.column};
     gate_.scale *= storage.input_scales[place.token];
     up_.scale *= storage.input_scales[place.token];
   }
@@ -167,7 +167,7 @@ class StoredResult {
         input_scale_(gemv.role == ChainGemv::kDown ? &storage.one
                                                    : &storage.input_scales[place.token]) {
     if (place.exists) linear_ = scale_and_bias_of(chain, gemv, place.column);
-    if (place.number > 0) linear_.bias = {};
+    if (place.variant > 0) linear_.bias = {};
   }
 
   __device__ __forceinline__ void finish() const {

@@ -5,8 +5,8 @@
 // The data is its own flag, as in a Lamport all-reduce. The *exchange* starts out with all bits
 // set, which is a NaN that no arithmetic instruction produces. A writer only stores its results,
 // and a reader loads each word until it has another value. That takes one trip through the L2
-// cache, where a fence, a counter and a load take three. Launches use the exchange's two halves in
-// turn, and each empties the half that the next one will use.
+// cache, where a fence, a counter and a load take three. Launches use the exchange's two buffers in
+// turn, and each empties the buffer that the next one will use.
 
 #include "cuda/ops/groups.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -48,11 +48,11 @@ __device__ inline uint4 pending_if(bool exists) {
   return {word, word, word, word};
 }
 
-struct EmptyChunk {
-  std::byte* half;
+struct MarkPending {
+  std::byte* buffer;
 
   __device__ void operator()(int index) const {
-    reinterpret_cast<uint4*>(half)[index] = pending_if(true);
+    reinterpret_cast<uint4*>(buffer)[index] = pending_if(true);
   }
 };
 

@@ -38,7 +38,6 @@ struct ChainGemv {
   enum Role : std::uint8_t { kOutput, kRouter, kGateUp, kDown, kInput };
 
   Role role = kOutput;
-  Epilogue epilogue = Epilogue::kStore;
   int config = 0;  ///< see `chain::Configs`
   Layout layout;
   WeightParts weights[2];  ///< the second is up's
@@ -48,7 +47,7 @@ struct ChainGemv {
   const std::byte* x = nullptr;
   int x_stride = 0;  ///< in bytes
   int x_chunks = 0;  ///< that a block copies; 0 where x is already there, or is not in the exchange
-  int token_bytes = 0;  ///< from the rows that one group of blocks copies to the next group's
+  int x_group_stride = 0;  ///< from the rows that one group of blocks copies to the next group's
   const float* squares = nullptr;  ///< of the norm that x lacks, where this GEMV is its first
   float epsilon = 0;
 
@@ -85,8 +84,8 @@ struct ChainParams {
   int stages_start = 0;
   int stage_bytes = 0;
 
-  std::byte* next_half = nullptr;  ///< of the exchange, which this chain empties for the next
-  int half_chunks = 0;
+  std::byte* next_buffer = nullptr;  ///< of the exchange, which this chain empties for the next
+  int buffer_chunks = 0;
   // These fill the time in which the memory would stand idle, ahead of the routing.
   bool prefetches_inputs = false;
   bool prefetches_likely_experts = false;

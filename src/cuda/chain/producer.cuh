@@ -21,7 +21,7 @@ class Producer {
       Load load = plan(gemv, work, 0);
       if (i == ChainGemv::kGateUp) {
         ptx::pdl_wait();
-        empty_next_half();
+        reset_next_buffer();
         if (chain_.prefetches_inputs) prefetch_input_projections();
         storage.has_ids.wait();
       }
@@ -36,7 +36,7 @@ class Producer {
     ItemDescriptor item;
     std::byte* from;  ///< in the first expert
     int bytes;        ///< 0 where an earlier lane's copy has the item
-    int k;            ///< which of the token's experts
+    int rank;         ///< which of the token's experts
   };
 
   __device__ __forceinline__ Load plan(const ChainGemv& gemv, const BlockWork& work,
@@ -46,11 +46,11 @@ class Producer {
     const int index = round * gemv.stage_items.value + lane_;
     const int task = gemv.task_items.quotient(index);
     const int within = gemv.task_items.remainder(index);
-    const int slot = gemv.splits.quotient(within);  // gate or up, or down's expert
+    const int part = gemv.splits.quotient(within);  // gate or up, or down's expert
     const int split = gemv.splits.remainder(within);
     const bool exists = lane_ < gemv.stage_items.value && task < work.tasks;
-    const auto [n_tile, number] = work.task(gemv, task);
-    const int task_start = gemv.role == ChainGemv::kRouter ? number * gemv.task_k_tiles : 0;
+    const auto [n_tile, variant] = work.task(gemv, task);
+    const int task_start = gemv.role == ChainGemv::kRouter ? variant * gemv.task_k_tiles : 0;
     const int first_k_tile = task_start + split * gemv.item_k_tiles;
     const int k_tiles_left = task_start + gemv.task_k_tiles - first_k_tile;
 
@@ -64,22 +64,22 @@ class Producer {
         dynamic_address(chain_.stages_start + round_ % Shape::kStages * chain_.stage_bytes +
                         lane_ * gemv.item_k_tiles * layout.k_tile.bytes),
         dynamic_address(chain_.sums_start + first_sums * kSumsBytes),
-        static_cast<std::uint32_t>((is_down ? slot * gemv.x_stride : 0) +
+        static_cast<std::uint32_t>((is_down ? part * gemv.x_stride : 0) +
                                    first_k_tile * tile_k(layout.k_tile.bits) * sizeof(X)) /
             Shape::kChunkBytes,
         static_cast<std::uint16_t>(
-            ptx::shared_address(is_down ? &storage.down_factors[slot] : &storage.one)),
+            ptx::shared_address(is_down ? &storage.down_factors[part] : &storage.one)),
         static_cast<std::uint16_t>(exists ? min(gemv.item_k_tiles, k_tiles_left) : 0)};
-    return {item, gemv.weights[is_down ? 0 : slot].tiles + layout.n_tile_start(n_tile) + start,
+    return {item, gemv.weights[is_down ? 0 : part].tiles + layout.n_tile_start(n_tile) + start,
             exists && (place == 0 || split == 0) ? bytes : 0,
-            is_down ? slot : (gemv.role == ChainGemv::kGateUp ? number : kMaxTopK)};
+            is_down ? part : (gemv.role == ChainGemv::kGateUp ? variant : kMaxTopK)};
   }
 
   __device__ __forceinline__ void start(const ChainGemv& gemv, const Load& load) {
     [[maybe_unused]] const std::byte* from =
-        gemv.weights[0].of_expert(load.from, storage.ids[load.k]);
+        gemv.weights[0].of_expert(load.from, storage.ids[load.rank]);
     PipelineStage& stage = stage_of(round_);
-    ptx::mbarrier_wait(ptx::shared_address(&stage.empty), parity_of(round_) ^ 1);
+    stage.empty.wait(parity_of(round_) ^ 1);
     if (lane_ < Shape::kConsumerWarps) {
       const std::uint32_t full = ptx::shared_address(&stage.full[lane_ / kWarpgroupWarps]);
       stage.items[lane_] = load.item;
@@ -92,11 +92,11 @@ class Producer {
     ++round_;
   }
 
-  __device__ void empty_next_half() const {
+  __device__ void reset_next_buffer() const {
 #pragma unroll 1
-    for (int at = blockIdx.x * kWarpSize + lane_; at < chain_.half_chunks;
+    for (int at = blockIdx.x * kWarpSize + lane_; at < chain_.buffer_chunks;
          at += gridDim.x * kWarpSize)
-      EmptyChunk{chain_.next_half}(at);
+      MarkPending{chain_.next_buffer}(at);
   }
 
   __device__ __forceinline__ void prefetch_input_projections() const {

@@ -42,9 +42,9 @@ __device__ __forceinline__ void gather_logits(const ChainGemv& router, int token
   }
 }
 
-/// The expert with the largest logit in one half
-/// of them is nearly always selected, so each block prefetches a share of its gate and up.
-__device__ __forceinline__ void prefetch_likely_expert(const ChainParams& chain, int half) {
+/// Two warps each look at half of the experts. The one with the largest logit there is nearly
+/// always selected, so each block prefetches a share of its gate and up.
+__device__ __forceinline__ void prefetch_likely_expert(const ChainParams& chain, int warp) {
   constexpr unsigned kIdBits = Shape::kMaxExperts - 1;
   const ChainGemv& gate_up = chain.gemvs[ChainGemv::kGateUp];
   const int n_tile = storage.work[ChainGemv::kGateUp].rank / 2;
@@ -55,7 +55,7 @@ __device__ __forceinline__ void prefetch_likely_expert(const ChainParams& chain,
   if (!prefetches) return;
   unsigned best = 0;
 #pragma unroll 2
-  for (int expert = half * kWarpSize + lane_index(); expert < chain.top_k.experts;
+  for (int expert = warp * kWarpSize + lane_index(); expert < chain.top_k.experts;
        expert += 2 * kWarpSize)
     best = max(best, (ordered_key(storage.logits[expert]) & ~kIdBits) | expert);
   ptx::prefetch_l2(matrix.of_expert(weights, CooperativeWarp::max(best) & kIdBits),

@@ -12,6 +12,7 @@ namespace {
 using Shape = ChainShape;
 using enum ChainGemv::Role;
 
+constexpr int kWidestKTile = tile_k(8);
 constexpr int kLineBytes = 128;
 constexpr int kElementBytes = sizeof(BFloat16);
 
@@ -19,19 +20,19 @@ constexpr int kElementBytes = sizeof(BFloat16);
 class ChainBuilder {
  public:
   ChainBuilder(const GemvChain& chain, const Gpu& gpu)
-      : chain_(chain), gpu_(gpu), exchange_(half(chain.number)) {}
+      : chain_(chain), gpu_(gpu), exchange_(buffer(chain.number)) {}
 
   std::optional<ChainLaunch> build() {
     params_.tokens = tokens_;
     params_.top_k = chain_.top_k;
     params_.activation = chain_.experts.activation;
-    params_.next_half = half(chain_.number + 1);
-    params_.half_chunks = half_bytes_ / Shape::kChunkBytes;
+    params_.next_buffer = buffer(chain_.number + 1);
+    params_.buffer_chunks = buffer_bytes_ / Shape::kChunkBytes;
 
     const ChainGemv& output = add_output_projection();
     add_router(output);
     add_input_projections(add_experts(output));
-    if (!fits_ || std::cmp_greater(exchange_.used(), half_bytes_)) return std::nullopt;
+    if (!fits_ || std::cmp_greater(exchange_.used(), buffer_bytes_)) return std::nullopt;
     choose_prefetches();
     return divide_shared_memory();
   }
@@ -39,14 +40,14 @@ class ChainBuilder {
  private:
   std::span<ChainGemv> gemvs() { return std::span(params_.gemvs).first(params_.gemv_count); }
 
-  [[nodiscard]] std::byte* half(int number) const {
+  [[nodiscard]] std::byte* buffer(int number) const {
     if (chain_.exchange == nullptr) return nullptr;
-    return chain_.exchange + std::ptrdiff_t{number % 2} * half_bytes_;
+    return chain_.exchange + std::ptrdiff_t{number % 2} * buffer_bytes_;
   }
 
   /// Returns the bytes of a padded row of x, in a GEMV of so many tokens.
   static int stride_of(int columns, int tokens) {
-    return round_up(columns, tile_k(4)) * kElementBytes + (tokens > 1 ? Shape::kChunkBytes : 0);
+    return round_up(columns, kWidestKTile) * kElementBytes + (tokens > 1 ? Shape::kChunkBytes : 0);
   }
 
   /// Appends a GEMV, and divides it into tasks. It reads the result of `source`, if there is one.
@@ -76,7 +77,7 @@ class ChainBuilder {
             .format = weights.spec.format};
     if (source != nullptr) {
       gemv.x = static_cast<const std::byte*>(source->y);
-      gemv.token_bytes = source->n_tile_tasks.value * source->y_stride * kElementBytes;
+      gemv.x_group_stride = source->n_tile_tasks.value * source->y_stride * kElementBytes;
     }
     if (source != nullptr && is_dense) {
       gemv.squares = source->norm.squares;
@@ -121,7 +122,6 @@ class ChainBuilder {
     int parts = Shape::kMaxRouterParts;
     while (Layout(chain_.router.spec).k_tiles % parts != 0) --parts;
     ChainGemv& gemv = add(kRouter, chain_.router, &output, parts);
-    gemv.epilogue = Epilogue::kStoreFloat32;
     gemv.y_stride = gemv.layout.padded_n();
     gemv.y = exchange_.take<float>(std::int64_t{tokens_} * parts * gemv.y_stride);
     fits_ &= chain_.top_k.experts <= Shape::kMaxExperts;
@@ -131,7 +131,6 @@ class ChainBuilder {
     const ExpertBank& bank = chain_.experts;
     ChainGemv& gate_up = add(kGateUp, bank.gate, &output, top_k_);
     gate_up.weights[1] = WeightParts(bank.up);
-    gate_up.epilogue = Epilogue::kActivate;
     if (tokens_ == 1) gate_up.x_chunks = 0;
     hand_on(gate_up, tokens_ * top_k_, 1);
     fits_ &= bank.activation.has_gate();
@@ -201,7 +200,7 @@ class ChainBuilder {
   /// Where the stages can still hold all of gate and up, a block leaves room for one of attention.
   /// Each of the two then has its loads in flight while the other runs.
   std::optional<ChainLaunch> divide_shared_memory() {
-    constexpr int kAttentionBytes = 92 << 10;
+    constexpr int kAttentionBytes = 92 << 10;  // see `ShortTilesShape`; it matters only for speed
     constexpr int kMinRingBytes = 64 << 10;
     const int room = gpu_.shared_bytes - Shape::kStaticBytes;
     // Smaller stages make more items, whose sums may then need more room.
@@ -214,7 +213,7 @@ class ChainBuilder {
       for (ChainGemv& gemv : gemvs()) sums_bytes = std::max(sums_bytes, divide_tasks(gemv));
     }
     const int bytes = params_.stages_start + Shape::kStages * params_.stage_bytes;
-    // With more than half of an SM's memory, each block has an SM to itself.
+    // With more than buffer of an SM's memory, each block has an SM to itself.
     return ChainLaunch{
         params_, {{gpu_.sm_count}, {Shape::kThreads}, std::max(bytes, gpu_.shared_bytes / 2)}};
   }
@@ -223,7 +222,7 @@ class ChainBuilder {
   const Gpu& gpu_;
   const int tokens_ = chain_.output_projection.tokens;
   const int top_k_ = chain_.top_k.rule.top_k + chain_.top_k.shared.count;
-  const int half_bytes_ = GemvChain::exchange_bytes(tokens_) / 2;
+  const int buffer_bytes_ = GemvChain::exchange_bytes(tokens_) / 2;
   Arena exchange_;
   ChainParams params_;
   bool fits_ = true;
@@ -245,8 +244,8 @@ bool repeats_too_much(const GemvChain& chain) {
 std::optional<ChainLaunch> tile_chain(const GemvChain& chain, const OpContext& context,
                                       const Gpu& gpu) {
   const Gemm& first = chain.output_projection;
-  const bool is_possible =
-      gpu.has_wgmma && first.dtype == DType::kBFloat16 && first.tokens <= GemvChain::kMaxTokens;
+  const bool is_possible = gpu.has_wgmma && first.dtype == DType::kBFloat16 && first.tokens >= 1 &&
+                           first.tokens <= GemvChain::kMaxTokens;
   if (!is_possible || !context.options.persistent || context.batch_invariant ||
       repeats_too_much(chain)) {
     return std::nullopt;

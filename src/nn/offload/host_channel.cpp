@@ -182,14 +182,17 @@ bool HostChannel::serve(Server& server) {
 }
 
 void HostChannel::check() {
+  const std::exception_ptr failure = [&] {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(failure_, nullptr);
+  }();
   const std::uint32_t late_call = std::atomic_ref(on_host_.mailbox->last_late_call);
   if (std::exchange(checked_late_call_, late_call) != late_call) {
     throw DeviceError(fmt::format(
         "the CPU did not compute its experts for {} in time: the process was stopped or starved",
         to_string(device_)));
   }
-  const std::scoped_lock lock(mutex_);
-  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace switchglu::nn
