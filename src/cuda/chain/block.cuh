@@ -75,16 +75,13 @@ __device__ inline int fresh_thread_index() {
   return index;
 }
 
-/// An mbarrier on which whole warps arrive. Named barriers would be a little quicker, but
+/// An mbarrier between the block's roles. Named barriers would be a little quicker, but
 /// compute-sanitizer does not follow them across the calls of the main loops.
 struct Signal {
   std::uint64_t barrier;
 
-  __device__ void init(int warps) { ptx::mbarrier_init(ptx::shared_address(&barrier), warps); }
-  __device__ void arrive() {
-    __syncwarp();
-    if (fresh_thread_index() % kWarpSize == 0) ptx::mbarrier_arrive(ptx::shared_address(&barrier));
-  }
+  __device__ void init(int threads) { ptx::mbarrier_init(ptx::shared_address(&barrier), threads); }
+  __device__ void arrive() { ptx::mbarrier_arrive(ptx::shared_address(&barrier)); }
   __device__ void wait(int phase = 0) {
     ptx::mbarrier_wait(ptx::shared_address(&barrier), phase & 1);
   }
@@ -104,7 +101,7 @@ struct PipelineStage {
   __device__ void init() {
     for (std::uint64_t& each : full)
       ptx::mbarrier_init(ptx::shared_address(&each), kWarpgroupWarps);
-    empty.init(Shape::kConsumerWarps);
+    empty.init(Shape::kConsumerThreads);
   }
 };
 

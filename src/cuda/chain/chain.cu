@@ -35,13 +35,13 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
     storage.top_k = chain.top_k;
   }
   if (threadIdx.x == Shape::kConsumerThreads + kWarpSize) {
-    storage.has_input.init(Shape::kConsumerWarps + Shape::kEpilogueWarps);
-    storage.has_sums.init(Shape::kConsumerWarps + Shape::kEpilogueWarps);
-    storage.has_logits.init(Shape::kEpilogueWarps - 1);
-    storage.has_ids.init(1);
+    storage.has_input.init(Shape::kConsumerThreads + Shape::kEpilogueThreads);
+    storage.has_sums.init(Shape::kConsumerThreads + Shape::kEpilogueThreads);
+    storage.has_logits.init(Shape::kEpilogueThreads - kWarpSize);
+    storage.has_ids.init(kWarpSize);
   }
-  if (const int stage = Shape::kThreads - 1 - threadIdx.x; stage < Shape::kStages)
-    storage.stages[stage].init();
+  // The last threads each take a stage.
+  if (threadIdx.x >= Shape::kThreads - Shape::kStages) stage_of(threadIdx.x).init();
   __syncthreads();
   if (warp < Shape::kConsumerWarps) {
     consume(chain);
