@@ -15,7 +15,8 @@ struct Divisor {
       : value(divisor), multiplier(ceil_div(1U << 31, static_cast<unsigned>(divisor))) {}
 
   [[nodiscard]] SWITCHGLU_INLINE int quotient(int number) const {
-    return static_cast<int>(std::uint64_t{2U * number} * multiplier >> 32);
+    const unsigned doubled = 2U * number;
+    return static_cast<int>(std::uint64_t{doubled} * multiplier >> 32);
   }
   [[nodiscard]] SWITCHGLU_INLINE int remainder(int number) const {
     return number - quotient(number) * value;
