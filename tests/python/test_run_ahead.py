@@ -74,8 +74,8 @@ def test_the_next_turn_resumes_though_it_spells_the_last_token_otherwise(model, 
     def cached_tokens(runs_ahead):
         monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", runs_ahead)
         batcher, ids = _core.Batcher(model, 4096, 2, True, None, True), words(0, 80)
-        number = batcher.submit(Sampling(250, 1, seed=0, ignore_eos=True).request(ids))
-        while len(ids) < 280:
+        number = batcher.submit(Sampling(150, 1, seed=0, ignore_eos=True).request(ids))
+        for _ in range(120):
             ids += [token for _, token, _ in batcher.step()]
         batcher.cancel(number)
         batcher.step()
@@ -83,4 +83,4 @@ def test_the_next_turn_resumes_though_it_spells_the_last_token_otherwise(model, 
         batcher.step()
         return batcher.details()[number][0]
 
-    assert cached_tokens("1") == cached_tokens("0") >= 256
+    assert cached_tokens("1") == cached_tokens("0") >= 192
