@@ -39,6 +39,12 @@ Batch random_batch(const GluSpec& spec, std::int64_t tokens, std::int64_t top_k,
   return batch;
 }
 
+std::vector<double> expected_result(const StoredGlu& layer, const Batch& batch) {
+  return reference::switch_glu(layer, std::vector<double>(batch.x.begin(), batch.x.end()),
+                               batch.ids,
+                               std::vector<double>(batch.scores.begin(), batch.scores.end()));
+}
+
 std::vector<double> expected_token(const StoredGlu& layer, const Batch& batch, std::int64_t token) {
   const auto x = row_of(batch.x, batch.tokens, token);
   const auto scores = row_of(batch.scores, batch.tokens, token);

@@ -26,7 +26,9 @@ std::vector<std::int64_t> random_ids(std::int64_t tokens, std::int64_t top_k, st
 Batch random_batch(const GluSpec& spec, std::int64_t tokens, std::int64_t top_k, DType dtype,
                    std::uint64_t seed = 0);
 
-/// Returns one token's result in float64.
+/// Returns the result in float64.
+std::vector<double> expected_result(const StoredGlu& layer, const Batch& batch);
+/// Returns one token's part of that.
 std::vector<double> expected_token(const StoredGlu& layer, const Batch& batch, std::int64_t token);
 
 /// Row `index` of `values`, which has `rows` of them.

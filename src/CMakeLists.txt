@@ -84,6 +84,10 @@ target_sources(switchglu PRIVATE
   testing/synthetic.cpp
   backends.cpp)
 
+# Tests spend most of their time in the reference, which is not what they test.
+set_source_files_properties(testing/reference.cpp TARGET_DIRECTORY switchglu
+  PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+
 # Each header in families/models defines a function of its own name.
 file(GLOB models CONFIGURE_DEPENDS families/models/*.h)
 foreach(header ${models})

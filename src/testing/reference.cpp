@@ -2,7 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <iterator>
+#include <map>
 #include <numeric>
+#include <utility>
 
 #include "core/system.h"
 #include "formats/codec_list.h"
@@ -13,13 +17,22 @@ namespace {
 
 using Values = std::vector<double>;
 
-/// `term(row)` for each row of a matrix.
-template <class Term>
-Values map_rows(const MatrixSpec& spec, const Term& term) {
-  Values y(spec.rows);
+/// Returns [inputs, rows] of `term + weights . input`, for each input among `x`. `row_of(row)`
+/// gives the weights and the term. Decoding them takes longest, so it is done once for all inputs.
+template <class RowOf>
+Values multiply(const MatrixSpec& spec, std::span<const double> x, const RowOf& row_of) {
+  const std::int64_t inputs = std::ssize(x) / spec.columns;
+  Values y(inputs * spec.rows);
   constexpr std::int64_t kWorthThreads = 1 << 18;
-#pragma omp parallel for num_threads(thread_count()) if (spec.rows * spec.columns > kWorthThreads)
-  for (std::int64_t row = 0; row < spec.rows; ++row) y[row] = term(row);
+#pragma omp parallel for num_threads(thread_count()) if (spec.rows * std::ssize(x) > kWorthThreads)
+  for (std::int64_t row = 0; row < spec.rows; ++row) {
+    const std::pair<Values, double> decoded = row_of(row);
+    const auto& [weights, term] = decoded;
+    for (std::int64_t i = 0; i < inputs; ++i) {
+      y[i * spec.rows + row] =
+          std::transform_reduce(weights.begin(), weights.end(), &x[i * spec.columns], term);
+    }
+  }
   return y;
 }
 
@@ -28,18 +41,34 @@ double activate(const Activation& activation, double gate, double up) {
   return GateForm<double>(activation)(gate, up, [](double z) { return 1 / (1 + std::exp(-z)); });
 }
 
-/// Gives the layer's result from `row_of(bank, index)`, each expert's own.
-template <class RowOf>
-Values combine(const StoredGlu& layer, std::span<const std::int64_t> experts,
-               std::span<const double> scores, const RowOf& row_of) {
+/// Gives the layer's result. `rows_of(bank, index, x)` returns an expert's rows for its tokens'
+/// `x`, and `weigh(score, value)` what one of their values adds.
+template <class RowsOf, class Weigh>
+Values combine(const StoredGlu& layer, std::span<const double> x,
+               std::span<const std::int64_t> experts, std::span<const double> scores,
+               const RowsOf& rows_of, const Weigh& weigh) {
   const auto hidden_size = static_cast<std::size_t>(layer.hidden_size());
-  Values y(scores.empty() ? experts.size() * hidden_size : hidden_size);
-  for (std::size_t slot = 0; slot < experts.size(); ++slot) {
-    const auto [bank, index] = layer.find(experts[slot]);
+  const auto token_of = [&](std::size_t pair) {
+    return pair / (experts.size() / (x.size() / hidden_size));
+  };
+  std::map<std::int64_t, std::vector<std::size_t>> pairs_of;
+  for (std::size_t pair = 0; pair < experts.size(); ++pair) pairs_of[experts[pair]].push_back(pair);
+
+  Values y(scores.empty() ? experts.size() * hidden_size : x.size());
+  for (const auto& [expert, pairs] : pairs_of) {
+    const auto [bank, index] = layer.find(expert);
     if (bank == nullptr) continue;
-    const Values row = row_of(*bank, index, scores.empty() ? 1 : scores[slot]);
-    for (std::size_t i = 0; i < hidden_size; ++i)
-      y[scores.empty() ? slot * hidden_size + i : i] += row[i];
+    Values inputs;
+    for (const std::size_t pair : pairs)
+      std::ranges::copy(x.subspan(token_of(pair) * hidden_size, hidden_size),
+                        std::back_inserter(inputs));
+    const Values rows = rows_of(*bank, index, inputs);
+    for (auto value = rows.begin(); const std::size_t pair : pairs) {
+      const std::size_t row = scores.empty() ? pair : token_of(pair);
+      const double score = scores.empty() ? 1 : scores[pair];
+      for (double& sum : std::span(y).subspan(row * hidden_size, hidden_size))
+        sum += weigh(score, *value++);
+    }
   }
   return y;
 }
@@ -48,15 +77,13 @@ Values combine(const StoredGlu& layer, std::span<const std::int64_t> experts,
 constexpr double kMinMagnitude = 0x1p-96;
 
 /// Returns the sum of the magnitudes of all the terms of W x + bias.
-Values magnitude_of(const StoredProjection& projection, std::int64_t expert,
-                    std::span<const double> x) {
+Values magnitude_of(const StoredProjection& projection, std::int64_t expert, Values x) {
   const Matrix matrix(projection, expert);
-  return map_rows(projection.spec, [&](std::int64_t row) {
-    double sum = std::abs(matrix.bias(row)) + kMinMagnitude;
-    for (std::size_t i = 0; const double weight : matrix.row_magnitudes(row)) {
-      sum += (weight + kMinMagnitude) * (std::abs(x[i++]) + kMinMagnitude);
-    }
-    return sum;
+  for (double& value : x) value = std::abs(value) + kMinMagnitude;
+  return multiply(projection.spec, x, [&](std::int64_t row) {
+    Values weights = matrix.row_magnitudes(row);
+    for (double& weight : weights) weight += kMinMagnitude;
+    return std::pair{std::move(weights), std::abs(matrix.bias(row)) + kMinMagnitude};
   });
 }
 
@@ -123,27 +150,24 @@ double Matrix::bias(std::int64_t row) const {
 }
 
 Values linear(const StoredProjection& projection, std::int64_t expert, std::span<const double> x) {
-  if (expert < 0 || expert >= projection.spec.experts) return Values(projection.spec.rows);
+  const MatrixSpec& spec = projection.spec;
+  if (expert < 0 || expert >= spec.experts) return Values(x.size() / spec.columns * spec.rows);
   const Matrix matrix(projection, expert);
-  return map_rows(projection.spec, [&](std::int64_t row) {
-    const Values weights = matrix.row(row);
-    return std::inner_product(weights.begin(), weights.end(), x.begin(), matrix.bias(row));
-  });
+  return multiply(spec, x,
+                  [&](std::int64_t row) { return std::pair{matrix.row(row), matrix.bias(row)}; });
 }
 
 Values switch_glu(const StoredGlu& layer, std::span<const double> x,
                   std::span<const std::int64_t> experts, std::span<const double> scores) {
-  return combine(layer, experts, scores,
-                 [&](const StoredBank& bank, std::int64_t index, double score) {
-                   Values intermediate = linear(bank.gate, index, x);
-                   const Values up = linear(bank.up, index, x);
-                   for (std::size_t i = 0; i < intermediate.size(); ++i) {
-                     intermediate[i] = activate(layer.activation, intermediate[i], up[i]);
-                   }
-                   Values y = linear(bank.down, index, intermediate);
-                   for (double& value : y) value *= score;
-                   return y;
-                 });
+  const auto rows_of = [&](const StoredBank& bank, std::int64_t index, const Values& inputs) {
+    Values intermediate = linear(bank.gate, index, inputs);
+    const Values up = linear(bank.up, index, inputs);
+    for (std::size_t i = 0; i < intermediate.size(); ++i) {
+      intermediate[i] = activate(layer.activation, intermediate[i], up[i]);
+    }
+    return linear(bank.down, index, intermediate);
+  };
+  return combine(layer, x, experts, scores, rows_of, std::multiplies{});
 }
 
 Values worst_error(const StoredGlu& layer, std::span<const double> x,
@@ -154,28 +178,30 @@ Values worst_error(const StoredGlu& layer, std::span<const double> x,
   const double epsilon = error_bound(dtype) + longest * 0x1p-28;
   const bool is_float16 = dtype == DType::kFloat16;
   const double least_normal = is_float16 ? 0x1p-14 : kMinMagnitude;
-  return combine(
-      layer, experts, scores, [&](const StoredBank& bank, std::int64_t index, double score) {
-        const Values gate = linear(bank.gate, index, x);
-        const Values up = linear(bank.up, index, x);
-        const Values gate_terms = magnitude_of(bank.gate, index, x);
-        const Values up_terms = magnitude_of(bank.up, index, x);
-        // No activation's factor of gate has a slope above 1.13, nor one of up a slope above 1.
-        // Squared ReLU is relu(gate) * relu(up) with up as its gate, so that holds for it too.
-        Values intermediate(gate.size());
-        for (std::size_t i = 0; i < intermediate.size(); ++i) {
-          const double most_gate = std::abs(gate[i]) + epsilon * gate_terms[i];
-          const double shift = layer.activation.kind == Activation::Kind::kClippedSwiGLU ? 1 : 0;
-          intermediate[i] =
-              1.2 * (gate_terms[i] * (std::abs(up[i]) + shift) + most_gate * up_terms[i]);
-        }
-        const double floor =
-            least_normal + (is_float16 ? 0x1p-28 * std::ranges::max(intermediate) : 0);
-        for (double& value : intermediate) value += floor;
-        Values error = magnitude_of(bank.down, index, intermediate);
-        for (double& value : error) value = epsilon * (std::abs(score) * value + least_normal);
-        return error;
-      });
+  const auto rows_of = [&](const StoredBank& bank, std::int64_t index, const Values& inputs) {
+    const Values gate = linear(bank.gate, index, inputs);
+    const Values up = linear(bank.up, index, inputs);
+    const Values gate_terms = magnitude_of(bank.gate, index, inputs);
+    const Values up_terms = magnitude_of(bank.up, index, inputs);
+    // No activation's factor of gate has a slope above 1.13, nor one of up a slope above 1.
+    // Squared ReLU is relu(gate) * relu(up) with up as its gate, so that holds for it too.
+    Values intermediate(gate.size());
+    for (std::size_t i = 0; i < intermediate.size(); ++i) {
+      const double most_gate = std::abs(gate[i]) + epsilon * gate_terms[i];
+      const double shift = layer.activation.kind == Activation::Kind::kClippedSwiGLU ? 1 : 0;
+      intermediate[i] = 1.2 * (gate_terms[i] * (std::abs(up[i]) + shift) + most_gate * up_terms[i]);
+    }
+    const auto width = static_cast<std::size_t>(layer.intermediate_size());
+    for (std::size_t first = 0; first < intermediate.size(); first += width) {
+      const std::span row = std::span(intermediate).subspan(first, width);
+      const double floor = least_normal + (is_float16 ? 0x1p-28 * std::ranges::max(row) : 0);
+      for (double& value : row) value += floor;
+    }
+    return magnitude_of(bank.down, index, std::move(intermediate));
+  };
+  return combine(layer, x, experts, scores, rows_of, [&](double score, double magnitude) {
+    return epsilon * (std::abs(score) * magnitude + least_normal);
+  });
 }
 
 double relative_error(std::span<const double> actual, std::span<const double> expected) {

@@ -34,11 +34,12 @@ class Matrix {
   std::span<const std::int32_t> order_;
 };
 
-/// Returns W x + bias. An expert outside [0, E) gives zeros.
+/// Returns W x + bias for each row of x. An expert outside [0, E) gives zeros.
 std::vector<double> linear(const StoredProjection& projection, std::int64_t expert,
                            std::span<const double> x);
 
-/// Returns one token's result: [H] with scores, or [k, H] if `scores` is empty.
+/// Returns the result for x [tokens, H] and `experts` [tokens, k]: [tokens, H] with scores, or
+/// [tokens, k, H] if `scores` is empty.
 std::vector<double> switch_glu(const StoredGlu& layer, std::span<const double> x,
                                std::span<const std::int64_t> experts,
                                std::span<const double> scores);

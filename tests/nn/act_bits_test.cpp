@@ -45,9 +45,10 @@ class ActBits : public OnEveryTarget {
     call.run(layer.packed);
     EXPECT_TRUE(call.y.guards_intact() && call.workspace.guards_intact());
     const std::vector<double> y = call.y.read();
+    const std::vector<double> expected = bench::expected_result(layer.stored, batch);
     for (std::int64_t token = 0; token < batch.tokens; token += 3) {
       ASSERT_LE(reference::relative_error(bench::row_of(y, batch.tokens, token),
-                                          bench::expected_token(layer.stored, batch, token)),
+                                          bench::row_of(expected, batch.tokens, token)),
                 is_gpu() ? 0.12 : 0.03)
           << "token " << token << " of " << batch.tokens << " in " << to_string(batch.dtype);
     }

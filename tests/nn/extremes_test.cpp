@@ -67,21 +67,16 @@ Format int4_format(DType scales, bool is_symmetric) {
 
 /// Holds each element of `y` to the bound of docs/numerics.md that has no exception.
 void expect_bounded(const StoredGlu& layer, const Batch& batch, const std::vector<double>& y) {
-  for (std::int64_t token = 0; token < batch.tokens; ++token) {
-    const auto x = bench::row_of(batch.x, batch.tokens, token);
-    const auto scores = bench::row_of(batch.scores, batch.tokens, token);
-    const std::vector<double> bound =
-        reference::worst_error(layer, std::vector<double>(x.begin(), x.end()),
-                               bench::row_of(batch.ids, batch.tokens, token),
-                               std::vector<double>(scores.begin(), scores.end()), batch.dtype);
-    const std::vector<double> expected = bench::expected_token(layer, batch, token);
-    const auto actual = bench::row_of(y, batch.tokens, token);
-    for (std::size_t i = 0; i < bound.size(); ++i) {
-      if (std::abs(actual[i] - expected[i]) <= bound[i]) continue;
-      ADD_FAILURE() << "token " << token << " has " << actual[i] << " for " << expected[i]
-                    << ", past the worst-case bound of " << bound[i];
-      return;
-    }
+  const std::vector<double> bound = reference::worst_error(
+      layer, std::vector<double>(batch.x.begin(), batch.x.end()), batch.ids,
+      std::vector<double>(batch.scores.begin(), batch.scores.end()), batch.dtype);
+  const std::vector<double> expected = bench::expected_result(layer, batch);
+  ASSERT_EQ(y.size(), bound.size());
+  for (std::size_t i = 0; i < bound.size(); ++i) {
+    if (std::abs(y[i] - expected[i]) <= bound[i]) continue;
+    ADD_FAILURE() << "token " << i / (y.size() / batch.tokens) << " has " << y[i] << " for "
+                  << expected[i] << ", past the worst-case bound of " << bound[i];
+    return;
   }
 }
 

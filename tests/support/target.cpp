@@ -103,11 +103,12 @@ std::vector<double> OnEveryTarget::run(const SwitchGLU& layer, const Batch& batc
 void OnEveryTarget::expect_right(const Layer& layer, const Batch& batch,
                                  const bench::Staging& staging) {
   const std::vector<double> y = run(layer.packed, batch, staging);
+  const std::vector<double> expected = bench::expected_result(layer.stored, batch);
   for (std::int64_t token = 0; token < batch.tokens && !HasFailure(); ++token) {
     SCOPED_TRACE(testing::Message() << "token " << token << " of " << batch.tokens << ", top-"
                                     << batch.top_k << (batch.scores.empty() ? ", no scores" : ""));
     expect_close(bench::row_of(y, batch.tokens, token),
-                 bench::expected_token(layer.stored, batch, token), batch.dtype);
+                 bench::row_of(expected, batch.tokens, token), batch.dtype);
   }
 }
 
