@@ -9,6 +9,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
   bindings/checkpoint.cpp
   bindings/families.cpp
   bindings/layers.cpp
+  bindings/mlx.cpp
   bindings/model.cpp
   bindings/module.cpp
   bindings/ops.cpp

@@ -22,6 +22,7 @@ namespace nb = nanobind;
 
 void bind_pytorch(nb::module_& module);
 void bind_layers(nb::module_& module);
+void bind_mlx(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_checkpoint(nb::module_& module);

@@ -93,6 +93,7 @@ NB_MODULE(_core, module) {
   python::park_threads_at_exit();
   python::bind_pytorch(module);
   python::bind_layers(module);
+  python::bind_mlx(module);
   python::bind_ops(module);
   python::bind_model(module);
   python::bind_families(module);

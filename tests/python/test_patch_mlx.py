@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import pickle
 import shutil
+import subprocess
 import warnings
 
 import numpy as np
@@ -13,6 +15,7 @@ import oracle
 import samples
 import switchglu
 
+os.environ["MLX_ENABLE_TF32"] = "0"  # On a GPU, MLX would round the operands of float32 products.
 mx = pytest.importorskip("mlx.core")
 nn = pytest.importorskip("mlx.nn")
 tree_flatten = pytest.importorskip("mlx.utils").tree_flatten
@@ -22,15 +25,36 @@ activations = pytest.importorskip("mlx_lm.models.activations")
 gemma = pytest.importorskip("mlx_lm.models.gemma4_text")
 generate_step = pytest.importorskip("mlx_lm.generate").generate_step
 lora = pytest.importorskip("mlx_lm.tuner.lora")
+eager = pytest.importorskip("switchglu.integrations.mlx_lm.eager")
 experts = pytest.importorskip("switchglu.integrations.mlx_lm.experts")
+extension = pytest.importorskip("switchglu.integrations.mlx_lm.extension")
+lazy = pytest.importorskip("switchglu.integrations.mlx_lm.lazy")
 
 pytestmark = pytest.mark.filterwarnings("error:switchglu")
 
 
-@pytest.fixture(autouse=True)
-def _on_the_cpu():
-    with mx.stream(mx.cpu):
-        yield
+@pytest.fixture(scope="module")
+def cache_home(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, params=["cpu", "lazy cpu", "cuda"])
+def way(request, monkeypatch, cache_home):
+    """With "lazy cpu", the CPU stands in for a GPU behind the compiled extension."""
+    monkeypatch.setenv("XDG_CACHE_HOME", cache_home)
+    if request.param == "lazy cpu":
+        monkeypatch.setattr(experts, "runner_for", lambda device: lazy)
+    if request.param == "cuda" and not mx.cuda.is_available():
+        pytest.skip("needs MLX's CUDA back end and a GPU")
+    with mx.stream(mx.gpu if request.param == "cuda" else mx.cpu):
+        yield request.param
+
+
+def only(*ways):
+    return pytest.mark.parametrize("way", ways, indirect=True)
+
+
+lazily = only("lazy cpu", "cuda")
 
 
 def stock(width=64, **options):
@@ -54,8 +78,16 @@ def inputs(leading=(2, 3)):
     return 8 * mx.array(x), mx.array(indices.astype(np.uint32))
 
 
+def on_cpu(module, *arrays):
+    """MLX's CPU back end has every format, and is the reference on a GPU too."""
+    with mx.stream(mx.cpu):
+        y = module(*arrays)
+        mx.eval(y)
+    return y
+
+
 def assert_close(actual, expected):
-    oracle.assert_close(experts.to_numpy(actual), np.array(expected))
+    oracle.assert_close(eager.to_numpy(actual), np.array(expected))
 
 
 @pytest.mark.parametrize("folder", samples.MODELS, ids=lambda folder: folder.name)
@@ -91,7 +123,7 @@ def test_the_greedy_ids_are_the_same(folder, dtype, capfd, monkeypatch):
 @pytest.mark.parametrize("leading", [(1,), (2, 20)])
 def test_a_layer_computes_what_it_did(options, form, leading):
     module = quantized(stock(**options), **form)
-    expected = module(*inputs(leading))
+    expected = on_cpu(module, *inputs(leading))
     assert switchglu.patch(module) == 1
     assert_close(module(*inputs(leading)), expected)
 
@@ -107,7 +139,7 @@ def test_nvfp4_with_global_scales():
 
 def test_an_unquantized_layer_stays_so_without_a_format():
     module = stock(width=96, bias=True)
-    expected = module(*inputs())
+    expected = on_cpu(module, *inputs())
     assert "not whole groups of 64" in switchglu.can_fuse(module, bits=4).reason
     assert switchglu.patch(module) == 1
     assert_close(module(*inputs()), expected)
@@ -123,7 +155,7 @@ def test_an_unquantized_layer_is_quantized_as_asked(is_patched):
         linear.weight = mx.array(switchglu.dequantize(*stored, 32, 3))
     assert switchglu.patch(module, bits=3, group_size=32) == 1
     assert switchglu.patch(module, bits=8) == 0
-    assert_close(module(*inputs()), theirs(*inputs()))
+    assert_close(module(*inputs()), on_cpu(theirs, *inputs()))
 
 
 def test_bfloat16():
@@ -136,15 +168,80 @@ def test_bfloat16():
     switchglu.patch(module)
     y = module(x, indices)
     assert y.dtype == mx.bfloat16
-    assert_close(y, theirs(x.astype(mx.float32), indices))
+    assert_close(y, on_cpu(theirs, x.astype(mx.float32), indices))
 
 
-def test_the_old_weights_are_freed():
-    module = quantized()
-    mx.eval(module.parameters())
-    before = mx.get_active_memory()
+def memory_in_use(way, *modules):
+    """MLX accounts for the packed weights only where it calls the layer."""
+    mx.synchronize()
+    layers = [module._layer for module in modules if getattr(module, "_layer", None)]
+    return mx.get_active_memory() + (way == "cpu") * sum(layer.weight_bytes for layer in layers)
+
+
+def test_the_weights_are_held_once(way):
+    model = nn.Sequential(stock(width=1024))
+    (module,), size = model.layers, 4 * 3 * 128 * 1024 * 4
+    mx.eval(model.parameters())
+    once = pytest.approx(memory_in_use(way), abs=size / 8)
+    switchglu.patch(model)
+    repr(model.eval())
+    assert module._layer.weight_bytes >= size
+    assert memory_in_use(way, module) == once
+    mx.eval(model.parameters())
+    assert module._layer is None
+    assert memory_in_use(way, module) == once
+    assert not tree_flatten(model.unfreeze().trainable_parameters())
+    mx.eval(module(*inputs()))
+    assert module._layer is not None
+    assert memory_in_use(way, module) == once
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "int64"])
+def test_inputs_may_be_slices_and_of_any_integers(dtype):
+    module, (x, indices) = quantized(), inputs()
+    expected = on_cpu(module, x, indices)
     switchglu.patch(module)
-    assert before - mx.get_active_memory() >= 4 * 3 * 128 * 64 // 2
+    x = mx.concatenate([x[..., :1], x], axis=-1)[..., 1:]
+    indices = mx.concatenate([indices, indices], axis=-1).astype(getattr(mx, dtype))
+    indices = indices[..., indices.shape[-1] // 2 :]
+    assert_close(module(x, indices), expected)
+    assert_close(module(x[1, 2], indices[1, 2]), expected[1, 2])
+    assert module(x[:0], indices[:0]).shape == (0, *expected.shape[1:])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, ids: (x[..., 1:], ids), "x has shape"),
+        (lambda x, ids: (x, ids[1:]), "x has shape"),
+        (lambda x, ids: (x.astype(mx.int32), ids), "int32"),
+        (lambda x, ids: (x, ids.astype(mx.float16)), "indices is float16"),
+        (lambda x, ids: (x[0, 0], ids[0, 0, 0]), "indices has shape"),
+        (lambda x, ids: (x, mx.tile(ids, 33)), "top_k"),
+    ],
+)
+def test_a_bad_call_is_refused_before_it_is_evaluated(change, message):
+    module = quantized()
+    expected = on_cpu(module, *inputs())
+    switchglu.patch(module)
+    with pytest.raises(ValueError, match=message):
+        module(*change(*inputs()))
+    assert_close(module(*inputs()), expected)
+
+
+@lazily
+def test_nothing_runs_until_mlx_evaluates_it(capfd, monkeypatch):
+    module = quantized()
+    expected = on_cpu(module, *inputs())
+    switchglu.patch(module)
+    monkeypatch.setenv("SWITCHGLU_TRACE", "1")
+    with mx.stream(mx.new_stream(mx.default_device())):
+        y = module(*inputs())
+    del module  # The call keeps the weights alive.
+    mx.clear_cache()
+    assert "path=" not in capfd.readouterr().err
+    assert_close(y + 0, expected)
+    assert capfd.readouterr().err.count("path=fused") == 1
 
 
 class Doubling(layers.SwitchGLU):
@@ -190,12 +287,45 @@ def test_an_altered_activation_is_declined(monkeypatch):
     assert "does not give the values of swiglu" in switchglu.can_fuse(stock()).reason
 
 
-def test_a_model_on_the_gpu_is_declined(monkeypatch):
+@only("cpu")
+def test_metal_is_declined(monkeypatch):
     module = quantized()
     assert switchglu.can_fuse(module)
     monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    monkeypatch.setattr(mx.cuda, "is_available", lambda: False)
     with pytest.warns(UserWarning, match="Metal"):
         assert switchglu.patch(module) == 0
+
+
+@only("cpu")
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        (["no-such-compiler"], "cannot be built or loaded: .*no-such-compiler"),
+        (["c++", "no-such-file.cpp"], "(?s)does not compile.*no-such-file"),
+    ],
+)
+def test_a_gpu_is_declined_where_the_extension_does_not_build(command, reason, monkeypatch):
+    module = quantized()
+    expected = on_cpu(module, *inputs())
+    with monkeypatch.context() as gpu:
+        gpu.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+        gpu.setattr(mx, "device_count", lambda kind: 1)
+        gpu.setattr(mx.cuda, "is_available", lambda: True)
+        gpu.setattr(switchglu._core, "check_device", lambda name: None)
+        gpu.setattr(extension, "compile_command", lambda has_cuda: command)
+        gpu.setattr(extension, "_load_once", extension._load_once.__wrapped__)
+        with pytest.warns(UserWarning, match=reason):
+            assert switchglu.patch(module) == 0
+    assert mx.array_equal(module(*inputs()), expected)
+
+
+@only("cpu")
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_extension_compiles_for_cuda(tmp_path):
+    command = [*extension.compile_command(has_cuda=True), "-o", tmp_path / "extension.so"]
+    subprocess.run([*command, "-Xcompiler=-Wall,-Wno-unused,-Werror"], check=True)
+    assert b"CaptureContext" in (tmp_path / "extension.so").read_bytes()
 
 
 def test_a_model_without_experts_warns():
@@ -206,7 +336,7 @@ def test_a_model_without_experts_warns():
 def test_mixed_formats_take_the_unfused_path_with_one_warning():
     module = quantized()
     module.up_proj = stock().up_proj.to_quantized(bits=8)
-    expected = module(*inputs())
+    expected = on_cpu(module, *inputs())
     switchglu.patch(module)
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
@@ -227,7 +357,18 @@ def test_a_derivative_is_refused_not_zero():
         mx.jvp(lambda x: module(x, indices), [x], [x])
 
 
-def test_mx_compile_is_refused():
+@lazily
+def test_mx_compile_keeps_two_layers_apart():
+    first, second = quantized(), quantized(stock(bias=True))
+    expected = on_cpu(first, *inputs()) - 2 * on_cpu(second, *inputs())
+    assert switchglu.patch(nn.Sequential(first, second)) == 2
+    compiled = mx.compile(lambda x, indices: first(x, indices) - 2 * second(x, indices))
+    for _ in range(2):
+        assert_close(compiled(*inputs()), expected)
+
+
+@only("cpu")
+def test_mx_compile_is_refused_on_the_cpu():
     module = quantized()
     switchglu.patch(module)
     with pytest.raises(ValueError, match="during function transformations"):
@@ -301,20 +442,7 @@ def test_an_update_of_one_tensor_is_followed_and_a_bad_one_named():
         module(*inputs())
     for each in (module, theirs):
         each.update({"up_proj": {"scales": 2 * scales}})
-    assert_close(module(*inputs()), theirs(*inputs()))
-
-
-def test_the_weights_are_arrays_only_between_a_read_and_the_next_call():
-    model, size = nn.Sequential(stock()), 4 * 3 * 128 * 64 * 4
-    switchglu.patch(model)
-    before = mx.get_active_memory()
-    repr(model.eval())
-    assert mx.get_active_memory() == before
-    mx.eval(model.parameters())
-    assert mx.get_active_memory() >= before + size
-    assert not tree_flatten(model.unfreeze().trainable_parameters())
-    model.layers[0](*inputs())
-    assert mx.get_active_memory() < before + size / 4
+    assert_close(module(*inputs()), on_cpu(theirs, *inputs()))
 
 
 @pytest.mark.parametrize("folder", samples.MODELS, ids=lambda folder: folder.name)
@@ -333,7 +461,7 @@ def test_mlx_lm_quantizes_and_dequantizes_the_experts_of_a_patched_model():
         for model in (ours, theirs):
             change(model)
         assert_same_arrays(parameters(ours), parameters(theirs))
-        assert_close(ours.layers[0](*inputs()), theirs.layers[0](*inputs()))
+        assert_close(ours.layers[0](*inputs()), on_cpu(theirs.layers[0], *inputs()))
 
 
 def test_a_save_that_its_config_would_contradict_is_refused(tmp_path):

@@ -28,6 +28,11 @@ def shape_of(layer: SwitchGLU) -> tuple[int, int, int]:
     return layer.num_experts, layer.hidden_size, layer.intermediate_size
 
 
+def warming_tokens(layer: SwitchGLU) -> tuple[int, ...]:
+    """A GPU loads a kernel at its first launch. Decoding and prompts have different ones."""
+    return (1,) if layer.device == "cpu" else (1, 16, 512)
+
+
 def check_format(
     form: Format | None, shape: Sequence[int], top_k: int = 1, device: str = "cpu"
 ) -> None:

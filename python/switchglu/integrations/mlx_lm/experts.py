@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from types import ModuleType
+from typing import Any
 
-import ml_dtypes
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx_lm.models import switch_layers
 
 from ..._layers import Keywords, SwitchGLU
-from ..layers import PARTS, PROJECTIONS, DeclinedError, PathWatch
+from ..layers import PARTS, PROJECTIONS, DeclinedError, PathWatch, warming_tokens
+from . import eager, lazy
 
 _LINEARS = (switch_layers.SwitchLinear, switch_layers.QuantizedSwitchLinear)
 _SUFFIXES = {"weight", "scales", "biases", "bias", "global_scale"}
@@ -85,7 +85,7 @@ def _packed_class(stock: type) -> type:
 
 
 class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
-    """Takes and returns what mlx-lm's `SwitchGLU` does, but computes at once.
+    """Takes and returns what mlx-lm's `SwitchGLU` does.
 
     A call packs the projections' weights again if anything has unpacked or replaced them.
     """
@@ -101,12 +101,21 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
 
         It changes only once the layer has run.
         """
-        layer = self._pack()
-        layer(np.zeros((1, layer.hidden_size), np.float32), [[0]])
+        self._warm()
         self.train(module.training)
         dict.update(module, self)
         module.__class__ = type(self)
         vars(module).update(vars(self))
+
+    def _warm(self) -> None:
+        arrays = self.down_proj.values()
+        dtype = next((a.dtype for a in arrays if a.dtype in (mx.float16, mx.float32)), mx.bfloat16)
+        layer = self._pack()
+        top_k = min(layer.num_experts, 8)  # The module does not know its router's.
+        for tokens in warming_tokens(layer):
+            x = mx.zeros((tokens, layer.hidden_size), dtype)
+            indices = mx.arange(tokens * top_k).reshape(tokens, top_k) % layer.num_experts
+            mx.eval(runner_for(layer.device).call(layer, x, indices, None))
 
     # The layer has no derivative, so its weights stay frozen whatever `unfreeze` does.
     _no_grad = property(lambda self: set(PROJECTIONS), lambda self, keys: None)
@@ -125,12 +134,12 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
         is_fp8 = getattr(self.down_proj, "mode", None) == "fp8"
         wide = "scales" if is_fp8 else "global_scale"
         arrays = {
-            f"{name}.{suffix}": to_numpy(array.astype(mx.float32) if suffix == wide else array)
+            f"{name}.{suffix}": array.astype(mx.float32) if suffix == wide else array
             for name in PROJECTIONS
             for suffix, array in arrays_of(name, self[name]).items()
         }
         keywords = self._keywords | Keywords(mode="fp8" if is_fp8 else None)
-        layer = SwitchGLU.from_weights(arrays, "", **keywords)
+        layer = runner_for(keywords["device"]).pack(arrays, keywords)
         del arrays
         store = _Store(layer)
         for name in PROJECTIONS:
@@ -144,20 +153,7 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
         return layer
 
     def __call__(self, x: Any, indices: Any) -> Any:
-        layer = self._pack()
-
-        def compute(x: Any, indices: Any) -> Any:
-            mx.eval(x, indices)
-            rows = to_numpy(x)
-            y = layer(rows, to_numpy(indices))
-            self._watch.check(layer, indices.shape, rows.dtype)
-            return from_numpy(y).astype(x.dtype)
-
-        # To MLX the result is a constant, whose derivative would silently be zero.
-        function = mx.custom_function(compute)
-        function.vjp(_refuse_derivative)
-        function.jvp(_refuse_derivative)
-        return function(x, indices)
+        return runner_for(self._keywords["device"]).call(self._pack(), x, indices, self._watch)
 
     def _extra_repr(self) -> str:
         return repr(self._layer) if self._layer else "unpacked"
@@ -176,18 +172,6 @@ def arrays_of(name: str, linear: Any) -> dict[str, Any]:
     return arrays
 
 
-def to_numpy(array: Any) -> Any:
-    """Returns a view of the array, without a copy."""
-    if array.dtype == mx.bfloat16:
-        return np.asarray(array.view(mx.uint16)).view(ml_dtypes.bfloat16)
-    return np.asarray(array)
-
-
-def from_numpy(array: Any) -> Any:
-    if array.dtype.name == "bfloat16":
-        return mx.array(array.view(np.uint16)).view(mx.bfloat16)
-    return mx.array(array)
-
-
-def _refuse_derivative(*_: Any) -> NoReturn:
-    raise RuntimeError("switchglu's layer has no derivative: train the model before patching it")
+def runner_for(device: object) -> ModuleType:
+    """Returns the module that packs and calls a layer on that device."""
+    return eager if device == "cpu" else lazy

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_lm import utils
 from mlx_lm.models import switch_layers
 
+from ... import _core
 from ..._layers import Keywords
 from ..._quantization import Format
 from ..layers import (
@@ -21,7 +22,9 @@ from ..layers import (
     quantize_experts,
     shape_of,
 )
-from .experts import FusedSwitchGLU, arrays_of, from_numpy, to_numpy
+from . import extension
+from .eager import from_numpy, to_numpy
+from .experts import FusedSwitchGLU, arrays_of
 
 _PLAIN_ACTIVATIONS = {
     "mlx_lm.models.switch_layers.SwiGLU": "swiglu",
@@ -51,10 +54,9 @@ def act_bits_of(module: Any) -> int | None:
 def examine(model: Any, name: str, form: Format | None) -> None:
     module = find(model)[name]
     if is_patched(module):
-        check_format(form, shape_of(module._pack()))
+        check_format(form, shape_of(module._pack()), device=module._keywords["device"])
         return
-    if mx.default_device().type != mx.cpu:
-        raise DeclinedError("MLX runs on the GPU (Metal or CUDA), and the layer reads CPU arrays")
+    device = _default_device()
     if isinstance(module, switch_layers.SwitchMLP):
         raise DeclinedError("its experts have no gate projection")
     if getattr(type(module).__call__, "__globals__", None) is not vars(switch_layers):
@@ -65,14 +67,17 @@ def examine(model: Any, name: str, form: Format | None) -> None:
         arrays_of(projection, module[projection])
     _activation_of(module)
     if not is_quantized(module):
-        check_format(form, module.down_proj.weight.shape)
+        check_format(form, module.down_proj.weight.shape, device=device)
 
 
 def replace(
     model: Any, name: str, form: Format | None, act_bits: int | None, watch: PathWatch
 ) -> None:
     module = find(model)[name]
-    keywords = module._keywords.copy() if is_patched(module) else _activation_of(module)
+    if is_patched(module):
+        keywords = module._keywords.copy()
+    else:
+        keywords = _activation_of(module) | Keywords(device=_default_device())
     if act_bits is not None:
         keywords["act_bits"] = act_bits
     projections = {p: _projection_like(module[p], arrays_of(p, module[p])) for p in PROJECTIONS}
@@ -81,6 +86,23 @@ def replace(
     FusedSwitchGLU(projections, keywords, watch).take_over(module)
     # MLX would keep the freed weights for arrays of their size.
     mx.clear_cache()
+
+
+def _default_device() -> str:
+    """Returns switchglu's name for MLX's default device. Declines one that the layer cannot use."""
+    device = mx.default_device()
+    if device.type == mx.cpu:
+        return "cpu"
+    if not mx.cuda.is_available():
+        raise DeclinedError("MLX runs on Metal, for which the layer has no kernels")
+    gpus = [mx.Device(mx.gpu, index) for index in range(mx.device_count(mx.gpu))]
+    name = f"cuda:{gpus.index(device)}"
+    try:
+        _core.check_device(name)
+    except ValueError as error:
+        raise DeclinedError(f"MLX runs on a GPU, but {error}") from error
+    extension.load()
+    return name
 
 
 def _projection_like(model: Any, arrays: dict[str, Any], kind: Any = None, **settings: Any) -> Any:

@@ -18,7 +18,7 @@ from transformers.integrations.moe import ExpertsInterface
 from ..._quantization import Format
 from ...torch import SwitchGLU
 from ...torch._modules import check_stays
-from ..layers import PathWatch, check_format, quantize_experts, shape_of
+from ..layers import PathWatch, check_format, quantize_experts, shape_of, warming_tokens
 from . import rules
 from .rules import find
 from .state import CHILD, Experts, StockLayout, is_patched
@@ -78,8 +78,7 @@ NAME = "switchglu"
 
 
 def warm(layer: SwitchGLU, dtype: torch.dtype, top_k: int) -> None:
-    """A GPU loads a kernel at its first launch. Decoding and prompts have different ones."""
-    for tokens in (1,) if layer.device == "cpu" else (1, 16, 512):
+    for tokens in warming_tokens(layer):
         x = torch.zeros(tokens, layer.hidden_size, dtype=dtype, device=layer.device)
         ids = torch.arange(tokens * top_k, device=layer.device).view(tokens, top_k)
         layer(x, ids % layer.num_experts, x.new_zeros(tokens, top_k))
