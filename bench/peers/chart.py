@@ -17,6 +17,7 @@ _COLORS = {
     "triton_kernels": "#cc79a7",
     "vllm_triton": "#8250df",
     "deep_gemm": "#d55e00",
+    "mlx": "#6e4b1f",
 }
 _GREY = "#8c959f"
 _GROUP_WIDTH = 0.84

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from . import log
-from .arms.arm import Arm, Stage
+from .arms.arm import Arm, Stage, TimedCalls
 from .reference import expected_output, relative_errors
 from .report import Result
 from .timing import Run, Timer, time_in_turns
@@ -23,7 +23,7 @@ class Trial:
         self._checked = slice(-checked, None)
         self.results: list[Result] = []
         self._calls = calls
-        self._right: list[tuple[Result, Run, Arm]] = []
+        self._right: list[tuple[Result, TimedCalls, Arm]] = []
         self._expected: dict[Format, torch.Tensor] = {}
         for name, arm in arms.items():
             try:
@@ -60,14 +60,15 @@ class Trial:
 
     def _enter(self, result: Result, arm: Arm, stage: Stage) -> None:
         try:
-            run = Run([stage(call, n % arm.copies) for n, call in enumerate(self._calls)])
+            calls = [stage(call, n % arm.copies) for n, call in enumerate(self._calls)]
+            run = arm.own_timer(calls) if arm.own_timer else Run(calls)
             run()
             if self._check(result, run, arm):
                 self._right.append((result, run, arm))
         except Exception as error:
             result["reason"] = log.failure(f"{result['arm']} ({result['variant']})", error)
 
-    def _check(self, result: Result, run: Run, arm: Arm) -> bool:
+    def _check(self, result: Result, run: TimedCalls, arm: Arm) -> bool:
         format = arm.weights.format
         last = self._calls[-1]
         if format not in self._expected:

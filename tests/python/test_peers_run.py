@@ -134,8 +134,8 @@ def test_a_run_goes_on_without_a_missing_peer(shape, monkeypatch, tmp_path):
     ("shape", "scheme", "peers"),
     [
         (PLAIN, "fp8", "humming vllm_triton deep_gemm"),
-        (PLAIN, "awq", "humming marlin triton_kernels grouped_mm"),
-        (CLIPPED, "mlx", "humming marlin triton_kernels grouped_mm"),
+        (PLAIN, "awq", "humming marlin triton_kernels grouped_mm mlx"),
+        (CLIPPED, "mlx", "humming marlin triton_kernels grouped_mm mlx"),
     ],
 )
 def test_the_peers_that_suit_a_gpu(shape, scheme, peers):
@@ -156,6 +156,15 @@ def test_grouped_mm(shape):
     assert rehearsal.rehearse(["grouped_mm"], workload(shape), timeout=600) == {}
     row = next(compare(workload(shape), ["grouped_mm"], {}, 0))["rows"][0]
     assert report.best_result(row, "grouped_mm")["status"] == "ok"
+
+
+@pytest.mark.parametrize("shape", [PLAIN, CLIPPED])
+def test_mlx(shape, monkeypatch):
+    pytest.importorskip("mlx_lm")
+    anywhere = dataclasses.replace(arms.PEERS["mlx"], devices=("cpu", "cuda"))
+    monkeypatch.setitem(arms.PEERS, "mlx", anywhere)
+    row = next(compare(workload(shape), ["mlx"], {}, 0))["rows"][0]
+    assert report.best_result(row, "mlx")["status"] == "ok"
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ PEERS = {
     "vllm_triton": Peer("vllm_triton", "vLLM Triton", ["vllm", "triton"], formats=("fp8",)),
     "deep_gemm": Peer("deep_gemm", "DeepGEMM", ["vllm", "sglang"], formats=("fp8",)),
     "grouped_mm": Peer("grouped_mm", "transformers grouped_mm", ["transformers"], ("cpu", "cuda")),
+    "mlx": Peer("mlx", "MLX gather_qmm", ["mlx", "mlx-lm"]),
     "q4_0": _ggml("q4_0", "affine4", repacks=True),
     "q4_k": _ggml("q4_K", "affine4", repacks=True),
     "q4_k_plain": _ggml("q4_K", "affine4", repacks=False),

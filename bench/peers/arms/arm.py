@@ -1,8 +1,8 @@
 """What the benchmark asks of a library."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -22,6 +22,15 @@ MAX_8_BIT_ERRORS = {"cpu": 4e-2, "cuda": 8e-2}
 """Relative L2 against float64 with 8-bit activations: int8 on a CPU, and E4M3 on a GPU."""
 
 
+class TimedCalls(Protocol):
+    def __call__(self) -> float:
+        """Makes the calls, and returns the seconds that they took."""
+
+    @property
+    def output(self) -> torch.Tensor:
+        """What the last of them gave."""
+
+
 @dataclass(frozen=True)
 class Arm:
     weights: Weights[Any]
@@ -33,6 +42,8 @@ class Arm:
     """Relative L2 against float64. A peer may round more often than switchglu's contract allows."""
     features: str | None = None
     """The instruction sets that it was built for."""
+    own_timer: Callable[[Sequence[Call]], TimedCalls] | None = None
+    """For a library whose calls no graph of PyTorch's can capture."""
 
 
 def cold_copies(workload: Workload, gate_up: Tensors, down: Tensors) -> list[list[Tensors]]:

@@ -128,8 +128,8 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
         return stores[0].layer if is_whole else None
 
     def _pack(self) -> SwitchGLU:
-        if (layer := self._layer) is not None:
-            return layer
+        if (packed := self._layer) is not None:
+            return packed
         # `set_dtype` also casts the scales that the layer takes only as float32.
         is_fp8 = getattr(self.down_proj, "mode", None) == "fp8"
         wide = "scales" if is_fp8 else "global_scale"
@@ -139,7 +139,7 @@ class FusedSwitchGLU(nn.Module):  # type: ignore[misc]
             for suffix, array in arrays_of(name, self[name]).items()
         }
         keywords = self._keywords | Keywords(mode="fp8" if is_fp8 else None)
-        layer = runner_for(keywords["device"]).pack(arrays, keywords)
+        layer: SwitchGLU = runner_for(keywords["device"]).pack(arrays, keywords)
         del arrays
         store = _Store(layer)
         for name in PROJECTIONS:
