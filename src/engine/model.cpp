@@ -275,6 +275,15 @@ class Batcher::State {
   State(const Model& owner, const engine::Capacity& capacity, const Options& options)
       : model(owner.state_), runner(*model, capacity, options), scheduler(runner, capacity) {}
 
+  /// Waits for any pass that has run ahead of sequences that have ended since. Its failure harms
+  /// only the prefixes that they have left.
+  void come_to_rest(std::unique_lock<std::mutex>& lock) {
+    lock.unlock();
+    const bool has_succeeded = runner.drain();
+    lock.lock();
+    if (!has_succeeded) scheduler.restart();
+  }
+
   std::shared_ptr<const Model::State> model;
   engine::ModelRunner runner;
   std::vector<Details> details;
@@ -346,16 +355,15 @@ std::vector<Batcher::Output> Batcher::step() {
   if (state_->failure) std::rethrow_exception(std::exchange(state_->failure, nullptr));
   std::unique_lock lock(state_->mutex);
   const engine::StepPlan plan = state_->scheduler.schedule();
-  lock.unlock();
   if (plan.chunks.empty()) {
-    state_->runner.drain();
+    state_->come_to_rest(lock);
     return {};
   }
+  lock.unlock();
   engine::ModelRunner::Results results;
   try {
     results = state_->runner.run(plan);
   } catch (...) {
-    state_->runner.drain();
     lock.lock();
     state_->scheduler.restart();
     throw;
@@ -375,6 +383,9 @@ std::vector<Batcher::Output> Batcher::step() {
   }
   state_->failure ? state_->scheduler.restart() : state_->scheduler.retire();
   if (state_->scheduler.waiting() == 0) state_->failure = nullptr;  // It has harmed no sequence.
+  // There may be no further step, and the CPU's experts would then be on call for ever.
+  if (!plan.ahead.empty() && state_->scheduler.running() == 0 && state_->model->offloads())
+    state_->come_to_rest(lock);
   return outputs;
 }
 

@@ -34,11 +34,10 @@ bool splits_short_tiles(const ModelSpec& model, const Capacity& capacity) {
          });
 }
 
-/// Drafts, n-grams and the CPU's experts all need the host before the next forward pass.
-bool can_run_ahead(const LoadedModel& model, const Capacity& capacity, const Options& options) {
-  const nn::Decoder& decoder = model.decoder();
+/// Drafts and n-grams need the host before the next forward pass.
+bool can_run_ahead(const nn::Decoder& decoder, const Capacity& capacity, const Options& options) {
   return options.runs_ahead.value_or(decoder.device() != Device::cpu()) && !options.profile &&
-         capacity.drafts == 0 && decoder.ngram_bytes() == 0 && !model.offloads();
+         capacity.drafts == 0 && decoder.ngram_bytes() == 0;
 }
 
 Step::Size largest_step_of(const LoadedModel& model, const Capacity& capacity) {
@@ -122,7 +121,7 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
       mtp_head_(mtp_head_for(model, capacity)),
       options_(options),
       splits_short_tiles_(splits_short_tiles(decoder_.spec(), capacity)),
-      may_run_ahead_(can_run_ahead(model, capacity, options)),
+      may_run_ahead_(can_run_ahead(decoder_, capacity, options)),
       largest_(largest_step_of(model, capacity)),
       shape_(shape_for(decoder_, capacity)),
       cache_bytes_(cache_bytes(model, capacity)),
@@ -182,11 +181,27 @@ std::size_t ModelRunner::total_bytes(const LoadedModel& model, const Capacity& c
          nn::ExpertCache::fixed_bytes(model.decoder().host_experts(), true);
 }
 
-void ModelRunner::drain() noexcept {
+bool ModelRunner::drain() noexcept {
   try {
-    stream_->synchronize();
-  } catch (const std::exception&) {  // NOLINT(*-empty-catch): a failed device runs nothing more
+    finish();
+    return true;
+  } catch (const std::exception&) {
+    return false;
   }
+}
+
+/// With experts in host memory this thread sleeps, since those need every processor.
+void ModelRunner::finish() {
+  if (!expert_cache_) {
+    stream_->synchronize();
+    return;
+  }
+  nn::HostChannel& channel = expert_cache_->channel();
+  expert_cache_->end_step();
+  has_sampled_->record(stream_->handle());
+  has_sampled_->wait();
+  channel.listen(false);
+  channel.check();
 }
 
 void ModelRunner::copy(const CacheCopy& copy) {
@@ -263,26 +278,6 @@ void ModelRunner::launch(const nn::Decoder& decoder, const Step& step) {
   replay();
 }
 
-/// This thread sleeps through the step, since the CPU's experts need every processor.
-void ModelRunner::launch_with_host(const Step& step) {
-  nn::HostChannel& channel = expert_cache_->channel();
-  channel.listen(true);
-  std::exception_ptr failure;
-  try {
-    if (!has_graph(decoder_, step.size))
-      expert_cache_->prefetch(step.batch.tokens, decoder_.top_k(), *stream_);
-    launch(decoder_, step);
-  } catch (...) {
-    failure = std::current_exception();  // What has been enqueued may still need the host.
-  }
-  expert_cache_->end_step();
-  has_sampled_->record(stream_->handle());
-  has_sampled_->wait();
-  channel.listen(false);
-  channel.check();
-  if (failure) std::rethrow_exception(failure);
-}
-
 Step ModelRunner::upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, int buffer) {
   const Step::Size size = Step::Size::of(chunks, splits_short_tiles_);
   void* on_host = static_cast<std::byte*>(host_step_.get()) + buffer * scratch_.step_bytes;
@@ -304,21 +299,26 @@ void ModelRunner::run_ahead(std::span<const Chunk> chunks) {
   if (!replay) replay = stream_->capture([this, step] { enqueue(decoder_, step); });
   replay();
   has_sampled_->wait();
+  if (expert_cache_) expert_cache_->channel().check();
 }
 
 ModelRunner::Results ModelRunner::run(const StepPlan& plan) {
-  for (const CacheCopy& each : plan.copies) copy(each);
-  const Step step = upload(decoder_, plan.chunks);
-  // Planning is pure, so these are also the plans that a graph holds.
-  if (options_.trace) decoder_.trace(step.batch.tokens, options_);
-  if (expert_cache_) {
-    launch_with_host(step);
-  } else {
+  try {
+    if (expert_cache_) expert_cache_->channel().listen(true);
+    for (const CacheCopy& each : plan.copies) copy(each);
+    const Step step = upload(decoder_, plan.chunks);
+    // Planning is pure, so these are also the plans that a graph holds.
+    if (options_.trace) decoder_.trace(step.batch.tokens, options_);
+    if (expert_cache_ && !has_graph(decoder_, step.size))
+      expert_cache_->prefetch(step.batch.tokens, decoder_.top_k(), *stream_);
     plan.only_samples ? enqueue_sampling(step) : launch(decoder_, step);
-    plan.ahead.empty() ? stream_->synchronize() : run_ahead(plan.ahead);
+    plan.ahead.empty() ? finish() : run_ahead(plan.ahead);
+    if (profiler_) profiler_->collect(step.size, profile_);
+    return results_of(step);
+  } catch (...) {
+    drain();  // What has been enqueued may still need the CPU's experts.
+    throw;
   }
-  if (profiler_) profiler_->collect(step.size, profile_);
-  return results_of(step);
 }
 
 ModelRunner::Results ModelRunner::run_mtp_head(std::span<const Chunk> chunks) {

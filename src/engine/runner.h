@@ -35,11 +35,12 @@ class ModelRunner {
     std::span<const LogProbs::Result> log_probs;  ///< one for each row of logits, or none
   };
 
-  /// The chunks are of different sequences, and together no larger than `largest_step`.
+  /// The chunks are of different sequences, and together no larger than `largest_step`. After a
+  /// failure, nothing is left running.
   Results run(const StepPlan& plan);
-  /// Waits for all that has been enqueued, such as a pass ahead of sequences that have ended. The
-  /// next step reports a failure of the device.
-  void drain() noexcept;
+  /// Waits for all that has been enqueued, such as a pass ahead of sequences that have ended.
+  /// Returns false if that has failed, so that what it wrote to the cache is not to be used.
+  bool drain() noexcept;
   /// Runs the MTP head, on the hidden states that the model or the head itself has last left. The
   /// head keeps its keys and values in the same pages as the model.
   Results run_mtp_head(std::span<const Chunk> chunks);
@@ -95,10 +96,10 @@ class ModelRunner {
   /// Lays the chunks out in pinned memory, of which there are two buffers, and enqueues their
   /// upload.
   Step upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, int buffer = 0);
+  void finish();
   void run_ahead(std::span<const Chunk> chunks);
   [[nodiscard]] Results results_of(const Step& step) const;
   void launch(const nn::Decoder& decoder, const Step& step);
-  void launch_with_host(const Step& step);
   void enqueue(const nn::Decoder& decoder, const Step& step);
   void enqueue_sampling(const Step& step);
 

@@ -1,6 +1,7 @@
 """Models and layers whose experts are in host memory. Without a GPU, the CPU stands in for one."""
 
 import json
+import resource
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 
 from switchglu import Model, MoeBlock, SwitchGLU, _core
 from switchglu._arguments import to_bytes
+from switchglu._model import Sampling
 from switchglu.cli import app
 from test_gguf_families import FOLDER, LOGITS, PROMPT, error
 from test_prefix_cache import words
@@ -67,6 +69,32 @@ def test_batch_invariance_holds_with_batches_cached_prefixes_and_drafts(
     for _ in range(2):
         results, _, drafts = run(batcher, prompts, 30, **SAMPLINGS["sampled"])
         assert (results, drafts > 0) == (expected, True)
+
+
+def test_running_ahead_changes_no_bits(offloaded, monkeypatch):
+    model = offloaded()
+
+    def decode(runs_ahead):
+        monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", runs_ahead)
+        batcher = batcher_of(model, 0)
+        results = run(batcher, [[1, 2], words(0, 70)], 60, temperature=1)[0]
+        return results, batcher.expert_cache().on_cpu
+
+    assert decode("1") == decode("0")
+
+
+def test_an_end_token_leaves_no_pass_running_ahead(offloaded, monkeypatch):
+    monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", "1")
+    model = offloaded(FOLDER.parent / "models" / "gpt_oss", 0)
+    batcher = batcher_of(model, 0)
+    batcher.submit(Sampling(50, temperature=0, logit_bias={model.eos_ids[0]: 100}).request([1]))
+    assert [token for _, token, _ in batcher.step()] == model.eos_ids[:1]
+    assert batcher.running == 0
+    # A thread that is on call wakes a thousand times a second.
+    time.sleep(0.1)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    time.sleep(0.3)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before < 100
 
 
 def test_threads_share_a_model(offloaded):
