@@ -2,7 +2,8 @@
 
 Seeded weights have no acceptance rate of their own. At a very high temperature the noise that the
 head shares with the model decides every token, so nearly all drafts are accepted, and their tokens
-are as different as those of a text.
+are as different as those of a text. For the same reason the answer hardly depends on the prompt. So
+the prompt holds the answer, and drafts that are looked up there give the cost of verifying alone.
 """
 
 import argparse
@@ -22,33 +23,24 @@ RATES = (0.6, 0.7, 0.8, 0.9)
 """The chance that a token is accepted, once those before it are."""
 
 
-def time_steps(
-    model: _core.Model, speculate: int, context: int, tokens: int
-) -> tuple[float, float]:
-    """Returns the median seconds of the steps that verify and make `speculate` drafts.
-
-    The second figure is the model's own part of them, if the steps are profiled.
-    """
-    batcher = _core.Batcher(model, context + tokens + 64, 1, speculate=speculate)
-    prompt = np.random.default_rng(0).integers(model.vocab_size, size=context).tolist()
+def decode(
+    model: _core.Model, prompt: list[int], tokens: int, speculate: int
+) -> tuple[list[int], float]:
+    """Returns the tokens, and the median seconds of a step that verifies and makes a full draft."""
+    batcher = _core.Batcher(model, len(prompt) + tokens + 64, 1, speculate=speculate)
     number = batcher.submit(Sampling(tokens, 100, seed=0, ignore_eos=True).request(prompt))
-    while not batcher.step():
+    while not (outputs := batcher.step()):
         pass
-
-    def profiled() -> float:
-        stages = ("attention", "router", "experts", "head")
-        return sum(phase[stage] for phase in batcher.profile().values() for stage in stages)
-
-    times = defaultdict(list)
+    times = []
     while batcher.running:
-        verified, before, start = len(batcher.draft(number)), profiled(), time.perf_counter()
-        batcher.step()
+        verified, start = len(batcher.draft(number)), time.perf_counter()
+        outputs += batcher.step()
         seconds = time.perf_counter() - start
-        times[verified, len(batcher.draft(number))].append((seconds, profiled() - before))
-    if not times[speculate, speculate]:
+        if verified == len(batcher.draft(number)) == speculate:
+            times.append(seconds)
+    if not times:
         raise SystemExit(f"no step had {speculate} drafts: give more --tokens")
-    whole, own = zip(*times[speculate, speculate], strict=True)
-    return statistics.median(whole), statistics.median(own)
+    return [token for _, token, _ in outputs], statistics.median(times)
 
 
 def main() -> None:
@@ -64,13 +56,14 @@ def main() -> None:
     model = Source(arguments.model, device, with_mtp_head=True).load()
 
     os.environ["SWITCHGLU_DRAFT_COST"] = "0"  # so that it never backs off
+    prompt = np.random.default_rng(0).integers(model.vocab_size, size=arguments.context).tolist()
+    answer = decode(model, prompt, arguments.tokens, 0)[0]
+    prompt = answer + prompt[len(answer) :]
     rounds, verifying = defaultdict(list), defaultdict(list)
     for drafts in [0, *arguments.drafts] * arguments.runs:
-        rounds[drafts].append(time_steps(model, drafts, arguments.context, arguments.tokens)[0])
-        with options.variable("SWITCHGLU_PROFILE", "1"):
-            verifying[drafts].append(
-                time_steps(model, drafts, arguments.context, arguments.tokens)[1]
-            )
+        rounds[drafts].append(decode(model, prompt, arguments.tokens, drafts)[1])
+        with options.variable("SWITCHGLU_MTP", "0"):
+            verifying[drafts].append(decode(model, prompt, arguments.tokens, drafts)[1])
 
     plain = statistics.median(rounds[0])
     print(f"{_core.machine_name(device)}: {1 / plain:,.1f} tokens a second without drafts\n")
@@ -78,7 +71,7 @@ def main() -> None:
     print("| ---: " * (3 + len(RATES)) + "|")
     for drafts in arguments.drafts:
         whole = statistics.median(rounds[drafts]) / plain
-        part = statistics.median(verifying[drafts]) / statistics.median(verifying[0])
+        part = statistics.median(verifying[drafts]) / plain
         gains = [sum(rate**count for count in range(drafts + 1)) / whole for rate in RATES]
         print(f"| {drafts} |", *(f"{value:.2f} |" for value in [part, whole, *gains]))
 
