@@ -25,6 +25,7 @@ struct OneThread {
     return 0;
   }
   static void atomic_add(std::uint32_t& bin, std::uint32_t weight) { bin += weight; }
+  static void atomic_add(std::uint64_t& count, std::uint64_t more) { count += more; }
   static void sync() {}
 };
 

@@ -241,7 +241,7 @@ void Moe::apply(const void* x, int tokens, void* y, const Plan& plan, const OpCo
                  {y, dtype}},
              context);
   }
-  if (awaits_host) cache->add_host_results(y, tokens, dtype, context);
+  if (awaits_host) cache->add_host_results(call(workspace.routed, y), tokens, context);
 }
 
 /// A router that `Arranged` has dequantized stays so.

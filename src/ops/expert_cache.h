@@ -26,7 +26,7 @@ struct MissCosts {
 
 /// Of the pairs in the calls that went through `PlaceExperts`.
 struct CacheCounts {
-  std::int64_t hits, fetched, on_host;
+  std::uint64_t hits, fetched, on_host;
 };
 
 /// One layer's cache. An expert's *heat* is the share of recent calls that used it, as a moving
@@ -86,48 +86,35 @@ struct PlaceExperts {
   /// Without a mailbox, every miss is fetched for which there is a slot.
   Handoff handoff = {};
   HostRequest request = {};
-  const void* x = nullptr;
-  int x_bytes = 0;
+  HandoffInput input = {};
 
   template <class Group>
   SWITCHGLU_INLINE void run(ExpertUses& uses) const {
     uses.count<Group>(routing);
     float host_time = 0;
-    float hits = 0;
     for_each_column<Group>(routing.experts, [&](int expert) {
       constexpr int kStep = ExpertCacheState::kFullHeat / ExpertCacheState::kMemoryCalls;
+      if (cache.forgets) cache.slot_of_expert[expert] = cache.expert_in_slot[expert] = kNoId;
+      const bool is_cached = cache.slot_of_expert[expert] != kNoId;
       std::int32_t& heat = cache.heat[expert];
       heat += (uses[expert] > 0 ? kStep : 0) - heat / ExpertCacheState::kMemoryCalls;
-      if (cache.forgets) cache.slot_of_expert[expert] = cache.expert_in_slot[expert] = kNoId;
-      const auto tokens = static_cast<float>(uses[expert]);
-      const bool is_cached = cache.slot_of_expert[expert] != kNoId;
-      if (is_cached) hits += tokens;
-      if (!is_cached && tokens > 0) host_time += costs.on_host(tokens);
+      if (uses[expert] == 0) return;
+      if (is_cached) Group::atomic_add(cache.counts->hits, uses[expert]);
+      if (!is_cached) host_time += costs.on_host(static_cast<float>(uses[expert]));
     });
     host_time = Group::sum(host_time);
     const int fetched = host_time > 0 ? choose_fetches<Group>(uses, host_time) : 0;
+    if (Group::rank() == 0) *fetches.count = fetched;
+    for_each_column<Group>(routing.pairs(), [&](int pair) { slots[pair] = slot_of(pair); });
+    if (handoff.mailbox == nullptr) return;
 
-    float on_device = 0;
-    float on_host = 0;
-    for_each_column<Group>(routing.pairs(), [&](int pair) {
-      slots[pair] = slot_of(pair);
-      on_device += slots[pair] != kNoId ? 1.0F : 0.0F;
-      on_host += host_expert(pair) != kNoId ? 1.0F : 0.0F;
-    });
-    on_host = handoff.mailbox != nullptr ? Group::sum(on_host) : 0;
-    if (handoff.mailbox != nullptr && on_host > 0) {
-      handoff.post<Group>(request, routing, x, x_bytes,
-                          [&](int pair) { return host_expert(pair); });
-    }
-    hits = Group::sum(hits);
-    on_device = Group::sum(on_device);
-    if (Group::rank() != 0) return;
-    *fetches.count = fetched;
-    if (handoff.mailbox != nullptr && on_host == 0)
+    const bool may_need_host = host_time > 0 || layer_experts > routing.experts;
+    if (const int on_host = may_need_host ? count_host_pairs<Group>() : 0; on_host > 0) {
+      if (Group::rank() == 0) Group::atomic_add(cache.counts->on_host, on_host);
+      handoff.post<Group>(request, routing, input, [&](int pair) { return host_expert(pair); });
+    } else if (Group::rank() == 0) {
       handoff.progress->call = Handoff::Progress::Call::kLocal;
-    cache.counts->hits += static_cast<int>(hits);
-    cache.counts->fetched += static_cast<int>(on_device - hits);
-    cache.counts->on_host += static_cast<int>(on_host);
+    }
   }
 
  private:
@@ -140,6 +127,14 @@ struct PlaceExperts {
     return slot_of(pair) != kNoId
                ? kNoId
                : Ids::checked(routing.expert_map(routing.ids.at(pair)), layer_experts);
+  }
+
+  template <class Group>
+  [[nodiscard]] SWITCHGLU_INLINE int count_host_pairs() const {
+    float own = 0;
+    for_each_column<Group>(routing.pairs(),
+                           [&](int pair) { own += host_expert(pair) != kNoId ? 1.0F : 0.0F; });
+    return static_cast<int>(Group::sum(own));
   }
 
   /// Returns the index below `count` that has the greatest `rank_of`, the first of equals, or
@@ -187,6 +182,7 @@ struct PlaceExperts {
         cache.slot_of_expert[expert] = slot;
         cache.expert_in_slot[slot] = expert;
         fetches.items[count] = {expert, slot, kNoId};
+        Group::atomic_add(cache.counts->fetched, uses[expert]);
       }
       Group::sync();
     }

@@ -26,6 +26,12 @@ namespace switchglu {
 /// A hand-off has at most so many tokens. Fetching is quicker for more.
 inline constexpr int kMaxHandoffTokens = 256;
 
+/// A thread moves so much of the host's memory at once, since each access takes microseconds.
+template <class X>
+struct alignas(16) HandoffVector : std::array<X, 16 / sizeof(X)> {
+  static constexpr int kLength = 16 / sizeof(X);
+};
+
 /// What the host runs for a request.
 class HostTask {
  public:
@@ -61,6 +67,52 @@ struct HandoffMailbox {
   }
 };
 
+/// The rows of x that the host is to get.
+struct HandoffInput {
+  const void* x = nullptr;
+  int columns = 0;
+  DeferredNorm norm = {};  ///< that x still lacks, and that the host's copy gets
+
+  template <class Group>
+  SWITCHGLU_INLINE void write(std::byte* to, int tokens, DType dtype) const {
+    if (norm) {
+      visit_float(dtype, [&]<class X>(X) { normalize<Group>(reinterpret_cast<X*>(to), tokens); });
+      return;
+    }
+    const int bytes = tokens * columns * static_cast<int>(size_of(dtype));
+    const auto copy = [&]<class Word>(Word) {
+      for_each_column<Group>(bytes / static_cast<int>(sizeof(Word)), [&](int i) {
+        const auto* word = static_cast<const std::byte*>(x) + i * sizeof(Word);
+        std::memcpy(__builtin_assume_aligned(to + i * sizeof(Word), sizeof(Word)),
+                    __builtin_assume_aligned(word, sizeof(Word)), sizeof(Word));
+      });
+    };
+    const bool is_wide = (reinterpret_cast<std::uintptr_t>(x) | bytes) % 8 == 0;
+    is_wide ? copy(std::uint64_t{}) : copy(std::uint16_t{});
+  }
+
+ private:
+  /// It starts from the residual, so that it rounds only once.
+  template <class Group, class X>
+  SWITCHGLU_INLINE void normalize(X* to, int tokens) const {
+    constexpr int kLength = HandoffVector<X>::kLength;
+    const int runs = columns / DeferredNorm::kRunColumns;
+    for (int token = 0; token < tokens; ++token) {
+      float squares = 0;
+      for_each_column<Group>(runs, [&](int run) { squares += norm.squares[token * runs + run]; });
+      const float scale =
+          1 / sqrtf(Group::sum(squares) / static_cast<float>(columns) + norm.epsilon);
+      const float* row = norm.residual + std::int64_t{token} * columns;
+      for_each_column<Group>(columns / kLength, [&](int at) {
+        HandoffVector<X> values;
+        for (int i = 0, column = at * kLength; i < kLength; ++i, ++column)
+          values[i] = from_float<X>(row[column] * scale * norm.weights[column]);
+        reinterpret_cast<HandoffVector<X>*>(to + std::int64_t{token} * columns)[at] = values;
+      });
+    }
+  }
+};
+
 /// A mailbox and its arrays, at one side's addresses.
 struct Handoff {
   /// This is in the device's memory, so that a call without misses never crosses the link.
@@ -81,10 +133,10 @@ struct Handoff {
   std::byte* y = nullptr;
   Progress* progress = nullptr;
 
-  /// Posts a call of `x_bytes`. `id_of(pair)` is `kNoId` for a pair that the device keeps.
+  /// Posts a call. `id_of(pair)` is `kNoId` for a pair that the device keeps.
   template <class Group, class IdOf>
-  SWITCHGLU_INLINE void post(const HostRequest& request, const Routing& routing, const void* from,
-                             int x_bytes, const IdOf& id_of) const {
+  SWITCHGLU_INLINE void post(const HostRequest& request, const Routing& routing,
+                             const HandoffInput& input, const IdOf& id_of) const {
     const Progress before = *progress;
     const auto is_free = [&](std::uint32_t answer) {
       return HandoffMailbox::answers(answer, before.posted);
@@ -98,15 +150,7 @@ struct Handoff {
       ids[pair] = id_of(pair);
       scores[pair] = routing.score(pair);
     });
-    const auto copy = [&]<class Word>(Word) {
-      for_each_column<Group>(x_bytes / static_cast<int>(sizeof(Word)), [&](int i) {
-        const auto* word = static_cast<const std::byte*>(from) + i * sizeof(Word);
-        std::memcpy(__builtin_assume_aligned(x + i * sizeof(Word), sizeof(Word)),
-                    __builtin_assume_aligned(word, sizeof(Word)), sizeof(Word));
-      });
-    };
-    const bool is_wide = (reinterpret_cast<std::uintptr_t>(from) | x_bytes) % 8 == 0;
-    is_wide ? copy(std::uint64_t{}) : copy(std::uint16_t{});
+    input.write<Group>(x, request.tokens, request.dtype);
     if (Group::rank() == 0) mailbox->request = request;
     Group::publish(mailbox->asked, before.posted + 2);
     if (Group::rank() == 0)
@@ -117,34 +161,69 @@ struct Handoff {
 /// y += the host's result, if the last call needed one. If the host fails or stalls, y becomes NaN,
 /// and the mailbox says which.
 struct AddHostResults {
-  /// A thread reads so much of the host's memory at once, since each read takes microseconds.
-  static constexpr int kVectorBytes = 16;
+  static constexpr int kRunColumns = DeferredNorm::kRunColumns;  ///< which one thread takes
 
   Handoff handoff;
   int count = 0;  ///< of y's elements
   DType dtype = DType::kFloat32;
   void* y = nullptr;
+  DeferredNorm norm = {};  ///< that has taken the device's result in the place of y
   float timeout_seconds = 0;
 
   /// This group is number `group` of so many `groups`.
   template <class Group, class X>
   SWITCHGLU_INLINE void run(int group, int groups) const {
     if (handoff.progress->call == Handoff::Progress::Call::kLocal) return;
-    constexpr int kLength = kVectorBytes / sizeof(X);
-    struct alignas(kVectorBytes) Vector : std::array<X, kLength> {};
     const bool has_result = await_result<Group>();
-    X* own = static_cast<X*>(y);
-    for (int at = group * Group::kSize + Group::rank(); at * kLength < count;
-         at += groups * Group::kSize) {
-      const Vector added = has_result ? reinterpret_cast<const Vector*>(handoff.y)[at] : Vector{};
-      for (int i = 0; i < kLength; ++i) {
-        if (const int place = at * kLength + i; place < count)
-          own[place] = from_float<X>(has_result ? to_float(own[place]) + to_float(added[i]) : NAN);
-      }
+    for (int run = group * Group::kSize + Group::rank(); run * kRunColumns < count;
+         run += groups * Group::kSize) {
+      const Run added = read_run<X>(run, has_result);
+      norm ? add_to_residual<X>(run, added) : add_to_y<X>(run, added);
     }
   }
 
  private:
+  using Run = std::array<float, kRunColumns>;
+
+  /// The host's array is longer than any call's, so the last run may end past y.
+  template <class X>
+  [[nodiscard]] SWITCHGLU_INLINE Run read_run(int run, bool has_result) const {
+    constexpr int kLength = HandoffVector<X>::kLength;
+    using Vectors = std::array<HandoffVector<X>, kRunColumns / kLength>;
+    const Vectors vectors =
+        has_result ? reinterpret_cast<const Vectors*>(handoff.y)[run] : Vectors{};
+    Run values;
+    for (int i = 0; i < kRunColumns; ++i)
+      values[i] = has_result ? to_float(vectors[i / kLength][i % kLength]) : NAN;
+    return values;
+  }
+
+  template <class X>
+  SWITCHGLU_INLINE void add_to_y(int run, const Run& added) const {
+    X* own = static_cast<X*>(y) + std::int64_t{run} * kRunColumns;
+    for (int i = 0; i < kRunColumns; ++i) {
+      if (run * kRunColumns + i < count) own[i] = from_float<X>(to_float(own[i]) + added[i]);
+    }
+  }
+
+  template <class X>
+  SWITCHGLU_INLINE void add_to_residual(int run, Run sums) const {
+    const int first = run * kRunColumns;
+    // All loads come before the first store, which might otherwise alias them.
+    Run weighted;
+    float squares = 0;
+    for (int i = 0; i < kRunColumns; ++i) {
+      sums[i] = norm.residual[first + i] + norm.y_scale * sums[i];
+      weighted[i] = sums[i] * norm.weights[first % norm.columns + i];
+      squares += sums[i] * sums[i];
+    }
+    for (int i = 0; i < kRunColumns; ++i) {
+      norm.residual[first + i] = sums[i];
+      static_cast<X*>(norm.x)[first + i] = from_float<X>(weighted[i]);
+    }
+    norm.squares[run] = squares;
+  }
+
   template <class Group>
   [[nodiscard]] SWITCHGLU_INLINE bool await_result() const {
     Handoff::Progress& progress = *handoff.progress;

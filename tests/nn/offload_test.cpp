@@ -161,10 +161,11 @@ TEST_P(Offload, TheSameCallsGiveTheSameBits) {
 /// Posts one token of ones to a task that the test controls.
 class HandoffTest : public OnEveryTarget, HostTask {
  protected:
-  static constexpr int kColumns = 8;
+  static constexpr int kColumns = 2 * DeferredNorm::kRunColumns;
 
   /// Returns y, which starts as zeros.
-  std::vector<float> exchange(nn::HostChannel& channel, float timeout_seconds) const {
+  std::vector<float> exchange(nn::HostChannel& channel, float timeout_seconds,
+                              const DeferredNorms& norms = {}) const {
     const Device device = GetParam().device;
     const Backend& backend = backend_for(device);
     backend.prepare_to_fetch(small_spec().gate.format);
@@ -183,12 +184,11 @@ class HandoffTest : public OnEveryTarget, HostTask {
                              .slots = word + 4,
                              .handoff = channel.on_device(),
                              .request = {this, 1, 1},
-                             .x = x.get(),
-                             .x_bytes = kColumns * sizeof(float)},
+                             .input = {x.get(), kColumns, norms.input}},
                 {});
-    backend.run(
-        AddHostResults{channel.on_device(), kColumns, DType::kFloat32, y.get(), timeout_seconds},
-        {});
+    backend.run(AddHostResults{channel.on_device(), kColumns, DType::kFloat32, y.get(),
+                               norms.output, timeout_seconds},
+                {});
     return download<float>(device, y.get(), kColumns);
   }
 
@@ -215,6 +215,34 @@ TEST_P(HandoffTest, AFailureGivesNaNAndItsError) {
   fails = false;
   EXPECT_THAT(exchange(channel, 60), Each(1));
   EXPECT_NO_THROW(channel.check());
+}
+
+TEST_P(HandoffTest, TheHostGetsANormalizedRowAndItsResultJoinsTheNextNorm) {
+  const Device device = GetParam().device;
+  const auto halves = [&](float first, float second) {
+    std::vector<float> row(kColumns, second);
+    std::fill_n(row.begin(), kColumns / 2, first);
+    return row;
+  };
+  const auto residual = upload<float>(device, halves(1, 7));  // Its RMS is 5.
+  const auto squares = upload<float>(device, std::array{16.0F, 784.0F});
+  const auto weights = upload<float>(device, halves(5, 10));
+  const auto next_weights = upload<float>(device, halves(2, -1));
+  const auto x = upload<float>(device, halves(0, 0));
+  const DeferredNorm input{residual.get(), kColumns, 1, weights.get(), 0, x.get(), squares.get()};
+  DeferredNorm output = input;
+  output.y_scale = 0.5;
+  output.weights = next_weights.get();
+
+  nn::HostChannel channel(device, kColumns);
+  EXPECT_THAT(exchange(channel, 60, {input, output}), Each(0));
+  const auto is = [](const auto& values) { return testing::Pointwise(testing::FloatEq(), values); };
+  EXPECT_THAT(download<float>(device, residual.get(), kColumns), is(halves(1.5, 14)));
+  EXPECT_THAT(download<float>(device, x.get(), kColumns), is(halves(3, -14)));
+  EXPECT_THAT(download<float>(device, squares.get(), 2), is(std::array{36.0F, 3136.0F}));
+  fails = true;
+  exchange(channel, 60, {input, output});
+  EXPECT_THAT(download<float>(device, x.get(), kColumns), Each(testing::IsNan()));
 }
 
 TEST_P(HandoffTest, AStallEndsTheWaitAndClosesTheMailboxUntilItIsOver) {

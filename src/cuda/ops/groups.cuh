@@ -85,6 +85,9 @@ struct CooperativeThreads {
   __device__ static void atomic_add(std::uint32_t& bin, std::uint32_t weight) {
     atomicAdd(&bin, weight);
   }
+  __device__ static void atomic_add(std::uint64_t& count, std::uint64_t more) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(&count), more);
+  }
   __device__ static void sync() { __syncthreads(); }
 
  private:

@@ -5,6 +5,7 @@
 #include "cuda/fetch.cuh"
 #include "cuda/operators.h"
 #include "cuda/ops/groups.cuh"
+#include "cuda/ptx/copy.cuh"
 
 namespace switchglu::cuda {
 
@@ -44,6 +45,15 @@ template <class Op>
 __global__ void __launch_bounds__(PollingBlock::kSize)
     decide_kernel(const __grid_constant__ Op op) {
   __shared__ ExpertUses uses;
+  if constexpr (std::is_same_v<Op, PlaceExperts>) {
+    // A step's weights have pushed the state out of the L2 cache since this layer's last call.
+    constexpr int kLineWords = 32;
+    if (const int first = threadIdx.x * kLineWords; first < op.routing.experts) {
+      ptx::prefetch_line(op.cache.slot_of_expert + first);
+      ptx::prefetch_line(op.cache.expert_in_slot + first);
+      ptx::prefetch_line(op.cache.heat + first);
+    }
+  }
   ptx::pdl_wait_and_trigger();
   op.template run<PollingBlock>(uses);
 }
@@ -76,11 +86,10 @@ void launch(const FetchExperts& op, const OpContext& context, const Gpu& gpu) {
 
 void launch(const AddHostResults& op, const OpContext& context, const Gpu& gpu) {
   constexpr int kMaxBlocks = 16;  // each of which polls the host
-  const int vectors =
-      ceil_div(op.count * static_cast<int>(size_of(op.dtype)), AddHostResults::kVectorBytes);
+  const int runs = ceil_div(op.count, +AddHostResults::kRunColumns);
   Launcher{gpu, context.stream}(
       add_kernel_for(op.dtype),
-      {{std::min(ceil_div(vectors, +PollingBlock::kSize), kMaxBlocks)}, {PollingBlock::kSize}}, op);
+      {{std::min(ceil_div(runs, +PollingBlock::kSize), kMaxBlocks)}, {PollingBlock::kSize}}, op);
 }
 
 void prepare_offload(const Gpu& gpu) {

@@ -56,7 +56,6 @@ CallPlan ExpertCache::plan(const HostExperts& experts, const CallShape& shape,
   plan.workspace_bytes =
       Workspace(experts, {}).arena.used() +
       std::max(plan.workspace_bytes, experts.cached_bank().plan(shape, context).workspace_bytes);
-  plan.defers_norms = false;
   return plan;
 }
 
@@ -182,8 +181,7 @@ void ExpertCache::place(const Layer& layer, const ExpertCall& call, bool hands_o
                         const Workspace& workspace) {
   const HostExperts& experts = *layer.experts;
   const Routing& routing = call.routing;
-  const std::int64_t x_bytes =
-      routing.tokens * experts.on_host().hidden_size() * static_cast<int>(size_of(call.dtype));
+  const auto columns = static_cast<int>(experts.on_host().hidden_size());
   OpContext settings = workspace.rest;
   settings.stream = nullptr;
   backend_.run(
@@ -195,8 +193,7 @@ void ExpertCache::place(const Layer& layer, const ExpertCall& call, bool hands_o
                    .slots = workspace.pair_slots,
                    .handoff = hands_off ? channel_.on_device() : Handoff{},
                    .request = {&experts, routing.tokens, routing.top_k, call.dtype, settings},
-                   .x = call.x,
-                   .x_bytes = static_cast<int>(x_bytes)},
+                   .input = {call.x, columns, call.norms.input}},
       workspace.rest);
   std::byte* slots = layer.state.forgets ? workspace.layer : layer.slots;
   backend_.run(
@@ -223,11 +220,11 @@ void ExpertCache::assemble(std::size_t index, const Routing& routing, const Work
   }
 }
 
-void ExpertCache::add_host_results(void* y, int tokens, DType dtype,
+void ExpertCache::add_host_results(const ExpertCall& call, int tokens,
                                    const OpContext& context) const {
   const auto columns = static_cast<int>(layers_.front().experts->on_host().hidden_size());
-  backend_.run(AddHostResults{channel_.on_device(), tokens * columns, dtype, y,
-                              HostChannel::kTimeoutSeconds},
+  backend_.run(AddHostResults{channel_.on_device(), tokens * columns, call.dtype, call.y,
+                              call.norms.output, HostChannel::kTimeoutSeconds},
                context);
 }
 
@@ -239,8 +236,10 @@ ExpertCacheUsage ExpertCache::usage(Stream* stream) const {
     stream->copy(&counts, counts_.get(), sizeof counts);
     stream->synchronize();
   }
-  const auto [hits, fetched, on_host] = counts;
-  ExpertCacheUsage usage{.bytes = bytes_, .hits = hits, .fetched = fetched, .on_cpu = on_host};
+  ExpertCacheUsage usage{.bytes = bytes_,
+                         .hits = static_cast<std::int64_t>(counts.hits),
+                         .fetched = static_cast<std::int64_t>(counts.fetched),
+                         .on_cpu = static_cast<std::int64_t>(counts.on_host)};
   for (const Layer& layer : layers_) {
     usage.experts += layer.experts->on_host().count();
     usage.slots += layer.state.forgets ? 0 : layer.state.slots;

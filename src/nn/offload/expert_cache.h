@@ -43,7 +43,7 @@ class ExpertCache {
   /// have a part too. `add_host_results` must then follow, before any other call.
   [[nodiscard]] bool forward(const HostExperts& experts, ExpertCall call, std::int64_t tokens,
                              const CallPlan& plan, const OpContext& context);
-  void add_host_results(void* y, int tokens, DType dtype, const OpContext& context) const;
+  void add_host_results(const ExpertCall& call, int tokens, const OpContext& context) const;
   /// Forgets a step that has ended early.
   void end_step() { staged_ = nullptr; }
 

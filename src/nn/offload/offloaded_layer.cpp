@@ -48,7 +48,7 @@ void OffloadedLayer::forward(const ExpertCall& call, std::int64_t tokens, const 
   if (tokens == 0) return;
   cache_.channel().listen(true);
   if (cache_.forward(host_, call, tokens, plan, context))
-    cache_.add_host_results(call.y, static_cast<int>(tokens), call.dtype, context);
+    cache_.add_host_results(call, static_cast<int>(tokens), context);
 }
 
 }  // namespace switchglu::nn
