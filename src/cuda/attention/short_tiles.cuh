@@ -127,9 +127,9 @@ class ShortTileAttention {
 #pragma unroll
       for (int i = 0; i < kKeys; i += kWarpSize / kChunks) {
         const X* keys = from + i * heads_.head_dim;
-        ptx::cp_async_16(to + i * kStride, keys, i < count);
-        ptx::cp_async_16(to + kValuesStart + i * kStride, keys + attention_.cache.tile_elements(),
-                         i < count);
+        ptx::cp_async_16_once(to + i * kStride, keys, i < count);
+        ptx::cp_async_16_once(to + kValuesStart + i * kStride,
+                              keys + attention_.cache.tile_elements(), i < count);
       }
     }
     ptx::cp_async_commit();

@@ -23,6 +23,17 @@ __device__ inline void cp_async_16(std::uint32_t to, const void* from, bool exis
       : "memory");
 }
 
+/// Does the same with data that is read once, and so is the first to leave the L2 cache.
+__device__ inline void cp_async_16_once(std::uint32_t to, const void* from, bool exist) {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred p; setp.eq.s32 p, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(exist)), "l"(policy)
+      : "memory");
+}
+
 __device__ inline void cp_async_4(std::uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
