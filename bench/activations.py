@@ -14,7 +14,8 @@ import switchglu
 from switchglu import _core
 from switchglu.cli.options import choose_device
 
-from .peers.timing import Run, time_in_turns
+from .peers.timing import Run
+from .timing import time_in_turns
 
 SHAPES = [
     (1, 8192),

@@ -18,9 +18,10 @@ from switchglu.cli.options import asking_for, choose_device
 from switchglu.cli.shapes import DEFAULT_SHAPE, SHAPES
 
 from .peers.checkpoints import PREFIX, as_mlx
-from .peers.timing import Run, Timer, time_in_turns
+from .peers.timing import Run
 from .peers.weights import Format, random_weights
 from .peers.workload import DTYPE, Inputs
+from .timing import Timer, time_in_turns
 
 SHAPE = SHAPES[DEFAULT_SHAPE]
 RULE = switchglu.RoutingRule(SHAPE.top_k)

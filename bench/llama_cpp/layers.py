@@ -18,9 +18,10 @@ from ..peers.arms.ggml import MAX_ERROR
 from ..peers.arms.ggml_layer import POOL_ROWS, Projection
 from ..peers.arms.ggml_library import DEVICES, ggml, repacking_buffer_type
 from ..peers.reference import expected_output, relative_errors
-from ..peers.timing import Run, time_in_turns
+from ..peers.timing import Run
 from ..peers.weights import Format, Weights
 from ..peers.workload import Inputs, Workload, draw_calls
+from ..timing import time_in_turns
 from .blocks import HALVES, random_blocks
 
 TYPES = [*HALVES, "MXFP4"]

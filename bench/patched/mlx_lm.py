@@ -14,7 +14,7 @@ from mlx_lm.models import qwen3_moe, switch_layers
 import switchglu
 from switchglu import _core
 
-from ..peers.timing import Timer, time_in_turns
+from ..timing import Timer, time_in_turns
 from . import EXPERTS, HIDDEN, TOP_K, WIDTH
 
 VOCABULARY = 151936
@@ -25,11 +25,15 @@ def seeded(module: Any, dtype: Any) -> Any:
     # MLX is lazy, so the weights that these replace are never computed.
     nn.quantize(module, group_size=64, bits=4)
     mx.random.seed(0)
-    for matrix in module.modules():
+    for name, matrix in module.named_modules():
         if "scales" not in matrix:
             continue
-        matrix.weight = mx.random.randint(0, 2**32 - 1, matrix.weight.shape, mx.uint32)
-        scales = mx.random.randint(64, 128, matrix.scales.shape) / 2**14
+        # `randint` draws through float32, which would leave the low bits of a word empty.
+        *rows, words = matrix.weight.shape
+        matrix.weight = mx.random.randint(0, 256, (*rows, 4 * words), mx.uint8).view(mx.uint32)
+        # The token outweighs what the layers add to it, or all tokens would get the same experts.
+        unit = 1 if name.endswith("embed_tokens") else 2**-14
+        scales = mx.random.randint(64, 128, matrix.scales.shape) * unit
         matrix.scales = scales.astype(mx.bfloat16).astype(dtype)
         matrix.biases = (-7.5 * matrix.scales).astype(mx.bfloat16).astype(dtype)
         mx.eval(matrix.parameters())
@@ -57,7 +61,8 @@ def layer_timer(layer: Any, x: Any, calls: int) -> Timer:
 
     def timer() -> float:
         ids = random.random((calls, len(x), EXPERTS)).argsort()[..., :TOP_K].astype(np.uint32)
-        routings = [mx.array(each) + 0 for each in ids]  # The sum is in the device's memory.
+        on_host = [mx.array(each) for each in ids]
+        routings = [each + 0 for each in on_host]  # A sum of held arrays is in the device's memory.
         mx.eval(routings)
         began, y = time.perf_counter(), x
         for routing in routings:

@@ -4,9 +4,9 @@ import torch
 
 from switchglu import _core
 
+from ..timing import Timer
 from . import report
 from .pages import ask_for_huge_pages
-from .timing import Timer
 from .weights import Projection, Weights
 from .workload import Inputs, Workload
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from ..timing import Timer, time_in_turns
 from . import log
 from .arms.arm import Arm, Stage, TimedCalls
 from .reference import expected_output, relative_errors
 from .report import Result
-from .timing import Run, Timer, time_in_turns
+from .timing import Run
 from .weights import Format
 from .workload import Inputs
 

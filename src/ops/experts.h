@@ -122,7 +122,7 @@ struct ExpertBank {
 ///     the GEMM before    residual += y_scale * y;  x = weights * residual;  sums its squares
 ///     the GEMMs after    multiply their sums by 1 / rms(residual)
 ///
-/// float16 lacks the range for such an x.
+/// float16 lacks the range for such an x. The residual, the weights and x are aligned to 16 bytes.
 struct DeferredNorm {
   static constexpr int kMaxTokens = 8;
   static constexpr int kRunColumns = 16;  ///< that share a sum of squares

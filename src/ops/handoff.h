@@ -177,50 +177,69 @@ struct AddHostResults {
     const bool has_result = await_result<Group>();
     for (int run = group * Group::kSize + Group::rank(); run * kRunColumns < count;
          run += groups * Group::kSize) {
-      const Run added = read_run<X>(run, has_result);
-      norm ? add_to_residual<X>(run, added) : add_to_y<X>(run, added);
+      norm ? add_to_residual<X>(run, has_result) : add_to_y<X>(run, has_result);
     }
   }
 
  private:
   using Run = std::array<float, kRunColumns>;
 
+  template <class X>
+  using Vectors = std::array<HandoffVector<X>, kRunColumns / HandoffVector<X>::kLength>;
+
+  /// Both take an array that is aligned as its vectors are.
+  template <class X>
+  [[nodiscard]] SWITCHGLU_INLINE static Run load_run(const void* array, int run) {
+    constexpr int kLength = HandoffVector<X>::kLength;
+    const Vectors<X> vectors = static_cast<const Vectors<X>*>(array)[run];
+    Run values;
+    for (int i = 0; i < kRunColumns; ++i) values[i] = to_float(vectors[i / kLength][i % kLength]);
+    return values;
+  }
+  template <class X>
+  SWITCHGLU_INLINE static void store_run(void* array, int run, const Run& values) {
+    constexpr int kLength = HandoffVector<X>::kLength;
+    Vectors<X> vectors;
+    for (int i = 0; i < kRunColumns; ++i)
+      vectors[i / kLength][i % kLength] = from_float<X>(values[i]);
+    static_cast<Vectors<X>*>(array)[run] = vectors;
+  }
+
   /// The host's array is longer than any call's, so the last run may end past y.
   template <class X>
-  [[nodiscard]] SWITCHGLU_INLINE Run read_run(int run, bool has_result) const {
-    constexpr int kLength = HandoffVector<X>::kLength;
-    using Vectors = std::array<HandoffVector<X>, kRunColumns / kLength>;
-    const Vectors vectors =
-        has_result ? reinterpret_cast<const Vectors*>(handoff.y)[run] : Vectors{};
+  [[nodiscard]] SWITCHGLU_INLINE Run host_result(int run, bool has_result) const {
+    if (has_result) return load_run<X>(handoff.y, run);
     Run values;
-    for (int i = 0; i < kRunColumns; ++i)
-      values[i] = has_result ? to_float(vectors[i / kLength][i % kLength]) : NAN;
+    for (float& value : values) value = NAN;
     return values;
   }
 
+  // In both of these, all loads come before the first store, which might otherwise alias them.
+
   template <class X>
-  SWITCHGLU_INLINE void add_to_y(int run, const Run& added) const {
+  SWITCHGLU_INLINE void add_to_y(int run, bool has_result) const {
     X* own = static_cast<X*>(y) + std::int64_t{run} * kRunColumns;
+    const int left = count - run * kRunColumns;
+    Run sums = host_result<X>(run, has_result);
+    for (int i = 0; i < kRunColumns; ++i) sums[i] += i < left ? to_float(own[i]) : 0;
     for (int i = 0; i < kRunColumns; ++i) {
-      if (run * kRunColumns + i < count) own[i] = from_float<X>(to_float(own[i]) + added[i]);
+      if (i < left) own[i] = from_float<X>(sums[i]);
     }
   }
 
   template <class X>
-  SWITCHGLU_INLINE void add_to_residual(int run, Run sums) const {
-    const int first = run * kRunColumns;
-    // All loads come before the first store, which might otherwise alias them.
-    Run weighted;
+  SWITCHGLU_INLINE void add_to_residual(int run, bool has_result) const {
+    Run sums = load_run<float>(norm.residual, run);
+    Run weighted = load_run<float>(norm.weights, run % (norm.columns / kRunColumns));
+    const Run added = host_result<X>(run, has_result);
     float squares = 0;
     for (int i = 0; i < kRunColumns; ++i) {
-      sums[i] = norm.residual[first + i] + norm.y_scale * sums[i];
-      weighted[i] = sums[i] * norm.weights[first % norm.columns + i];
+      sums[i] += norm.y_scale * added[i];
+      weighted[i] *= sums[i];
       squares += sums[i] * sums[i];
     }
-    for (int i = 0; i < kRunColumns; ++i) {
-      norm.residual[first + i] = sums[i];
-      static_cast<X*>(norm.x)[first + i] = from_float<X>(weighted[i]);
-    }
+    store_run<float>(norm.residual, run, sums);
+    store_run<X>(norm.x, run, weighted);
     norm.squares[run] = squares;
   }
 

@@ -101,7 +101,8 @@ def test_the_greedy_ids_are_the_same(folder, dtype, capfd, monkeypatch):
     assert switchglu.patch(model) == 2
     assert switchglu.patch(model) == 0
     monkeypatch.setenv("SWITCHGLU_TRACE", "1")
-    steps = generate_step(mx.array(expected["prompt_ids"]), model, max_tokens=32)
+    stream = mx.default_stream(mx.default_device())
+    steps = generate_step(mx.array(expected["prompt_ids"]), model, max_tokens=32, stream=stream)
     assert [token for token, _ in steps] == expected["greedy_ids"]
     assert capfd.readouterr().err.count("path=fused tokens=1 ") >= 2 * 31
 
@@ -122,8 +123,9 @@ def test_the_greedy_ids_are_the_same(folder, dtype, capfd, monkeypatch):
 )
 @pytest.mark.parametrize("leading", [(1,), (2, 20)])
 def test_a_layer_computes_what_it_did(options, form, leading):
-    module = quantized(stock(**options), **form)
-    expected = on_cpu(module, *inputs(leading))
+    # The reference has weights of its own, since the CPU moves what it reads to managed memory.
+    module, theirs = (quantized(stock(**options), **form) for _ in range(2))
+    expected = on_cpu(theirs, *inputs(leading))
     assert switchglu.patch(module) == 1
     assert_close(module(*inputs(leading)), expected)
 

@@ -213,7 +213,7 @@ class ChainBuilder {
       for (ChainGemv& gemv : gemvs()) sums_bytes = std::max(sums_bytes, divide_tasks(gemv));
     }
     const int bytes = params_.stages_start + Shape::kStages * params_.stage_bytes;
-    // With more than buffer of an SM's memory, each block has an SM to itself.
+    // With more than half of an SM's memory, each block has an SM to itself.
     return ChainLaunch{
         params_, {{gpu_.sm_count}, {Shape::kThreads}, std::max(bytes, gpu_.shared_bytes / 2)}};
   }

@@ -6,9 +6,11 @@
 
 namespace switchglu::cuda::ptx {
 
+#define SWITCHGLU_CUDA_VERSION (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
+
 // The destination of a bulk copy. sm_120 turns a copy to `shared::cluster` into a call to the
 // driver, but CUDA before 12.8 knows no other spelling.
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#if SWITCHGLU_CUDA_VERSION >= 1208
 #define SWITCHGLU_BULK_DESTINATION "shared::cta"
 #else
 #define SWITCHGLU_BULK_DESTINATION "shared::cluster"
@@ -23,8 +25,10 @@ __device__ inline void cp_async_16(std::uint32_t to, const void* from, bool exis
       : "memory");
 }
 
-/// Does the same with data that is read once, and so is the first to leave the L2 cache.
+/// Does the same with data that is read once, and so is the first to leave the L2 cache. The ptxas
+/// of CUDA 12 and of 13.1 to 13.3 is known to miscompile such a copy, so there it has no policy.
 __device__ inline void cp_async_16_once(std::uint32_t to, const void* from, bool exist) {
+#if SWITCHGLU_CUDA_VERSION == 1300 || SWITCHGLU_CUDA_VERSION >= 1304
   std::uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
@@ -32,6 +36,9 @@ __device__ inline void cp_async_16_once(std::uint32_t to, const void* from, bool
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(to),
       "l"(from), "r"(static_cast<int>(exist)), "l"(policy)
       : "memory");
+#else
+  cp_async_16(to, from, exist);
+#endif
 }
 
 __device__ inline void cp_async_4(std::uint32_t to, const void* from) {

@@ -53,7 +53,7 @@ class SwitchGlu : public mx::UnaryPrimitive {
   [[nodiscard]] const char* name() const override { return "SwitchGLU"; }
 
   void eval_cpu(const Arrays& inputs, mx::array& y) override {
-    allocate(y, &Primitive::eval_cpu);
+    allocate_output(y, &Primitive::eval_cpu);
     mx::cpu::get_command_encoder(stream()).dispatch(call_.launch, address_of(inputs[0], kCpu),
                                                     address_of(inputs[1], kCpu),
                                                     address_of(y, kCpu), nullptr);
@@ -61,7 +61,7 @@ class SwitchGlu : public mx::UnaryPrimitive {
 
   void eval_gpu([[maybe_unused]] const Arrays& inputs, [[maybe_unused]] mx::array& y) override {
 #if SWITCHGLU_MLX_CUDA
-    allocate(y, &Primitive::eval_gpu);
+    allocate_output(y, &Primitive::eval_gpu);
     mx::cu::CommandEncoder& encoder = mx::cu::get_command_encoder(stream());
     for (const mx::array& input : inputs) encoder.set_input_array(input);
     encoder.set_output_array(y);
@@ -88,7 +88,7 @@ class SwitchGlu : public mx::UnaryPrimitive {
 
  private:
   /// The buffer is no input, since `mx.compile` would then share one between the layers.
-  void allocate(mx::array& y, void (Primitive::*evaluate)(const Arrays&, Arrays&)) {
+  void allocate_output(mx::array& y, void (Primitive::*evaluate)(const Arrays&, Arrays&)) {
     Arrays buffer{lazy_buffer(call_.bytes, stream())};
     (buffer[0].primitive().*evaluate)({}, buffer);
     const bool is_vector = y.size() <= 1 || std::cmp_equal(y.size(), std::ranges::max(y.shape()));

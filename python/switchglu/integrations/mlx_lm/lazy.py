@@ -20,7 +20,7 @@ def pack(arrays: dict[str, Any], keywords: Keywords) -> SwitchGLU:
 
 
 def call(layer: SwitchGLU, x: Any, indices: Any, watch: PathWatch | None) -> Any:
-    if indices.itemsize < 4 and mx.issubdtype(indices.dtype, mx.integer):
+    if getattr(indices, "itemsize", 4) < 4 and mx.issubdtype(indices.dtype, mx.integer):
         indices = indices.astype(mx.int32)
     y = mx.array(x)  # The extension points this handle at the result.
     if not extension.load().defer(layer._inner, x, indices, y) and watch:
