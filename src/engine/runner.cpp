@@ -273,7 +273,7 @@ void ModelRunner::launch(const nn::Decoder& decoder, const Step& step) {
   }
   Stream::Work& replay = graphs_[{size.batch.short_tiles, size.batch.decode_tokens, size.samples,
                                   decoder.is_mtp_head(), size.penalty_words > 0, size.has_log_probs,
-                                  size.has_draft_slots}];
+                                  size.has_draft_slots, may_chain_cache()}];
   if (!replay) replay = stream_->capture([this, &decoder, step] { enqueue(decoder, step); });
   replay();
 }
@@ -293,9 +293,10 @@ void ModelRunner::run_ahead(std::span<const Chunk> chunks) {
   Step step = upload(decoder_, chunks, 1);
   step.batch.ids = static_cast<int*>(sampled_.get());
   has_sampled_->record(stream_->handle());
+  if (expert_cache_) expert_cache_->begin_pass(*stream_);
   // No other step of the model replays a graph without samples.
-  Stream::Work& replay =
-      graphs_[{step.batch.short_tiles, step.batch.tokens, 0, false, false, false, false}];
+  Stream::Work& replay = graphs_[{step.batch.short_tiles, step.batch.tokens, 0, false, false, false,
+                                  false, may_chain_cache()}];
   if (!replay) replay = stream_->capture([this, step] { enqueue(decoder_, step); });
   replay();
   has_sampled_->wait();
@@ -307,8 +308,9 @@ ModelRunner::Results ModelRunner::run(const StepPlan& plan) {
     if (expert_cache_) expert_cache_->channel().listen(true);
     for (const CacheCopy& each : plan.copies) copy(each);
     const Step step = upload(decoder_, plan.chunks);
+    if (expert_cache_ && !plan.only_samples) expert_cache_->begin_pass(*stream_);
     // Planning is pure, so these are also the plans that a graph holds.
-    if (options_.trace) decoder_.trace(step.batch.tokens, options_);
+    if (options_.trace) decoder_.trace(step.batch.tokens, options_, expert_cache_.get());
     if (expert_cache_ && !has_graph(decoder_, step.size))
       expert_cache_->prefetch(step.batch.tokens, decoder_.top_k(), *stream_);
     plan.only_samples ? enqueue_sampling(step) : launch(decoder_, step);

@@ -85,12 +85,13 @@ class ModelRunner {
   struct GraphKey {
     ShortTiles tiles;
     int decode_tokens, samples;
-    bool is_mtp_head, is_penalized, has_log_probs, has_draft_slots;
+    bool is_mtp_head, is_penalized, has_log_probs, has_draft_slots, may_chain_cache;
 
     auto operator<=>(const GraphKey&) const = default;
   };
 
   void make_expert_cache(const LoadedModel& model, double max_share);
+  [[nodiscard]] bool may_chain_cache() const { return expert_cache_ && expert_cache_->may_join(); }
   void extend_cos_sin(std::span<const Chunk> chunks);
   void copy(const CacheCopy& copy);
   /// Lays the chunks out in pinned memory, of which there are two buffers, and enqueues their

@@ -188,12 +188,14 @@ Plan Moe::explain(const Plan& plan, std::int64_t tokens, const Options& options)
   return words;
 }
 
-bool Moe::join(GemvChain& chain, const Plan& plan) const {
+bool Moe::join(GemvChain& chain, const Plan& plan, const OpContext& context,
+               const ExpertCache* cache) const {
   chain.router = router_.weights;
   chain.top_k = router_.top_k();
   chain.experts = experts_.bank(0);
-  return plan.experts.path == Path::kFused && experts_.bank_count() == 1 && !host_experts_ &&
-         !separate_shared_;
+  if (plan.experts.path != Path::kFused || experts_.bank_count() > 1 || separate_shared_)
+    return false;
+  return !host_experts_ || (cache != nullptr && cache->join(chain, *host_experts_, context));
 }
 
 void Moe::route(const void* x, int tokens, const TopKOutput& output, const Plan& plan,

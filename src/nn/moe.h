@@ -69,7 +69,8 @@ class Moe {
   }
 
   /// Makes this the middle of a chain, and returns whether it can be.
-  bool join(GemvChain& chain, const Plan& plan) const;
+  bool join(GemvChain& chain, const Plan& plan, const OpContext& context,
+            const ExpertCache* cache) const;
 
   // Each of these takes one chunk.
   /// Writes only the routed experts, into the caller's arrays.

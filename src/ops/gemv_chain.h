@@ -9,11 +9,25 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
+#include "ops/expert_cache.h"
 #include "ops/experts.h"
 #include "ops/top_k.h"
 
 namespace switchglu {
+
+/// A cache of experts that live in host memory, as a chain of one token uses it. The CPU computes
+/// every miss, and the cache stays as it is.
+struct ChainCache {
+  const std::int32_t* slot_of_expert = nullptr;  ///< null where all the experts are resident
+  CacheCounts* counts = nullptr;
+  Handoff handoff = {};
+  HostRequest request = {};
+  float timeout_seconds = 0;
+
+  SWITCHGLU_INLINE explicit operator bool() const { return slot_of_expert != nullptr; }
+};
 
 struct GemvChain {
   static constexpr int kMaxTokens = DeferredNorm::kMaxTokens;
@@ -25,8 +39,9 @@ struct GemvChain {
   /// It ends in the norm ahead of the router, whose x the chain keeps to itself.
   Gemm output_projection;
   PackedMatrix router = {};
-  TopK top_k = {};  ///< without its logits and outputs. Shared experts are among `experts`.
-  ExpertBank experts = {};
+  TopK top_k = {};          ///< without its logits and outputs. Shared experts are among `experts`.
+  ExpertBank experts = {};  ///< or the slots of the `cache`
+  ChainCache cache = {};
   /// They start with the norm that takes the experts' result. Without any, that result goes to `y`.
   std::array<Gemm, kMaxInputProjections> input_projections = {};
   int input_count = 0;

@@ -133,10 +133,11 @@ struct Handoff {
   std::byte* y = nullptr;
   Progress* progress = nullptr;
 
-  /// Posts a call. `id_of(pair)` is `kNoId` for a pair that the device keeps.
-  template <class Group, class IdOf>
-  SWITCHGLU_INLINE void post(const HostRequest& request, const Routing& routing,
-                             const HandoffInput& input, const IdOf& id_of) const {
+  /// Posts a call. `input` is like a `HandoffInput`, and `id_of(pair)` is `kNoId` for a pair that
+  /// the device keeps.
+  template <class Group, class Input, class IdOf>
+  SWITCHGLU_INLINE void post(const HostRequest& request, const Routing& routing, const Input& input,
+                             const IdOf& id_of) const {
     const Progress before = *progress;
     const auto is_free = [&](std::uint32_t answer) {
       return HandoffMailbox::answers(answer, before.posted);
@@ -150,11 +151,27 @@ struct Handoff {
       ids[pair] = id_of(pair);
       scores[pair] = routing.score(pair);
     });
-    input.write<Group>(x, request.tokens, request.dtype);
+    input.template write<Group>(x, request.tokens, request.dtype);
     if (Group::rank() == 0) mailbox->request = request;
     Group::publish(mailbox->asked, before.posted + 2);
     if (Group::rank() == 0)
       *progress = {before.calls + 1, before.posted + 2, Progress::Call::kPosted, false};
+  }
+
+  /// Waits for the answer to the call that was last posted, and returns whether `y` has its result.
+  template <class Group>
+  [[nodiscard]] SWITCHGLU_INLINE bool await_result(float timeout_seconds) const {
+    const std::uint32_t request = progress->posted;
+    if (progress->call == Progress::Call::kPosted) {
+      const auto is_ready = [&](std::uint32_t answer) {
+        return HandoffMailbox::answers(answer, request);
+      };
+      const std::uint32_t answer = Group::await(mailbox->answered, is_ready, timeout_seconds);
+      if (is_ready(answer)) return answer == request;
+    }
+    if (Group::rank() == 0) progress->is_late = true;
+    Group::publish(mailbox->last_late_call, progress->calls);
+    return false;
   }
 };
 
@@ -174,7 +191,7 @@ struct AddHostResults {
   template <class Group, class X>
   SWITCHGLU_INLINE void run(int group, int groups) const {
     if (handoff.progress->call == Handoff::Progress::Call::kLocal) return;
-    const bool has_result = await_result<Group>();
+    const bool has_result = handoff.await_result<Group>(timeout_seconds);
     for (int run = group * Group::kSize + Group::rank(); run * kRunColumns < count;
          run += groups * Group::kSize) {
       norm ? add_to_residual<X>(run, has_result) : add_to_y<X>(run, has_result);
@@ -241,23 +258,6 @@ struct AddHostResults {
     store_run<float>(norm.residual, run, sums);
     store_run<X>(norm.x, run, weighted);
     norm.squares[run] = squares;
-  }
-
-  template <class Group>
-  [[nodiscard]] SWITCHGLU_INLINE bool await_result() const {
-    Handoff::Progress& progress = *handoff.progress;
-    const std::uint32_t request = progress.posted;
-    if (progress.call == Handoff::Progress::Call::kPosted) {
-      const auto is_ready = [&](std::uint32_t answer) {
-        return HandoffMailbox::answers(answer, request);
-      };
-      const std::uint32_t answer =
-          Group::await(handoff.mailbox->answered, is_ready, timeout_seconds);
-      if (is_ready(answer)) return answer == request;
-    }
-    if (Group::rank() == 0) progress.is_late = true;
-    Group::publish(handoff.mailbox->last_late_call, progress.calls);
-    return false;
   }
 };
 

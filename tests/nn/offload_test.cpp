@@ -44,6 +44,20 @@ TEST(OffloadPlanner, LayersGetEqualSharesOfTheMemory) {
   EXPECT_THAT(nn::divide_slots(layers, SIZE_MAX, 0), Each(0));
 }
 
+TEST(OffloadPlanner, OnlyAWholeWindowOfNearlyAllHitsIsSeldomMissing) {
+  nn::HitRateWatch watch(64);
+  const auto seldom_misses = [&](const CacheCounts& counts) {
+    watch.update(counts);
+    return watch.seldom_misses();
+  };
+  EXPECT_FALSE(seldom_misses({63, 0, 0}));
+  EXPECT_TRUE(seldom_misses({62, 1, 1}));
+  EXPECT_TRUE(seldom_misses({62, 1, 40}));
+  EXPECT_FALSE(seldom_misses({100, 1, 40}));
+  EXPECT_FALSE(seldom_misses({161, 3, 41}));
+  EXPECT_TRUE(seldom_misses({225, 3, 41}));
+}
+
 class Offload : public OnEveryTarget {
  protected:
   static Layer offloaded(const SyntheticGlu& weights, int slots, bool batch_invariant = false) {

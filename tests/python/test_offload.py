@@ -1,5 +1,6 @@
 """Models and layers whose experts are in host memory. Without a GPU, the CPU stands in for one."""
 
+import gc
 import json
 import resource
 import subprocess
@@ -90,7 +91,8 @@ def test_an_end_token_leaves_no_pass_running_ahead(offloaded, monkeypatch):
     batcher.submit(Sampling(50, temperature=0, logit_bias={model.eos_ids[0]: 100}).request([1]))
     assert [token for _, token, _ in batcher.step()] == model.eos_ids[:1]
     assert batcher.running == 0
-    # A thread that is on call wakes a thousand times a second.
+    # A thread that is on call wakes a thousand times a second, as it does for any lone layer.
+    gc.collect()
     time.sleep(0.1)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
     time.sleep(0.3)

@@ -9,6 +9,7 @@ import pytest
 import decoder_models
 from decoder_models import PROMPT, error, logits_of
 from switchglu import Model, _core
+from switchglu._model import Sampling
 from test_speculation import batcher_of, run
 from with_torch import torch
 
@@ -125,6 +126,42 @@ def test_streams_that_decode_at_once_neither_deadlock_nor_differ(hopper):
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(decode, range(3))) == [decode(0)] * 3
+
+
+@pytest.mark.parametrize("shape", ["ragged K-tiles", "full size", "biases"])
+def test_a_cache_that_seldom_misses_joins_the_chain(shape, hopper, monkeypatch, capfd):
+    changes = SHAPES[shape] | {"num_experts": 128, "num_experts_per_tok": 2, "vocab_size": 5000}
+    resident = Model(seeded(hopper, **changes))
+    fewer = Model(seeded(hopper, **changes | {"num_experts_per_tok": 1}))
+    monkeypatch.setenv("SWITCHGLU_EXPERT_CACHE", "98")
+    offloaded = Model(seeded(hopper, **changes))
+    monkeypatch.setenv("SWITCHGLU_TRACE", "1")
+    monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", "0")
+
+    def decode(model):
+        """Returns each token's log probability, and whether it missed within a chain."""
+        batcher, steps, on_cpu = batcher_of(model, 0), [], 0
+        # The noise decides nearly every token, so that all the models take the same ones.
+        number = batcher.submit(
+            Sampling(300, 100, seed=0, ignore_eos=True, log_probs=0).request([1])
+        )
+        while batcher.step():
+            before, on_cpu = on_cpu, getattr(batcher.expert_cache(), "on_cpu", 0)
+            is_chained = "kernel=persistent" in capfd.readouterr().err
+            steps.append((batcher.details()[number][1][0][0], is_chained and on_cpu > before))
+        log_probs, missed = zip(*steps, strict=True)
+        return np.array(log_probs), np.array(missed)
+
+    (log_probs, missed), expected = decode(offloaded), decode(resident)[0]
+    assert missed.sum() >= 10
+    gap, control = (
+        np.median(abs(each - expected)[missed]) for each in (log_probs, decode(fewer)[0])
+    )
+    # One expert less in each of four layers has twice the effect of one in a single layer.
+    assert gap < control / 6
+    assert np.array_equal(decode(offloaded)[0], log_probs)
+    monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", "1")
+    assert np.array_equal(decode(offloaded)[0], log_probs)
 
 
 def test_a_batch_has_the_log_probabilities_of_each_stream_with_a_large_head(gpu):

@@ -130,6 +130,10 @@ struct Storage {
   float scores[kMaxTopK];
   float down_factors[kMaxTopK];  ///< a score times any global scale
   alignas(16) float logits[Shape::kMaxExperts + kTileN];
+  // With a cache of experts, `ids` are its slots.
+  std::int16_t slot_of_expert[Shape::kMaxExperts];
+  std::int16_t missed[kMaxTopK];  ///< each rank's expert if the CPU computes it, or `kNoId`
+  int misses;
 };
 static_assert(sizeof(Storage) <= Shape::kStaticBytes);
 

@@ -104,6 +104,7 @@ __device__ __noinline__ void multiply_one_token(int gemv) {
     float sum =
         (is_odd ? sums.y : sums.x) + __shfl_xor_sync(ptx::kFullMask, is_odd ? sums.x : sums.y, 1);
     sum += __shfl_xor_sync(ptx::kFullMask, sum, 2);
+    if (factor == 0) sum = 0;  // Nothing comes of the expert that stands in for a miss.
     if (lane % 4 < 2) ptx::shared<float>(item.sums)[lane / 4 * 2 + lane % 2] = factor * sum;
   });
 }

@@ -72,6 +72,7 @@ __device__ inline ScaleAndBias scale_and_bias_of(const ChainParams& chain, const
                                                  int column) {
   if (gemv.role != ChainGemv::kDown) return {gemv.weights[0], 0, column};
   ScaleAndBias all;
+  if (chain.cache && storage.misses > 0) all.bias = host_result(chain, column);
   if (gemv.weights[0].biases == nullptr) return all;
 #pragma unroll 4
   for (int k = 0; k < chain.gemvs[ChainGemv::kGateUp].n_tile_tasks.value; ++k) {
@@ -217,6 +218,7 @@ __device__ __forceinline__ void finish_gemv(const ChainParams& chain, int index)
 
 __device__ __forceinline__ void finish_gemvs(const ChainParams& chain) {
   const int rank = threadIdx.x - Shape::kConsumerThreads;
+  if (chain.cache) load_slot_map(chain, rank);
   ptx::pdl_wait();
   storage.has_input.arrive();
   finish_gemv<NormResult>(chain, ChainGemv::kOutput);

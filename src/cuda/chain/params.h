@@ -25,7 +25,7 @@ struct ChainShape {
   static constexpr int kStages = 2;
   static constexpr int kMaxRouterParts = 4;
   static constexpr int kMaxExperts = 512;
-  static constexpr int kStaticBytes = 4 << 10;
+  static constexpr int kStaticBytes = 5 << 10;
   static constexpr int kChunkBytes = 16;
 };
 
@@ -78,6 +78,8 @@ struct ChainParams {
   int tokens = 0;
   TopK top_k;
   Activation activation;
+  ChainCache cache;
+  std::uint32_t* host_outcome = nullptr;  ///< in the exchange; see misses.cuh
 
   // Shared memory has a GEMV's x, the items' sums, and the pipeline's stages.
   int sums_start = 0;

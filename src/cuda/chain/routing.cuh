@@ -2,22 +2,24 @@
 
 // The top-k of a chain, which the epilogue warps of every block work out for the block's token.
 
-#include "cuda/chain/block.cuh"
-#include "cuda/chain/exchange.cuh"
+#include "cuda/chain/misses.cuh"
 #include "cuda/gemm/epilogue.cuh"
 
 namespace switchglu::cuda::chain {
 
 /// The producer starts as soon as there are ids, before the scores are worked out.
 template <int kMaxExperts>
-__device__ __noinline__ void select_experts() {
+__device__ __noinline__ void select_experts(bool is_cached) {
   TopK op = storage.top_k;
   op.logits = storage.logits;
   op.dtype = op.bias_type = DType::kFloat32;
   op.routed = {storage.ids, storage.scores};
   op.shared_output = {storage.ids + op.rule.top_k, storage.scores + op.rule.top_k};
   storage.has_logits.wait();
-  TopKSelector<CooperativeWarp, kMaxExperts>(op, 0).run([] { storage.has_ids.arrive(); });
+  TopKSelector<CooperativeWarp, kMaxExperts>(op, 0).run([&] {
+    if (is_cached) look_up_slots(op.rule.top_k);
+    storage.has_ids.arrive();
+  });
   __syncwarp();
 }
 
@@ -58,8 +60,9 @@ __device__ __forceinline__ void prefetch_likely_expert(const ChainParams& chain,
   for (int expert = warp * kWarpSize + lane_index(); expert < chain.top_k.experts;
        expert += 2 * kWarpSize)
     best = max(best, (ordered_key(storage.logits[expert]) & ~kIdBits) | expert);
-  ptx::prefetch_l2(matrix.of_expert(weights, CooperativeWarp::max(best) & kIdBits),
-                   gate_up.layout.n_tile_bytes);
+  int id = CooperativeWarp::max(best) & kIdBits;
+  if (chain.cache) id = max(storage.slot_of_expert[id], 0);
+  ptx::prefetch_l2(matrix.of_expert(weights, id), gate_up.layout.n_tile_bytes);
 }
 
 /// The last warp selects. `rank` is among the epilogue's threads.
@@ -69,13 +72,15 @@ __device__ __forceinline__ void route(const ChainParams& chain, int rank) {
     prefetch_likely_expert(chain, rank / kWarpSize);
     return storage.has_ids.wait();
   }
+  const bool is_cached = static_cast<bool>(chain.cache);
   if (chain.top_k.experts <= 128) {
-    select_experts<128>();
+    select_experts<128>(is_cached);
   } else if (chain.top_k.experts <= 256) {
-    select_experts<256>();
+    select_experts<256>(is_cached);
   } else {
-    select_experts<Shape::kMaxExperts>();
+    select_experts<Shape::kMaxExperts>(is_cached);
   }
+  if (is_cached) serve_misses(chain);
   const int k = lane_index();
   if (k >= chain.gemvs[ChainGemv::kGateUp].n_tile_tasks.value) return;
   const WeightParts& down = chain.gemvs[ChainGemv::kDown].weights[0];

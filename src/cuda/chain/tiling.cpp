@@ -32,6 +32,7 @@ class ChainBuilder {
     const ChainGemv& output = add_output_projection();
     add_router(output);
     add_input_projections(add_experts(output));
+    if (chain_.cache) add_cache();
     if (!fits_ || std::cmp_greater(exchange_.used(), buffer_bytes_)) return std::nullopt;
     choose_prefetches();
     return divide_shared_memory();
@@ -151,6 +152,13 @@ class ChainBuilder {
       gemv.x_chunks = 0;
       gemv.squares = nullptr;
     }
+  }
+
+  /// A block knows only its own token's routing, and one block has to post all the misses.
+  void add_cache() {
+    params_.cache = chain_.cache;
+    params_.host_outcome = exchange_.take<std::uint32_t>(2);
+    fits_ &= tokens_ == 1;
   }
 
   /// Divides a GEMV's tasks into items, and returns the size of a block's sums.

@@ -1,44 +1,15 @@
 // The kernels of the cache of experts, and of the hand-off to the CPU.
 
-#include <cuda/atomic>
-
 #include "cuda/fetch.cuh"
 #include "cuda/operators.h"
-#include "cuda/ops/groups.cuh"
+#include "cuda/ops/polling.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace switchglu::cuda {
 
 namespace {
 
-/// A block whose first thread talks to the host. See ops/handoff.h.
-struct PollingBlock : CooperativeThreads<256> {
-  using Flag = ::cuda::atomic_ref<std::uint32_t, ::cuda::thread_scope_system>;
-
-  __device__ static void publish(std::uint32_t& flag, std::uint32_t value) {
-    __threadfence_system();
-    __syncthreads();
-    if (rank() == 0) Flag(flag).store(value, ::cuda::memory_order_release);
-  }
-
-  template <class IsReady>
-  __device__ static std::uint32_t await(std::uint32_t& flag, const IsReady& is_ready,
-                                        float seconds) {
-    __shared__ std::uint32_t seen;
-    if (rank() == 0) {
-      const std::uint64_t deadline =
-          ptx::nanoseconds() + static_cast<std::uint64_t>(1e9F * seconds);
-      // The pause spares the link, and a laptop's power budget.
-      for (bool is_late = false; !is_late; __nanosleep(200)) {
-        is_late = ptx::nanoseconds() >= deadline;
-        seen = Flag(flag).load(::cuda::memory_order_acquire);
-        if (is_ready(seen)) break;
-      }
-    }
-    __syncthreads();
-    return seen;
-  }
-};
+using PollingBlock = Polling<CooperativeThreads<256>>;
 
 /// One block makes all the decisions.
 template <class Op>

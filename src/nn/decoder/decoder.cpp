@@ -181,10 +181,11 @@ Forward Decoder::begin_pass(const Batch& batch, const CacheShape& cache, void* s
           cache};
 }
 
-std::pair<Plan, CallShape> Decoder::explain(int index, std::int64_t tokens,
-                                            const Options& options) const {
+std::pair<Plan, CallShape> Decoder::explain(int index, std::int64_t tokens, const Options& options,
+                                            ExpertCache* cache) const {
   const auto count = static_cast<int>(std::min<std::int64_t>(tokens, kMaxChunkPairs));
-  const Forward pass = begin_pass({.tokens = count}, {}, nullptr, options);
+  Forward pass = begin_pass({.tokens = count}, {}, nullptr, options);
+  pass.expert_cache = cache;
   auto [plan, shape] = layers_[index].feed_forward.explain(pass, tokens);
   float stand_in = 0;  // A norm without a residual would be no norm.
   if (chain_of(pass, index, {.values = &stand_in})) {
@@ -200,9 +201,9 @@ std::vector<Plan> Decoder::plan(std::int64_t tokens, const Options& options) con
   return plans;
 }
 
-void Decoder::trace(std::int64_t tokens, const Options& options) const {
+void Decoder::trace(std::int64_t tokens, const Options& options, ExpertCache* cache) const {
   for (int index = 0; index < std::ssize(layers_); ++index) {
-    const auto [plan, shape] = explain(index, tokens, options);
+    const auto [plan, shape] = explain(index, tokens, options, cache);
     nn::trace(plan, shape, device_);
   }
 }

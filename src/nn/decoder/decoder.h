@@ -80,7 +80,7 @@ class Decoder {
   /// Returns each feed-forward's plan.
   [[nodiscard]] std::vector<Plan> plan(std::int64_t tokens, const Options& options) const;
   /// Prints those plans, as SWITCHGLU_TRACE asks.
-  void trace(std::int64_t tokens, const Options& options) const;
+  void trace(std::int64_t tokens, const Options& options, ExpertCache* cache) const;
   /// Enqueues the model. `cache` has the pass's shape.
   void forward(const Forward& pass, void* cache, float* logits) const;
 
@@ -97,7 +97,8 @@ class Decoder {
   [[nodiscard]] std::optional<GemvChain> chain_of(const Forward& pass, int index,
                                                   const Residual& residual) const;
   [[nodiscard]] std::pair<Plan, CallShape> explain(int index, std::int64_t tokens,
-                                                   const Options& options) const;
+                                                   const Options& options,
+                                                   ExpertCache* cache = nullptr) const;
   void forward_layer(const Forward& pass, int index, CacheArena& states, Residual& residual) const;
   /// Runs the last connection, and returns the head's input.
   const void* finish_residual(const Forward& pass, Residual& residual) const;

@@ -41,7 +41,8 @@ bool FeedForward::defers_norms(const Forward& pass) const {
 
 bool FeedForward::join(GemvChain& chain, const Forward& pass) const {
   return moe_ && !mlp_ &&
-         moe_->join(chain, moe_->plan(pass.batch.tokens, pass.dtype, pass.context));
+         moe_->join(chain, moe_->plan(pass.batch.tokens, pass.dtype, pass.context), pass.context,
+                    pass.expert_cache);
 }
 
 /// A step is within one of the MoE's chunks.

@@ -30,6 +30,17 @@ MissPath choose_miss_path(std::int64_t tokens, int top_k, int experts, const Mis
   return used < kWorthPrefetching ? MissPath::kOnDemand : MissPath::kPrefetch;
 }
 
+void HitRateWatch::update(const CacheCounts& counts) {
+  // At this rate the misses of a top-8 layer cost less than the launches that a chain saves.
+  constexpr std::uint64_t kPairsForEachMiss = 32;
+  const std::uint64_t misses =
+      counts.fetched - window_start_.fetched + counts.on_host - window_start_.on_host;
+  const std::uint64_t pairs = counts.hits - window_start_.hits + misses;
+  if (pairs < window_pairs_) return;
+  seldom_misses_ = misses * kPairsForEachMiss <= pairs;
+  window_start_ = counts;
+}
+
 std::vector<int> divide_slots(std::span<const LayerSize> layers, std::size_t bytes,
                               double max_share) {
   std::vector<int> slots(layers.size());

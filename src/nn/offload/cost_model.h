@@ -24,6 +24,23 @@ enum class MissPath : std::uint8_t {
 
 MissPath choose_miss_path(std::int64_t tokens, int top_k, int experts, const MissCosts& costs);
 
+/// Watches a model's hit rate. While nearly every pair hits, the cache has little to gain by
+/// changing, and a layer is quicker as a `GemvChain`, which leaves the cache as it is.
+class HitRateWatch {
+ public:
+  /// It judges by so many pairs or more at a time.
+  explicit HitRateWatch(std::uint64_t window_pairs) : window_pairs_(window_pairs) {}
+
+  /// Takes the counts of all the calls so far.
+  void update(const CacheCounts& counts);
+  [[nodiscard]] bool seldom_misses() const { return seldom_misses_; }
+
+ private:
+  std::uint64_t window_pairs_;
+  CacheCounts window_start_{};
+  bool seldom_misses_ = false;
+};
+
 struct LayerSize {
   int experts;
   std::int64_t slot_bytes;

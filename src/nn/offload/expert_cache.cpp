@@ -11,6 +11,15 @@ namespace switchglu::nn {
 
 namespace {
 
+/// These are eight tokens of a top-8 model.
+constexpr std::uint64_t kWatchedLayerPairs = 64;
+
+HostRequest request_for(const HostExperts& experts, int tokens, int top_k, DType dtype,
+                        OpContext settings) {
+  settings.stream = nullptr;
+  return {&experts, tokens, top_k, dtype, settings};
+}
+
 TransferList take_list(Arena& arena, std::int64_t experts) {
   return {arena.take<int>(1), arena.take<Transfer>(experts)};
 }
@@ -80,6 +89,7 @@ ExpertCache::ExpertCache(Layers layers, std::span<const int> slots, bool prefetc
       backend_(backend_for(device_)),
       costs_(estimate_miss_costs(backend_.link_bandwidth(), thread_count())),
       counts_(upload<CacheCounts>(device_, std::array{CacheCounts{}})),
+      watch_(kWatchedLayerPairs * layers.size()),
       channel_(device_, layers.front()->on_host().hidden_size()) {
   if (options.fetch_cost) costs_.fetch = static_cast<float>(*options.fetch_cost) / 100;
   const std::vector<LayerSize> sizes = sizes_of(layers);
@@ -134,6 +144,28 @@ MissPath ExpertCache::path_for(const HostExperts& experts, std::int64_t tokens, 
   return choose_miss_path(tokens, top_k, static_cast<int>(experts.on_host().count()), costs_);
 }
 
+void ExpertCache::begin_pass(Stream& stream) {
+  if (!seen_counts_) {
+    seen_counts_ = stream.allocate_pinned(2 * sizeof(CacheCounts));
+    std::uninitialized_value_construct_n(static_cast<CacheCounts*>(seen_counts_.get()), 2);
+  }
+  CacheCounts& seen = static_cast<CacheCounts*>(seen_counts_.get())[passes_ ^= 1];
+  watch_.update(seen);
+  stream.copy(&seen, counts_.get(), sizeof seen);
+}
+
+bool ExpertCache::join(GemvChain& chain, const HostExperts& experts,
+                       const OpContext& context) const {
+  const Layer& layer = *std::ranges::find(layers_, &experts, &Layer::experts);
+  if (!may_join() || layer.state.forgets) return false;
+  const Gemm& first = chain.output_projection;
+  chain.experts = experts.cached_bank().bank(0, layer.slots);
+  chain.cache = {layer.state.slot_of_expert, counts_.get(), channel_.on_device(),
+                 request_for(experts, first.tokens, chain.top_k.rule.top_k, first.dtype, context),
+                 HostChannel::kTimeoutSeconds};
+  return true;
+}
+
 Prefetcher::Source ExpertCache::source_of(std::size_t index) const {
   if (index == layers_.size()) return {};
   return {layers_[index].experts, layers_[index].seen_slots};
@@ -182,19 +214,17 @@ void ExpertCache::place(const Layer& layer, const ExpertCall& call, bool hands_o
   const HostExperts& experts = *layer.experts;
   const Routing& routing = call.routing;
   const auto columns = static_cast<int>(experts.on_host().hidden_size());
-  OpContext settings = workspace.rest;
-  settings.stream = nullptr;
-  backend_.run(
-      PlaceExperts{.routing = routing_to(experts.on_device(), 0, routing),
-                   .layer_experts = static_cast<int>(experts.on_host().count()),
-                   .cache = layer.state,
-                   .costs = costs_,
-                   .fetches = workspace.list,
-                   .slots = workspace.pair_slots,
-                   .handoff = hands_off ? channel_.on_device() : Handoff{},
-                   .request = {&experts, routing.tokens, routing.top_k, call.dtype, settings},
-                   .input = {call.x, columns, call.norms.input}},
-      workspace.rest);
+  backend_.run(PlaceExperts{.routing = routing_to(experts.on_device(), 0, routing),
+                            .layer_experts = static_cast<int>(experts.on_host().count()),
+                            .cache = layer.state,
+                            .costs = costs_,
+                            .fetches = workspace.list,
+                            .slots = workspace.pair_slots,
+                            .handoff = hands_off ? channel_.on_device() : Handoff{},
+                            .request = request_for(experts, routing.tokens, routing.top_k,
+                                                   call.dtype, workspace.rest),
+                            .input = {call.x, columns, call.norms.input}},
+               workspace.rest);
   std::byte* slots = layer.state.forgets ? workspace.layer : layer.slots;
   backend_.run(
       FetchExperts{workspace.list, experts.cached_bank().bank(0, slots), experts.mapped_bank(0)},

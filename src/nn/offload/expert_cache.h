@@ -6,7 +6,8 @@
 //     a few tokens    PlaceExperts, FetchExperts into the cache, its experts, AddHostResults
 //     many tokens     ListExperts, FetchExperts into the workspace, the layer as if resident
 //
-// The second way has the bits of a resident layer, so batch invariance always takes it.
+// The second way has the bits of a resident layer, so batch invariance always takes it. While a
+// model seldom misses, its layers may also `join` a chain.
 
 #include <cstddef>
 #include <memory>
@@ -17,6 +18,7 @@
 #include "nn/offload/cost_model.h"
 #include "nn/offload/host_channel.h"
 #include "nn/offload/prefetcher.h"
+#include "ops/gemv_chain.h"
 #include "switchglu/plan.h"
 
 namespace switchglu::nn {
@@ -35,6 +37,13 @@ class ExpertCache {
 
   /// Each layer starts with its first experts in its `slots`.
   ExpertCache(Layers layers, std::span<const int> slots, bool prefetches, const Options& options);
+
+  /// A model calls this ahead of each pass, once the pass before the last has finished. Only the
+  /// counts from before that one decide whether the layers `may_join`, so timing has no part in it.
+  void begin_pass(Stream& stream);
+  [[nodiscard]] bool may_join() const { return watch_.seldom_misses(); }
+  /// Makes a layer's slots the experts of a chain, and returns whether they can be.
+  bool join(GemvChain& chain, const HostExperts& experts, const OpContext& context) const;
 
   /// If a step of all the layers in turn would gain by prefetching, this starts it. A CUDA graph
   /// cannot hold such a step.
@@ -75,6 +84,9 @@ class ExpertCache {
   std::shared_ptr<void> memory_;
   std::shared_ptr<CacheCounts> counts_;
   std::vector<Layer> layers_;
+  HitRateWatch watch_;
+  std::shared_ptr<void> seen_counts_;  ///< on the host, from the starts of the last two passes
+  int passes_ = 0;                     ///< modulo 2
   std::optional<Prefetcher> prefetcher_;
   const HostExperts* staged_ = nullptr;  ///< the layer that the prefetcher has started on
   HostChannel channel_;                  ///< last, since it waits for the device before it goes
