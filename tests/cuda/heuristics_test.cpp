@@ -158,6 +158,7 @@ TEST(GpuCostModel, ABatchStreamsAHeadAndNotARouter) {
     return choose_dense_kernel(gemm, false, kHopper);
   };
   EXPECT_EQ(kernel_for(151'936, 1), DenseKernel::kAsExperts);
+  EXPECT_EQ(kernel_for(151'936, 2), DenseKernel::kStream);
   EXPECT_EQ(kernel_for(151'936, 32), DenseKernel::kStream);
   EXPECT_EQ(kernel_for(151'937, 32), DenseKernel::kSkinny);
   EXPECT_EQ(kernel_for(128, 32), DenseKernel::kSkinny);

@@ -29,6 +29,8 @@ constexpr int kExactFp8TokensPerExpert = 64;
 constexpr int kRoundedFp8TokensPerExpert = 192;
 /// FP8 WGMMAs accumulate with about 14 bits, so their error grows with the length of a sum.
 constexpr int kMaxFp8Columns = 16384;
+/// A matrix with this many N-tiles for each SM is a model's head.
+constexpr int kManyNTiles = 16;
 constexpr int kLineBytes = 128;
 /// The driver keeps this much shared memory for each block.
 constexpr int kReservedBytes = 1 << 10;
@@ -84,6 +86,13 @@ struct Footprint {
 /// once. Down's blocks all fit once those have gone.
 Footprint gemv_footprint(const GemmParams& gemm, int whole_bytes, const Gpu& gpu) {
   constexpr int kHalf = GemvShape::kMaxWarps / 2;
+  if (gemm.routing.ids.data == nullptr && gemm.epilogue != Epilogue::kActivate) {
+    // A head has blocks enough without many splits, and a low-rank projection has too few.
+    const Layout& layout = gemm.layout;
+    if (layout.n_tiles >= kManyNTiles * gpu.sm_count) return {2, 28};
+    if (layout.n_tiles * gemm.routing.tokens <= gpu.sm_count / 4 && layout.k > 4096)
+      return {GemvShape::kMaxWarps, 45};
+  }
   if (gemm.epilogue != Epilogue::kScaleAndSum) return {kHalf, 28};
   const int blocks = ceil_div(gemm.layout.n_tiles * gemm.routing.tokens, gpu.sm_count);
   if (blocks == 1 && whole_bytes <= gpu.shared_bytes / 3) return {kHalf, 34};
@@ -334,7 +343,6 @@ DenseKernel choose_dense_kernel(const Gemm& gemm, bool batch_invariant, const Gp
   // The skinny GEMM reads the tokens again for every few N-tiles, but the grouped GEMMs have too
   // few tiles below this.
   constexpr int kMaxTokens = 96;
-  constexpr int kManyNTiles = 16;  // for each SM
   if (batch_invariant) return kSkinny;
   if (gemm.y_type == gemm.dtype)
     return gemm.tokens > 1 && gemm.tokens <= kMaxTokens ? kSkinny : kAsExperts;
@@ -342,9 +350,7 @@ DenseKernel choose_dense_kernel(const Gemm& gemm, bool batch_invariant, const Gp
   const std::int64_t rows = gemm.weights.spec.rows;
   if (rows % kTileN != 0) return kSkinny;
   if (gemm.tokens == 1) return kAsExperts;
-  return gemm.tokens > kMmaTokens && rows / kTileN >= std::int64_t{kManyNTiles} * gpu.sm_count
-             ? kStream
-             : kSkinny;
+  return rows / kTileN >= std::int64_t{kManyNTiles} * gpu.sm_count ? kStream : kSkinny;
 }
 
 int max_stream_tokens(std::int64_t experts, int top_k, const Gpu& gpu) {
@@ -406,8 +412,9 @@ SkinnyLaunch tile_skinny(const Layout& layout, int tokens, DType dtype, const Gp
                        layout.n_tiles * ceil_div(tokens, kMmaTokens) > gpu.sm_count &&
                        Shape::kWarps * wide_bytes <= gpu.shared_bytes;
   const int n_blocks = ceil_div(layout.n_tiles, Shape::n_tiles(is_wide));
-  // Short M-tiles spread a few tokens over more SMs.
-  const int fewest = ceil_div(tokens, std::max(gpu.sm_count / n_blocks, 1));
+  // Short M-tiles spread a few tokens over more SMs, but part of an MMA costs as much as a whole
+  // one.
+  const int fewest = round_up(ceil_div(tokens, std::max(gpu.sm_count / n_blocks, 1)), kMmaTokens);
   const int tile_tokens = std::clamp(fewest, kMmaTokens, Shape::tile_m(is_wide, element_bytes));
   const Dim3 blocks{n_blocks, ceil_div(tokens, tile_tokens)};
 
