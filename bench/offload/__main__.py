@@ -24,7 +24,7 @@ NEW_TOKENS = 64
 UNIFORM = Sampling(1 + NEW_TOKENS, temperature=100, ignore_eos=True)
 """Random tokens route at random in a seeded model, and llama.cpp's benchmark feeds such tokens."""
 REPEATING = Sampling(1 + 4 * NEW_TOKENS, temperature=0, ignore_eos=True, logit_bias={1: 100})
-"""One token again and again keeps to the same few experts."""
+"""One token again and again, in the prompt too, keeps to the same few experts."""
 
 
 class Engine:
@@ -37,28 +37,30 @@ class Engine:
         self._job, self._random = job, np.random.default_rng(0)
         self._batcher = _core.Batcher(self._model, job.prefill + 64, 1)
 
-    def _rates(self, length: int, sampling: Sampling) -> tuple[float, float]:
-        prompt = self._random.integers(self._model.vocab_size, size=length).tolist()
-        self._batcher.submit(sampling.request(prompt))
+    def _read(self, length: int, sampling: Sampling) -> float:
+        """Returns the rate at which it reads a prompt."""
+        tokens = list(sampling.logit_bias) or self._model.vocab_size
+        self._batcher.submit(sampling.request(self._random.choice(tokens, length).tolist()))
         began = time.perf_counter()
         while not self._batcher.step():
             pass
-        started = time.perf_counter()
+        return length / (time.perf_counter() - began)
+
+    def _decode(self, sampling: Sampling) -> tuple[float, NDArray[np.int64]]:
+        self._read(PROMPT, sampling)
+        began, before = time.perf_counter(), self._pairs()
         while self._batcher.running:
             self._batcher.step()
-        decoding = (sampling.max_tokens - 1) / (time.perf_counter() - started)
-        return length / (started - began), decoding
+        return (sampling.max_tokens - 1) / (time.perf_counter() - began), self._pairs() - before
 
     def decode(self, sampling: Sampling) -> tuple[list[float], str]:
         """Returns each run's rate, and the runs' hit rate in words. A first run warms up."""
-        self._rates(PROMPT, sampling)
-        before = self._pairs()
-        rates = [self._rates(PROMPT, sampling)[1] for _ in range(RUNS)]
-        pairs = self._pairs() - before
-        return rates, f"{pairs[0] / max(pairs.sum(), 1):.0%} hits"
+        rates, each = zip(*[self._decode(sampling) for _ in range(1 + RUNS)][1:], strict=True)
+        pairs = np.sum(each, axis=0)
+        return list(rates), f"{pairs[0] / max(pairs.sum(), 1):.1%} hits"
 
     def prefill(self) -> list[float]:
-        return [self._rates(self._job.prefill, Sampling(1))[0] for _ in range(1 + RUNS)][1:]
+        return [self._read(self._job.prefill, Sampling(1)) for _ in range(1 + RUNS)][1:]
 
     def _pairs(self) -> NDArray[np.int64]:
         cache = self._batcher.expert_cache()
@@ -92,6 +94,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_model(path := Path(folder) / "qwen3-30b-a3b.gguf", arguments.layers, None)
         programs = LlamaCpp(arguments.llama_cpp / BENCH, path, job, RUNS)
+        print(f"The CPU's threads read {_core.read_rate('cpu') / 1e9:.0f} GB/s.")
         print_header(f"Tokens a second on {_core.machine_name(job.device)}", "llama.cpp")
         for percent in arguments.cached:
             compare(programs, Engine(path, job, percent), percent, arguments.layers, job)
