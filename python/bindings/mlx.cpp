@@ -13,6 +13,7 @@
 #include "../switchglu/integrations/mlx_lm/extension.h"
 #include "bindings.h"
 #include "core/common.h"
+#include "core/kernel_sink.h"
 #include "core/refuse.h"
 #include "ops/operands.h"
 #include "switchglu/switch_glu.h"
@@ -56,7 +57,7 @@ class MlxExtension {
   }
 
   /// Makes `y` the lazy result of a call, and returns whether that takes the fused path. Whatever
-  /// the layer would refuse is refused now, since MLX evaluates it inside a stream capture.
+  /// the layer would refuse is refused now, since MLX evaluates it halfway through a CUDA graph.
   [[nodiscard]] bool defer(const SwitchGLU& layer, nb::handle x, nb::handle indices,
                            nb::handle y) const {
     const TensorView input = describe("x", x, layer.device());
@@ -65,11 +66,15 @@ class MlxExtension {
     const Plan plan = plan_call(layer, input, ids, options);
     const MutableTensorView output{nullptr, input.dtype, with_last(ids.shape, layer.hidden_size()),
                                    layer.device()};
-    auto launch = [=, workspace_bytes = plan.workspace_bytes](
-                      const void* x_data, const void* ids_data, void* memory, void* stream) {
+    auto launch = [=, workspace_bytes = plan.workspace_bytes](const void* x_data,
+                                                              const void* ids_data, void* memory,
+                                                              const extension::AddKernel& add) {
+      const KernelSink sink([&](const KernelNode& node) {
+        add(node.function, node.blocks, node.threads, node.shared_bytes, node.argument);
+      });
       void* workspace = aligned(static_cast<std::byte*>(memory) + output.bytes());
       layer.forward(at(x_data, input), at(ids_data, ids), {}, at(memory, output),
-                    {workspace, workspace_bytes, stream}, options);
+                    {workspace, workspace_bytes}, options);
     };
     functions_.defer({place_of(layer.device()), output.bytes() + kAlignment + plan.workspace_bytes,
                       std::move(launch)},

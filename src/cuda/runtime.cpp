@@ -9,6 +9,7 @@
 #include <mutex>
 #include <new>
 
+#include "core/kernel_sink.h"
 #include "switchglu/error.h"
 
 namespace switchglu::cuda {
@@ -108,6 +109,14 @@ void copy(void* to, const void* from, std::size_t bytes) {
 
 void Launcher::launch(const void* kernel, const Grid& grid, const void* arguments,
                       bool is_cooperative) const {
+  if (const KernelSink::Take* take = KernelSink::active()) {
+    const auto as_array = [](Dim3 size) { return std::array{size.x, size.y, size.z}; };
+    cudaFunction_t function = nullptr;
+    check(cudaGetFuncBySymbol(&function, kernel), "finding a kernel");
+    (*take)(
+        {function, as_array(grid.blocks), as_array(grid.threads), grid.shared_bytes, arguments});
+    return;
+  }
   const auto as_dim3 = [](Dim3 size) { return dim3(size.x, size.y, size.z); };
   std::array<cudaLaunchAttribute, 2> attributes{};
   auto& [pdl, together] = attributes;

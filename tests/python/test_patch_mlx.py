@@ -327,7 +327,7 @@ def test_a_gpu_is_declined_where_the_extension_does_not_build(command, reason, m
 def test_the_extension_compiles_for_cuda(tmp_path):
     command = [*extension.compile_command(has_cuda=True), "-o", tmp_path / "extension.so"]
     subprocess.run([*command, "-Xcompiler=-Wall,-Wno-unused,-Werror"], check=True)
-    assert b"CaptureContext" in (tmp_path / "extension.so").read_bytes()
+    assert b"add_kernel_node_raw" in (tmp_path / "extension.so").read_bytes()
 
 
 def test_a_model_without_experts_warns():

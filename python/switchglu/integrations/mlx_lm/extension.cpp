@@ -40,12 +40,6 @@ void* address_of(mx::array array, [[maybe_unused]] Place place) {
   return array.data<void>();
 }
 
-/// MLX does not export its allocator of device memory, so its cheapest operation stands in.
-mx::array lazy_buffer(std::size_t bytes, const mx::Stream& stream) {
-  const std::size_t words = bytes / sizeof(std::uint64_t) + 2;  // One word would be a scalar.
-  return mx::arange(static_cast<double>(words), mx::uint64, stream);
-}
-
 class SwitchGlu : public mx::UnaryPrimitive {
  public:
   SwitchGlu(const mx::Stream& stream, Call call) : UnaryPrimitive(stream), call_(std::move(call)) {}
@@ -56,21 +50,27 @@ class SwitchGlu : public mx::UnaryPrimitive {
     allocate_output(y, &Primitive::eval_cpu);
     mx::cpu::get_command_encoder(stream()).dispatch(call_.launch, address_of(inputs[0], kCpu),
                                                     address_of(inputs[1], kCpu),
-                                                    address_of(y, kCpu), nullptr);
+                                                    address_of(y, kCpu), AddKernel());
   }
 
   void eval_gpu([[maybe_unused]] const Arrays& inputs, [[maybe_unused]] mx::array& y) override {
 #if SWITCHGLU_MLX_CUDA
     allocate_output(y, &Primitive::eval_gpu);
     mx::cu::CommandEncoder& encoder = mx::cu::get_command_encoder(stream());
-    for (const mx::array& input : inputs) encoder.set_input_array(input);
-    encoder.set_output_array(y);
     // MLX drops a primitive once it is encoded, but the weights have to outlive the kernels.
     encoder.add_completed_handler([layer = call_.launch]{});
-    // The launches become one node of MLX's CUDA graph.
-    const auto capture = encoder.capture_context();
+    const auto add = [&](void* function, std::array<int, 3> blocks, std::array<int, 3> threads,
+                         int shared_bytes, const void* argument) {
+      const auto as_dim3 = [](const auto& size) { return dim3(size[0], size[1], size[2]); };
+      // MLX orders its nodes by their arrays, and all of a call's write to y's buffer.
+      for (const mx::array& input : inputs) encoder.set_input_array(input);
+      encoder.set_output_array(y);
+      void* arguments = const_cast<void*>(argument);
+      encoder.add_kernel_node_raw(static_cast<CUfunction>(function), as_dim3(blocks),
+                                  as_dim3(threads), {}, shared_bytes, &arguments);
+    };
     call_.launch(address_of(inputs[0], call_.place), address_of(inputs[1], call_.place),
-                 address_of(y, call_.place), static_cast<cudaStream_t>(encoder.stream()));
+                 address_of(y, call_.place), add);
 #else
     throw std::logic_error("this build of MLX has no CUDA");
 #endif
@@ -87,9 +87,14 @@ class SwitchGlu : public mx::UnaryPrimitive {
   }
 
  private:
-  /// The buffer is no input, since `mx.compile` would then share one between the layers.
+  /// MLX does not export its allocator of device memory, but a concatenation that is given no
+  /// inputs only allocates. The buffer is no input of this primitive, since `mx.compile` would then
+  /// share one between the layers.
   void allocate_output(mx::array& y, void (Primitive::*evaluate)(const Arrays&, Arrays&)) {
-    Arrays buffer{lazy_buffer(call_.bytes, stream())};
+    constexpr int kRowBytes = 256;
+    const mx::array half({static_cast<int>(call_.bytes / 2 / kRowBytes + 1), kRowBytes}, mx::uint8,
+                         nullptr, {});
+    Arrays buffer{mx::concatenate({half, half}, 0, stream())};
     (buffer[0].primitive().*evaluate)({}, buffer);
     const bool is_vector = y.size() <= 1 || std::cmp_equal(y.size(), std::ranges::max(y.shape()));
     y.copy_shared_buffer(buffer[0], y.strides(),
@@ -132,7 +137,9 @@ const void* data(Array array, Place place) { return address_of(array_at(array), 
 
 std::shared_ptr<void> allocate(std::size_t bytes, Place place) {
   const mx::Stream stream = stream_on(place);
-  const auto buffer = std::make_shared<mx::array>(lazy_buffer(bytes, stream));
+  const std::size_t words = bytes / sizeof(std::uint64_t) + 2;  // One word would be a scalar.
+  const auto buffer =
+      std::make_shared<mx::array>(mx::arange(static_cast<double>(words), mx::uint64, stream));
   mx::eval(*buffer);
   mx::synchronize(stream);
   return {buffer, address_of(*buffer, place)};

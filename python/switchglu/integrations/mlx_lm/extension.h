@@ -2,6 +2,7 @@
 
 // The interface between `_core`, which knows no MLX, and extension.cpp, which knows no switchglu.
 
+#include <array>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -22,11 +23,17 @@ struct Layout {
   std::span<const int> shape;
 };
 
+/// Adds a `CUfunction` of one argument to MLX's CUDA graph, after the call's earlier ones.
+using AddKernel =
+    std::function<void(void* function, std::array<int, 3> blocks, std::array<int, 3> threads,
+                       int shared_bytes, const void* argument)>;
+
 /// A call of a layer, which MLX makes when it evaluates the result.
 struct Call {
   Place place = kCpu;
   std::size_t bytes = 0;  ///< of `memory`, which starts with the result
-  std::function<void(const void* x, const void* indices, void* memory, void* stream)> launch;
+  std::function<void(const void* x, const void* indices, void* memory, const AddKernel& add)>
+      launch;
 };
 
 struct Functions {
