@@ -68,7 +68,7 @@ def layer_timer(layer: Any, x: Any, calls: int) -> Timer:
         for routing in routings:
             y = mx.minimum(x, layer(y, routing)[:, 0])
         mx.eval(y)
-        return (time.perf_counter() - began) / calls
+        return time.perf_counter() - began
 
     return timer
 
@@ -93,7 +93,7 @@ def bench_layer(arguments: argparse.Namespace) -> None:
         x = mx.random.normal((tokens, HIDDEN)).astype(dtype)
         mx.eval(x)
         timers = [layer_timer(layer, x, calls) for layer in (stock, patched)]
-        before, after = (1e3 * summary.median for summary in time_in_turns(timers, 3))
+        before, after = (1e3 * summary.median / calls for summary in time_in_turns(timers, 3))
         print(f"| {tokens} | {before:,.3f} | {after:,.3f} | {before / after:.2f} |", flush=True)
 
 

@@ -4,9 +4,11 @@
 //
 //   output projection -> add, norm -> router -> top-k -> experts -> add, norm -> input projections
 //
+// With hyper-connections, each "add, norm" is followed by their two low-rank projections.
 // In decoding each of those is over in about the time that a launch takes, so a GPU runs them in
 // one persistent kernel. `Backend::can_run` says whether a device takes a chain.
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -29,12 +31,30 @@ struct ChainCache {
   SWITCHGLU_INLINE explicit operator bool() const { return slot_of_expert != nullptr; }
 };
 
+/// What a chain of one token needs for hyper-connections. See ops/hyper_connection.h. Its two norms
+/// then have a residual and weights for each stream.
+struct ChainStreams {
+  static constexpr int kCount = 4;  ///< A chain takes no other number of streams.
+
+  struct LowRank {
+    PackedMatrix down = {};  ///< with the injections' logits
+    PackedMatrix up = {};
+  };
+
+  /// They come from the connection before the chain, and go to the one after it. Null for one
+  /// stream.
+  float* injections = nullptr;
+  LowRank before_experts = {}, before_inputs = {};
+};
+
 struct GemvChain {
   static constexpr int kMaxTokens = DeferredNorm::kMaxTokens;
   static constexpr int kMaxInputProjections = 4;
 
   /// Returns the size of the *exchange*, through which a pass's chains hand on their vectors.
-  static constexpr int exchange_bytes(int tokens) { return tokens * (96 << 10); }
+  static constexpr int exchange_bytes(int tokens, bool has_streams) {
+    return std::max(tokens, has_streams ? 2 : 1) * (96 << 10);
+  }
 
   /// It ends in the norm ahead of the router, whose x the chain keeps to itself.
   Gemm output_projection;
@@ -46,6 +66,7 @@ struct GemvChain {
   std::array<Gemm, kMaxInputProjections> input_projections = {};
   int input_count = 0;
   void* y = nullptr;
+  ChainStreams streams = {};
 
   std::byte* exchange = nullptr;  ///< which nothing else writes during the pass
   int number = 0;                 ///< of chains that the pass has run before this one

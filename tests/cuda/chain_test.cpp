@@ -1,5 +1,6 @@
 // How the persistent kernel divides a chain, on made-up cards. This needs no CUDA.
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <span>
@@ -63,6 +64,27 @@ TEST(GpuChain, EveryFormatFitsTheCard) {
       }
     }
   }
+}
+
+TEST(GpuChain, HyperConnectionsRunBetweenTheOtherGemvsOfOneToken) {
+  constexpr int kColumns = ChainStreams::kCount * kQwen.hidden;
+  float injection = 0;
+  const auto with_streams = [&](const Format& format, int tokens) {
+    const ChainStreams::LowRank low_rank{{{format, 1, 256 + ChainStreams::kCount, kColumns}},
+                                         {{format, 1, kColumns, 256}}};
+    GemvChain chain = chain_of(format, kQwen, tokens);
+    chain.streams = {&injection, low_rank, low_rank};
+    return tile_chain(chain, {}, kHopper);
+  };
+  for (const Format& format : test::all_formats()) {
+    SCOPED_TRACE(to_string(format));
+    const auto launch = with_streams(format, 1);
+    if (!launch) FAIL();
+    expect_to_fit(*launch, kHopper);
+    EXPECT_THAT(std::span(launch->params.order, launch->params.gemv_count),
+                testing::ElementsAre(0, 5, 6, 1, 2, 3, 7, 8, 4));
+  }
+  EXPECT_FALSE(with_streams(affine(), 2));
 }
 
 TEST(GpuChain, ItLeavesOtherCallsToSeparateLaunches) {

@@ -34,6 +34,10 @@ SHAPES = {
 
 # A delta-net's input projection then has whole N-tiles.
 WHOLE_TILES = {family: {"linear_num_value_heads": 8} for family in ("qwen3_next", "qwen3_5_moe")}
+QWEN4 = {"model_type": "qwen4_moe", "head_dim": 256, "shared_expert_intermediate_size": 256}
+QWEN4 |= {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 8}
+QWEN4 |= {"ple_layer_ids": [3], "ngram_vocab_size_base": 101, "eos_token_id": 7}
+QWEN4 |= {"partial_rotary_factor": 0.25}
 
 
 @pytest.fixture
@@ -86,6 +90,16 @@ def test_every_format(form, hopper, logits):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_number_of_tokens(shape, hopper, logits):
     assert_like_separate_launches(seeded(hopper, **SHAPES[shape]), logits, TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("form", "hidden_size", "rank"),
+    [(AFFINE, 2048, 320), (AFFINE, 2560, 256), (FLOATS, 256, 48), (("nvfp4", 0, 0), 512, 64)],
+)
+def test_hyper_connections(form, hidden_size, rank, hopper, logits):
+    """Their third layer has n-grams, so the second one's chain ends with its experts."""
+    model = seeded(hopper, form, form, **QWEN4, hidden_size=hidden_size, hc_lowrank=rank)
+    assert_like_separate_launches(model, logits, (1,))
 
 
 def test_the_comparison_sees_one_expert_less(hopper, logits):

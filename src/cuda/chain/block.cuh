@@ -16,7 +16,7 @@ inline constexpr int kSumsBytes = kTileN * sizeof(float);
 /// A block's share of one GEMV.
 struct alignas(16) BlockWork {
   int rank;   ///< in its group
-  int token;  ///< 0 in a dense GEMV
+  int token;  ///< 0 in a dense GEMV, but the stream in `kReduce`
   int tasks;
   int rounds;  ///< each of which is one stage of items
 
@@ -117,10 +117,12 @@ struct Storage {
   Signal has_logits, has_ids;
   BlockWork work[ChainParams::kMaxGemvs];
   union {
-    ConsumerWork consumer_work[ChainParams::kMaxGemvs];
+    ConsumerWork consumer_work[ChainParams::kMaxGemvs];  ///< in their order of running
   };
   ConsumerState consumers[Shape::kConsumerWarps];
   float input_scales[GemvChain::kMaxTokens];  ///< the factors that each token's x lacks
+  float stream_scales[ChainStreams::kCount];  ///< the same for each stream of a hyper-connection
+  float injections[ChainStreams::kCount];
   float one;
   // These are of the block's token.
   union {

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
   if (warp < chain.gemv_count) plan_gemv(chain, warp);
   if (threadIdx.x < Shape::kConsumerWarps) storage.consumers[threadIdx.x] = {};
   if (threadIdx.x == Shape::kConsumerThreads) {
-    storage.one = 1;
+    storage.one = storage.input_scales[0] = 1;
     storage.ids[kMaxTopK] = 0;
     storage.top_k = chain.top_k;
   }

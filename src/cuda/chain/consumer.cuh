@@ -11,12 +11,13 @@
 namespace switchglu::cuda::chain {
 
 /// Works out the block's share of one GEMV. A whole warp calls this.
-__device__ inline void plan_gemv(const ChainParams& chain, int index) {
+__device__ inline void plan_gemv(const ChainParams& chain, int position) {
+  const int index = chain.order[position];
   const ChainGemv& gemv = chain.gemvs[index];
   const BlockWork work = BlockWork::of(gemv);
   if (lane_index() != 0) return;
   storage.work[index] = work;
-  storage.consumer_work[index] = {
+  storage.consumer_work[position] = {
       reinterpret_cast<const uint4*>(gemv.x + work.token * gemv.x_group_stride),
       gemv.x_chunks,
       gemv.config,

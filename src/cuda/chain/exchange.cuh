@@ -69,4 +69,21 @@ __device__ __forceinline__ float gather_sum(const float* terms, int count) {
   return CooperativeWarp::sum(sum);
 }
 
+/// Returns the sum of four floats of the exchange over up to `kMaxParts` parts, which lie `stride`
+/// such chunks apart.
+template <int kMaxParts>
+__device__ __forceinline__ float4 gather_parts(const uint4* first, int stride, int parts) {
+  uint4 terms[kMaxParts];
+#pragma unroll
+  for (int i = 0; i < kMaxParts; ++i) terms[i] = pending_if(i < parts);
+  poll(terms, [&](int i) { return first + i * stride; });
+  float4 sum{};
+#pragma unroll
+  for (const uint4 term : terms) {
+    sum = {sum.x + float_from_bits(term.x), sum.y + float_from_bits(term.y),
+           sum.z + float_from_bits(term.z), sum.w + float_from_bits(term.w)};
+  }
+  return sum;
+}
+
 }  // namespace switchglu::cuda::chain

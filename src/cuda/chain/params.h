@@ -25,7 +25,7 @@ struct ChainShape {
   static constexpr int kStages = 2;
   static constexpr int kMaxRouterParts = 4;
   static constexpr int kMaxExperts = 512;
-  static constexpr int kStaticBytes = 5 << 10;
+  static constexpr int kStaticBytes = 11 << 9;
   static constexpr int kChunkBytes = 16;
 };
 
@@ -34,8 +34,9 @@ struct ChainShape {
 /// A *task* is one N-tile of its result: for all tokens in a dense GEMV, and for one in the
 /// experts'. An *item* is a warp's part of a task, which is a split of one N-tile of weights.
 struct ChainGemv {
-  /// These are also the GEMVs' places in the chain. Further input projections follow.
-  enum Role : std::uint8_t { kOutput, kRouter, kGateUp, kDown, kInput };
+  /// Up to `kInput`, these are also the GEMVs' indices. Further input projections follow, and then
+  /// the projections of any hyper-connections to their low rank and back.
+  enum Role : std::uint8_t { kOutput, kRouter, kGateUp, kDown, kInput, kReduce, kExpand };
 
   Role role = kOutput;
   int config = 0;  ///< see `chain::Configs`
@@ -51,7 +52,8 @@ struct ChainGemv {
   const float* squares = nullptr;  ///< of the norm that x lacks, where this GEMV is its first
   float epsilon = 0;
 
-  // The blocks form a group for each token of the experts, or else one. A group deals its tasks.
+  // The blocks form a group for each token of the experts, for each stream of `kReduce`, or else
+  // one. A group deals its tasks.
   int first_block = 0;
   Divisor groups = {}, group_blocks = {};
   int tasks = 0;
@@ -59,6 +61,8 @@ struct ChainGemv {
   Divisor n_tile_tasks = {};
   int task_k_tiles = 0;
   Divisor task_tokens = {};
+  int group_k_tiles = 0;  ///< from one stream's K-tiles to the next one's, in `kReduce`
+  int part_n_tiles = 0;   ///< from one stream's N-tiles to the next one's, in `kExpand`
 
   int item_k_tiles = 0;
   Divisor splits = {}, task_items = {}, stage_items = {};
@@ -71,10 +75,15 @@ struct ChainGemv {
 };
 
 struct ChainParams {
-  static constexpr int kMaxGemvs = ChainGemv::kInput + GemvChain::kMaxInputProjections;
+  /// With hyper-connections, this leaves room for two input projections.
+  static constexpr int kMaxGemvs = 10;
+  static_assert(kMaxGemvs >= ChainGemv::kInput + GemvChain::kMaxInputProjections);
 
   ChainGemv gemvs[kMaxGemvs];
   int gemv_count = 0;
+  int inputs_end = 0;                  ///< the index after the last input projection
+  std::uint8_t order[kMaxGemvs] = {};  ///< the indices, as the GEMVs run
+  float* injections = nullptr;         ///< see `ChainStreams`
   int tokens = 0;
   TopK top_k;
   Activation activation;
@@ -92,6 +101,7 @@ struct ChainParams {
   bool prefetches_inputs = false;
   bool prefetches_likely_experts = false;
 };
+static_assert(sizeof(ChainParams) <= 4096, "CUDA 12.0 passes no more to a kernel");
 
 struct ChainLaunch {
   ChainParams params;

@@ -15,7 +15,8 @@ class Producer {
 
   __device__ __forceinline__ void run() {
 #pragma unroll 1
-    for (int i = 0; i < chain_.gemv_count; ++i) {
+    for (int position = 0; position < chain_.gemv_count; ++position) {
+      const int i = chain_.order[position];
       const ChainGemv& gemv = chain_.gemvs[i];
       const BlockWork work = storage.work[i];
       Load load = plan(gemv, work, 0);
@@ -46,7 +47,7 @@ class Producer {
     const int index = round * gemv.stage_items.value + lane_;
     const int task = gemv.task_items.quotient(index);
     const int within = gemv.task_items.remainder(index);
-    const int part = gemv.splits.quotient(within);  // gate or up, or down's expert
+    const int part = gemv.splits.quotient(within);  // gate or up, down's expert, or a stream
     const int split = gemv.splits.remainder(within);
     const bool exists = lane_ < gemv.stage_items.value && task < work.tasks;
     const auto [n_tile, variant] = work.task(gemv, task);
@@ -56,7 +57,7 @@ class Producer {
 
     const int place = lane_ % kWarpgroupWarps;
     const int items_left = min(gemv.stage_items.value - lane_, kWarpgroupWarps - place);
-    const int start = first_k_tile * layout.k_tile.bytes;
+    const int start = (work.token * gemv.group_k_tiles + first_k_tile) * layout.k_tile.bytes;
     const int bytes = min(min(items_left * gemv.item_k_tiles, k_tiles_left) * layout.k_tile.bytes,
                           layout.n_tile_bytes - start);
     const int first_sums = task * gemv.task_tokens.value * gemv.task_items.value + within;
@@ -70,9 +71,12 @@ class Producer {
         static_cast<std::uint16_t>(
             ptx::shared_address(is_down ? &storage.down_factors[part] : &storage.one)),
         static_cast<std::uint16_t>(exists ? min(gemv.item_k_tiles, k_tiles_left) : 0)};
-    return {item, gemv.weights[is_down ? 0 : part].tiles + layout.n_tile_start(n_tile) + start,
+    const bool is_gate_up = gemv.role == ChainGemv::kGateUp;
+    return {item,
+            gemv.weights[is_gate_up ? part : 0].tiles +
+                layout.n_tile_start(n_tile + part * gemv.part_n_tiles) + start,
             exists && (place == 0 || split == 0) ? bytes : 0,
-            is_down ? part : (gemv.role == ChainGemv::kGateUp ? variant : kMaxTopK)};
+            is_down ? part : (is_gate_up ? variant : kMaxTopK)};
   }
 
   __device__ __forceinline__ void start(const ChainGemv& gemv, const Load& load) {
@@ -101,7 +105,7 @@ class Producer {
 
   __device__ __forceinline__ void prefetch_input_projections() const {
 #pragma unroll 1
-    for (int i = ChainGemv::kInput; i < chain_.gemv_count; ++i) {
+    for (int i = ChainGemv::kInput; i < chain_.inputs_end; ++i) {
       const ChainGemv& gemv = chain_.gemvs[i];
       const BlockWork work = storage.work[i];
 #pragma unroll 1

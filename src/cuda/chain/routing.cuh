@@ -30,17 +30,8 @@ __device__ __forceinline__ void gather_logits(const ChainGemv& router, int token
   const auto* logits = static_cast<const uint4*>(router.y) + token * parts * chunks;
 #pragma unroll 1
   for (int chunk = rank; chunk < chunks; chunk += Shape::kEpilogueThreads - kWarpSize) {
-    uint4 terms[Shape::kMaxRouterParts];
-#pragma unroll
-    for (int i = 0; i < Shape::kMaxRouterParts; ++i) terms[i] = pending_if(i < parts);
-    poll(terms, [&](int i) { return logits + (i * chunks + chunk); });
-    float4 sum{};
-#pragma unroll
-    for (const uint4 term : terms) {
-      sum = {sum.x + float_from_bits(term.x), sum.y + float_from_bits(term.y),
-             sum.z + float_from_bits(term.z), sum.w + float_from_bits(term.w)};
-    }
-    reinterpret_cast<float4*>(storage.logits)[chunk] = sum;
+    reinterpret_cast<float4*>(storage.logits)[chunk] =
+        gather_parts<Shape::kMaxRouterParts>(logits + chunk, chunks, parts);
   }
 }
 

@@ -13,6 +13,7 @@ using Shape = ChainShape;
 using enum ChainGemv::Role;
 
 constexpr int kWidestKTile = tile_k(8);
+constexpr int kStreams = ChainStreams::kCount;
 constexpr int kLineBytes = 128;
 constexpr int kElementBytes = sizeof(BFloat16);
 
@@ -23,15 +24,19 @@ class ChainBuilder {
       : chain_(chain), gpu_(gpu), exchange_(buffer(chain.number)) {}
 
   std::optional<ChainLaunch> build() {
+    if (next_low_rank_ + (has_streams_ ? 4 : 0) > ChainParams::kMaxGemvs) return std::nullopt;
     params_.tokens = tokens_;
     params_.top_k = chain_.top_k;
     params_.activation = chain_.experts.activation;
     params_.next_buffer = buffer(chain_.number + 1);
     params_.buffer_chunks = buffer_bytes_ / Shape::kChunkBytes;
 
-    const ChainGemv& output = add_output_projection();
-    add_router(output);
-    add_input_projections(add_experts(output));
+    params_.inputs_end = next_low_rank_;
+    params_.injections = chain_.streams.injections;
+
+    const ChainGemv& experts_x = add_output_projection();
+    add_router(experts_x);
+    add_input_projections(add_experts(experts_x));
     if (chain_.cache) add_cache();
     if (!fits_ || std::cmp_greater(exchange_.used(), buffer_bytes_)) return std::nullopt;
     choose_prefetches();
@@ -56,11 +61,15 @@ class ChainBuilder {
                  int n_tile_tasks = 1) {
     const Layout layout(weights.spec);
     const bool is_dense = role != kGateUp && role != kDown;
-    const int groups = is_dense ? 1 : tokens_;
-    const int task_tokens = tokens_ / groups;
+    const int streams = role == kReduce ? kStreams : 1;
+    const int groups = is_dense ? streams : tokens_;
+    const int task_tokens = is_dense ? tokens_ : 1;
     const int rows = role == kDown ? top_k_ : task_tokens;
-    const int stride = stride_of(layout.k, task_tokens);
-    ChainGemv& gemv = params_.gemvs[params_.gemv_count++];
+    const int stride = stride_of(layout.k / streams, task_tokens);
+    int index = role == kInput ? next_input_++ : int{role};
+    if (role == kReduce || role == kExpand) index = next_low_rank_++;
+    params_.order[params_.gemv_count++] = index;
+    ChainGemv& gemv = params_.gemvs[index];
     gemv = {.role = role,
             .layout = layout,
             .weights = {WeightParts(weights)},
@@ -70,9 +79,9 @@ class ChainBuilder {
             .first_block = is_dense ? next_block_ : 0,
             .groups = Divisor(groups),
             .group_blocks = Divisor(gpu_.sm_count / groups),
-            .tasks = layout.n_tiles * n_tile_tasks,
+            .tasks = layout.n_tiles * n_tile_tasks / (role == kExpand ? kStreams : 1),
             .n_tile_tasks = Divisor(n_tile_tasks),
-            .task_k_tiles = layout.k_tiles / (role == kRouter ? n_tile_tasks : 1),
+            .task_k_tiles = layout.k_tiles / (role == kRouter ? n_tile_tasks : streams),
             .task_tokens = Divisor(task_tokens),
             .y_stride = layout.n,
             .format = weights.spec.format};
@@ -80,7 +89,7 @@ class ChainBuilder {
       gemv.x = static_cast<const std::byte*>(source->y);
       gemv.x_group_stride = source->n_tile_tasks.value * source->y_stride * kElementBytes;
     }
-    if (source != nullptr && is_dense) {
+    if (source != nullptr && (role == kRouter || role == kInput)) {
       gemv.squares = source->norm.squares;
       gemv.epsilon = source->norm.epsilon;
     }
@@ -105,12 +114,36 @@ class ChainBuilder {
     fits_ &= gemv.layout.n_tiles * sizeof(float) % Shape::kChunkBytes == 0;
   }
 
+  /// Has a GEMV end in a hyper-connection, and returns the GEMV that writes the next part's x.
+  const ChainGemv& end_in_streams(ChainGemv& gemv, const DeferredNorm& norm,
+                                  const ChainStreams::LowRank& weights) {
+    hand_on(gemv, kStreams, 1);
+    gemv.norm = norm;
+    gemv.norm.squares = exchange_.take<float>(std::int64_t{kStreams} * gemv.layout.n_tiles);
+
+    ChainGemv& reduce = add(kReduce, weights.down, &gemv);
+    reduce.group_k_tiles = reduce.task_k_tiles;
+    reduce.y_stride = reduce.layout.padded_n();
+    reduce.y = exchange_.take<float>(std::int64_t{kStreams} * reduce.y_stride);
+
+    // The epilogue writes its x, and mixes the streams that `gemv` has handed on.
+    ChainGemv& expand = add(kExpand, weights.up, &gemv);
+    expand.x_chunks = 0;
+    expand.part_n_tiles = expand.tasks;
+    expand.y = exchange_.take<BFloat16>(norm.columns);
+    fits_ &= tokens_ == 1 && norm.columns % kWidestKTile == 0 && !weights.down.spec.has_bias &&
+             !weights.up.spec.has_bias && reduce.layout.n == expand.layout.k + kStreams;
+    return expand;
+  }
+
+  /// Returns the GEMV that writes the experts' x.
   const ChainGemv& add_output_projection() {
     const Gemm& gemm = chain_.output_projection;
     ChainGemv& gemv = add(kOutput, gemm.weights, nullptr);
     gemv.x = static_cast<const std::byte*>(gemm.x);
     gemv.x_chunks = 0;
     fits_ &= is_aligned(gemm.x, Shape::kChunkBytes);
+    if (has_streams_) return end_in_streams(gemv, gemm.norms.output, chain_.streams.before_experts);
     end_in_norm(gemv, gemm.norms.output, gemm.norms.output.residual);
     // Other blocks add down's result to it.
     if (chain_.input_count > 0)
@@ -119,18 +152,19 @@ class ChainBuilder {
   }
 
   /// A router has few N-tiles, so blocks take parts of them, and the selection adds those.
-  void add_router(const ChainGemv& output) {
+  void add_router(const ChainGemv& source) {
     int parts = Shape::kMaxRouterParts;
     while (Layout(chain_.router.spec).k_tiles % parts != 0) --parts;
-    ChainGemv& gemv = add(kRouter, chain_.router, &output, parts);
+    ChainGemv& gemv = add(kRouter, chain_.router, &source, parts);
     gemv.y_stride = gemv.layout.padded_n();
     gemv.y = exchange_.take<float>(std::int64_t{tokens_} * parts * gemv.y_stride);
     fits_ &= chain_.top_k.experts <= Shape::kMaxExperts;
   }
 
-  const ChainGemv& add_experts(const ChainGemv& output) {
+  /// Returns the GEMV that writes the x of any input projections.
+  const ChainGemv& add_experts(const ChainGemv& source) {
     const ExpertBank& bank = chain_.experts;
-    ChainGemv& gate_up = add(kGateUp, bank.gate, &output, top_k_);
+    ChainGemv& gate_up = add(kGateUp, bank.gate, &source, top_k_);
     gate_up.weights[1] = WeightParts(bank.up);
     if (tokens_ == 1) gate_up.x_chunks = 0;
     hand_on(gate_up, tokens_ * top_k_, 1);
@@ -138,14 +172,16 @@ class ChainBuilder {
 
     ChainGemv& down = add(kDown, bank.down, &gate_up);
     down.y = chain_.y;
-    if (chain_.input_count > 0)
-      end_in_norm(down, chain_.input_projections.front().norms.input, output.norm.residual);
+    if (chain_.input_count == 0) return down;
+    const DeferredNorm& norm = chain_.input_projections.front().norms.input;
+    if (has_streams_) return end_in_streams(down, norm, chain_.streams.before_inputs);
+    end_in_norm(down, norm, source.norm.residual);
     return down;
   }
 
-  void add_input_projections(const ChainGemv& down) {
+  void add_input_projections(const ChainGemv& source) {
     for (const Gemm& gemm : std::span(chain_.input_projections).first(chain_.input_count)) {
-      ChainGemv& gemv = add(kInput, gemm.weights, &down);
+      ChainGemv& gemv = add(kInput, gemm.weights, &source);
       gemv.y = gemm.y;
       fits_ &= gemv.layout.n % kTileN == 0 && is_aligned(gemm.y, 2 * kElementBytes);
       if (!gemm.shares_input) continue;
@@ -165,6 +201,7 @@ class ChainBuilder {
   int divide_tasks(ChainGemv& gemv) const {
     int task_n_tiles = gemv.role == kGateUp ? 2 : 1;
     if (gemv.role == kDown) task_n_tiles = top_k_;
+    if (gemv.role == kExpand) task_n_tiles = kStreams;
     const int n_tiles = ceil_div(gemv.tasks, gemv.group_blocks.value) * task_n_tiles;
     const int stage_k_tiles = params_.stage_bytes / gemv.layout.k_tile.bytes;
     const auto block_items = [&](int size) { return n_tiles * ceil_div(gemv.task_k_tiles, size); };
@@ -198,7 +235,7 @@ class ChainBuilder {
   void choose_prefetches() {
     constexpr std::int64_t kMaxInputBytes = 16 << 20;
     std::int64_t input_bytes = 0;
-    for (const ChainGemv& gemv : gemvs().subspan(kInput))
+    for (const ChainGemv& gemv : gemvs().subspan(kInput, chain_.input_count))
       input_bytes += gemv.layout.n_tile_start(gemv.layout.n_tiles);
     params_.prefetches_inputs = tokens_ == 1 && input_bytes <= kMaxInputBytes;
     params_.prefetches_likely_experts =
@@ -230,11 +267,14 @@ class ChainBuilder {
   const Gpu& gpu_;
   const int tokens_ = chain_.output_projection.tokens;
   const int top_k_ = chain_.top_k.rule.top_k + chain_.top_k.shared.count;
-  const int buffer_bytes_ = GemvChain::exchange_bytes(tokens_) / 2;
+  const bool has_streams_ = chain_.streams.injections != nullptr;
+  const int buffer_bytes_ = GemvChain::exchange_bytes(tokens_, has_streams_) / 2;
   Arena exchange_;
   ChainParams params_;
   bool fits_ = true;
   int next_block_ = 0;
+  int next_input_ = kInput;
+  int next_low_rank_ = kInput + chain_.input_count;
 };
 
 /// A chain dequantizes an expert once for each of its tokens. Returns whether that would take

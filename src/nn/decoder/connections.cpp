@@ -185,6 +185,17 @@ void HyperConnection::forward(const Forward& pass, const Residual& residual,
   rest.run(MixStreams{streams, pass.dtype, workspace.normed, workspace.gates, residual.x});
 }
 
+DeferredNorm HyperConnection::join(ChainStreams::LowRank& low_rank,
+                                   const Residual& residual) const {
+  const Linear down = weights_.linear(hyper::kDown);
+  if (streams_ != ChainStreams::kCount || down.gemm_count() > 1) return {};
+  low_rank = {down.first(), weights_.linear(hyper::kUp).first()};
+  return {.residual = residual.values,
+          .columns = columns_,
+          .weights = weights_.array(0),
+          .epsilon = epsilon_};
+}
+
 Connection make_connection(const Loader& loader, int number, Device device) {
   switch (loader.spec().residual) {
     case ModelSpec::Residual::kSandwich: return Sandwich(loader, number, device);

@@ -10,6 +10,7 @@
 
 #include "nn/decoder/loader.h"
 #include "nn/decoder/part_weights.h"
+#include "ops/gemv_chain.h"
 #include "ops/hyper_connection.h"
 
 namespace switchglu::nn {
@@ -57,6 +58,9 @@ class HyperConnection {
 
   [[nodiscard]] std::size_t workspace_bytes(const Forward& pass) const;
   void forward(const Forward& pass, const Residual& residual, const int* rows) const;
+  /// Gives a chain the two projections, and returns the norm before them, or none if no chain can
+  /// take this connection.
+  [[nodiscard]] DeferredNorm join(ChainStreams::LowRank& low_rank, const Residual& residual) const;
   [[nodiscard]] const PartWeights& weights() const { return weights_; }
 
  private:

@@ -34,8 +34,8 @@ struct Decoder::Workspace {
     if (spec.low_rank > 0) residual.injections = arena.take<float>(streams);
     residual.squares =
         arena.take<float>(DeferredNorm::kMaxTokens * spec.hidden_size / DeferredNorm::kRunColumns);
-    residual.exchange = arena.take<std::byte>(
-        GemvChain::exchange_bytes(std::min(pass.batch.tokens, GemvChain::kMaxTokens)));
+    residual.exchange = arena.take<std::byte>(GemvChain::exchange_bytes(
+        std::min(pass.batch.tokens, GemvChain::kMaxTokens), spec.low_rank > 0));
     for (void** array : {&residual.x, &residual.y})
       *array = pass.take_rows(arena, spec.hidden_size);
     if (spec.residual != ModelSpec::Residual::kSandwich) return;
@@ -188,7 +188,7 @@ std::pair<Plan, CallShape> Decoder::explain(int index, std::int64_t tokens, cons
   pass.expert_cache = cache;
   auto [plan, shape] = layers_[index].feed_forward.explain(pass, tokens);
   float stand_in = 0;  // A norm without a residual would be no norm.
-  if (chain_of(pass, index, {.values = &stand_in})) {
+  if (chain_of(pass, index, {.values = &stand_in, .injections = &stand_in})) {
     plan.kernel = "persistent";
     plan.reason = "so few tokens take one kernel from a mixer's core to the next one's";
   }
@@ -218,10 +218,15 @@ std::size_t Decoder::workspace_bytes(const Forward& pass) const {
   return Workspace(spec_, pass).arena.used() + bytes;
 }
 
-/// The connection to the head picks its rows, so it always has a launch of its own.
+/// The connection to the head picks its rows, and n-grams come between a part and its connection.
+const Connection* Decoder::fusable(int number) const {
+  const bool is_apart =
+      number >= 2 * std::ssize(layers_) || (number % 2 == 0 && layers_[number / 2].ngrams);
+  return is_apart ? nullptr : &connections_[number];
+}
+
 DeferredNorm Decoder::as_deferred(int number, const Residual& residual) const {
-  if (number >= 2 * std::ssize(layers_) || layers_[number / 2].ngrams) return {};
-  const auto* norm = std::get_if<PreNorm>(&connections_[number]);
+  const auto* norm = std::get_if<PreNorm>(fusable(number));
   return norm == nullptr ? DeferredNorm{} : norm->deferred(residual);
 }
 
@@ -237,16 +242,24 @@ std::optional<GemvChain> Decoder::chain_of(const Forward& pass, int index,
                                            const Residual& residual) const {
   if (pass.batch.tokens > GemvChain::kMaxTokens || pass.context.options.profile)
     return std::nullopt;
-  const DeferredNorm norm = as_deferred(2 * index + 1, residual);
+  ChainStreams streams;
+  if (spec_.low_rank > 0) streams.injections = residual.injections;
+  const auto join = [&](int number, ChainStreams::LowRank& low_rank) {
+    const auto* hyper = std::get_if<HyperConnection>(fusable(number));
+    return hyper != nullptr ? hyper->join(low_rank, residual) : as_deferred(number, residual);
+  };
+  const DeferredNorm norm = join(2 * index + 1, streams.before_experts);
+  const DeferredNorm next_norm = join(2 * index + 2, streams.before_inputs);
   const Projections own(layers_[index].mixer_weights(), pass);
   GemvChain chain{
       .output_projection = own.output.gemm(pass, 0, own.mixed, nullptr, {.output = norm}),
       .y = residual.y,
+      .streams = streams,
       .exchange = residual.exchange,
       .number = residual.chains};
   if (!norm || !layers_[index].feed_forward.join(chain, pass)) return std::nullopt;
 
-  if (const DeferredNorm next_norm = as_deferred(2 * index + 2, residual)) {
+  if (next_norm) {
     const Projections next(layers_[index + 1].mixer_weights(), pass);
     chain.input_count = next.input.gemm_count();
     if (chain.input_count > GemvChain::kMaxInputProjections) return std::nullopt;

@@ -90,6 +90,8 @@ class Decoder {
   void load_embedding_and_head(const Loader& loader);
   void load_layers(const Loader& loader, bool offloads,
                    const decltype(ModelOptions::progress)& progress);
+  /// Returns a connection if the parts around it could take it over, and otherwise null.
+  [[nodiscard]] const Connection* fusable(int number) const;
   /// Runs a connection, unless the last part has begun it as a `DeferredNorm`.
   void connect(const Forward& pass, int number, Residual& residual,
                const int* rows = nullptr) const;
