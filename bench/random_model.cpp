@@ -78,7 +78,9 @@ class RandomWeights {
     if (tensor.name == "layer_scalar") {
       add_values(name, {1});
     } else if (tensor.kind == TensorSpec::Kind::kMatrix) {
-      add_matrix(name, formats_.others, {tensor.rows, tensor.columns, tensor.needs_bias});
+      // With less, a hyper-connection's gates and injections would hardly differ from constants.
+      const float gain = name.find("_hyper_connection.") != std::string::npos ? 4 : 1;
+      add_matrix(name, formats_.others, {tensor.rows, tensor.columns, tensor.needs_bias}, gain);
     } else {
       const Shape shape = tensor.kind == TensorSpec::Kind::kTaps
                               ? Shape{tensor.rows, 1, tensor.columns}

@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 #include <new>
+#include <stdexcept>
 
 #include "core/kernel_sink.h"
 #include "switchglu/error.h"
@@ -110,6 +111,8 @@ void copy(void* to, const void* from, std::size_t bytes) {
 void Launcher::launch(const void* kernel, const Grid& grid, const void* arguments,
                       bool is_cooperative) const {
   if (const KernelSink::Take* take = KernelSink::active()) {
+    if (is_cooperative || grid.cluster_blocks > 1)
+      throw std::logic_error("a kernel sink takes only plain launches");
     const auto as_array = [](Dim3 size) { return std::array{size.x, size.y, size.z}; };
     cudaFunction_t function = nullptr;
     check(cudaGetFuncBySymbol(&function, kernel), "finding a kernel");

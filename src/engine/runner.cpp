@@ -292,8 +292,8 @@ Step ModelRunner::upload(const nn::Decoder& decoder, std::span<const Chunk> chun
 void ModelRunner::run_ahead(std::span<const Chunk> chunks) {
   Step step = upload(decoder_, chunks, 1);
   step.batch.ids = static_cast<int*>(sampled_.get());
-  has_sampled_->record(stream_->handle());
   if (expert_cache_) expert_cache_->begin_pass(*stream_);
+  has_sampled_->record(stream_->handle());
   // No other step of the model replays a graph without samples.
   Stream::Work& replay = graphs_[{step.batch.short_tiles, step.batch.tokens, 0, false, false, false,
                                   false, may_chain_cache()}];

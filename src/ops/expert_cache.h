@@ -24,7 +24,7 @@ struct MissCosts {
   }
 };
 
-/// Of the pairs in the calls that went through `PlaceExperts`.
+/// Of the pairs in the calls that went through `PlaceExperts` or a `GemvChain`.
 struct CacheCounts {
   std::uint64_t hits, fetched, on_host;
 };

@@ -114,7 +114,7 @@ def describe_hits(batcher: _core.Batcher) -> list[str]:
     cache = batcher.expert_cache()
     if cache is None or not (pairs := cache.hits + cache.fetched + cache.on_cpu):
         return []
-    shares = {"cached": cache.hits, "fetched": cache.fetched, "on the CPU": cache.on_cpu}
+    shares = {"hits": cache.hits, "fetched": cache.fetched, "on the CPU": cache.on_cpu}
     return ["experts: " + ", ".join(f"{n / pairs:.0%} {where}" for where, n in shares.items())]
 
 

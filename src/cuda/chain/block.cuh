@@ -16,7 +16,7 @@ inline constexpr int kSumsBytes = kTileN * sizeof(float);
 /// A block's share of one GEMV.
 struct alignas(16) BlockWork {
   int rank;   ///< in its group
-  int token;  ///< 0 in a dense GEMV, but the stream in `kReduce`
+  int group;  ///< which is the experts' token, or the stream in `kReduce`
   int tasks;
   int rounds;  ///< each of which is one stage of items
 
@@ -137,7 +137,8 @@ struct Storage {
   std::int16_t missed[kMaxTopK];  ///< each rank's expert if the CPU computes it, or `kNoId`
   int misses;
 };
-static_assert(sizeof(Storage) <= Shape::kStaticBytes);
+static_assert(sizeof(Storage) + Shape::kChunkBytes <= Shape::kStaticBytes,
+              "`Polling` has a word too");
 
 __shared__ Storage storage;
 extern __shared__ __align__(128) std::byte dynamic_storage[];

@@ -18,7 +18,7 @@ __device__ inline void plan_gemv(const ChainParams& chain, int position) {
   if (lane_index() != 0) return;
   storage.work[index] = work;
   storage.consumer_work[position] = {
-      reinterpret_cast<const uint4*>(gemv.x + work.token * gemv.x_group_stride),
+      reinterpret_cast<const uint4*>(gemv.x + work.group * gemv.x_group_stride),
       gemv.x_chunks,
       gemv.config,
       work.rounds,

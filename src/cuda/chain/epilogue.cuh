@@ -24,8 +24,7 @@ __device__ inline void find_scales(float* scales, const float* squares, int rows
   }
 }
 
-/// `phase` has the parity of the GEMV's place in the order of running. A hyper-connection adds two
-/// GEMVs to that, so the index will do for all others.
+/// `phase` has the parity of the GEMV's position in the order of running.
 template <class Result>
 __device__ __forceinline__ void finish_gemv(const ChainParams& chain, int index, int phase) {
   const unsigned rank = epilogue_rank();
@@ -47,6 +46,7 @@ __device__ __forceinline__ void finish_gemv(const ChainParams& chain, int index,
   for (int first = kAtOnce; first < results; first += kAtOnce) result(first).finish();
 }
 
+/// A hyper-connection adds two GEMVs, so every other GEMV's position has the parity of its index.
 template <class Result>
 __device__ __forceinline__ void finish_gemv(const ChainParams& chain, int index) {
   finish_gemv<Result>(chain, index, index);
@@ -60,7 +60,8 @@ __device__ __forceinline__ void finish_connection(const ChainParams& chain) {
     storage.injections[stream] = chain.injections[stream];
   finish_gemv<InjectedResult>(chain, kIndex);
 
-  const int reduce = chain.inputs_end + (kIndex == ChainGemv::kOutput ? 0 : 2);
+  const int reduce =
+      chain.order[kIndex == ChainGemv::kOutput ? kIndex + 1 : kIndex + 3];  // It runs next.
   const DeferredNorm& norm = chain.gemvs[kIndex].norm;
   storage.has_input.arrive();
   find_scales(storage.stream_scales, norm.squares, kStreams, norm.columns, norm.epsilon);

@@ -57,7 +57,7 @@ class Producer {
 
     const int place = lane_ % kWarpgroupWarps;
     const int items_left = min(gemv.stage_items.value - lane_, kWarpgroupWarps - place);
-    const int start = (work.token * gemv.group_k_tiles + first_k_tile) * layout.k_tile.bytes;
+    const int start = (work.group * gemv.group_k_tiles + first_k_tile) * layout.k_tile.bytes;
     const int bytes = min(min(items_left * gemv.item_k_tiles, k_tiles_left) * layout.k_tile.bytes,
                           layout.n_tile_bytes - start);
     const int first_sums = task * gemv.task_tokens.value * gemv.task_items.value + within;

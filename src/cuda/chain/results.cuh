@@ -19,7 +19,7 @@ struct ResultPlace {
                          int index, int pair)
       : exists(index < work.tasks * gemv.task_tokens.value) {
     const BlockWork::Task task = work.task(gemv, gemv.task_tokens.quotient(index));
-    token = work.token + gemv.task_tokens.remainder(index);
+    token = work.group + gemv.task_tokens.remainder(index);
     variant = task.variant;
     column = task.n_tile * kTileN + 2 * pair;
     at = (token * gemv.n_tile_tasks.value + variant) * gemv.y_stride + column;

@@ -59,7 +59,7 @@ __device__ __forceinline__ void prefetch_likely_expert(const ChainParams& chain,
 /// The last warp selects. `rank` is among the epilogue's threads.
 __device__ __forceinline__ void route(const ChainParams& chain, int rank) {
   if (rank < Shape::kEpilogueThreads - kWarpSize) {
-    gather_logits(chain.gemvs[ChainGemv::kRouter], storage.work[ChainGemv::kGateUp].token, rank);
+    gather_logits(chain.gemvs[ChainGemv::kRouter], storage.work[ChainGemv::kGateUp].group, rank);
     prefetch_likely_expert(chain, rank / kWarpSize);
     return storage.has_ids.wait();
   }

@@ -70,6 +70,8 @@ class InjectedResult {
 /// among the epilogue's threads.
 __device__ __forceinline__ void activate_low_rank(const ChainParams& chain, const ChainGemv& reduce,
                                                   const ChainGemv& expand, int rank) {
+  // A thread takes four columns. The four from `low_rank` on are the injections' logits.
+  static_assert(kStreams == 4);
   const int low_rank = expand.layout.k;
   const int x_columns = expand.x_stride / sizeof(X);
 #pragma unroll 1

@@ -89,7 +89,8 @@ Footprint gemv_footprint(const GemmParams& gemm, int whole_bytes, const Gpu& gpu
   if (gemm.routing.ids.data == nullptr && gemm.epilogue != Epilogue::kActivate) {
     // A head has blocks enough without many splits, and a low-rank projection has too few.
     const Layout& layout = gemm.layout;
-    if (layout.n_tiles >= kManyNTiles * gpu.sm_count) return {2, 28};
+    if (gemm.epilogue == Epilogue::kStoreFloat32 && layout.n_tiles >= kManyNTiles * gpu.sm_count)
+      return {2, 28};
     if (layout.n_tiles * gemm.routing.tokens <= gpu.sm_count / 4 && layout.k > 4096)
       return {GemvShape::kMaxWarps, 45};
   }

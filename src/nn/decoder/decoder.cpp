@@ -261,10 +261,14 @@ std::optional<GemvChain> Decoder::chain_of(const Forward& pass, int index,
 
   if (next_norm) {
     const Projections next(layers_[index + 1].mixer_weights(), pass);
-    chain.input_count = next.input.gemm_count();
-    if (chain.input_count > GemvChain::kMaxInputProjections) return std::nullopt;
-    for (int i = 0; i < chain.input_count; ++i)
-      chain.input_projections[i] = next.input.gemm(pass, i, nullptr, next.projected, {next_norm});
+    GemvChain longer = chain;
+    longer.input_count = next.input.gemm_count();
+    if (longer.input_count <= GemvChain::kMaxInputProjections) {
+      for (int i = 0; i < longer.input_count; ++i)
+        longer.input_projections[i] =
+            next.input.gemm(pass, i, nullptr, next.projected, {next_norm});
+      if (pass.backend.can_run(longer, pass.context)) return longer;
+    }
   }
   return pass.backend.can_run(chain, pass.context) ? std::optional(chain) : std::nullopt;
 }

@@ -149,7 +149,9 @@ void ExpertCache::begin_pass(Stream& stream) {
     seen_counts_ = stream.allocate_pinned(2 * sizeof(CacheCounts));
     std::uninitialized_value_construct_n(static_cast<CacheCounts*>(seen_counts_.get()), 2);
   }
-  CacheCounts& seen = static_cast<CacheCounts*>(seen_counts_.get())[passes_ ^= 1];
+  // The pass before the last one has asked for this copy.
+  passes_ = (passes_ + 1) % 2;
+  CacheCounts& seen = static_cast<CacheCounts*>(seen_counts_.get())[passes_];
   watch_.update(seen);
   stream.copy(&seen, counts_.get(), sizeof seen);
 }

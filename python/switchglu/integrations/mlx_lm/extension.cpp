@@ -87,9 +87,9 @@ class SwitchGlu : public mx::UnaryPrimitive {
   }
 
  private:
-  /// MLX does not export its allocator of device memory, but a concatenation that is given no
-  /// inputs only allocates. The buffer is no input of this primitive, since `mx.compile` would then
-  /// share one between the layers.
+  /// MLX does not export its allocator of device memory. A concatenation that is given no inputs
+  /// allocates, and adds only an empty node to the graph. The buffer is no input of this primitive,
+  /// since `mx.compile` would then share one between the layers.
   void allocate_output(mx::array& y, void (Primitive::*evaluate)(const Arrays&, Arrays&)) {
     constexpr int kRowBytes = 256;
     const mx::array half({static_cast<int>(call_.bytes / 2 / kRowBytes + 1), kRowBytes}, mx::uint8,
