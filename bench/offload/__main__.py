@@ -95,14 +95,14 @@ def main() -> None:
         write_model(path := Path(folder) / "qwen3-30b-a3b.gguf", arguments.layers, None)
         programs = LlamaCpp(arguments.llama_cpp / BENCH, path, job, RUNS)
         print(f"The CPU's threads read {_core.read_rate('cpu') / 1e9:.0f} GB/s.")
-        print_header(f"Tokens a second on {_core.machine_name(job.device)}", "llama.cpp")
-        for percent in arguments.cached:
-            compare(programs, Engine(path, job, percent), percent, arguments.layers, job)
-
         resident = Engine(path, job, None).decode(REPEATING)[0]
         rates, hits = Engine(path, job, 95).decode(REPEATING)
         print_header("Tokens a second", "A model that fits")
         print_row(f"Decoding, 95% cached, {hits}", resident, rates, ",.1f")
+
+        print_header(f"Tokens a second on {_core.machine_name(job.device)}", "llama.cpp")
+        for percent in arguments.cached:
+            compare(programs, Engine(path, job, percent), percent, arguments.layers, job)
 
 
 if __name__ == "__main__":

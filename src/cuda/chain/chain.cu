@@ -24,6 +24,8 @@ namespace chain {
 namespace {
 
 /// It takes half of an SM's registers, and leaves the rest to a block of the mixer.
+/// Hyper-connections have a kernel of their own, since their code slows a chain that jumps over it.
+template <bool kHasStreams>
 __global__ void __launch_bounds__(Shape::kThreads, 2)
     chain_kernel(const __grid_constant__ ChainParams chain) {
   const int warp = warp_index();
@@ -46,7 +48,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 2)
   if (warp < Shape::kConsumerWarps) {
     consume(chain);
   } else if (warp < Shape::kConsumerWarps + Shape::kEpilogueWarps) {
-    finish_gemvs(chain);
+    finish_gemvs<kHasStreams>(chain);
   } else {
     Producer(chain).run();
   }
@@ -62,11 +64,14 @@ void launch(const GemvChain& op, const OpContext& context, const Gpu& gpu) {
   const Launcher launcher{gpu, context.stream};
   if (op.number == 0)
     launch_for_each(launcher, params.buffer_chunks, chain::MarkPending{op.exchange});
-  launcher.cooperative(chain::chain_kernel, grid, params);
+  launcher.cooperative(
+      params.injections != nullptr ? chain::chain_kernel<true> : chain::chain_kernel<false>, grid,
+      params);
 }
 
 void prepare_chain(const Gpu& gpu) {
-  prepare(chain::chain_kernel, gpu);
+  prepare(chain::chain_kernel<false>, gpu);
+  prepare(chain::chain_kernel<true>, gpu);
   prepare(for_each_kernel<chain::MarkPending>, gpu);
 }
 

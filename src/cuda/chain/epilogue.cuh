@@ -52,10 +52,9 @@ __device__ __forceinline__ void finish_gemv(const ChainParams& chain, int index)
   finish_gemv<Result>(chain, index, index);
 }
 
-/// Finishes the output projection or down, and the connection that follows it.
+/// Finishes the output projection or down, and the hyper-connection that follows it.
 template <int kIndex>
-__device__ __forceinline__ void finish_connection(const ChainParams& chain) {
-  if (chain.injections == nullptr) return finish_gemv<NormResult>(chain, kIndex);
+__device__ __forceinline__ void finish_in_streams(const ChainParams& chain) {
   if (const unsigned stream = epilogue_rank(); kIndex == ChainGemv::kOutput && stream < kStreams)
     storage.injections[stream] = chain.injections[stream];
   finish_gemv<InjectedResult>(chain, kIndex);
@@ -72,12 +71,22 @@ __device__ __forceinline__ void finish_connection(const ChainParams& chain) {
   finish_gemv<MixedResult>(chain, reduce + 1, kIndex + 2);
 }
 
+template <bool kHasStreams, int kIndex>
+__device__ __forceinline__ void finish_connection(const ChainParams& chain) {
+  if constexpr (kHasStreams) {
+    finish_in_streams<kIndex>(chain);
+  } else {
+    finish_gemv<NormResult>(chain, kIndex);
+  }
+}
+
+template <bool kHasStreams>
 __device__ __forceinline__ void finish_gemvs(const ChainParams& chain) {
   const int rank = threadIdx.x - Shape::kConsumerThreads;
   if (chain.cache) load_slot_map(chain, rank);
   ptx::pdl_wait();
   storage.has_input.arrive();
-  finish_connection<ChainGemv::kOutput>(chain);
+  finish_connection<kHasStreams, ChainGemv::kOutput>(chain);
   storage.has_input.arrive();
   finish_gemv<StoredResult<float>>(chain, ChainGemv::kRouter);
   storage.has_input.arrive();
@@ -86,7 +95,7 @@ __device__ __forceinline__ void finish_gemvs(const ChainParams& chain) {
   const bool has_norm = chain.inputs_end > ChainGemv::kInput;
   if (has_norm) {
     storage.has_input.arrive();
-    finish_connection<ChainGemv::kDown>(chain);
+    finish_connection<kHasStreams, ChainGemv::kDown>(chain);
   }
 #pragma unroll 1
   for (int i = has_norm ? ChainGemv::kInput : ChainGemv::kDown; i < chain.inputs_end; ++i) {
