@@ -277,7 +277,7 @@ class Batcher::State {
 
   /// Waits for any pass that has run ahead of sequences that have ended since. Its failure harms
   /// only the prefixes that they have left.
-  void come_to_rest(std::unique_lock<std::mutex>& lock) {
+  void drain(std::unique_lock<std::mutex>& lock) {
     lock.unlock();
     const bool has_succeeded = runner.drain();
     lock.lock();
@@ -356,7 +356,7 @@ std::vector<Batcher::Output> Batcher::step() {
   std::unique_lock lock(state_->mutex);
   const engine::StepPlan plan = state_->scheduler.schedule();
   if (plan.chunks.empty()) {
-    state_->come_to_rest(lock);
+    state_->drain(lock);
     return {};
   }
   lock.unlock();
@@ -383,9 +383,9 @@ std::vector<Batcher::Output> Batcher::step() {
   }
   state_->failure ? state_->scheduler.restart() : state_->scheduler.retire();
   if (state_->scheduler.waiting() == 0) state_->failure = nullptr;  // It has harmed no sequence.
-  // There may be no further step, and the CPU's experts would then be on call for ever.
+  // There may be no further step, and the CPU's thread would then poll the mailbox for ever.
   if (!plan.ahead.empty() && state_->scheduler.running() == 0 && state_->model->offloads())
-    state_->come_to_rest(lock);
+    state_->drain(lock);
   return outputs;
 }
 

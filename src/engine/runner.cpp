@@ -295,8 +295,9 @@ void ModelRunner::run_ahead(std::span<const Chunk> chunks) {
   if (expert_cache_) expert_cache_->begin_pass(*stream_);
   has_sampled_->record(stream_->handle());
   // No other step of the model replays a graph without samples.
-  Stream::Work& replay = graphs_[{step.batch.short_tiles, step.batch.tokens, 0, false, false, false,
-                                  false, may_chain_cache()}];
+  Stream::Work& replay = graphs_[{.tiles = step.batch.short_tiles,
+                                  .decode_tokens = step.batch.tokens,
+                                  .may_chain_cache = may_chain_cache()}];
   if (!replay) replay = stream_->capture([this, step] { enqueue(decoder_, step); });
   replay();
   has_sampled_->wait();

@@ -84,8 +84,9 @@ class ModelRunner {
   /// What two steps must have in common for one CUDA graph to serve both.
   struct GraphKey {
     ShortTiles tiles;
-    int decode_tokens, samples;
-    bool is_mtp_head, is_penalized, has_log_probs, has_draft_slots, may_chain_cache;
+    int decode_tokens = 0, samples = 0;
+    bool is_mtp_head = false, is_penalized = false, has_log_probs = false, has_draft_slots = false;
+    bool may_chain_cache = false;
 
     auto operator<=>(const GraphKey&) const = default;
   };

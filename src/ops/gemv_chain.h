@@ -4,9 +4,9 @@
 //
 //   output projection -> add, norm -> router -> top-k -> experts -> add, norm -> input projections
 //
-// With hyper-connections, each "add, norm" is followed by their two low-rank projections.
 // In decoding each of those is over in about the time that a launch takes, so a GPU runs them in
-// one persistent kernel. `Backend::can_run` says whether a device takes a chain.
+// one persistent kernel. `Backend::can_run` says whether a device takes a chain. With
+// hyper-connections, each "add, norm" is followed by their two low-rank projections.
 
 #include <algorithm>
 #include <array>

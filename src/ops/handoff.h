@@ -26,7 +26,8 @@ namespace switchglu {
 /// A hand-off has at most so many tokens. Fetching is quicker for more.
 inline constexpr int kMaxHandoffTokens = 256;
 
-/// A thread moves so much of the host's memory at once, since each access takes microseconds.
+/// A 16-byte vector, which a thread moves at once, since each access to the host takes
+/// microseconds.
 template <class X>
 struct alignas(16) HandoffVector : std::array<X, 16 / sizeof(X)> {
   static constexpr int kLength = 16 / sizeof(X);

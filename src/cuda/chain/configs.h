@@ -1,6 +1,7 @@
 #pragma once
 
-// A chain's GEMVs differ in format, so its one kernel has every main loop, and jumps to it.
+// A chain's GEMVs differ in format, so its kernel has every format's main loop, and picks one at
+// run time.
 
 #include <tuple>
 #include <utility>

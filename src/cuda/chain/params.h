@@ -25,7 +25,7 @@ struct ChainShape {
   static constexpr int kStages = 2;
   static constexpr int kMaxRouterParts = 4;
   static constexpr int kMaxExperts = 512;
-  static constexpr int kStaticBytes = 11 << 9;
+  static constexpr int kStaticBytes = 5632;  ///< of shared memory, for `chain::Storage`
   static constexpr int kChunkBytes = 16;
 };
 

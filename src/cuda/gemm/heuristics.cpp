@@ -416,14 +416,14 @@ SkinnyLaunch tile_skinny(const Layout& layout, int tokens, DType dtype, const Gp
   // Short M-tiles spread a few tokens over more SMs, but part of an MMA costs as much as a whole
   // one.
   const int fewest = round_up(ceil_div(tokens, std::max(gpu.sm_count / n_blocks, 1)), kMmaTokens);
-  const int tile_tokens = std::clamp(fewest, kMmaTokens, Shape::tile_m(is_wide, element_bytes));
+  const int tile_tokens = std::min(fewest, Shape::tile_m(is_wide, element_bytes));
   const Dim3 blocks{n_blocks, ceil_div(tokens, tile_tokens)};
 
   // An MMA reads eight tokens, but a lone token can stand in for all the others.
   const int stage_bytes = Shape::n_tiles(is_wide) * layout.k_tile.bytes +
-                          (tokens == 1 ? 1 : round_up(tile_tokens, kMmaTokens)) * token_stride;
-  const bool has_sm = is_wide || (tokens > kMmaTokens && blocks.x * blocks.y <= gpu.sm_count / 2);
-  const int room = has_sm ? gpu.shared_bytes - 2 * kReservedBytes : kNarrowBytes;
+                          (tokens == 1 ? 1 : tile_tokens) * token_stride;
+  const bool owns_sm = is_wide || (tokens > kMmaTokens && blocks.x * blocks.y <= gpu.sm_count / 2);
+  const int room = owns_sm ? gpu.shared_bytes - 2 * kReservedBytes : kNarrowBytes;
   const int stages =
       std::clamp(room / (Shape::kWarps * stage_bytes), 1,
                  std::min(ceil_div(layout.k_tiles, Shape::kWarps), Shape::kMaxStages));

@@ -375,6 +375,7 @@ void launch(const Gemm& op, const OpContext& context, const Gpu& gpu) {
   const DenseKernel kernel = choose_dense_kernel(op, context.batch_invariant, gpu);
   if (kernel != DenseKernel::kSkinny) {
     OpContext own = context;
+    // Under batch invariance, `choose_kernel` always takes `stream`.
     own.batch_invariant = kernel == DenseKernel::kStream;
     launch_projection(op.weights, call, plan(spec, call, own, gpu),
                       op.y_type == op.dtype ? Epilogue::kStore : Epilogue::kStoreFloat32, context,

@@ -11,8 +11,8 @@ namespace switchglu::nn {
 
 namespace {
 
-/// These are eight tokens of a top-8 model.
-constexpr std::uint64_t kWatchedLayerPairs = 64;
+/// The hit rate is judged over this many pairs of each layer, which are eight tokens at top-8.
+constexpr std::uint64_t kWindowPairsPerLayer = 64;
 
 HostRequest request_for(const HostExperts& experts, int tokens, int top_k, DType dtype,
                         OpContext settings) {
@@ -89,7 +89,7 @@ ExpertCache::ExpertCache(Layers layers, std::span<const int> slots, bool prefetc
       backend_(backend_for(device_)),
       costs_(estimate_miss_costs(backend_.link_bandwidth(), thread_count())),
       counts_(upload<CacheCounts>(device_, std::array{CacheCounts{}})),
-      watch_(kWatchedLayerPairs * layers.size()),
+      watch_(kWindowPairsPerLayer * layers.size()),
       channel_(device_, layers.front()->on_host().hidden_size()) {
   if (options.fetch_cost) costs_.fetch = static_cast<float>(*options.fetch_cost) / 100;
   const std::vector<LayerSize> sizes = sizes_of(layers);
