@@ -1,4 +1,4 @@
-"""`python -m bench.mtp`: what a round of MTP drafts costs a seeded model.
+"""`python -m bench.mtp`: what a round of MTP drafts costs a seeded model, and what rejections do.
 
 Seeded weights have no acceptance rate of their own. At a very high temperature the noise that the
 head shares with the model decides every token, so nearly all drafts are accepted, and their tokens
@@ -43,6 +43,32 @@ def decode(
     return [token for _, token, _ in outputs], statistics.median(times)
 
 
+def seconds_for(model: _core.Model, prompt: list[int], sampling: Sampling, speculate: int) -> float:
+    """Returns the time from the first new token to the last."""
+    batcher = _core.Batcher(model, len(prompt) + sampling.max_tokens + 64, 1, speculate=speculate)
+    for _ in range(2):  # The first turn captures the CUDA graphs.
+        batcher.submit(sampling.request(prompt))
+        while not batcher.step():
+            pass
+        start = time.perf_counter()
+        while batcher.running:
+            batcher.step()
+    return time.perf_counter() - start
+
+
+def report_backing_off(model: _core.Model, prompt: list[int], tokens: int, runs: int) -> None:
+    """Among a few tokens, matches abound and no draft is better than chance."""
+    few = dict.fromkeys(range(16), 100.0)
+    for name, mtp, temperature in (("The MTP head", "1", 0), ("Prompt lookup", "0", 5)):
+        sampling = Sampling(tokens, temperature, seed=0, ignore_eos=True, logit_bias=few)
+        with options.variable("SWITCHGLU_MTP", mtp):
+            ratio = statistics.median(
+                seconds_for(model, prompt, sampling, 3) / seconds_for(model, prompt, sampling, 0)
+                for _ in range(runs)
+            )
+        print(f"{name}, with drafts that are rejected: {ratio:.3f} times as long as without")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--model", default="qwen3.5-35b-a3b")
@@ -55,8 +81,10 @@ def main() -> None:
     device = options.choose_device(arguments.device)
     model = Source(arguments.model, device, with_mtp_head=True).load()
 
-    os.environ["SWITCHGLU_DRAFT_COST"] = "0"  # so that it never backs off
     prompt = np.random.default_rng(0).integers(model.vocab_size, size=arguments.context).tolist()
+    report_backing_off(model, prompt, 4 * arguments.tokens, arguments.runs)
+
+    os.environ["SWITCHGLU_DRAFT_COST"] = "0"  # so that it never backs off
     answer = decode(model, prompt, arguments.tokens, 0)[0]
     prompt = answer + prompt[len(answer) :]
     rounds, verifying = defaultdict(list), defaultdict(list)

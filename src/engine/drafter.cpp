@@ -14,6 +14,8 @@ constexpr int kLongestMatch = 16;
 constexpr float kMaxCredit = 16;
 /// The account divides by a token's cost, so a `draft_cost` of 0 is raised to this.
 constexpr float kLeastCost = 1e-6F;
+/// A step that waits for the host takes this share of a lone token's step longer.
+constexpr float kPause = 0.15F;
 /// The acceptance rate follows about the last 16 drafts.
 constexpr float kDecay = 15.0F / 16;
 
@@ -27,16 +29,18 @@ DraftCost::DraftCost(const ModelRunner& runner, int decoding)
   // rest is launches, and reading the weights that all tokens share.
   float own = model.device() == Device::cpu() ? 0.65F : 0.3F;
   if (!model.host_experts().empty()) own = 0.8F;  // Its own experts are most of the misses.
-  const float batch = own * static_cast<float>(decoding);
-  token = batch / (1 - own + batch);
+  const auto sequences = static_cast<float>(decoding);
+  const float tokens_per_lone_step = sequences / (1 - own + own * sequences);
+  token = own * tokens_per_lone_step;
   if (const nn::Decoder* head = runner.mtp_head())
     token += static_cast<float>(head->token_bytes()) / static_cast<float>(model.token_bytes());
   if (const auto percent = runner.options().draft_cost)
     token = std::max(static_cast<float>(*percent) / 100, kLeastCost);
+  if (runner.may_run_ahead()) pause = std::min(kPause * tokens_per_lone_step, token);
 }
 
 int DraftAccount::affordable(const DraftCost& cost) const {
-  return cost.token < 1 ? static_cast<int>(credit_ / cost.token) : 0;
+  return cost.token < 1 ? static_cast<int>(std::max(credit_, 0.0F) / cost.token) : 0;
 }
 
 int DraftAccount::best_length(int most, const DraftCost& cost) const {

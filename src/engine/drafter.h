@@ -20,6 +20,7 @@ struct DraftCost {
   DraftCost(const ModelRunner& runner, int decoding);
 
   float token;      ///< to draft one and verify it
+  float pause = 0;  ///< to keep a step from running ahead, so that the host can make a draft
   float allowance;  ///< what rejected drafts may cost, for each step
 };
 
@@ -32,6 +33,8 @@ class DraftAccount {
   [[nodiscard]] int best_length(int most, const DraftCost& cost) const;
   /// Books a step, whose draft may have been empty.
   void record(int drafted, int accepted, const DraftCost& cost);
+  /// Books a step that has not run ahead for the sake of this sequence's draft.
+  void record_pause(const DraftCost& cost) { credit_ -= cost.pause; }
 
  private:
   float credit_ = 2;

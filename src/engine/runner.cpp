@@ -10,6 +10,9 @@ namespace switchglu::engine {
 
 namespace {
 
+/// A step that runs ahead uploads its own inputs, an MTP head's, and the next pass's.
+constexpr int kStepBuffers = 3;
+
 /// Prefill is chunked, in chunks that are long enough to keep the experts' arithmetic busy.
 int step_tokens_for(const nn::Decoder& decoder, const Capacity& capacity) {
   const int chunk = decoder.device() == Device::cpu() ? 512 : 4096;
@@ -34,10 +37,10 @@ bool splits_short_tiles(const ModelSpec& model, const Capacity& capacity) {
          });
 }
 
-/// Drafts and n-grams need the host before the next forward pass.
-bool can_run_ahead(const nn::Decoder& decoder, const Capacity& capacity, const Options& options) {
+/// N-grams need the host before the next forward pass.
+bool can_run_ahead(const nn::Decoder& decoder, const Options& options) {
   return options.runs_ahead.value_or(decoder.device() != Device::cpu()) && !options.profile &&
-         capacity.drafts == 0 && decoder.ngram_bytes() == 0;
+         decoder.ngram_bytes() == 0;
 }
 
 Step::Size largest_step_of(const LoadedModel& model, const Capacity& capacity) {
@@ -121,7 +124,7 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
       mtp_head_(mtp_head_for(model, capacity)),
       options_(options),
       splits_short_tiles_(splits_short_tiles(decoder_.spec(), capacity)),
-      may_run_ahead_(can_run_ahead(decoder_, capacity, options)),
+      may_run_ahead_(can_run_ahead(decoder_, options)),
       largest_(largest_step_of(model, capacity)),
       shape_(shape_for(decoder_, capacity)),
       cache_bytes_(cache_bytes(model, capacity)),
@@ -143,7 +146,7 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
   stream_ = backend_for(device).make_stream();
   stream_->clear(cache_.get(), cache_bytes_);
   has_sampled_ = backend_for(device).make_event();
-  host_step_ = stream_->allocate_pinned((may_run_ahead_ ? 2 : 1) * scratch_.step_bytes);
+  host_step_ = stream_->allocate_pinned((may_run_ahead_ ? kStepBuffers : 1) * scratch_.step_bytes);
   sampled_ = stream_->allocate_pinned(largest_.samples * sizeof(int));
   if (largest_.has_log_probs)
     log_probs_ = stream_->allocate_pinned(largest_.batch.logit_count * sizeof(LogProbs::Result));
@@ -288,18 +291,34 @@ Step ModelRunner::upload(const nn::Decoder& decoder, std::span<const Chunk> chun
   return step;
 }
 
-/// It returns once the step before has sampled, and both steps' uploads have left the host.
-void ModelRunner::run_ahead(std::span<const Chunk> chunks) {
-  Step step = upload(decoder_, chunks, 1);
+void ModelRunner::launch_on_sampled(const nn::Decoder& decoder, Step step) {
   step.batch.ids = static_cast<int*>(sampled_.get());
-  if (expert_cache_) expert_cache_->begin_pass(*stream_);
-  has_sampled_->record(stream_->handle());
-  // No other step of the model replays a graph without samples.
   Stream::Work& replay = graphs_[{.tiles = step.batch.short_tiles,
                                   .decode_tokens = step.batch.tokens,
-                                  .may_chain_cache = may_chain_cache()}];
-  if (!replay) replay = stream_->capture([this, step] { enqueue(decoder_, step); });
+                                  .is_mtp_head = decoder.is_mtp_head(),
+                                  .may_chain_cache = may_chain_cache(),
+                                  .reads_sampled = true}];
+  if (!replay) replay = stream_->capture([this, &decoder, step] { enqueue(decoder, step); });
   replay();
+}
+
+/// It returns once the step before has sampled, and all uploads have left the host.
+void ModelRunner::run_ahead(std::span<const Chunk> chunks) {
+  if (mtp_head_ != nullptr) {
+    // The head takes its keys from the model's hidden states, before the next pass replaces those.
+    std::vector<Chunk> keys;
+    for (int row = 0; const Chunk& chunk : chunks) {
+      keys.push_back({.ids = chunk.ids,
+                      .position = chunk.position - 1,
+                      .allocation = chunk.allocation,
+                      .hidden_row = row++});
+    }
+    launch_on_sampled(*mtp_head_, upload(*mtp_head_, keys, 2));
+  }
+  const Step step = upload(decoder_, chunks, 1);
+  if (expert_cache_) expert_cache_->begin_pass(*stream_);
+  has_sampled_->record(stream_->handle());
+  launch_on_sampled(decoder_, step);
   has_sampled_->wait();
   if (expert_cache_) expert_cache_->channel().check();
 }

@@ -86,7 +86,7 @@ class ModelRunner {
     ShortTiles tiles;
     int decode_tokens = 0, samples = 0;
     bool is_mtp_head = false, is_penalized = false, has_log_probs = false, has_draft_slots = false;
-    bool may_chain_cache = false;
+    bool may_chain_cache = false, reads_sampled = false;
 
     auto operator<=>(const GraphKey&) const = default;
   };
@@ -95,13 +95,14 @@ class ModelRunner {
   [[nodiscard]] bool may_chain_cache() const { return expert_cache_ && expert_cache_->may_join(); }
   void extend_cos_sin(std::span<const Chunk> chunks);
   void copy(const CacheCopy& copy);
-  /// Lays the chunks out in pinned memory, of which there are two buffers, and enqueues their
-  /// upload.
+  /// Lays the chunks out in one of the pinned buffers, and enqueues their upload.
   Step upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, int buffer = 0);
   void finish();
   void run_ahead(std::span<const Chunk> chunks);
   [[nodiscard]] Results results_of(const Step& step) const;
   void launch(const nn::Decoder& decoder, const Step& step);
+  /// Launches a pass without samples, whose ids are those that the device has last sampled.
+  void launch_on_sampled(const nn::Decoder& decoder, Step step);
   void enqueue(const nn::Decoder& decoder, const Step& step);
   void enqueue_sampling(const Step& step);
 

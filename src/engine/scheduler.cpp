@@ -84,7 +84,8 @@ int Scheduler::pages_held(std::span<const int> further) const {
 
 void Scheduler::leave_cache(Sequence& sequence) {
   take_back_draft(sequence, 0);
-  if (std::exchange(sequence.is_ahead, false))
+  // An MTP head has no key yet for the token that has run ahead.
+  if (std::exchange(sequence.is_ahead, false) && runner_.mtp_head() == nullptr)
     allocator_.end_step(sequence.allocation, ++sequence.cached);
   prefixes_.keep(sequence.first(std::exchange(sequence.cached, 0)),
                  std::exchange(sequence.allocation, {}));
@@ -187,6 +188,7 @@ void Scheduler::admit_past(Position blocked) {
 void Scheduler::start(Position sequence, const PrefixCache::Match& match) {
   sequence->allocation = prefixes_.resume(match);
   sequence->cached = match.length;
+  sequence->wants_draft = max_drafts_ > 0;
   prefixes_.make_room(sequence->lacking_pages());
   allocator_.reserve(sequence->allocation, sequence->length());
   // A finer count would let a client find out another's prompt, token by token.
@@ -235,20 +237,24 @@ void Scheduler::add_chunk(Position sequence, int most, Room& room, std::vector<C
   room.penalty_words -= penalty.words();
 }
 
-/// A draft ends with its page, so it needs no further one. A rejected one leaves keys past the
-/// sequence's end, which the next step overwrites.
-int Scheduler::draft_limit(const Sequence& sequence, const DraftCost& cost) const {
-  if (sequence.finish != Batcher::Finish::kNotYet) return 0;
-  return std::min({max_drafts_, sequence.account.affordable(cost),
-                   kPageTokens - 1 - sequence.cached % kPageTokens,
-                   sequence.max_length - sequence.length() - 1});
-}
-
-/// Follows a sequence's chunk, whose first token had `row` in the step.
+/// Follows a sequence's chunk, whose first token had `row` in the step. A step that has run ahead
+/// has no use for a draft, so a sequence that wants one only makes the next step pause.
 void Scheduler::plan_draft(Sequence& sequence, const Chunk& chunk, int row, const DraftCost& cost) {
-  int most = chunk.samples.empty() ? 0 : draft_limit(sequence, cost);
-  if (runner_.mtp_head() == nullptr) {
-    sequence.draft.tokens = look_up_draft(sequence.ids, most);
+  int most = std::min({max_drafts_, sequence.account.affordable(cost),
+                       sequence.max_length - sequence.length() - 1});
+  if (chunk.samples.empty() || sequence.finish != Batcher::Finish::kNotYet) most = 0;
+  const bool looks_up = runner_.mtp_head() == nullptr;
+  std::vector<int> found = look_up_draft(sequence.ids, looks_up ? most : 0);
+  if (looks_up) most = static_cast<int>(found.size());
+  if (std::exchange(sequence.wants_draft, most > 0)) sequence.account.record_pause(cost);
+  if (sequence.is_ahead) return;
+
+  // A draft ends with its page, so it needs no further one. A rejected one leaves keys past the
+  // sequence's end, which the next step overwrites.
+  most = std::min(most, kPageTokens - 1 - sequence.cached % kPageTokens);
+  if (looks_up) {
+    found.resize(most);
+    sequence.draft.tokens = std::move(found);
   } else if (sequence.finish != Batcher::Finish::kError) {
     // Unlike a lookup, a token that the step has no room for would have cost a pass.
     most = std::min(most, ceil_div(step_.drafts, static_cast<int>(running_.size())));
@@ -355,7 +361,7 @@ std::vector<Chunk> Scheduler::chunks_to_run_ahead(std::span<const Chunk> chunks)
   int pages = 0;
   for (const Sequence& sequence : running_) {
     if (sequence.remaining() != 1 || sequence.is_scoring() || !sequence.snapshots.empty() ||
-        sequence.length() + 1 == sequence.max_length)
+        sequence.wants_draft || sequence.length() + 1 == sequence.max_length)
       return {};
     words += sequence.sampling.most_penalty_words() + more_words;
     pages += sequence.allocation.lacking_pages(sequence.length() + 1);
@@ -425,7 +431,7 @@ std::vector<Batcher::Output> Scheduler::advance(const StepPlan& plan,
   const std::vector<Chunk>& chunks = plan.chunks;
   std::vector<Batcher::Output> outputs;
   const DraftCost cost(runner_, static_cast<int>(chunks.size()));
-  int first_row = 0;
+  int rows = 0;
   reads_prompts_ =
       std::ranges::any_of(chunks, [](const Chunk& each) { return each.samples.empty(); });
   std::size_t sample = 0;
@@ -434,6 +440,7 @@ std::vector<Batcher::Output> Scheduler::advance(const StepPlan& plan,
     const Position at = *owner++;
     const std::size_t first = std::exchange(sample, sample + chunk.samples.size());
     const auto sampled = results.tokens.subspan(first, chunk.samples.size());
+    const int first_row = std::exchange(rows, rows + chunk.count());
     if (at == running_.end()) continue;
     at->is_ahead = !plan.ahead.empty();
     at->cached += chunk.count();
@@ -453,7 +460,7 @@ std::vector<Batcher::Output> Scheduler::advance(const StepPlan& plan,
       at->finish = finish_of(*at);
       if (!at->is_cancelled) outputs.push_back({at->id, token, at->finish});
     }
-    plan_draft(*at, chunk, std::exchange(first_row, first_row + chunk.count()), cost);
+    plan_draft(*at, chunk, first_row, cost);
     if (count == 0) continue;
     Batcher::Details own = std::exchange(at->details, {.id = at->id});
     if (!at->is_cancelled && (own.cached_tokens > 0 || !own.log_probs.empty()))

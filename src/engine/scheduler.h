@@ -67,7 +67,6 @@ class Scheduler {
   void add_chunk(Position sequence, int most, Room& room, std::vector<Chunk>& chunks);
   void add_prompts(std::span<Position> prompts, Room& room, std::vector<Chunk>& chunks);
   void add_draft(Sequence& sequence, Room& room, Chunk& chunk);
-  [[nodiscard]] int draft_limit(const Sequence& sequence, const DraftCost& cost) const;
   void plan_draft(Sequence& sequence, const Chunk& chunk, int row, const DraftCost& cost);
   int settle_draft(Sequence& sequence, std::span<const int> sampled, const DraftCost& cost);
   void take_back_draft(Sequence& sequence, int accepted);

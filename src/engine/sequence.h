@@ -50,6 +50,8 @@ struct Sequence {
   std::set<int> snapshots = {};   ///< the lengths at which it is to leave one
   Batcher::Details details = {};  ///< for its next token
   DraftAccount account = {};
+  /// Whether it has a draft, or would have had one after its last step. No step then runs ahead.
+  bool wants_draft = false;
   Draft draft = {};
 
   [[nodiscard]] int length() const { return static_cast<int>(ids.size()); }

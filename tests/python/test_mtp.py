@@ -67,10 +67,10 @@ def test_the_head_of_a_gguf_file(family, device):
     assert error(logits, EXPECTED["draft_logits"][family]) < 1e-4
 
 
-def drafts_along(batcher, prompt, max_tokens):
+def drafts_along(batcher, prompt, max_tokens, **settings):
     """Returns the prompt with its new tokens, and the draft at each length where there was one."""
     ids, drafts = [*prompt], {}
-    number = batcher.submit(Sampling(max_tokens, **WARM).request(prompt))
+    number = batcher.submit(Sampling(max_tokens, **settings or WARM).request(prompt))
     while batcher.running or batcher.waiting:
         ids += [token for each, token, _ in batcher.step() if each == number]
         if draft := batcher.draft(number):
@@ -96,6 +96,25 @@ def test_a_draft_depends_only_on_the_tokens_before_it(family, device):
         assert all(np.equal(*pair) for pair in zip(draft, fresh.draft(number), strict=False))
         accepted.append(draft == ids[length : length + len(draft)])
     assert 3 < sum(accepted) < len(accepted) - 3
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "qwen3_5_moe"])
+def test_the_head_keeps_its_keys_while_the_model_runs_ahead(family, device, monkeypatch):
+    """Greedy drafts are mostly rejected, so it backs off and runs ahead between them."""
+    model = Model.load(FOLDER / f"{family}.gguf", device=device, batch_invariant=True)._inner
+    monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", "1")
+    monkeypatch.setenv("SWITCHGLU_DRAFT_COST", "15")
+    batcher = _core.Batcher(model, 1024, 2, caches_prefixes=family == "glm4_moe", speculate=1)
+    greedy = {"temperature": 0, "ignore_eos": True}
+    batcher.submit(Sampling(60, **greedy).request([1] * 7))
+    ids, drafts = drafts_along(batcher, EXPECTED["prompt"], 150, **greedy)
+    assert 10 < len(drafts) < 100
+
+    for length, draft in drafts.items():
+        fresh = _core.Batcher(model, 256, 1, speculate=1)
+        number = fresh.submit(Sampling(9, **greedy).request(ids[: length - 1]))
+        fresh.step()
+        assert draft == fresh.draft(number)
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "qwen3_5_moe"])

@@ -63,6 +63,32 @@ def test_the_tokens_and_their_log_probabilities_keep_their_bits(
         prompts = [prompt + tokens for prompt, (tokens, _) in zip(prompts, results, strict=True)]
 
 
+@pytest.mark.parametrize("name", ["greedy", "sampled", "penalized"])
+def test_running_ahead_between_drafts_changes_no_bits(model, name, monkeypatch):
+    monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", "1")
+    monkeypatch.setenv("SWITCHGLU_DRAFT_COST", "70")
+    prompts = [words(0, 3), words(1, 60)]
+    batcher = _core.Batcher(model._inner, 4096, 3, False, None, True, 3)
+    results, _, drafts = run(batcher, prompts, 130, **SAMPLINGS[name])
+    assert results == run(batcher_of(model, 0), prompts, 130, **SAMPLINGS[name])[0]
+    assert drafts > 0
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
+@pytest.mark.parametrize(("cost", "steps"), [("0", 1), ("100", 2)])
+def test_it_runs_ahead_unless_it_wants_a_draft(family, cost, steps, device, monkeypatch):
+    """A new request has to wait for a pass that has run ahead."""
+    monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", "1")
+    monkeypatch.setenv("SWITCHGLU_DRAFT_COST", cost)
+    batcher = batcher_of(Model.load(FOLDER / f"{family}.gguf", device=device), 3)
+    batcher.submit(Sampling(99, ignore_eos=True, **SAMPLINGS["one token"]).request([1] * 9))
+    for _ in range(3):
+        batcher.step()
+    late = batcher.submit(Sampling(1).request([2, 3]))
+    has_answer = [late in {number for number, _, _ in batcher.step()} for _ in range(steps)]
+    assert has_answer == [False] * (steps - 1) + [True]
+
+
 def test_accepted_drafts_save_steps(model):
     _, steps, _ = run(batcher_of(model, 7), [[5]], 200, **SAMPLINGS["one token"])
     assert steps < 200 / 4
