@@ -78,29 +78,24 @@ struct Convolution {
     }
   }
 
-  /// Saves one channel of a segment of one token.
-  template <class X>
-  SWITCHGLU_INLINE void save_channel(const Segment& segment, int channel, X value) const {
-    saved<X>(segment, 0)[channel] = value;
-  }
-
- private:
-  [[nodiscard]] SWITCHGLU_INLINE int source_of(int index, int tap) const {
-    return index - (taps - 1 - tap) * dilation;
-  }
-
   /// Returns the inputs of token number `index` of the segment, or from its history if negative.
   template <class X>
   [[nodiscard]] SWITCHGLU_INLINE const X* row(const Segment& segment, int index) const {
     return index >= 0 ? x.row<X>(segment.first + index) : saved<X>(segment, index);
   }
 
+  /// Returns that token's place in the history of the segment's slot.
   template <class X>
   [[nodiscard]] SWITCHGLU_INLINE X* saved(const Segment& segment, int index) const {
     const int length = history_length();
     return static_cast<X*>(history) +
            (std::int64_t{segment.slot} * length + ((segment.position + index) & (length - 1))) *
                channels;
+  }
+
+ private:
+  [[nodiscard]] SWITCHGLU_INLINE int source_of(int index, int tap) const {
+    return index - (taps - 1 - tap) * dilation;
   }
 };
 

@@ -61,7 +61,7 @@ struct GatedDeltaRule {
   DeltaHeads heads;
   DType dtype = DType::kFloat32;
   Segments segments = {};
-  Convolution convolution = {};
+  Convolution convolution = {};    ///< without dilation
   Strided z = {};                  ///< the gate's logits, like y
   Strided b = {}, a = {};          ///< [token][value head]
   const float* a_log = nullptr;    ///< [value head]

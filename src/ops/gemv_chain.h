@@ -65,6 +65,7 @@ struct GemvChain {
   /// They start with the norm that takes the experts' result. Without any, that result goes to `y`.
   std::array<Gemm, kMaxInputProjections> input_projections = {};
   int input_count = 0;
+  bool precedes_delta_rule = false;  ///< or else attention; it matters only for speed
   void* y = nullptr;
   ChainStreams streams = {};
 

@@ -66,6 +66,18 @@ TEST(GpuChain, EveryFormatFitsTheCard) {
   }
 }
 
+TEST(GpuChain, ItLeavesTheDeltaRuleRoomOnEachSm) {
+  const auto free_bytes = [](bool precedes_delta_rule) {
+    GemvChain chain = chain_of(affine(), kQwen, 4);
+    chain.precedes_delta_rule = precedes_delta_rule;
+    const auto launch = tile_chain(chain, {}, kHopper);
+    return launch ? kHopper.shared_bytes - ChainShape::kStaticBytes - launch->grid.shared_bytes
+                  : -1;
+  };
+  EXPECT_THAT(free_bytes(false), testing::AllOf(testing::Ge(0), testing::Lt(1 << 10)));
+  EXPECT_GE(free_bytes(true), 27 << 10);
+}
+
 TEST(GpuChain, HyperConnectionsRunBetweenTheOtherGemvsOfOneToken) {
   constexpr int kColumns = ChainStreams::kCount * kQwen.hidden;
   float injection = 0;

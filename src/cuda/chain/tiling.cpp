@@ -243,16 +243,22 @@ class ChainBuilder {
   }
 
   /// Where the stages can still hold all of gate and up, a block leaves room for one of attention.
-  /// Each of the two then has its loads in flight while the other runs.
+  /// Each of the two then has its loads in flight while the other runs. A block of the delta rule
+  /// is smaller and has more to load, so it gets its room in any case.
   std::optional<ChainLaunch> divide_shared_memory() {
     constexpr int kAttentionBytes = 92 << 10;  // see `ShortTilesShape`; it matters only for speed
+    constexpr int kDeltaRuleBytes = 28 << 10;  // see `RecurrentDeltaRule::Shared`
     constexpr int kMinRingBytes = 64 << 10;
     const int room = gpu_.shared_bytes - Shape::kStaticBytes;
     // Smaller stages make more items, whose sums may then need more room.
     for (int sums_bytes = 0; params_.stages_start < params_.sums_start + sums_bytes;) {
       params_.stages_start = params_.sums_start + round_up(sums_bytes, kLineBytes);
       int ring_bytes = room - params_.stages_start;
-      if (ring_bytes - kAttentionBytes >= gate_up_bytes()) ring_bytes -= kAttentionBytes;
+      if (ring_bytes - kAttentionBytes >= gate_up_bytes()) {
+        ring_bytes -= kAttentionBytes;
+      } else if (chain_.precedes_delta_rule) {
+        ring_bytes -= kDeltaRuleBytes;
+      }
       if (ring_bytes < kMinRingBytes) return std::nullopt;
       params_.stage_bytes = ring_bytes / Shape::kStages / kLineBytes * kLineBytes;
       for (ChainGemv& gemv : gemvs()) sums_bytes = std::max(sums_bytes, divide_tasks(gemv));

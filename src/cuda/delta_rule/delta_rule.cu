@@ -19,9 +19,9 @@ ChunkedKernels chunked_kernels_for(DType dtype) {
   return dtype == DType::kFloat16 ? of(Float16{}) : of(BFloat16{});
 }
 
-KernelFn<GatedDeltaRule> recurrent_kernel_for(DType dtype, bool verifies) {
+KernelFn<GatedDeltaRule> recurrent_kernel_for(DType dtype, bool decodes) {
   return visit_float(dtype, [&]<class X>(X) {
-    return verifies ? recurrent_kernel<X, true> : recurrent_kernel<X, false>;
+    return decodes ? recurrent_kernel<X, true> : recurrent_kernel<X, false>;
   });
 }
 
@@ -69,18 +69,18 @@ void launch(const GatedDeltaRule& op, const OpContext& context, const Gpu& gpu) 
   const bool may_chunk = op.dtype != DType::kFloat32 && !context.batch_invariant && !verifies;
   const int recurrent = may_chunk ? segments.decode_tokens : segments.count;
   if (recurrent > 0) {
-    launcher(recurrent_kernel_for(op.dtype, verifies),
+    launcher(recurrent_kernel_for(op.dtype, recurrent == segments.decode_tokens),
              {{op.heads.group(), op.heads.key_heads, recurrent}, {kRecurrentWarps * kWarpSize}},
              op);
   }
   if (recurrent < segments.count) launch_chunked(op, launcher, context.workspace);
-  if (segments.decode_tokens < segments.count)
+  if (segments.decode_tokens < segments.count && !verifies)
     launch(SaveHistory{op.convolution, segments, op.dtype}, context, gpu);
 }
 
 void prepare_delta_rule(const Gpu& gpu) {
   for (const DType dtype : kFloatTypes) {
-    for (const bool verifies : {false, true}) prepare(recurrent_kernel_for(dtype, verifies), gpu);
+    for (const bool decodes : {false, true}) prepare(recurrent_kernel_for(dtype, decodes), gpu);
     const auto [precompute, scan, gate] = chunked_kernels_for(dtype);
     for (const auto kernel : {precompute, scan, gate}) prepare(kernel, gpu);
   }

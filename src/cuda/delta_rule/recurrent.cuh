@@ -1,8 +1,9 @@
 #pragma once
 
 // The gated delta rule in its recurrent form, fused from the convolution to the gated norm. It is
-// the decoding step, and also takes prompts in float32 and under batch invariance. With `kVerifies`
-// it takes drafts, and stores the state after every token.
+// the decoding step, for which `kDecodes` says that every segment has one token. It also takes
+// prompts in float32 and under batch invariance, and drafts, for which it stores the state and the
+// convolution's history after every token.
 //
 // A block owns one value head of one segment, and keeps its state in registers:
 //
@@ -12,7 +13,8 @@
 //       v    |  warp 15  |     needs no second pass: q S' = decay * q S + (q . k) * delta.
 //
 // The state, the weights and the convolution's history come from DRAM, and all are read ahead of
-// the PDL wait. After it, a thread has one round of loads from the L2 cache.
+// the PDL wait. After it, a thread has one round of loads from the L2 cache for each *batch* of
+// up to four tokens.
 
 #include "cuda/ops/groups.cuh"
 #include "ops/delta_rule.h"
@@ -51,9 +53,11 @@ __device__ void write_gated(const GatedDeltaRule& op, int token, int head, const
 
 inline constexpr int kRecurrentWarps = 16;
 
-template <class X, bool kVerifies>
+template <class X, bool kDecodes>
 class RecurrentDeltaRule {
   static constexpr int kWarpKeys = kMaxDeltaDim / kRecurrentWarps;
+  static constexpr int kBatch = kDecodes ? 1 : 4;
+  static constexpr int kEarlier = kMaxTaps - 1;
   static_assert(kMaxDeltaDim == 4 * kWarpSize && kDeltaDimMultiple % kWarpKeys == 0);
   /// A quarter of the block's threads loads each of a token's inputs, a column to a thread.
   enum Part : std::uint8_t { kQuery, kKey, kValue, kGate };
@@ -65,12 +69,22 @@ class RecurrentDeltaRule {
     __device__ float& operator[](int column) { return lanes[column / 4][column % 4]; }
   };
 
+  struct Token {
+    Row inputs[kGate + 1];
+    float decay, strength;
+    int slot;  ///< of the state after it
+  };
+
+  /// A channel's inputs of a batch, after the `kEarlier` before it.
+  using Window = std::array<X, kEarlier + kBatch>;
+  /// Those of a shorter convolution start with zeros.
+  using Taps = std::array<float, kMaxTaps>;
+
  public:
   struct Shared {
-    Row inputs[kGate + 1];
+    Token tokens[kBatch];
     Row key_sums[kRecurrentWarps], query_sums[kRecurrentWarps];
     Row deltas, results;
-    float decay, strength;
   };
 
   __device__ RecurrentDeltaRule(const GatedDeltaRule& op, Shared& shared)
@@ -81,23 +95,16 @@ class RecurrentDeltaRule {
 #pragma unroll
     for (int key = 0; key < kWarpKeys; ++key)
       state_[key] = has_state_ && segment_.position > 0 ? *row(stored, key) : Four{};
-    const bool convolves = has_column_ && part_ != kGate;
-    float weight = 0;  // of the token's own tap, or of the norm
-    if (has_column_) weight = convolves ? op_.convolution.own_weight(channel_) : op_.norm[column_];
-    const GatedDeltaRule::Decay decay = op_.decay_of(head_);
 
 #pragma unroll 1
-    for (int index = 0; index < segment_.count; ++index) {
-      const int token = segment_.first + index;
-      const float earlier =
-          convolves ? op_.convolution.earlier_taps<X>(segment_, index, channel_) : 0;
-      ptx::pdl_wait();
-      part_ == kGate ? load_gates(token, weight, decay) : convolve(token, weight, earlier);
+    for (int first = 0; first < count_; first += kBatch) {
+      part_ == kGate ? load_gates(first) : convolve(first);
       __syncthreads();
-      advance(token);
-      if constexpr (kVerifies) store(own_state(op_.segments.draft_slots[token]));
+#pragma unroll 1
+      for (int i = 0; i < min(kBatch, count_ - first); ++i)
+        advance(segment_.first + first + i, shared_.tokens[i]);
     }
-    if constexpr (!kVerifies) store(stored);
+    if (!verifies_) store(stored);
   }
 
  private:
@@ -124,23 +131,92 @@ class RecurrentDeltaRule {
     return part_ == kKey ? heads_.key_channel(blockIdx.y) : heads_.query_channel(blockIdx.y);
   }
 
-  /// A decoding token also saves its input. That cannot race with the other blocks' reads, because
-  /// the history's ring has a spare place.
-  __device__ __forceinline__ void convolve(int token, float weight, float earlier) const {
+  __device__ __forceinline__ Taps load_weights() const {
     const Convolution& convolution = op_.convolution;
-    const X input = has_column_ ? convolution.x.row<X>(token)[channel_] : X{};
-    if (has_column_ && segment_.count == 1 && (part_ == kValue || blockIdx.x == 0))
-      convolution.save_channel(segment_, channel_, input);
-    const float value = earlier + weight * to_float(input);
-    shared_.inputs[part_][column_] = value * ptx::sigmoid(value);
+    Taps weights;
+#pragma unroll
+    for (int i = 0; i < kMaxTaps; ++i) {
+      const int tap = i + convolution.taps - kMaxTaps;
+      const unsigned at = tap * convolution.channels + channel_;
+      weights[i] = has_column_ && tap >= 0 ? convolution.weights[at] : 0;
+    }
+    return weights;
   }
 
-  __device__ __forceinline__ void load_gates(int token, float norm,
-                                             GatedDeltaRule::Decay decay) const {
-    const X logit = has_column_ ? op_.z.row<X>(token)[head_ * heads_.value_dim + column_] : X{};
-    if (column_ == 0) shared_.strength = op_.strength<X>(token, head_);
-    if (column_ == kWarpSize) shared_.decay = __expf(op_.log_decay<X>(token, head_, decay));
-    shared_.inputs[kGate][column_] = norm * output_gate(op_, to_float(logit));
+  /// Fills a part of the window of the batch that starts with the segment's token number `first`.
+  template <int kBegin, int kEnd>
+  __device__ __forceinline__ void load_inputs(Window& window, int first) const {
+    const Convolution& convolution = op_.convolution;
+#pragma unroll
+    for (int i = kBegin; i < kEnd; ++i) {
+      const int index = first + i - kEarlier;
+      const bool is_seen = has_column_ && i + convolution.taps > kEarlier &&
+                           segment_.position + index >= 0 && index < count_;
+      const X* from = convolution.row<X>(segment_, index) + channel_;
+      window[i] = is_seen ? *from : X{};
+    }
+  }
+
+  /// Decoding and drafted tokens also save their histories. That cannot race with the other blocks'
+  /// reads, because the history's ring has a spare place, and a drafted token a slot of its own.
+  __device__ __forceinline__ void convolve(int first) const {
+    const Taps weights = load_weights();
+    Window window;
+    load_inputs<0, kEarlier>(window, first);
+    ptx::pdl_wait();
+    load_inputs<kEarlier, kEarlier + kBatch>(window, first);
+    int slots[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      slots[i] = slot_after(first + i);
+      float value = 0;
+#pragma unroll
+      for (int tap = 0; tap < kMaxTaps; ++tap)
+        value = fmaf(weights[tap], to_float(window[i + tap]), value);
+      shared_.tokens[i].inputs[part_][column_] = value * ptx::sigmoid(value);
+    }
+
+    if (!has_column_ || (part_ != kValue && blockIdx.x > 0)) return;
+    if (!verifies_ && count_ > 1) return;
+#pragma unroll
+    for (int i = 0; i < kBatch && first + i < count_; ++i) {
+      Segment target = segment_;
+      target.slot = slots[i];
+      // The first token's slot has its earlier inputs already.
+#pragma unroll
+      for (int back = 0; back < kEarlier; ++back) {
+        if (back > 0 && first + i == 0) break;
+        op_.convolution.saved<X>(target, first + i - back)[channel_] = window[kEarlier + i - back];
+      }
+    }
+  }
+
+  /// The segment's last token stands in for those past its end, here and in `load_gates`.
+  __device__ int slot_after(int index) const {
+    if (!verifies_) return segment_.slot;
+    return op_.segments.draft_slots[segment_.first + min(index, count_ - 1)];
+  }
+
+  __device__ __forceinline__ void load_gates(int first) const {
+    const float norm = has_column_ ? op_.norm[column_] : 0;
+    const GatedDeltaRule::Decay decay = op_.decay_of(head_);
+    ptx::pdl_wait();
+    const auto token = [&](int i) { return segment_.first + min(first + i, count_ - 1); };
+    X logits[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch && has_column_; ++i)
+      logits[i] = op_.z.row<X>(token(i))[head_ * heads_.value_dim + column_];
+    // Each of three warps has one kind of scalar, with a lane for each token.
+    if (lane_ < kBatch) {
+      Token& own = shared_.tokens[lane_];
+      const int kind = column_ / kWarpSize;
+      if (kind == 0) own.strength = op_.strength<X>(token(lane_), head_);
+      if (kind == 1) own.decay = __expf(op_.log_decay<X>(token(lane_), head_, decay));
+      if (kind == 2 && verifies_) own.slot = slot_after(first + lane_);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      shared_.tokens[i].inputs[kGate][column_] = norm * output_gate(op_, to_float(logits[i]));
   }
 
   /// Returns the sum of the warps' parts in this thread's column.
@@ -151,17 +227,18 @@ class RecurrentDeltaRule {
     return sum;
   }
 
-  /// Updates the state and writes the token's result. The shared inputs are not read after the last
-  /// barrier, so the next token may overwrite them at once.
-  __device__ __forceinline__ void advance(int token) {
-    const Four gates = shared_.inputs[kGate].lanes[lane_];
-    const float decay = shared_.decay;
+  /// Updates the state and writes the result of the step's token number `index`. Its inputs are not
+  /// read after the last barrier, so the next batch may overwrite them at once.
+  __device__ __forceinline__ void advance(int index, Token& token) {
+    const Four gates = token.inputs[kGate].lanes[lane_];
+    const float decay = token.decay;
+    const int slot = verifies_ ? token.slot : 0;
     float keys[kWarpKeys];
     Four key_sum{}, query_sum{};
 #pragma unroll
     for (int k = 0; k < kWarpKeys; ++k) {
-      keys[k] = shared_.inputs[kKey][warp_ * kWarpKeys + k];
-      const float own_query = shared_.inputs[kQuery][warp_ * kWarpKeys + k];
+      keys[k] = token.inputs[kKey][warp_ * kWarpKeys + k];
+      const float own_query = token.inputs[kQuery][warp_ * kWarpKeys + k];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         key_sum[i] += keys[k] * state_[k][i];
@@ -173,33 +250,36 @@ class RecurrentDeltaRule {
     __syncthreads();
 
     if (part_ == kValue) {
-      const Four query = shared_.inputs[kQuery].lanes[lane_];
-      const Four key = shared_.inputs[kKey].lanes[lane_];
+      const Four query = token.inputs[kQuery].lanes[lane_];
+      const Four key = token.inputs[kKey].lanes[lane_];
       const float key_factor = rsqrtf(dot(key, key) + GatedDeltaRule::kUnitEpsilon);
       const float query_factor =
           rsqrtf((dot(query, query) + GatedDeltaRule::kUnitEpsilon) * heads_.key_dim);
       const float overlap = dot(query, key) * key_factor;
       const float recalled = decay * key_factor * sum_of(shared_.key_sums);
-      const float delta = shared_.strength * (shared_.inputs[kValue][column_] - recalled);
+      const float delta = token.strength * (token.inputs[kValue][column_] - recalled);
       shared_.deltas[column_] = key_factor * delta;
       shared_.results[column_] =
           query_factor * (decay * sum_of(shared_.query_sums) + overlap * delta);
     }
     __syncthreads();
 
-    if (warp_ == 0) write_gated<X>(op_, token, head_, shared_.results.lanes[lane_], gates);
+    if (warp_ == 0) write_gated<X>(op_, index, head_, shared_.results.lanes[lane_], gates);
     const Four deltas = shared_.deltas.lanes[lane_];
 #pragma unroll
     for (int k = 0; k < kWarpKeys; ++k) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) state_[k][i] = decay * state_[k][i] + keys[k] * deltas[i];
     }
+    if (verifies_) store(own_state(slot));
   }
 
   const GatedDeltaRule& op_;
   const DeltaHeads& heads_ = op_.heads;
   const Segment segment_;
   Shared& shared_;
+  const int count_ = kDecodes ? 1 : segment_.count;
+  const bool verifies_ = !kDecodes && op_.segments.draft_slots != nullptr;
   const int head_ = heads_.value_head(blockIdx.y, blockIdx.x);
   const int warp_ = warp_index();
   const int lane_ = lane_index();
@@ -211,12 +291,12 @@ class RecurrentDeltaRule {
   Four state_[kWarpKeys];
 };
 
-template <class X, bool kVerifies>
+template <class X, bool kDecodes>
 __global__ void __launch_bounds__(kRecurrentWarps* kWarpSize, 2)
     recurrent_kernel(const __grid_constant__ GatedDeltaRule op) {
-  __shared__ typename RecurrentDeltaRule<X, kVerifies>::Shared shared;
+  __shared__ typename RecurrentDeltaRule<X, kDecodes>::Shared shared;
   ptx::pdl_trigger();
-  RecurrentDeltaRule<X, kVerifies>(op, shared).run();
+  RecurrentDeltaRule<X, kDecodes>(op, shared).run();
 }
 
 }  // namespace switchglu::cuda

@@ -263,6 +263,7 @@ std::optional<GemvChain> Decoder::chain_of(const Forward& pass, int index,
     const Projections next(layers_[index + 1].mixer_weights(), pass);
     GemvChain longer = chain;
     longer.input_count = next.input.gemm_count();
+    longer.precedes_delta_rule = std::holds_alternative<DeltaNet>(layers_[index + 1].mixer);
     if (longer.input_count <= GemvChain::kMaxInputProjections) {
       for (int i = 0; i < longer.input_count; ++i)
         longer.input_projections[i] =
