@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -49,8 +50,21 @@ struct SampleScratch {
   std::array<float, 1024> bucket_max;
 };
 
-/// A cooperative group's work on one row.
-template <class Group>
+/// The `Parts` of a row that one group has to itself. Where several share a row, this is number
+/// `index` of `count`, and `max` returns the greatest value that a thread of this rank has in any.
+struct WholeRow {
+  SWITCHGLU_INLINE static int index() { return 0; }
+  SWITCHGLU_INLINE static int count() { return 1; }
+  template <class T>
+  SWITCHGLU_INLINE static T max(T value) {
+    return value;
+  }
+};
+
+/// A cooperative group's work on one row. Each of the groups that share a row scans a part of it
+/// and draws from that part, but they all filter the whole, so the token does not depend on their
+/// number.
+template <class Group, class Parts = WholeRow>
 class RowSampler {
  public:
   /// The group's threads share `scratch`.
@@ -67,6 +81,10 @@ class RowSampler {
     if (params_.temperature < kMinTemperature || params_.top_k == 1) return likeliest;
     inverse_temperature_ = 1 / params_.temperature;
 
+    if (params_.top_k > 0 || params_.top_p < 1) {
+      for (int bucket = Group::rank(); bucket < kBuckets; bucket += Group::kSize)
+        scratch_.bucket_max[bucket] = Parts::max(scratch_.bucket_max[bucket]);
+    }
     if (params_.top_k > 0) {
       // The k likeliest tokens are at least as likely as the k-th largest bucket maximum.
       const auto one = [](float /*logit*/) { return 1U; };
@@ -76,7 +94,7 @@ class RowSampler {
     if (params_.top_p < 1) keep_top_p();
     if (params_.min_p > 0)
       max_surprisal_ = std::min(max_surprisal_, fixed_point(-logf(params_.min_p)));
-    return gumbel_max();
+    return gumbel_max(likeliest);
   }
 
  private:
@@ -85,6 +103,15 @@ class RowSampler {
   /// A token that is e to this power less likely than the likeliest is never drawn.
   static constexpr float kMaxNats = 32;
   static constexpr int kBuckets = SampleScratch().bucket_max.size();
+
+  struct Tokens {
+    int begin, end;
+  };
+  [[nodiscard]] SWITCHGLU_INLINE Tokens all() const { return {0, vocabulary_}; }
+  [[nodiscard]] SWITCHGLU_INLINE Tokens own_part() const {
+    const int length = round_up(ceil_div(vocabulary_, Parts::count()), +kBuckets);
+    return {Parts::index() * length, std::min((Parts::index() + 1) * length, vocabulary_)};
+  }
 
   /// The first token with the highest score.
   struct Argmax {
@@ -98,7 +125,7 @@ class RowSampler {
     [[nodiscard]] SWITCHGLU_INLINE int reduce() const {
       const std::uint64_t key =
           std::uint64_t{ordered_key(score)} << 32 | ~static_cast<std::uint32_t>(token);
-      return static_cast<int>(~static_cast<std::uint32_t>(Group::max(key)));
+      return static_cast<int>(~static_cast<std::uint32_t>(Parts::max(Group::max(key))));
     }
   };
 
@@ -116,19 +143,19 @@ class RowSampler {
   /// Calls `visit(logit, token)`. A lone thread's bucket is contiguous. A block's buckets
   /// interleave, so that its loads coalesce, with several in flight.
   template <class Visit>
-  SWITCHGLU_INLINE void for_each_in(int bucket, const Visit& visit) const {
+  SWITCHGLU_INLINE void for_each_in(int bucket, Tokens tokens, const Visit& visit) const {
     if constexpr (Group::kSize == 1) {
-      const int length = ceil_div(vocabulary_, kBuckets);
-      for (int token = bucket * length; token < std::min((bucket + 1) * length, vocabulary_);
-           ++token) {
+      const int length = ceil_div(tokens.end - tokens.begin, kBuckets);
+      const int first = tokens.begin + bucket * length;
+      for (int token = first; token < std::min(first + length, tokens.end); ++token) {
         visit(logits_[token], token);
       }
     } else {
-      constexpr int kLoads = 30;
-      for (int first = bucket; first < vocabulary_; first += kLoads * kBuckets) {
+      constexpr int kLoads = 32;
+      for (int first = tokens.begin + bucket; first < tokens.end; first += kLoads * kBuckets) {
         [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
           const float* from = logits_ + first;
-          const std::array logits{(kAt * kBuckets < vocabulary_ - first
+          const std::array logits{(kAt * kBuckets < tokens.end - first
                                        ? from[std::ptrdiff_t{kAt} * kBuckets]
                                        : -INFINITY)...};
           (visit(logits[kAt], first + kAt * kBuckets), ...);
@@ -139,14 +166,14 @@ class RowSampler {
 
   /// Does the same for this thread's tokens that are still kept, or only for their buckets' maxima.
   template <bool kOnlyMaxima = false, class Visit>
-  SWITCHGLU_INLINE void for_each_kept(const Visit& visit) const {
+  SWITCHGLU_INLINE void for_each_kept(Tokens tokens, const Visit& visit) const {
     for (int bucket = Group::rank(); bucket < kBuckets; bucket += Group::kSize) {
       const float top = scratch_.bucket_max[bucket];
       if (!is_kept(top)) continue;
       if constexpr (kOnlyMaxima) {
         visit(top, 0);
       } else {
-        for_each_in(bucket, [&](float logit, int token) {
+        for_each_in(bucket, tokens, [&](float logit, int token) {
           if (is_kept(logit)) visit(logit, token);
         });
       }
@@ -158,7 +185,7 @@ class RowSampler {
     Argmax mine;
     for (int bucket = Group::rank(); bucket < kBuckets; bucket += Group::kSize) {
       Argmax best;
-      for_each_in(bucket, [&](float logit, int token) { best.consider(logit, token); });
+      for_each_in(bucket, own_part(), [&](float logit, int token) { best.consider(logit, token); });
       scratch_.bucket_max[bucket] = best.score;
       mine.consider(best.score, best.token);
     }
@@ -168,7 +195,7 @@ class RowSampler {
   SWITCHGLU_INLINE void keep_top_p() {
     constexpr float kOne = 0x1p31F;
     float total = 0;
-    for_each_kept([&](float logit, int /*token*/) { total += expf(-nats(logit)); });
+    for_each_kept(all(), [&](float logit, int /*token*/) { total += expf(-nats(logit)); });
     const float to_fixed_point = kOne / Group::sum(total);
     radix_select<false>(
         std::max(static_cast<std::uint32_t>(params_.top_p * kOne), 1U), [&](float logit) {
@@ -181,20 +208,38 @@ class RowSampler {
   SWITCHGLU_INLINE void radix_select(std::uint32_t wanted, const Weight& weight) {
     for (RadixSelect<Group> select(scratch_.bins, kSurprisalBits, wanted); !select.is_done();) {
       select.find_digit([&](const auto& count) {
-        for_each_kept<kOnlyMaxima>(
-            [&](float logit, int /*token*/) { count(fixed_point(nats(logit)), weight(logit)); });
+        for_each_kept<kOnlyMaxima>(all(), [&](float logit, int /*token*/) {
+          count(fixed_point(nats(logit)), weight(logit));
+        });
       });
       max_surprisal_ = std::min(max_surprisal_, select.bound());
     }
   }
 
-  [[nodiscard]] SWITCHGLU_INLINE int gumbel_max() const {
+  SWITCHGLU_INLINE static float gumbel(std::uint64_t bits) {
+    return -logf(-log1pf(-std::min(static_cast<float>(bits) * 0x1p-64F, 1 - 0x1p-24F)));
+  }
+
+  /// Most tokens need no logarithm, since the noise of bits with n leading zeros is below (n + 1)
+  /// ln 2.
+  [[nodiscard]] SWITCHGLU_INLINE int gumbel_max(int likeliest) const {
+    constexpr float kAboveLn2 = 0.7F;
+    const float to_beat = gumbel(Random::mix(params_.noise + likeliest));
     Argmax best;
-    for_each_kept([&](float logit, int token) {
-      const float uniform = static_cast<float>(Random::mix(params_.noise + token)) * 0x1p-64F;
-      best.consider(-nats(logit) - logf(-log1pf(-std::min(uniform, 1 - 0x1p-24F))), token);
+    for_each_kept(own_part(), [&](float logit, int token) {
+      const std::uint64_t bits = Random::mix(params_.noise + token);
+      const float bound = kAboveLn2 * static_cast<float>(leading_zeros(bits) + 1) - nats(logit);
+      if (bound >= fmaxf(to_beat, best.score)) best.consider(gumbel(bits) - nats(logit), token);
     });
     return best.reduce();
+  }
+
+  SWITCHGLU_INLINE static int leading_zeros(std::uint64_t bits) {
+#ifdef __CUDA_ARCH__
+    return __clzll(bits);
+#else
+    return std::countl_zero(bits);
+#endif
   }
 
   const float* logits_;

@@ -156,6 +156,23 @@ TEST_P(Sampler, TiesGoToTheFirstOrStayTogether) {
   EXPECT_EQ(std::set(drawn.begin(), drawn.end()), (std::set{17000, 20000, 39999}));
 }
 
+/// On Hopper, several blocks share each of a few rows.
+TEST_P(Sampler, AFewRowsOfALargeVocabularyDrawAsManyDo) {
+  Random random(3);
+  std::vector<float> logits(300001);
+  for (float& logit : logits) logit = 2 * random.normal();
+  logits.back() = 11;
+  for (const SamplingParams& params :
+       std::vector<SamplingParams>{{}, {1}, {50}, {1, 40}, {1, 0, 0.5F}}) {
+    std::vector<int> many = draw(logits, params, 20);
+    many.resize(6);
+    EXPECT_EQ(draw(logits, params, 6), many);
+  }
+  EXPECT_THAT(draw(logits, {}, 1), testing::Each(300000));
+  logits[290000] = NAN;
+  EXPECT_THAT(draw(logits, {}, 1), testing::Each(Sample::kNoToken));
+}
+
 TEST_P(Sampler, GivesNoTokenForLogitsThatAreNotFinite) {
   EXPECT_THAT(draw({1, -INFINITY, 3e38F}, {1}, 2), testing::Each(2));
   for (const float bad : {NAN, INFINITY}) {
