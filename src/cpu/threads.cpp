@@ -12,7 +12,9 @@ namespace {
 
 constexpr std::size_t kMaxPrefetchBytes = 512 << 10;  // for a thread, so that it stays in its cache
 constexpr std::size_t kStep = 8 * kCacheLine;         // between two looks at a counter
-constexpr int kSpins = 2000;  // enough for the gaps between jobs; a longer wait may be for a core
+/// This outlasts the gaps between jobs, even where a GPU runs a layer's other parts between them. A
+/// longer wait may be for a core.
+constexpr int kSpins = 20000;
 constexpr int kSpinsUnderContention = 100;
 
 thread_local ThreadPool* led = nullptr;  // NOLINT(*-non-const-global-variables)

@@ -101,8 +101,7 @@ struct HandoffInput {
     for (int token = 0; token < tokens; ++token) {
       float squares = 0;
       for_each_column<Group>(runs, [&](int run) { squares += norm.squares[token * runs + run]; });
-      const float scale =
-          1 / sqrtf(Group::sum(squares) / static_cast<float>(columns) + norm.epsilon);
+      const float scale = inverse_rms(Group::sum(squares), columns, norm.epsilon);
       const float* row = norm.residual + std::int64_t{token} * columns;
       for_each_column<Group>(columns / kLength, [&](int at) {
         HandoffVector<X> values;
