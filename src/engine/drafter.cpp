@@ -14,7 +14,7 @@ constexpr int kLongestMatch = 16;
 constexpr float kMaxCredit = 16;
 /// The account divides by a token's cost, so a `draft_cost` of 0 is raised to this.
 constexpr float kLeastCost = 1e-6F;
-/// A step that waits for the host takes this share of a lone token's step longer.
+/// The GPU idles for this share of a lone token's step while it waits for the host.
 constexpr float kPause = 0.15F;
 /// The acceptance rate follows about the last 16 drafts.
 constexpr float kDecay = 15.0F / 16;
@@ -36,7 +36,7 @@ DraftCost::DraftCost(const ModelRunner& runner, int decoding)
     token += static_cast<float>(head->token_bytes()) / static_cast<float>(model.token_bytes());
   if (const auto percent = runner.options().draft_cost)
     token = std::max(static_cast<float>(*percent) / 100, kLeastCost);
-  if (runner.may_run_ahead()) pause = std::min(kPause * tokens_per_lone_step, token);
+  pause = std::min(kPause * tokens_per_lone_step, token);
 }
 
 int DraftAccount::affordable(const DraftCost& cost) const {

@@ -20,7 +20,7 @@ struct DraftCost {
   DraftCost(const ModelRunner& runner, int decoding);
 
   float token;      ///< to draft one and verify it
-  float pause = 0;  ///< to keep a step from running ahead, so that the host can make a draft
+  float pause;      ///< to keep a step from running ahead, so that the host can make a draft
   float allowance;  ///< what rejected drafts may cost, for each step
 };
 

@@ -10,9 +10,6 @@ namespace switchglu::engine {
 
 namespace {
 
-/// A step that runs ahead uploads its own inputs, an MTP head's, and the next pass's.
-constexpr int kStepBuffers = 3;
-
 /// Prefill is chunked, in chunks that are long enough to keep the experts' arithmetic busy.
 int step_tokens_for(const nn::Decoder& decoder, const Capacity& capacity) {
   const int chunk = decoder.device() == Device::cpu() ? 512 : 4096;
@@ -146,7 +143,7 @@ ModelRunner::ModelRunner(const LoadedModel& model, const Capacity& capacity, con
   stream_ = backend_for(device).make_stream();
   stream_->clear(cache_.get(), cache_bytes_);
   has_sampled_ = backend_for(device).make_event();
-  host_step_ = stream_->allocate_pinned((may_run_ahead_ ? kStepBuffers : 1) * scratch_.step_bytes);
+  host_step_ = stream_->allocate_pinned((may_run_ahead_ ? kUploadCount : 1) * scratch_.step_bytes);
   sampled_ = stream_->allocate_pinned(largest_.samples * sizeof(int));
   if (largest_.has_log_probs)
     log_probs_ = stream_->allocate_pinned(largest_.batch.logit_count * sizeof(LogProbs::Result));
@@ -274,14 +271,19 @@ void ModelRunner::launch(const nn::Decoder& decoder, const Step& step) {
     enqueue(decoder, step);
     return;
   }
-  Stream::Work& replay = graphs_[{size.batch.short_tiles, size.batch.decode_tokens, size.samples,
-                                  decoder.is_mtp_head(), size.penalty_words > 0, size.has_log_probs,
-                                  size.has_draft_slots, may_chain_cache()}];
+  Stream::Work& replay = graphs_[{.tiles = size.batch.short_tiles,
+                                  .decode_tokens = size.batch.decode_tokens,
+                                  .samples = size.samples,
+                                  .is_mtp_head = decoder.is_mtp_head(),
+                                  .is_penalized = size.penalty_words > 0,
+                                  .has_log_probs = size.has_log_probs,
+                                  .has_draft_slots = size.has_draft_slots,
+                                  .may_chain_cache = may_chain_cache()}];
   if (!replay) replay = stream_->capture([this, &decoder, step] { enqueue(decoder, step); });
   replay();
 }
 
-Step ModelRunner::upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, int buffer) {
+Step ModelRunner::upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, Upload buffer) {
   const Step::Size size = Step::Size::of(chunks, splits_short_tiles_);
   void* on_host = static_cast<std::byte*>(host_step_.get()) + buffer * scratch_.step_bytes;
   extend_cos_sin(chunks);
@@ -313,9 +315,9 @@ void ModelRunner::run_ahead(std::span<const Chunk> chunks) {
                       .allocation = chunk.allocation,
                       .hidden_row = row++});
     }
-    launch_on_sampled(*mtp_head_, upload(*mtp_head_, keys, 2));
+    launch_on_sampled(*mtp_head_, upload(*mtp_head_, keys, kHeadKeys));
   }
-  const Step step = upload(decoder_, chunks, 1);
+  const Step step = upload(decoder_, chunks, kPassAhead);
   if (expert_cache_) expert_cache_->begin_pass(*stream_);
   has_sampled_->record(stream_->handle());
   launch_on_sampled(decoder_, step);

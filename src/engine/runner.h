@@ -81,6 +81,9 @@ class ModelRunner {
     std::size_t bytes;
   };
 
+  /// A step that runs ahead has these uploads in flight, each from a pinned buffer of its own.
+  enum Upload : std::uint8_t { kOwnStep, kHeadKeys, kPassAhead, kUploadCount };
+
   /// What two steps must have in common for one CUDA graph to serve both.
   struct GraphKey {
     ShortTiles tiles;
@@ -96,7 +99,7 @@ class ModelRunner {
   void extend_cos_sin(std::span<const Chunk> chunks);
   void copy(const CacheCopy& copy);
   /// Lays the chunks out in one of the pinned buffers, and enqueues their upload.
-  Step upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, int buffer = 0);
+  Step upload(const nn::Decoder& decoder, std::span<const Chunk> chunks, Upload buffer = kOwnStep);
   void finish();
   void run_ahead(std::span<const Chunk> chunks);
   [[nodiscard]] Results results_of(const Step& step) const;

@@ -240,30 +240,32 @@ void Scheduler::add_chunk(Position sequence, int most, Room& room, std::vector<C
 /// Follows a sequence's chunk, whose first token had `row` in the step. A step that has run ahead
 /// has no use for a draft, so a sequence that wants one only makes the next step pause.
 void Scheduler::plan_draft(Sequence& sequence, const Chunk& chunk, int row, const DraftCost& cost) {
-  int most = std::min({max_drafts_, sequence.account.affordable(cost),
-                       sequence.max_length - sequence.length() - 1});
-  if (chunk.samples.empty() || sequence.finish != Batcher::Finish::kNotYet) most = 0;
-  const bool looks_up = runner_.mtp_head() == nullptr;
-  std::vector<int> found = look_up_draft(sequence.ids, looks_up ? most : 0);
-  if (looks_up) most = static_cast<int>(found.size());
-  if (std::exchange(sequence.wants_draft, most > 0)) sequence.account.record_pause(cost);
-  if (sequence.is_ahead) return;
-
+  const bool goes_on = !chunk.samples.empty() && sequence.finish == Batcher::Finish::kNotYet;
+  const int wanted = goes_on ? std::min({max_drafts_, sequence.account.affordable(cost),
+                                         sequence.max_length - sequence.length() - 1})
+                             : 0;
   // A draft ends with its page, so it needs no further one. A rejected one leaves keys past the
   // sequence's end, which the next step overwrites.
-  most = std::min(most, kPageTokens - 1 - sequence.cached % kPageTokens);
-  if (looks_up) {
-    found.resize(most);
+  const int room = sequence.is_ahead ? 0 : kPageTokens - 1 - sequence.cached % kPageTokens;
+  if (runner_.mtp_head() == nullptr) {
+    std::vector<int> found = look_up_draft(sequence.ids, wanted);
+    sequence.wants_draft = !found.empty();
+    found.resize(std::min<std::size_t>(found.size(), room));
     sequence.draft.tokens = std::move(found);
-  } else if (sequence.finish != Batcher::Finish::kError) {
-    // Unlike a lookup, a token that the step has no room for would have cost a pass.
-    most = std::min(most, ceil_div(step_.drafts, static_cast<int>(running_.size())));
-    if (has_recurrent_state_ && reads_prompts_) most = 0;
-    // The head needs the next page for a second token, and the sequence may not have that yet.
-    if (sequence.lacking_pages() > 0) most = std::min(most, 1);
-    mtp_tasks_.push_back(
-        {&sequence, chunk.position, row, most > 0 ? sequence.account.best_length(most, cost) : 0});
+    return;
   }
+  sequence.wants_draft = wanted > 0;
+  if (sequence.is_ahead || sequence.finish == Batcher::Finish::kError) return;
+  mtp_tasks_.push_back(
+      {&sequence, chunk.position, row, head_draft_length(sequence, std::min(wanted, room), cost)});
+}
+
+int Scheduler::head_draft_length(const Sequence& sequence, int most, const DraftCost& cost) const {
+  // Unlike a lookup, a token that the step has no room for would have cost a pass.
+  most = std::min(most, ceil_div(step_.drafts, static_cast<int>(running_.size())));
+  if (most <= 0 || (has_recurrent_state_ && reads_prompts_)) return 0;
+  // The head needs the next page for a second token, and the sequence may not have that yet.
+  return sequence.lacking_pages() > 0 ? 1 : sequence.account.best_length(most, cost);
 }
 
 /// Extends a decoding sequence's chunk by as much of its draft as fits.
@@ -330,7 +332,9 @@ StepPlan Scheduler::schedule() {
   ahead_.clear();
   if (plan.chunks.empty()) return plan;
   plan.copies = allocator_.take_copies();
-  plan.ahead = chunks_to_run_ahead(plan.chunks);
+  const bool can = can_run_ahead(plan.chunks);
+  pauses_for_draft_ = can && std::ranges::any_of(running_, &Sequence::wants_draft);
+  if (can && !pauses_for_draft_) plan.ahead = chunks_to_run_ahead();
   return plan;
 }
 
@@ -351,18 +355,24 @@ std::vector<Chunk> Scheduler::chunks_that_ran_ahead() {
 }
 
 /// A step runs ahead only if the next one is sure to have the same sequences, but for end tokens.
-std::vector<Chunk> Scheduler::chunks_to_run_ahead(std::span<const Chunk> chunks) {
-  if (!runner_.may_run_ahead() || !waiting_.empty() || chunks.size() != running_.size()) return {};
+bool Scheduler::can_run_ahead(std::span<const Chunk> chunks) const {
+  if (!runner_.may_run_ahead() || !waiting_.empty() || chunks.size() != running_.size())
+    return false;
   // A snapshot would then include the end token, which the next turn's prompt may spell otherwise.
-  if (prefixes_.is_on() && prefixes_.has_snapshots()) return {};
+  if (prefixes_.is_on() && prefixes_.has_snapshots()) return false;
+  return std::ranges::all_of(running_, [](const Sequence& sequence) {
+    return sequence.remaining() == 1 && !sequence.is_scoring() && sequence.snapshots.empty() &&
+           sequence.length() + 1 != sequence.max_length;
+  });
+}
+
+/// Returns none if the next step would lack room for its penalties or its pages.
+std::vector<Chunk> Scheduler::chunks_to_run_ahead() {
   // Each sequence's next penalty may have a mask, and one more token that is repeated and biased.
   const int more_words = ceil_div(runner_.decoder().spec().vocab_size, 32) + 3;
   int words = 0;
   int pages = 0;
   for (const Sequence& sequence : running_) {
-    if (sequence.remaining() != 1 || sequence.is_scoring() || !sequence.snapshots.empty() ||
-        sequence.wants_draft || sequence.length() + 1 == sequence.max_length)
-      return {};
     words += sequence.sampling.most_penalty_words() + more_words;
     pages += sequence.allocation.lacking_pages(sequence.length() + 1);
   }
@@ -460,7 +470,10 @@ std::vector<Batcher::Output> Scheduler::advance(const StepPlan& plan,
       at->finish = finish_of(*at);
       if (!at->is_cancelled) outputs.push_back({at->id, token, at->finish});
     }
+    const bool has_paused = pauses_for_draft_ && at->wants_draft;
     plan_draft(*at, chunk, first_row, cost);
+    // Any sooner, this might leave it unable to afford the draft that it has paused for.
+    if (has_paused) at->account.record_pause(cost);
     if (count == 0) continue;
     Batcher::Details own = std::exchange(at->details, {.id = at->id});
     if (!at->is_cancelled && (own.cached_tokens > 0 || !own.log_probs.empty()))

@@ -56,7 +56,8 @@ class Scheduler {
 
   std::vector<Chunk> choose_chunks();
   std::vector<Chunk> chunks_that_ran_ahead();
-  std::vector<Chunk> chunks_to_run_ahead(std::span<const Chunk> chunks);
+  [[nodiscard]] bool can_run_ahead(std::span<const Chunk> chunks) const;
+  std::vector<Chunk> chunks_to_run_ahead();
   void give_pages();
   void admit();
   void admit_past(Position blocked);
@@ -68,6 +69,8 @@ class Scheduler {
   void add_prompts(std::span<Position> prompts, Room& room, std::vector<Chunk>& chunks);
   void add_draft(Sequence& sequence, Room& room, Chunk& chunk);
   void plan_draft(Sequence& sequence, const Chunk& chunk, int row, const DraftCost& cost);
+  [[nodiscard]] int head_draft_length(const Sequence& sequence, int most,
+                                      const DraftCost& cost) const;
   int settle_draft(Sequence& sequence, std::span<const int> sampled, const DraftCost& cost);
   void take_back_draft(Sequence& sequence, int accepted);
   void leave_cache(Sequence& sequence);
@@ -86,6 +89,7 @@ class Scheduler {
   Batcher::Id next_id_ = 0;
   std::int64_t preemptions_ = 0;
   Batcher::Drafts drafts_ = {.by_mtp_head = runner_.mtp_head() != nullptr};
+  bool pauses_for_draft_ = false;  ///< whether only that keeps this step from running ahead
   bool reads_prompts_ = false;     ///< whether the last step left a prompt partly prefilled
   bool is_oldest_passed_ = false;  ///< in the last step that had prompts
 };

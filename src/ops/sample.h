@@ -50,8 +50,9 @@ struct SampleScratch {
   std::array<float, 1024> bucket_max;
 };
 
-/// The `Parts` of a row that one group has to itself. Where several share a row, this is number
-/// `index` of `count`, and `max` returns the greatest value that a thread of this rank has in any.
+/// Several groups may split a row's vocabulary into `Parts`. Such a type has the group's `index`,
+/// their `count`, and `max`, an all-reduce between the groups' threads of one rank. This one does
+/// not split the row.
 struct WholeRow {
   SWITCHGLU_INLINE static int index() { return 0; }
   SWITCHGLU_INLINE static int count() { return 1; }
@@ -220,8 +221,8 @@ class RowSampler {
     return -logf(-log1pf(-std::min(static_cast<float>(bits) * 0x1p-64F, 1 - 0x1p-24F)));
   }
 
-  /// Most tokens need no logarithm, since the noise of bits with n leading zeros is below (n + 1)
-  /// ln 2.
+  /// Most tokens need no logarithm. The noise of a uniform u is at most -ln u, and bits with n
+  /// leading zeros make a u of at least 2^-(n + 1).
   [[nodiscard]] SWITCHGLU_INLINE int gumbel_max(int likeliest) const {
     constexpr float kAboveLn2 = 0.7F;
     const float to_beat = gumbel(Random::mix(params_.noise + likeliest));

@@ -89,6 +89,18 @@ def test_it_runs_ahead_unless_it_wants_a_draft(family, cost, steps, device, monk
     assert has_answer == [False] * (steps - 1) + [True]
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe"])
+def test_a_model_that_keeps_snapshots_pays_for_no_pause(family, monkeypatch):
+    monkeypatch.setenv("SWITCHGLU_DRAFT_COST", "30")
+    model = Model.load(FOLDER / f"{family}.gguf")
+
+    def steps_and_drafts(runs_ahead):
+        monkeypatch.setenv("SWITCHGLU_RUN_AHEAD", runs_ahead)
+        return run(batcher_of(model, 3), [[1, 2]], 200, temperature=5, logit_bias=FEW)[1:]
+
+    assert steps_and_drafts("1") == steps_and_drafts("0")
+
+
 def test_accepted_drafts_save_steps(model):
     _, steps, _ = run(batcher_of(model, 7), [[5]], 200, **SAMPLINGS["one token"])
     assert steps < 200 / 4

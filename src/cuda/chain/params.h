@@ -25,7 +25,8 @@ struct ChainShape {
   static constexpr int kStages = 2;
   static constexpr int kMaxRouterParts = 4;
   static constexpr int kMaxExperts = 512;
-  static constexpr int kStaticBytes = 5632;  ///< of shared memory, for `chain::Storage`
+  static constexpr int kStaticBytes = 5632;         ///< of shared memory, for `chain::Storage`
+  static constexpr int kDeltaRuleBytes = 28 << 10;  ///< that a block of the recurrent kernel needs
   static constexpr int kChunkBytes = 16;
 };
 

@@ -247,7 +247,6 @@ class ChainBuilder {
   /// is smaller and has more to load, so it gets its room in any case.
   std::optional<ChainLaunch> divide_shared_memory() {
     constexpr int kAttentionBytes = 92 << 10;  // see `ShortTilesShape`; it matters only for speed
-    constexpr int kDeltaRuleBytes = 28 << 10;  // see `RecurrentDeltaRule::Shared`
     constexpr int kMinRingBytes = 64 << 10;
     const int room = gpu_.shared_bytes - Shape::kStaticBytes;
     // Smaller stages make more items, whose sums may then need more room.
@@ -256,8 +255,9 @@ class ChainBuilder {
       int ring_bytes = room - params_.stages_start;
       if (ring_bytes - kAttentionBytes >= gate_up_bytes()) {
         ring_bytes -= kAttentionBytes;
-      } else if (chain_.precedes_delta_rule) {
-        ring_bytes -= kDeltaRuleBytes;
+      } else if (chain_.precedes_delta_rule &&
+                 ring_bytes - Shape::kDeltaRuleBytes >= kMinRingBytes) {
+        ring_bytes -= Shape::kDeltaRuleBytes;
       }
       if (ring_bytes < kMinRingBytes) return std::nullopt;
       params_.stage_bytes = ring_bytes / Shape::kStages / kLineBytes * kLineBytes;

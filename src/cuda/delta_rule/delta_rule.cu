@@ -1,12 +1,19 @@
 // The launches of the gated delta rule.
 
+#include <stdexcept>
+
 #include "core/arena.h"
+#include "cuda/chain/params.h"
 #include "cuda/delta_rule/chunked.cuh"
 #include "cuda/operators.h"
 
 namespace switchglu::cuda {
 
 namespace {
+
+static_assert(sizeof(RecurrentDeltaRule<BFloat16, false>::Shared) + (2 << 10) <=
+                  ChainShape::kDeltaRuleBytes,
+              "a chain leaves room for a block, and for the shared memory that CUDA reserves");
 
 struct ChunkedKernels {
   KernelFn<ChunkedParams> precompute, scan, gate;
@@ -62,6 +69,7 @@ std::size_t workspace_of(const GatedDeltaRule& op, const Gpu& /*gpu*/) {
 }
 
 void launch(const GatedDeltaRule& op, const OpContext& context, const Gpu& gpu) {
+  if (op.convolution.dilation != 1) throw std::logic_error("the delta rule takes no dilation");
   const Launcher launcher{gpu, context.stream};
   const Segments& segments = op.segments;
   const bool verifies = segments.draft_slots != nullptr;

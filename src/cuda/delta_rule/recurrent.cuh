@@ -13,7 +13,7 @@
 //       v    |  warp 15  |     needs no second pass: q S' = decay * q S + (q . k) * delta.
 //
 // The state, the weights and the convolution's history come from DRAM, and all are read ahead of
-// the PDL wait. After it, a thread has one round of loads from the L2 cache for each *batch* of
+// the PDL wait. After it, a thread has one round of loads from the L2 cache for each *tile* of
 // up to four tokens.
 
 #include "cuda/ops/groups.cuh"
@@ -56,7 +56,7 @@ inline constexpr int kRecurrentWarps = 16;
 template <class X, bool kDecodes>
 class RecurrentDeltaRule {
   static constexpr int kWarpKeys = kMaxDeltaDim / kRecurrentWarps;
-  static constexpr int kBatch = kDecodes ? 1 : 4;
+  static constexpr int kTileTokens = kDecodes ? 1 : 4;
   static constexpr int kEarlier = kMaxTaps - 1;
   static_assert(kMaxDeltaDim == 4 * kWarpSize && kDeltaDimMultiple % kWarpKeys == 0);
   /// A quarter of the block's threads loads each of a token's inputs, a column to a thread.
@@ -75,14 +75,14 @@ class RecurrentDeltaRule {
     int slot;  ///< of the state after it
   };
 
-  /// A channel's inputs of a batch, after the `kEarlier` before it.
-  using Window = std::array<X, kEarlier + kBatch>;
+  /// A channel's inputs of a tile, after the `kEarlier` before it.
+  using Window = std::array<X, kEarlier + kTileTokens>;
   /// Those of a shorter convolution start with zeros.
   using Taps = std::array<float, kMaxTaps>;
 
  public:
   struct Shared {
-    Token tokens[kBatch];
+    Token tokens[kTileTokens];
     Row key_sums[kRecurrentWarps], query_sums[kRecurrentWarps];
     Row deltas, results;
   };
@@ -97,11 +97,11 @@ class RecurrentDeltaRule {
       state_[key] = has_state_ && segment_.position > 0 ? *row(stored, key) : Four{};
 
 #pragma unroll 1
-    for (int first = 0; first < count_; first += kBatch) {
+    for (int first = 0; first < count_; first += kTileTokens) {
       part_ == kGate ? load_gates(first) : convolve(first);
       __syncthreads();
 #pragma unroll 1
-      for (int i = 0; i < min(kBatch, count_ - first); ++i)
+      for (int i = 0; i < min(kTileTokens, count_ - first); ++i)
         advance(segment_.first + first + i, shared_.tokens[i]);
     }
     if (!verifies_) store(stored);
@@ -143,7 +143,7 @@ class RecurrentDeltaRule {
     return weights;
   }
 
-  /// Fills a part of the window of the batch that starts with the segment's token number `first`.
+  /// Fills a part of the window of the tile that starts with the segment's token number `first`.
   template <int kBegin, int kEnd>
   __device__ __forceinline__ void load_inputs(Window& window, int first) const {
     const Convolution& convolution = op_.convolution;
@@ -157,17 +157,15 @@ class RecurrentDeltaRule {
     }
   }
 
-  /// Decoding and drafted tokens also save their histories. That cannot race with the other blocks'
-  /// reads, because the history's ring has a spare place, and a drafted token a slot of its own.
   __device__ __forceinline__ void convolve(int first) const {
     const Taps weights = load_weights();
     Window window;
     load_inputs<0, kEarlier>(window, first);
     ptx::pdl_wait();
-    load_inputs<kEarlier, kEarlier + kBatch>(window, first);
-    int slots[kBatch];
+    load_inputs<kEarlier, kEarlier + kTileTokens>(window, first);
+    int slots[kTileTokens];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kTileTokens; ++i) {
       slots[i] = slot_after(first + i);
       float value = 0;
 #pragma unroll
@@ -175,11 +173,17 @@ class RecurrentDeltaRule {
         value = fmaf(weights[tap], to_float(window[i + tap]), value);
       shared_.tokens[i].inputs[part_][column_] = value * ptx::sigmoid(value);
     }
+    // Value heads share their query and key, so only the first of them saves those.
+    const bool owns_channel = has_column_ && (part_ == kValue || blockIdx.x == 0);
+    if (owns_channel && (verifies_ || count_ == 1)) save_history(first, window, slots);
+  }
 
-    if (!has_column_ || (part_ != kValue && blockIdx.x > 0)) return;
-    if (!verifies_ && count_ > 1) return;
+  /// This cannot race with the other blocks' reads, because the history's ring has a spare place,
+  /// and a drafted token a slot of its own. `SaveHistory` does the same for a prompt.
+  __device__ __forceinline__ void save_history(int first, const Window& window,
+                                               const int (&slots)[kTileTokens]) const {
 #pragma unroll
-    for (int i = 0; i < kBatch && first + i < count_; ++i) {
+    for (int i = 0; i < kTileTokens && first + i < count_; ++i) {
       Segment target = segment_;
       target.slot = slots[i];
       // The first token's slot has its earlier inputs already.
@@ -202,20 +206,21 @@ class RecurrentDeltaRule {
     const GatedDeltaRule::Decay decay = op_.decay_of(head_);
     ptx::pdl_wait();
     const auto token = [&](int i) { return segment_.first + min(first + i, count_ - 1); };
-    X logits[kBatch] = {};
+    X logits[kTileTokens] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch && has_column_; ++i)
+    for (int i = 0; i < kTileTokens && has_column_; ++i)
       logits[i] = op_.z.row<X>(token(i))[head_ * heads_.value_dim + column_];
     // Each of three warps has one kind of scalar, with a lane for each token.
-    if (lane_ < kBatch) {
+    enum Scalar : std::uint8_t { kStrength, kDecay, kSlot };
+    if (lane_ < kTileTokens) {
       Token& own = shared_.tokens[lane_];
-      const int kind = column_ / kWarpSize;
-      if (kind == 0) own.strength = op_.strength<X>(token(lane_), head_);
-      if (kind == 1) own.decay = __expf(op_.log_decay<X>(token(lane_), head_, decay));
-      if (kind == 2 && verifies_) own.slot = slot_after(first + lane_);
+      const int scalar = column_ / kWarpSize;
+      if (scalar == kStrength) own.strength = op_.strength<X>(token(lane_), head_);
+      if (scalar == kDecay) own.decay = __expf(op_.log_decay<X>(token(lane_), head_, decay));
+      if (scalar == kSlot && verifies_) own.slot = slot_after(first + lane_);
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
+    for (int i = 0; i < kTileTokens; ++i)
       shared_.tokens[i].inputs[kGate][column_] = norm * output_gate(op_, to_float(logits[i]));
   }
 
@@ -228,7 +233,8 @@ class RecurrentDeltaRule {
   }
 
   /// Updates the state and writes the result of the step's token number `index`. Its inputs are not
-  /// read after the last barrier, so the next batch may overwrite them at once.
+  /// read after the last barrier, so the next tile may overwrite them at once. The FMAs are
+  /// explicit, so that both kernels round alike.
   __device__ __forceinline__ void advance(int index, Token& token) {
     const Four gates = token.inputs[kGate].lanes[lane_];
     const float decay = token.decay;
@@ -260,7 +266,7 @@ class RecurrentDeltaRule {
       const float delta = token.strength * (token.inputs[kValue][column_] - recalled);
       shared_.deltas[column_] = key_factor * delta;
       shared_.results[column_] =
-          query_factor * (decay * sum_of(shared_.query_sums) + overlap * delta);
+          query_factor * fmaf(overlap, delta, decay * sum_of(shared_.query_sums));
     }
     __syncthreads();
 
@@ -269,7 +275,7 @@ class RecurrentDeltaRule {
 #pragma unroll
     for (int k = 0; k < kWarpKeys; ++k) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) state_[k][i] = decay * state_[k][i] + keys[k] * deltas[i];
+      for (int i = 0; i < 4; ++i) state_[k][i] = fmaf(keys[k], deltas[i], decay * state_[k][i]);
     }
     if (verifies_) store(own_state(slot));
   }

@@ -35,6 +35,7 @@ struct ClusterParts {
 
   __device__ static int index() { return blockIdx.x; }
   __device__ static int count() { return kBlocks; }
+  /// This is an all-reduce through distributed shared memory.
   template <class T>
   __device__ static T max(T value) {
 #if SWITCHGLU_HOPPER
@@ -46,6 +47,8 @@ struct ClusterParts {
     for (int block = 0; block < kBlocks; ++block)
       value = std::max(value, cluster.map_shared_rank(values, block)[threadIdx.x]);
     cluster.sync();
+#else
+    __trap();
 #endif
     return value;
   }
