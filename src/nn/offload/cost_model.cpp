@@ -8,10 +8,10 @@
 namespace switchglu::nn {
 
 MissCosts estimate_miss_costs(double link_bandwidth, int threads) {
-  // These are bytes of weights a second. The second is what the kernels reach on 16 cores of a
-  // server. With less, as on a desktop, the memory limits both sides however they divide.
+  // These are bytes of weights a second. The second is what 16 cores of a server read while the
+  // link reads too. With less, as on a desktop, the memory limits both sides however they divide.
   constexpr double kThreadReads = 12e9;
-  constexpr double kMemoryReads = 110e9;
+  constexpr double kMemoryReads = 80e9;
   constexpr double kThreadMultiplies = 25e9;  // for one token
   const double reads = std::min(threads * kThreadReads, kMemoryReads);
   return {static_cast<float>(reads / link_bandwidth),
