@@ -240,8 +240,9 @@ def test_the_bench_command_loads_a_random_model_by_name(name, mode, monkeypatch)
 
 
 def test_what_does_not_fit_is_refused_with_the_numbers(device):
+    what = "weights" if device == "cpu" else "experts that do not fit on the GPU"
     with pytest.raises(
-        ValueError, match=r"weights would take 8\d\d\.\d\d GB, but c.* has .* GB free"
+        ValueError, match=rf"{what} would take 8\d\d\.\d\d GB, but cpu has .* GB free"
     ):
         random_model("mixtral-8x7b", device, num_hidden_layers=1024)
     model = random_model("mixtral-8x7b", device, hidden_size=128, moe_intermediate_size=128)
