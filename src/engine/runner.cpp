@@ -266,11 +266,11 @@ void ModelRunner::enqueue_sampling(const Step& step) {
 }
 
 void ModelRunner::launch(const nn::Decoder& decoder, const Step& step) {
+  has_graph(decoder, step.size) ? launch_graph(decoder, step) : enqueue(decoder, step);
+}
+
+void ModelRunner::launch_graph(const nn::Decoder& decoder, const Step& step) {
   const Step::Size& size = step.size;
-  if (!has_graph(decoder, size)) {
-    enqueue(decoder, step);
-    return;
-  }
   Stream::Work& replay = graphs_[{.tiles = size.batch.short_tiles,
                                   .decode_tokens = size.batch.decode_tokens,
                                   .samples = size.samples,
@@ -278,7 +278,8 @@ void ModelRunner::launch(const nn::Decoder& decoder, const Step& step) {
                                   .is_penalized = size.penalty_words > 0,
                                   .has_log_probs = size.has_log_probs,
                                   .has_draft_slots = size.has_draft_slots,
-                                  .may_chain_cache = may_chain_cache()}];
+                                  .may_chain_cache = may_chain_cache(),
+                                  .reads_sampled = step.batch.ids == sampled_.get()}];
   if (!replay) replay = stream_->capture([this, &decoder, step] { enqueue(decoder, step); });
   replay();
 }
@@ -295,19 +296,13 @@ Step ModelRunner::upload(const nn::Decoder& decoder, std::span<const Chunk> chun
 
 void ModelRunner::launch_on_sampled(const nn::Decoder& decoder, Step step) {
   step.batch.ids = static_cast<int*>(sampled_.get());
-  Stream::Work& replay = graphs_[{.tiles = step.batch.short_tiles,
-                                  .decode_tokens = step.batch.tokens,
-                                  .is_mtp_head = decoder.is_mtp_head(),
-                                  .may_chain_cache = may_chain_cache(),
-                                  .reads_sampled = true}];
-  if (!replay) replay = stream_->capture([this, &decoder, step] { enqueue(decoder, step); });
-  replay();
+  launch_graph(decoder, step);
 }
 
 /// It returns once the step before has sampled, and all uploads have left the host.
 void ModelRunner::run_ahead(std::span<const Chunk> chunks) {
   if (mtp_head_ != nullptr) {
-    // The head takes its keys from the model's hidden states, before the next pass replaces those.
+    // The head appends its keys and values now, since the next pass replaces the hidden states.
     std::vector<Chunk> keys;
     for (int row = 0; const Chunk& chunk : chunks) {
       keys.push_back({.ids = chunk.ids,

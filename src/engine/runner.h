@@ -104,6 +104,8 @@ class ModelRunner {
   void run_ahead(std::span<const Chunk> chunks);
   [[nodiscard]] Results results_of(const Step& step) const;
   void launch(const nn::Decoder& decoder, const Step& step);
+  /// Captures the step's CUDA graph if it is the first of its kind, and replays it.
+  void launch_graph(const nn::Decoder& decoder, const Step& step);
   /// Launches a pass without samples, whose ids are those that the device has last sampled.
   void launch_on_sampled(const nn::Decoder& decoder, Step step);
   void enqueue(const nn::Decoder& decoder, const Step& step);

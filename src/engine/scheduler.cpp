@@ -332,9 +332,9 @@ StepPlan Scheduler::schedule() {
   ahead_.clear();
   if (plan.chunks.empty()) return plan;
   plan.copies = allocator_.take_copies();
-  const bool can = can_run_ahead(plan.chunks);
-  pauses_for_draft_ = can && std::ranges::any_of(running_, &Sequence::wants_draft);
-  if (can && !pauses_for_draft_) plan.ahead = chunks_to_run_ahead();
+  const bool is_eligible = can_run_ahead(plan.chunks);
+  pauses_for_draft_ = is_eligible && std::ranges::any_of(running_, &Sequence::wants_draft);
+  if (is_eligible && !pauses_for_draft_) plan.ahead = chunks_to_run_ahead();
   return plan;
 }
 
@@ -472,7 +472,8 @@ std::vector<Batcher::Output> Scheduler::advance(const StepPlan& plan,
     }
     const bool has_paused = pauses_for_draft_ && at->wants_draft;
     plan_draft(*at, chunk, first_row, cost);
-    // Any sooner, this might leave it unable to afford the draft that it has paused for.
+    // The pause is charged after planning, or the sequence might not afford the draft it paused
+    // for.
     if (has_paused) at->account.record_pause(cost);
     if (count == 0) continue;
     Batcher::Details own = std::exchange(at->details, {.id = at->id});

@@ -89,7 +89,7 @@ class Scheduler {
   Batcher::Id next_id_ = 0;
   std::int64_t preemptions_ = 0;
   Batcher::Drafts drafts_ = {.by_mtp_head = runner_.mtp_head() != nullptr};
-  bool pauses_for_draft_ = false;  ///< whether only that keeps this step from running ahead
+  bool pauses_for_draft_ = false;  ///< whether only a wanted draft stops this step running ahead
   bool reads_prompts_ = false;     ///< whether the last step left a prompt partly prefilled
   bool is_oldest_passed_ = false;  ///< in the last step that had prompts
 };

@@ -244,7 +244,7 @@ class ChainBuilder {
 
   /// Where the stages can still hold all of gate and up, a block leaves room for one of attention.
   /// Each of the two then has its loads in flight while the other runs. A block of the delta rule
-  /// is smaller and has more to load, so it gets its room in any case.
+  /// is smaller and has more to load, so it gets room even at the stages' expense.
   std::optional<ChainLaunch> divide_shared_memory() {
     constexpr int kAttentionBytes = 92 << 10;  // see `ShortTilesShape`; it matters only for speed
     constexpr int kMinRingBytes = 64 << 10;
