@@ -198,7 +198,7 @@ class RecurrentDeltaRule {
   /// The segment's last token stands in for those past its end, here and in `load_gates`.
   __device__ int slot_after(int index) const {
     if (!verifies_) return segment_.slot;
-    return op_.segments.draft_slots[segment_.first + min(index, count_ - 1)];
+    return op_.segments.slot_after(segment_, min(index, count_ - 1));
   }
 
   __device__ __forceinline__ void load_gates(int first) const {
