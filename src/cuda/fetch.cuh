@@ -144,8 +144,12 @@ class TileFetcher {
       free += kTileN * row_elements * size;
       for (int i = lane_index(); i < row_elements && size > 0; i += kWarpSize) {
         const std::byte* from = tiled + host_.place_of(part, row_, i);
-        for (int byte = 0; byte < size; ++byte)
-          rows[(row_ * row_elements + i) * size + byte] = from[byte];
+        std::byte* to = rows + (row_ * row_elements + i) * size;
+        if (size == sizeof(std::uint32_t)) {
+          *reinterpret_cast<std::uint32_t*>(to) = *reinterpret_cast<const std::uint32_t*>(from);
+        } else {
+          for (int byte = 0; byte < size; ++byte) to[byte] = from[byte];
+        }
       }
       return rows;
     };
@@ -204,7 +208,8 @@ __device__ inline void copy_cached(const FetchParams& params, const Transfer& tr
 }
 
 /// It may trigger early, since the first GEMM of a routed call reads no weights ahead of its wait.
-__global__ void __launch_bounds__(kFetchThreads, 2)
+/// With the registers of only half an SM it would spill, which costs a layer 20 us.
+__global__ void __launch_bounds__(kFetchThreads, 1)
     fetch_kernel(const __grid_constant__ FetchParams params) {
   __shared__ TileFetcher::Shared shared;
   ptx::pdl_wait_and_trigger();

@@ -2,6 +2,9 @@
 
 // Packing tiles from the unpacked layout to that of layout.h.
 
+#include <bit>
+#include <type_traits>
+
 #include "cuda/layout.h"
 #include "cuda/ptx/warp.cuh"
 #include "formats/codec_list.h"
@@ -65,22 +68,31 @@ __device__ inline int first_group(const Staged& staged, int row) {
   return row * (staged.layout.k >> staged.layout.k_tile.group_shift);
 }
 
-/// Returns one of the two 16-bit halves of a lane's word.
-__device__ inline std::uint32_t gather_half(const Staged& staged, int n_tile, int subtile, int lane,
-                                            int word, int side) {
-  const Layout& layout = staged.layout;
-  const int bits = layout.k_tile.bits;
-  std::uint32_t half = 0;
-  for (int pair = 16 * word / bits; pair * bits < 16 * (word + 1); ++pair) {
+/// Returns a lane's word, whose halves are 16 bits of its left and of its right stream.
+template <int kBits>
+__device__ std::uint32_t gather_word(const Staged& staged, int n_tile, unsigned subtile,
+                                     unsigned lane, unsigned word) {
+  // A code of 3, 5 or 6 bits may begin in the word before, and end in the word after.
+  constexpr int kPairs =
+      std::has_single_bit(unsigned{kBits}) ? ceil_div(16, kBits) : 16 / kBits + 2;
+  const unsigned k = staged.layout.k;
+  std::uint32_t both = 0;
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    const unsigned pair = 16 * word / kBits + i;
+    const int position = pair * kBits - 16 * word;
     const int row = n_tile * kTileN + lane / 4 * 2 + pair % 2;
-    const int column = subtile * kSubtileK + pair / 2 * 8 + lane % 4 * 2 + side;
-    if (row >= staged.rows || column >= layout.k) continue;
-    const std::uint32_t code =
-        read_code(staged.from.codes, bits, std::int64_t{row} * layout.k + column);
-    const int position = pair * bits - 16 * word;
-    half |= position < 0 ? code >> -position : code << position;
+    const unsigned column = subtile * kSubtileK + pair / 2 * 8 + lane % 4 * 2;
+    if (position >= 16 || row >= staged.rows || column >= k) continue;
+    const std::byte* codes = staged.from.codes + std::uint64_t{k} * kBits / 8 * row;
+    const auto half = [&](unsigned side) {
+      const std::uint32_t code = read_code(codes, kBits, column + side);
+      return (position < 0 ? code >> -position : code << position) & 0xFFFF;
+    };
+    // A row is whole bytes, so only one of wide codes can end within a pair.
+    both |= half(0) | (kBits < 8 || column + 1 < k ? half(1) << 16 : 0);
   }
-  return half & 0xFFFF;
+  return both;
 }
 
 __device__ inline std::uint32_t scatter(std::uint32_t word) {
@@ -126,23 +138,45 @@ __device__ inline void pack_zero_points(const Staged& staged, TilePlace tile, st
 }
 
 /// Packs a K-tile of codes that are looked up.
-__device__ inline void pack_bytes(const Staged& staged, TilePlace tile, std::byte* to, int bytes) {
-  const int bits = staged.layout.k_tile.bits;
-  const int row_bytes = staged.layout.k * bits / 8;
-  const int width = subtile_bytes(bits) / kTileN;
+template <int kBits>
+__device__ void pack_bytes(const Staged& staged, TilePlace tile, std::byte* to, int bytes) {
+  const int row_bytes = staged.layout.k * kBits / 8;
+  const int width = subtile_bytes(kBits) / kTileN;
   for (int at = pack_thread(); at < bytes; at += kPackThreads) {
-    const int subtile = at / subtile_bytes(bits);
+    const int subtile = at / subtile_bytes(kBits);
     const int row = tile.n_tile * kTileN + at / width % kTileN;
-    const int byte = (tile.k_tile * subtiles_per_k_tile(bits) + subtile) * width + at % width;
-    const int place = looked_up_byte(staged.order.family, bits, row % kTileN, at % width);
-    to[subtile * subtile_bytes(bits) + place] =
+    const int byte = (tile.k_tile * subtiles_per_k_tile(kBits) + subtile) * width + at % width;
+    const int place = looked_up_byte(staged.order.family, kBits, row % kTileN, at % width);
+    to[subtile * subtile_bytes(kBits) + place] =
         row < staged.rows && byte < row_bytes
             ? staged.from.codes[std::int64_t{row} * row_bytes + byte]
             : std::byte{};
   }
 }
 
-/// A thread packs one word at a time.
+/// A thread packs one word at a time. The width is a constant so that fetching an expert is
+/// bound by the link, and not by this loop's arithmetic.
+template <int kBits>
+__device__ void pack_codes(const Staged& staged, TilePlace tile, std::byte* to, int bytes) {
+  if (staged.order.is_looked_up()) return pack_bytes<kBits>(staged, tile, to, bytes);
+  constexpr unsigned kSubtileWords = subtile_bytes(kBits) / 4;
+  constexpr unsigned kVector = words_per_vector(kBits);
+  for (unsigned i = pack_thread(); i < bytes / 4U; i += kPackThreads) {
+    const unsigned subtile = tile.k_tile * subtiles_per_k_tile(kBits) + i / kSubtileWords;
+    const unsigned lane = i / kVector % kWarpSize;
+    const unsigned word = i % kSubtileWords / (kVector * kWarpSize) * kVector + i % kVector;
+    const std::uint32_t both = gather_word<kBits>(staged, tile.n_tile, subtile, lane, word);
+    reinterpret_cast<std::uint32_t*>(to)[i] = staged.order.is_scattered ? scatter(both) : both;
+  }
+}
+
+/// Calls `visitor` with the width of some codec's codes as a constant.
+template <class... Codec, class Visitor>
+__device__ void visit_bits(TypeList<Codec...>, int bits, const Visitor& visitor) {
+  const auto visit = [&](auto width) { return bits == width.value && (visitor(width), true); };
+  (visit(std::integral_constant<int, Codec::Code::kBits>{}) || ...);
+}
+
 __device__ inline void pack_k_tile(const Staged& staged, TilePlace tile) {
   const Layout& layout = staged.layout;
   const auto [n_tile, k_tile] = tile;
@@ -157,22 +191,11 @@ __device__ inline void pack_k_tile(const Staged& staged, TilePlace tile) {
                 size_of(layout.k_tile.offset_type));
   }
 
-  auto* words = reinterpret_cast<std::uint32_t*>(out + layout.k_tile.codes_start);
-  const int subtile_words = subtile_bytes(layout.k_tile.bits) / 4;
-  const int bytes = min(layout.k_tile.bytes, layout.n_tile_bytes - k_tile * layout.k_tile.bytes);
-  if (staged.order.is_looked_up()) {
-    return pack_bytes(staged, tile, out + layout.k_tile.codes_start,
-                      bytes - layout.k_tile.codes_start);
-  }
-  const int vector = words_per_vector(layout.k_tile.bits);
-  for (int i = pack_thread(); i < (bytes - layout.k_tile.codes_start) / 4; i += kPackThreads) {
-    const int subtile = k_tile * subtiles_per_k_tile(layout.k_tile.bits) + i / subtile_words;
-    const int lane = i / vector % kWarpSize;
-    const int word = i % subtile_words / (vector * kWarpSize) * vector + i % vector;
-    const std::uint32_t both = gather_half(staged, n_tile, subtile, lane, word, 0) |
-                               gather_half(staged, n_tile, subtile, lane, word, 1) << 16;
-    words[i] = staged.order.is_scattered ? scatter(both) : both;
-  }
+  std::byte* codes = out + layout.k_tile.codes_start;
+  const int bytes = min(layout.k_tile.bytes, layout.n_tile_bytes - k_tile * layout.k_tile.bytes) -
+                    layout.k_tile.codes_start;
+  visit_bits(Codecs{}, layout.k_tile.bits,
+             [&](auto bits) { pack_codes<decltype(bits)::value>(staged, tile, codes, bytes); });
 }
 
 /// Returns the largest of this lane's share of a row's scales, and of its offsets over 2^bits.

@@ -50,7 +50,6 @@ void launch(const ListExperts& op, const OpContext& context, const Gpu& gpu) {
   Launcher{gpu, context.stream}(decide_kernel<ListExperts>, {{1}, {PollingBlock::kSize}}, op);
 }
 
-/// One block on each SM leaves the next GEMV room to start.
 void launch(const FetchExperts& op, const OpContext& context, const Gpu& gpu) {
   Launcher{gpu, context.stream}(fetch_kernel, {{gpu.sm_count}, {kFetchThreads}}, FetchParams(op));
 }
