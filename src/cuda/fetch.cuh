@@ -145,6 +145,7 @@ class TileFetcher {
       for (int i = lane_index(); i < row_elements && size > 0; i += kWarpSize) {
         const std::byte* from = tiled + host_.place_of(part, row_, i);
         std::byte* to = rows + (row_ * row_elements + i) * size;
+        // Groups and their parts start on multiples of 8 bytes.
         if (size == sizeof(std::uint32_t)) {
           *reinterpret_cast<std::uint32_t*>(to) = *reinterpret_cast<const std::uint32_t*>(from);
         } else {
@@ -208,7 +209,7 @@ __device__ inline void copy_cached(const FetchParams& params, const Transfer& tr
 }
 
 /// It may trigger early, since the first GEMM of a routed call reads no weights ahead of its wait.
-/// With the registers of only half an SM it would spill, which costs a layer 20 us.
+/// An SM has one block. Two would have 64 registers a thread and spill, which costs a layer 20 us.
 __global__ void __launch_bounds__(kFetchThreads, 1)
     fetch_kernel(const __grid_constant__ FetchParams params) {
   __shared__ TileFetcher::Shared shared;

@@ -2,6 +2,7 @@
 
 // Packing tiles from the unpacked layout to that of layout.h.
 
+#include <algorithm>
 #include <bit>
 #include <type_traits>
 
@@ -68,17 +69,26 @@ __device__ inline int first_group(const Staged& staged, int row) {
   return row * (staged.layout.k >> staged.layout.k_tile.group_shift);
 }
 
+template <class... Codec>
+consteval bool narrow_codes_come_in_pairs(TypeList<Codec...>) {
+  const auto are_even = [](const auto& sizes) {
+    return !sizes.empty() && std::ranges::all_of(sizes, [](int size) { return size % 2 == 0; });
+  };
+  return ((Codec::Code::kBits >= 8 || are_even(Codec::kGroupSizes)) && ...);
+}
+static_assert(narrow_codes_come_in_pairs(Codecs{}));
+
 /// Returns a lane's word, whose halves are 16 bits of its left and of its right stream.
 template <int kBits>
 __device__ std::uint32_t gather_word(const Staged& staged, int n_tile, unsigned subtile,
                                      unsigned lane, unsigned word) {
   // A code of 3, 5 or 6 bits may begin in the word before, and end in the word after.
-  constexpr int kPairs =
+  constexpr int kMaxPairs =
       std::has_single_bit(unsigned{kBits}) ? ceil_div(16, kBits) : 16 / kBits + 2;
   const unsigned k = staged.layout.k;
   std::uint32_t both = 0;
 #pragma unroll
-  for (int i = 0; i < kPairs; ++i) {
+  for (int i = 0; i < kMaxPairs; ++i) {
     const unsigned pair = 16 * word / kBits + i;
     const int position = pair * kBits - 16 * word;
     const int row = n_tile * kTileN + lane / 4 * 2 + pair % 2;
@@ -89,7 +99,7 @@ __device__ std::uint32_t gather_word(const Staged& staged, int n_tile, unsigned 
       const std::uint32_t code = read_code(codes, kBits, column + side);
       return (position < 0 ? code >> -position : code << position) & 0xFFFF;
     };
-    // A row is whole bytes, so only one of wide codes can end within a pair.
+    // Codes under 8 bits come in groups of an even size, so their rows end with a whole pair.
     both |= half(0) | (kBits < 8 || column + 1 < k ? half(1) << 16 : 0);
   }
   return both;
@@ -173,7 +183,11 @@ __device__ void pack_codes(const Staged& staged, TilePlace tile, std::byte* to, 
 /// Calls `visitor` with the width of some codec's codes as a constant.
 template <class... Codec, class Visitor>
 __device__ void visit_bits(TypeList<Codec...>, int bits, const Visitor& visitor) {
-  const auto visit = [&](auto width) { return bits == width.value && (visitor(width), true); };
+  const auto visit = [&](auto width) {
+    if (bits != width.value) return false;
+    visitor(width);
+    return true;
+  };
   (visit(std::integral_constant<int, Codec::Code::kBits>{}) || ...);
 }
 

@@ -48,7 +48,7 @@ def inspect(
         "decoder_refusal": _decoder_refusal(path),
         "layers": layers,
     }
-    cap = to_bytes("gpu_memory", gpu_memory)
+    cap = to_bytes("--gpu-memory", gpu_memory)
     is_placed = not report["decoder_refusal"] and (device != "cpu" or cap is not None)
     report["placement"] = _placement(path, device, cap) if is_placed else None
     if as_json:
