@@ -183,11 +183,8 @@ __device__ void pack_codes(const Staged& staged, TilePlace tile, std::byte* to, 
 /// Calls `visitor` with the width of some codec's codes as a constant.
 template <class... Codec, class Visitor>
 __device__ void visit_bits(TypeList<Codec...>, int bits, const Visitor& visitor) {
-  const auto visit = [&](auto width) {
-    if (bits != width.value) return false;
-    visitor(width);
-    return true;
-  };
+  // The fold stops at the first codec of that width.
+  const auto visit = [&](auto width) { return bits == width.value && (visitor(width), true); };
   (visit(std::integral_constant<int, Codec::Code::kBits>{}) || ...);
 }
 
