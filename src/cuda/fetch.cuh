@@ -209,7 +209,8 @@ __device__ inline void copy_cached(const FetchParams& params, const Transfer& tr
 }
 
 /// It may trigger early, since the first GEMM of a routed call reads no weights ahead of its wait.
-/// An SM has one block. Two would have 64 registers a thread and spill, which costs a layer 20 us.
+/// The launch bounds ask for one block per SM, since two would cap a thread at 64 registers, and
+/// the spills would cost a layer 20 us.
 __global__ void __launch_bounds__(kFetchThreads, 1)
     fetch_kernel(const __grid_constant__ FetchParams params) {
   __shared__ TileFetcher::Shared shared;

@@ -180,7 +180,7 @@ __device__ void pack_codes(const Staged& staged, TilePlace tile, std::byte* to, 
   }
 }
 
-/// Calls `visitor` with the width of some codec's codes as a constant.
+/// Dispatches a run-time bit width to a compile-time one. It must be that of one of the codecs.
 template <class... Codec, class Visitor>
 __device__ void visit_bits(TypeList<Codec...>, int bits, const Visitor& visitor) {
   // The fold stops at the first codec of that width.
